@@ -1,0 +1,1 @@
+"""Errors, atomic files, the content cache, seeds, lineage, devices and progress."""

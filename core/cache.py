@@ -1,0 +1,60 @@
+"""The cache: everything in it is keyed on content and can be computed again."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from filelock import FileLock
+
+from fsbench.core.files import write_text
+
+
+def cache_root() -> Path:
+    moved = os.environ.get("FSBENCH_CACHE")
+    return Path(moved).expanduser() if moved else platformdirs.user_cache_path("fsbench")
+
+
+def cache_path(*parts: str) -> Path:
+    return cache_root().joinpath(*parts)
+
+
+def digest(*parts: Any) -> str:
+    """A stable name for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def lock(path: Path) -> FileLock:
+    """Held while `path` is computed, so that two runs sharing a cache do the work once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
+def remembered(kind: str, key: str, compute: Callable[[], Any]) -> Any:
+    """The JSON value cached under `key`, computed first if it is absent or damaged."""
+    path = cache_path(kind, f"{key}.json")
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (FileNotFoundError, ValueError):
+        value = compute()
+    write_text(path, json.dumps(value))
+    return value
+
+
+def file_stamp(path: Path) -> tuple[str, int, int, int]:
+    """Changes whenever the file does. The change time catches edits that restore size and mtime."""
+    status = path.stat()
+    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def file_digest(path: Path) -> str:
+    """A hash of the file's bytes, read only once for each state of the file."""
+
+    def read() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+    return str(remembered("digests", digest(file_stamp(path)), read))

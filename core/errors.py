@@ -1,0 +1,19 @@
+"""The errors that users are meant to read."""
+
+
+class FsbenchError(Exception):
+    """A failure whose message names the cause and the remedy; the command line shows no traceback."""
+
+
+class InputError(FsbenchError, ValueError):
+    """An option, file or plug-in cannot be used as given."""
+
+
+class TrainingDivergedError(FsbenchError):
+    """Training reached a loss or weights that are not finite."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

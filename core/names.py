@@ -1,0 +1,33 @@
+"""Forgiving look-up of the names that users type."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+from fsbench.core.errors import InputError
+
+
+def canonical(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the closest known name; empty if none is close."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def choose(kind: str, name: str, known: Iterable[str]) -> str:
+    """The known name that `name` spells, whatever its case and with `_` for `-`."""
+    spellings = {canonical(option): option for option in known}
+    if canonical(name) in spellings:
+        return spellings[canonical(name)]
+    options = list(spellings.values())
+    raise InputError(
+        f"Unknown {kind} '{name}'.{suggestion(name.lower(), options)} Choose from: {', '.join(options)}."
+    )
+
+
+def some(names: Sequence[str], limit: int = 3) -> str:
+    """'a, b, c and 4 more'."""
+    shown = ", ".join(names[:limit])
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
