@@ -1,0 +1,1 @@
+"""The catalogue, layout readers, image decoding, class splits and the episode sampler."""

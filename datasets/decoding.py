@@ -1,0 +1,53 @@
+"""From a stored file to the RGB picture that a person would see."""
+
+import io
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from fsbench.core.errors import InputError, first_line
+
+# An allow-list: Pillow hands some other formats, such as EPS, to outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF")
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pbm", ".gif"}
+)
+
+
+def decode(stored: bytes, name: str) -> Image.Image:
+    """An upright 8-bit RGB image, with any transparency laid on white."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(stored), formats=FORMATS)
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return to_rgb(image)
+    except Image.UnidentifiedImageError as error:
+        raise InputError(f"{name} is not an image in a known format. Replace or remove it.") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot decode {name}: {first_line(error)}. Replace or remove it.") from error
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns nearly all of a 16-bit image white."""
+    values = np.asarray(image, dtype=np.float64)
+    white = 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its values lie outside 0..{white}, so its scale is unknown")
+    grey = np.rint(values * (255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def squash(image: Image.Image, size: int) -> NDArray[np.uint8]:
+    """An RGB image of any shape -> [3,size,size]."""
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)).transpose(2, 0, 1)

@@ -1,0 +1,121 @@
+"""Collections of images that are decoded only when they are used."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image, ImageOps
+
+from fsbench.core.cache import remembered
+from fsbench.core.progress import progress
+from fsbench.core.seeds import counter_hash
+from fsbench.datasets.decoding import decode, squash
+
+# One record per image. `id` names the content; `store` and `row` say where it lies; `turns`
+# (quarter turns) and `inverted` are applied after decoding.
+RECORD = np.dtype([("id", "<u8"), ("store", "<u2"), ("row", "<i8"), ("turns", "u1"), ("inverted", "?")])
+
+
+class Store(Protocol):
+    """Encoded image files, by row."""
+
+    def read(self, row: int) -> bytes: ...
+
+    def describe(self, row: int) -> str:
+        """Where a user would find this image."""
+
+
+def content_id(stored: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(stored).digest()[:8], "little")
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """Images without labels."""
+
+    _stores: tuple[Store, ...]
+    _records: NDArray[np.void]
+
+    @classmethod
+    def from_store(cls, store: Store, ids: ArrayLike) -> Self:
+        content_ids = np.asarray(ids, dtype=np.uint64)
+        records = np.zeros(len(content_ids), dtype=RECORD)
+        records["id"] = content_ids
+        records["row"] = np.arange(len(records))
+        return cls((store,), records)
+
+    @classmethod
+    def join(cls, parts: Sequence["Images"]) -> Self:
+        stores: list[Store] = []
+        blocks = []
+        for part in parts:
+            records = part._records.copy()
+            records["store"] += len(stores)
+            stores += part._stores
+            blocks.append(records)
+        return cls(tuple(stores), np.concatenate(blocks))
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    @cached_property
+    def ids(self) -> NDArray[np.uint64]:
+        return np.ascontiguousarray(self._records["id"])
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.ids.tobytes()).hexdigest()[:32]
+
+    def select(self, positions: ArrayLike) -> Self:
+        return replace(self, _records=self._records[np.asarray(positions, dtype=np.int64)])
+
+    def in_content_order(self) -> Self:
+        """Each distinct image once, in an order that says nothing of its class or file name."""
+        return self.select(np.unique(self.ids, return_index=True)[1])
+
+    def altered(self, *, turns: int = 0, inverted: bool = False) -> Self:
+        """The stored images rotated or inverted; these are other images, with other ids."""
+        if not turns and not inverted:
+            return self
+        records = self._records.copy()
+        records["id"] = counter_hash(self.ids, turns, inverted)
+        records["turns"], records["inverted"] = turns, inverted
+        return replace(self, _records=records)
+
+    def open(self, position: int) -> Image.Image:
+        """One image in RGB, at its stored size."""
+        _, store_number, row, turns, inverted = self._records[position].item()
+        store = self._stores[store_number]
+        image = decode(store.read(row), store.describe(row))
+        if turns:
+            image = image.rotate(90 * turns, expand=True)
+        return ImageOps.invert(image) if inverted else image
+
+    def pixels(self, positions: ArrayLike, size: int) -> NDArray[np.uint8]:
+        """positions [...] -> [...,3,size,size], each image squashed to a square."""
+        wanted = np.asarray(positions, dtype=np.int64)
+        distinct, inverse = np.unique(wanted, return_inverse=True)
+        decoded = np.empty((len(distinct), 3, size, size), dtype=np.uint8)
+        for slot in progress(self.storage_order(distinct), "Decoding", "images"):
+            decoded[slot] = squash(self.open(distinct[slot]), size)
+        return decoded[inverse.reshape(wanted.shape)]
+
+    def verify(self) -> None:
+        """Decode every stored file, to name an unreadable one now. A set that passed is remembered."""
+
+        def decode_all() -> bool:
+            files = np.unique(self._records[["store", "row"]], return_index=True)[1]
+            for position in progress(files, "Checking", "images"):
+                self.open(position)
+            return True
+
+        remembered("readable", self.digest, decode_all)
+
+    def storage_order(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The permutation of `positions` that reads each store front to back."""
+        records = self._records[positions]
+        return np.lexsort((records["row"], records["store"]))

@@ -1,0 +1,74 @@
+"""Images grouped into classes, in an order that only their content decides."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsbench.core.cache import digest
+from fsbench.datasets.images import Images
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledImages:
+    """`images` holds class 0's members, then class 1's, and so on; `sizes` [C] counts them."""
+
+    images: Images
+    class_names: tuple[str, ...]
+    sizes: NDArray[np.int64]
+
+    @classmethod
+    def group(cls, images: Images, labels: Sequence[str]) -> Self:
+        """Order images by content id, and classes by a hash of their members' ids.
+
+        A file stored twice in a class is kept once, and one stored under two classes is left
+        out. Either could otherwise be both the support and the query of an episode.
+        """
+        members: dict[str, list[int]] = {name: [] for name in labels}
+        ids = images.ids.tolist()
+        first_position: dict[int, int] = {}
+        ambiguous = set()
+        for position, image_id in enumerate(ids):
+            if labels[first_position.setdefault(image_id, position)] != labels[position]:
+                ambiguous.add(image_id)
+        for image_id in sorted(first_position.keys() - ambiguous):
+            members[labels[first_position[image_id]]].append(first_position[image_id])
+
+        names = sorted(members, key=lambda name: hashlib.sha256(images.ids[members[name]].tobytes()).digest())
+        order = [position for name in names for position in members[name]]
+        sizes = np.array([len(members[name]) for name in names], dtype=np.int64)
+        return cls(images.select(order), tuple(names), sizes)
+
+    @classmethod
+    def join(cls, parts: Sequence["LabelledImages"]) -> Self:
+        """All the classes of `parts`; classes that share a name stay apart."""
+        names = tuple(name for part in parts for name in part.class_names)
+        sizes = np.concatenate([part.sizes for part in parts])
+        return cls(Images.join([part.images for part in parts]), names, sizes)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @cached_property
+    def starts(self) -> NDArray[np.int64]:
+        """[C]: the position of each class's first image."""
+        return np.cumsum(self.sizes) - self.sizes
+
+    @cached_property
+    def labels(self) -> NDArray[np.int64]:
+        """[len]: each image's class number."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.images.digest, self.sizes.tolist())
+
+    def with_at_least(self, count: int) -> Self:
+        """The classes that have `count` images or more."""
+        kept = self.sizes >= count
+        names = tuple(name for name, keep in zip(self.class_names, kept, strict=True) if keep)
+        return type(self)(self.images.select(np.flatnonzero(kept[self.labels])), names, self.sizes[kept])

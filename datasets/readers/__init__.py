@@ -1,0 +1,1 @@
+"""A reader for each layout on disk. Each gives a `Listing`."""
