@@ -1,0 +1,1 @@
+"""Frozen feature extractors: finding their weights, loading them, and what they were trained on."""

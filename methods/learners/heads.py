@@ -1,0 +1,49 @@
+"""Classifiers on fixed features. Each takes support [E,S,D], labels [E,S] and query [E,Q,D] to [E,Q,N]."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def one_hot(labels: Tensor, like: Tensor) -> Tensor:
+    """labels [E,S] -> [E,S,N]."""
+    return functional.one_hot(labels).to(like.dtype)
+
+
+def class_means(support: Tensor, labels: Tensor) -> Tensor:
+    """-> [E,N,D]."""
+    members = one_hot(labels, support).mT
+    return members @ support / members.sum(dim=-1, keepdim=True)
+
+
+def squared_distances(rows: Tensor, columns: Tensor) -> Tensor:
+    """[E,A,D] and [E,B,D] -> [E,A,B]."""
+    return rows.square().sum(-1, keepdim=True) - 2 * rows @ columns.mT + columns.square().sum(-1)[:, None]
+
+
+def nearest_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+    return -squared_distances(query, class_means(support, labels))
+
+
+def linear_probe(
+    support: Tensor,
+    labels: Tensor,
+    query: Tensor,
+    steps: int,
+    rate: float,
+    momentum: float,
+    weight_decay: float,
+) -> Tensor:
+    """A linear layer for each episode, trained from zero by full-batch SGD on the mean cross-entropy.
+
+    Weights and bias stay a combination of the support vectors, so SGD runs on its [S,N] coefficients
+    and the result is the same as on the [D,N] weights.
+    """
+    targets = one_hot(labels, support)
+    gram = support @ support.mT + 1  # the 1 is the bias's constant input
+    coefficients, velocity = torch.zeros_like(targets), torch.zeros_like(targets)
+    for _ in range(steps):
+        errors = ((gram @ coefficients).softmax(dim=-1) - targets) / support.shape[1]
+        velocity = momentum * velocity + errors + weight_decay * coefficients
+        coefficients = coefficients - rate * velocity
+    return (query @ support.mT + 1) @ coefficients

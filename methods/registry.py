@@ -1,0 +1,117 @@
+"""Methods by name: the built-in ones, registered classes and installed packages' entry points."""
+
+import dataclasses
+import importlib
+import re
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
+
+from fsbench.core.errors import InputError, first_line
+from fsbench.core.names import canonical, choose
+from fsbench.methods.base import Method
+from fsbench.methods.plugins import load_class, source_digest
+
+ENTRY_POINT_GROUP = "fsbench.methods"
+CONTROL = "simpleshot"
+
+BUILT_IN = {
+    "camelu": "camelu:CAMeLU",
+    "caml": "caml:CAML",
+    "centroid": "controls:Centroid",
+    "simpleshot": "controls:SimpleShot",
+    "linear-probe": "controls:LinearProbe",
+}
+_GROUPS: dict[str, tuple[str, ...]] = {}
+
+_registered: dict[str, type[Method]] = {}
+_MethodClass = TypeVar("_MethodClass", bound=type[Method])
+MethodSpec = str | type[Method]
+
+
+@dataclass(frozen=True)
+class NamedMethod:
+    """`version` changes whenever the method's scores can: it keys checkpoints and results."""
+
+    name: str
+    cls: type[Method]
+    version: str
+
+    @property
+    def title(self) -> str:
+        return vars(self.cls).get("title") or self.name
+
+
+def register(method: _MethodClass) -> _MethodClass:
+    """Make a `Method` subclass available by its name. Usable as a class decorator."""
+    name = _name_outside_method(_validated(method, repr(method)))
+    earlier = _registered.get(name, method)
+    # Running a notebook cell again defines a new class of the same name, and that is no clash.
+    if (earlier.__module__, earlier.__qualname__) != (method.__module__, method.__qualname__):
+        raise InputError(f"The method name '{name}' is taken by {earlier.__module__}.{earlier.__qualname__}.")
+    _registered[name] = method
+    return method
+
+
+def method_names() -> list[str]:
+    installed = [canonical(point.name) for point in entry_points(group=ENTRY_POINT_GROUP)]
+    return list(dict.fromkeys([*BUILT_IN, *_registered, *installed]))
+
+
+def resolve(spec: MethodSpec) -> list[NamedMethod]:
+    """The methods that a name, a group's name, `file.py:Class` or a class stands for."""
+    if not isinstance(spec, str):
+        return [_outside(_validated(spec, repr(spec)))]
+    if ":" in spec or spec.endswith(".py"):
+        return [_outside(_validated(load_class(spec), spec))]
+    groups = {"all": tuple(method_names()), **_GROUPS}
+    name = choose("method", spec, [*method_names(), *groups])
+    return [find(member) for member in groups.get(name, (name,))]
+
+
+def find(name: str) -> NamedMethod:
+    if name in BUILT_IN:
+        module, class_name = BUILT_IN[name].split(":")
+        method = getattr(importlib.import_module(f"fsbench.methods.{module}"), class_name)
+        return NamedMethod(name, method, str(method.version))
+    points = {
+        point.value: point for point in entry_points(group=ENTRY_POINT_GROUP) if canonical(point.name) == name
+    }
+    if not points:
+        return _outside(_registered[name], name)
+    if len(points) > 1:
+        raise InputError(f"Several packages provide the method '{name}': {', '.join(points)}. Uninstall one.")
+    ((target, point),) = points.items()
+    try:
+        method = point.load()
+    except Exception as error:
+        raise InputError(f"The method '{name}' ({target}) failed to load: {first_line(error)}") from error
+    return _outside(_validated(method, target), name)
+
+
+def _outside(method: type[Method], name: str | None = None) -> NamedMethod:
+    return NamedMethod(
+        name or _name_outside_method(method), method, f"{method.version}+{source_digest(method)}"
+    )
+
+
+def _name_outside_method(method: type[Method]) -> str:
+    # Only the class's own name counts: a subclass of a built-in is not that built-in.
+    name = canonical(vars(method).get("name") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", method.__name__))
+    if name in BUILT_IN or name in _GROUPS or name == "all":
+        raise InputError(f"The method name '{name}' is built in. Give {method.__name__} another `name`.")
+    return name
+
+
+def _validated(method: Any, origin: str) -> type[Method]:
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise InputError(f"{origin} is not a subclass of fsbench.Method.")
+    if not (method._overrides("predict") or method._overrides("classify")):
+        raise InputError(f"{origin} defines neither predict nor classify.")
+    if method._overrides("state_dict") != method._overrides("load_state_dict"):
+        raise InputError(f"{origin} must define both state_dict and load_state_dict, or neither.")
+    if not dataclasses.is_dataclass(method.Settings):
+        raise InputError(f"The Settings of {origin} must be a dataclass.")
+    if isinstance(method.pretrained_on, str):
+        raise InputError(f"The pretrained_on of {origin} must be a list of dataset names, not one string.")
+    return method

@@ -1,0 +1,38 @@
+"""What every task maker gives to every learner."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class TaskBatch:
+    """E training tasks, as images or as features."""
+
+    support: Tensor  # [E,S,...]
+    support_labels: Tensor  # [E,S]
+    query: Tensor  # [E,Q,...]
+    query_labels: Tensor  # [E,Q]
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(part.to(device) for part in vars(self).values()))
+
+    def embedded(self, embed: Callable[[Tensor], Tensor]) -> Self:
+        """The same tasks after `embed`, which sees all their images as one batch."""
+        images = torch.cat([self.support, self.query], dim=1)
+        features = embed(images.flatten(0, 1)).unflatten(0, images.shape[:2])
+        support, query = features.split([self.support.shape[1], self.query.shape[1]], dim=1)
+        return replace(self, support=support, query=query)
+
+
+class Tasks(Protocol):
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        """`count` tasks, each with `shots` support images a class and `queries` queries in all."""
+
+
+def grouped_labels(count: int, ways: int, per_class: int) -> Tensor:
+    """[count,ways*per_class]: 0, 0, ..., 1, 1, ..."""
+    return torch.arange(ways).repeat_interleave(per_class).expand(count, -1)

@@ -1,0 +1,132 @@
+"""CAMeLU's pseudo-tasks: augmented views of an image as support, and mixtures with other images as queries."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision import transforms
+
+from fsbench.core.cache import digest
+from fsbench.core.progress import progress
+from fsbench.datasets.decoding import squash
+from fsbench.datasets.images import Images
+from fsbench.methods.features import Embed, cached_tensor, embed_in_batches
+from fsbench.methods.pixels import distinct_rows
+from fsbench.methods.seeding import seeded
+from fsbench.methods.tasks.batch import TaskBatch, grouped_labels
+
+Augmentation = Callable[[Image.Image], Image.Image]
+
+MAX_MIX = 0.5
+_BANK_CHUNK = 32
+
+
+def paper_augmentations(size: int) -> list[Augmentation]:
+    """The paper's Table 4."""
+    return [
+        transforms.RandomResizedCrop(size, scale=(0.2, 0.8), ratio=(0.75, 1.33)),
+        transforms.RandomRotation(60),
+        transforms.RandomHorizontalFlip(p=1.0),
+        transforms.Grayscale(num_output_channels=3),
+        transforms.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.2, hue=0.2),
+        transforms.GaussianBlur(kernel_size=3, sigma=(0.1, 2.0)),
+        transforms.RandomAffine(degrees=0, shear=[-45, 45, -45, 45]),
+    ]
+
+
+@dataclass(frozen=True)
+class MixedTasks:
+    """Tasks in pixels, made afresh for every draw."""
+
+    images: Images
+    size: int
+    augmentations: Sequence[Augmentation]
+    per_view: int
+
+    def view(self, image: Image.Image) -> Tensor:
+        """[3,size,size]: `per_view` different augmentations of the full-size image, then resizing."""
+        for choice in torch.randperm(len(self.augmentations))[: self.per_view].tolist():
+            image = self.augmentations[choice](image)
+        return self._pixels(image)
+
+    def query(self, image: Image.Image, other: int) -> Tensor:
+        """λ·z + (1-λ)·view, where z is image `other`, unaugmented, and λ is uniform below one half."""
+        mix = MAX_MIX * torch.rand(())
+        return mix * self._pixels(self.images.open(other)) + (1 - mix) * self.view(image)
+
+    def others(self, anchors: Sequence[int], count: int) -> list[int]:
+        """`count` random images to mix in, none of them an anchor."""
+        picks = torch.randint(len(self.images) - len(anchors), (count,))
+        for anchor in sorted(anchors):
+            picks += picks >= anchor
+        return picks.tolist()
+
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        query_labels = torch.randint(ways, (count, queries))
+        support, query = [], []
+        for anchors, labels in zip(
+            distinct_rows(count, ways, len(self.images)).tolist(), query_labels, strict=True
+        ):
+            originals = [self.images.open(anchor) for anchor in anchors]
+            support.append(torch.stack([self.view(image) for image in originals for _ in range(shots)]))
+            pairs = zip(labels.tolist(), self.others(anchors, queries), strict=True)
+            query.append(torch.stack([self.query(originals[label], other) for label, other in pairs]))
+        return TaskBatch(
+            torch.stack(support), grouped_labels(count, ways, shots), torch.stack(query), query_labels
+        )
+
+    def _pixels(self, image: Image.Image) -> Tensor:
+        return torch.tensor(squash(image, self.size)) / 255
+
+
+@dataclass(frozen=True)
+class MixedBank:
+    """The same tasks, drawn from views and queries that were embedded once: what a CPU can afford."""
+
+    views: Tensor  # [anchors,V,D]
+    queries: Tensor  # [anchors,M,D]
+
+    @classmethod
+    def embed(
+        cls, tasks: MixedTasks, embed: Embed, anchors: int, views: int, queries: int, seed: int, key: str
+    ) -> Self:
+        """`key` names `embed` by content. The bank is cached in chunks, so an interruption loses little."""
+
+        def embed_chunk(chunk: list[int]) -> Tensor:
+            made = []
+            with seeded(seed, "bank", chunk[0]):
+                for anchor in chunk:
+                    image = tasks.images.open(anchor)
+                    pixels = [tasks.view(image) for _ in range(views)]
+                    pixels += [tasks.query(image, other) for other in tasks.others([anchor], queries)]
+                    made.append(torch.stack(pixels))
+            return embed_in_batches(embed, torch.cat(made)).unflatten(0, (len(chunk), -1))
+
+        with seeded(seed, "anchors"):
+            chosen = torch.randperm(len(tasks.images))[:anchors]
+        parts = []
+        with progress(None, "Embedding views", "images", total=len(chosen)) as bar:
+            for chunk in (part.tolist() for part in chosen.split(_BANK_CHUNK)):
+                chunk_key = digest(key, tasks.images.digest, tasks.per_view, views, queries, seed, chunk)
+                parts.append(cached_tensor("banks", chunk_key, partial(embed_chunk, chunk)))
+                bar.update(len(chunk))
+        return cls(*torch.cat(parts).split([views, queries], dim=1))
+
+    def mean(self) -> Tensor:
+        return torch.cat([self.views, self.queries], dim=1).mean(dim=(0, 1))
+
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        anchors = distinct_rows(count, ways, len(self.views))
+        picks = distinct_rows(count * ways, shots, self.views.shape[1]).view(count, ways, shots)
+        query_labels = torch.randint(ways, (count, queries))
+        mixtures = torch.randint(self.queries.shape[1], (count, queries))
+        return TaskBatch(
+            self.views[anchors[..., None], picks].flatten(1, 2),
+            grouped_labels(count, ways, shots),
+            self.queries[anchors.gather(1, query_labels), mixtures],
+            query_labels,
+        )

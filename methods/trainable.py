@@ -1,0 +1,53 @@
+"""What the built-in trained methods share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from fsbench.core.errors import InputError
+from fsbench.methods.base import Method
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    steps: NonNegativeInt = 0  # 0 leaves the network untrained
+    learning_rate: PositiveFloat = 1e-3
+    warmup_steps: NonNegativeInt = 0
+    final_rate: Fraction = 1.0  # the share of the rate that cosine decay ends on; 1 keeps it constant
+    validate_every: NonNegativeInt = 0  # steps between points of the validation curve; 0 for no curve
+    keep_best: bool = False  # end on the weights of the curve's best point, not the last
+
+
+class NetworkMethod(Method):
+    """A method whose whole learned state is the module `network`."""
+
+    pretrained_on = ()
+    network: Any
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        return dict(self.network.state_dict())
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        from fsbench.methods.weights import load_exactly
+
+        load_exactly(self.network, state)
+        self.network.eval()
+
+    @classmethod
+    def _check(cls, settings: Any, ways: int, image_size: int) -> None:
+        if settings.keep_best and not settings.validate_every:
+            raise InputError("keep_best needs validation points. Add --set validate_every=N.")
+
+
+def require_enough(have: int | None, need: int, what: str, reason: str) -> None:
+    if (have or 0) < need:
+        raise InputError(f"The training data has {have} {what}, but {need} are needed for {reason}.")

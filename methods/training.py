@@ -1,0 +1,141 @@
+"""The one training loop.
+
+Each step draws from generators seeded by (seed, step), and all other state lives in the network
+and the optimiser. So a run that resumes from a snapshot ends with the weights of an unbroken one.
+"""
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsbench.core.errors import TrainingDivergedError
+from fsbench.core.files import atomic_path
+from fsbench.core.progress import notify, progress, warn
+from fsbench.methods.base import FitContext
+from fsbench.methods.seeding import seeded
+from fsbench.methods.trainable import TrainingSettings
+
+SNAPSHOT_SECONDS = 30.0
+_SNAPSHOT_TIME_SHARE = 0.05
+
+
+def learning_rate_at(step: int, settings: TrainingSettings) -> float:
+    """A linear warm-up to the full rate, then a cosine that reaches `final_rate` on the last step."""
+    if step < settings.warmup_steps:
+        return settings.learning_rate * (step + 1) / settings.warmup_steps
+    done = (step - settings.warmup_steps) / max(1, settings.steps - 1 - settings.warmup_steps)
+    cosine = (1 + math.cos(math.pi * done)) / 2
+    return settings.learning_rate * (settings.final_rate + (1 - settings.final_rate) * cosine)
+
+
+def adam(network: nn.Module, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+    return torch.optim.Adam(_trainable(network), weight_decay=weight_decay, fused=True)
+
+
+def sgd(network: nn.Module, momentum: float, weight_decay: float) -> torch.optim.Optimizer:
+    return torch.optim.SGD(_trainable(network), momentum=momentum, weight_decay=weight_decay)
+
+
+def train(
+    network: nn.Module,
+    loss_at: Callable[[int], Tensor],
+    optimiser: torch.optim.Optimizer,
+    settings: TrainingSettings,
+    context: FitContext,
+    *,
+    clip: Callable[[list[nn.Parameter]], Any] | None = None,
+    stage: str = "Training",
+) -> None:
+    """Minimise `loss_at(step)` for `settings.steps` steps. Stages of one `fit` need different names."""
+    snapshot = context.folder / f"{stage}.pt"
+    first_step, history = _resume(snapshot, network, optimiser)
+    next_snapshot = time.monotonic() + SNAPSHOT_SECONDS
+    bar = progress(
+        range(first_step, settings.steps), stage, "steps", initial=first_step, total=settings.steps
+    )
+    for step in bar:
+        network.train()
+        for group in optimiser.param_groups:
+            group["lr"] = learning_rate_at(step, settings)
+        with seeded(context.seed, stage, step):
+            loss = loss_at(step)
+            _require_finite(loss.detach(), "The loss", step)
+            loss.backward()
+        if clip:
+            clip(_trainable(network))
+        optimiser.step()
+        optimiser.zero_grad()
+        bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+
+        done = step + 1
+        if settings.validate_every and (done % settings.validate_every == 0 or done == settings.steps):
+            _validate(network, done, history, settings, context)
+        if time.monotonic() >= next_snapshot:
+            seconds = _save(snapshot, done, history, network, optimiser)
+            next_snapshot = time.monotonic() + max(SNAPSHOT_SECONDS, seconds / _SNAPSHOT_TIME_SHARE)
+
+    if history["best"] is not None:
+        network.load_state_dict(history["best"])
+    for weights in network.state_dict().values():
+        _require_finite(weights, "A weight", settings.steps - 1)
+    network.eval()
+    context._curve += history["curve"]
+
+
+def _trainable(network: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def _require_finite(values: Tensor, what: str, step: int) -> None:
+    if not torch.isfinite(values).all():
+        raise TrainingDivergedError(
+            f"{what} became NaN or infinite at step {step + 1}, so no model or result was stored. "
+            "Try a lower rate with --set learning_rate=..."
+        )
+
+
+def _validate(
+    network: nn.Module, step: int, history: dict[str, Any], settings: TrainingSettings, context: FitContext
+) -> None:
+    network.eval()
+    accuracy = context.validate() if settings.keep_best else context._monitor()
+    notify(f"Step {step}: validation accuracy {accuracy:.2f}")
+    if settings.keep_best and all(accuracy > earlier for _, earlier in history["curve"]):
+        history["best"] = copy.deepcopy(network.state_dict())
+    history["curve"].append((step, accuracy))
+
+
+def _save(
+    path: Path, step: int, history: dict[str, Any], network: nn.Module, optimiser: torch.optim.Optimizer
+) -> float:
+    started = time.monotonic()
+    state = {
+        "step": step,
+        "history": history,
+        "network": network.state_dict(),
+        "optimiser": optimiser.state_dict(),
+    }
+    with atomic_path(path) as partial:
+        torch.save(state, partial)
+    return time.monotonic() - started
+
+
+def _resume(path: Path, network: nn.Module, optimiser: torch.optim.Optimizer) -> tuple[int, dict[str, Any]]:
+    start: tuple[int, dict[str, Any]] = 0, {"curve": [], "best": None}
+    if not path.exists():
+        return start
+    try:
+        state = torch.load(path, "cpu", weights_only=True)
+    except Exception:  # the unpickler can raise nearly anything on a damaged file
+        warn(f"The training snapshot {path} is damaged; starting again.")
+        return start
+    network.load_state_dict(state["network"])
+    optimiser.load_state_dict(state["optimiser"])
+    notify(f"Resuming from step {state['step']}.")
+    return state["step"], state["history"]
