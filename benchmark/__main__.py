@@ -1,0 +1,3 @@
+from fsbench.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `fsbench` command, with a module for each group of subcommands."""

@@ -1,0 +1,45 @@
+"""The entry point. Subcommands import their work when they run, which keeps `--help` quick."""
+
+import io
+import sys
+from typing import Any
+
+import click
+
+from fsbench.cli.listing import list_command
+from fsbench.cli.running import run_command, train_command
+from fsbench.cli.tables import table_command
+from fsbench.core.errors import FsbenchError
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except FsbenchError as error:
+            raise _BadInput(str(error)) from error
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. The same command continues from what was finished.", err=True)
+            ctx.exit(130)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(package_name="fsbench")
+def main() -> None:
+    """Compare few-shot image classifiers on the same episodes.
+
+    Start with: fsbench run --method camelu --shots 1,5
+    """
+    # Tables hold ±, † and ‡, which a redirected stream's default encoding may lack.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+
+
+for command in (run_command, train_command, table_command, list_command):
+    main.add_command(command)

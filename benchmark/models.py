@@ -1,0 +1,156 @@
+"""Getting a recipe's model: by training, from the checkpoint cache, or from the user's file."""
+
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fsbench.core.cache import cache_path, digest, file_digest, lock
+from fsbench.core.device import describe_hardware
+from fsbench.core.errors import InputError, TrainingDivergedError
+from fsbench.core.lineage import Lineage, undeclared
+from fsbench.core.names import some
+from fsbench.core.progress import notify, warn
+from fsbench.evaluation import evaluate
+from fsbench.methods.base import FitContext, Method
+from fsbench.methods.checkpoint import CheckpointInfo, TrainingReport, read_info, write_checkpoint
+from fsbench.methods.configuration import Configuration
+from fsbench.methods.seeding import seeded
+from fsbench.methods.settings import settings_to_json
+from fsbench.methods.weights import read_weights, under
+from fsbench.plan.checkpoints import checkpoint_error
+from fsbench.plan.recipe import GivenCheckpoint, Recipe
+from fsbench.plan.training_data import TrainingData
+
+
+@dataclass(frozen=True)
+class ReadyModel:
+    method: Method
+    lineage: Lineage
+    features_key: str | None
+    report: TrainingReport | None = None
+    file: Path | None = None
+
+
+def obtain(recipe: Recipe, seed: int, device: torch.device) -> ReadyModel:
+    configuration = recipe.configuration
+    if recipe.checkpoint:
+        return _load(configuration, recipe.checkpoint, seed, device)
+    if recipe.training is None:
+        method = configuration.build(device, seed)
+        return ReadyModel(method, configuration.lineage, _features_key(configuration, f"seed {seed}"))
+
+    key = digest(configuration.training_recipe, recipe.training.names, recipe.training.digest, seed)
+    path = cache_path("checkpoints", f"{key}.safetensors")
+    with lock(path):
+        info = _cached_info(path)
+        if info is None:
+            method, info = _train(configuration, recipe.training, seed, device, cache_path("training", key))
+            state = method.state_dict()
+            if state is not None:
+                write_checkpoint(path, state, info)
+            shutil.rmtree(cache_path("training", key), ignore_errors=True)
+            if state is None:
+                return ReadyModel(method, info.lineage, _features_key(configuration, None), info.report)
+            del method, state
+    # Loaded even straight after training, so that a first run scores exactly what later runs will.
+    return _load(configuration, GivenCheckpoint(path, info=info), seed, device)
+
+
+def _cached_info(path: Path) -> CheckpointInfo | None:
+    try:
+        return read_info(path) if path.exists() else None
+    except InputError as error:
+        warn(f"{error} Training again.")
+        return None
+
+
+def _load(
+    configuration: Configuration, checkpoint: GivenCheckpoint, seed: int, device: torch.device
+) -> ReadyModel:
+    state, info, layout = read_weights(checkpoint.path), checkpoint.info, checkpoint.layout
+    if layout:
+        own = under(layout.prefix, state).items()
+        state = {layout.rename + key: value for key, value in own if not key.startswith(layout.ignored)}
+    try:
+        method = configuration.build(device, seed)
+        method.load_state_dict({key: value.to(device) for key, value in state.items()})
+    except (InputError, KeyError, RuntimeError) as error:
+        cause = f"it lacks the key {error}" if isinstance(error, KeyError) else str(error)
+        raise checkpoint_error(checkpoint.path, InputError(cause)) from error
+    lineage = info.lineage if info else (*configuration.lineage, undeclared("training"))
+    features_key = _features_key(configuration, file_digest(checkpoint.path))
+    return ReadyModel(method, lineage, features_key, info.report if info else None, checkpoint.path)
+
+
+def _features_key(configuration: Configuration, weights: str | None) -> str | None:
+    """`weights` names the method's own state; with None, only a frozen backbone's features can be reused."""
+    method, backbone = configuration.method, configuration.backbone
+    if backbone and method.cls.frozen_backbone and not method.cls._overrides("embed"):
+        return backbone.features_key
+    if weights is None:
+        return None
+    return digest(
+        configuration.training_recipe, settings_to_json(configuration.settings), configuration.ways, weights
+    )
+
+
+def _train(
+    configuration: Configuration, training: TrainingData, seed: int, device: torch.device, folder: Path
+) -> tuple[Method, CheckpointInfo]:
+    name, backbone = configuration.method.name, configuration.backbone
+    data, left_out = training.view(configuration)
+    notify(
+        f"Training {name} ({configuration.preset}, seed {seed}) on {len(data)} images of {', '.join(training.names)}."
+    )
+    if left_out:
+        warn(f"Leaving out {len(left_out)} training classes that are too small for a task: {some(left_out)}.")
+    method = configuration.build(device, seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    consulted = folder / "consulted-validation"  # a file, so that a resumed run remembers
+
+    def monitor() -> float:
+        episodes = training.validation(configuration)[1]
+        return evaluate(
+            method, episodes, seed, _features_key(configuration, None), f"Validating {name}"
+        ).accuracy
+
+    def validate() -> float:
+        consulted.touch()
+        return monitor()
+
+    context = FitContext(seed, device, folder, validate, monitor)
+    started = time.monotonic()
+    try:
+        with seeded(seed, "fit"):
+            method.fit(data, context)
+    except TrainingDivergedError as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise TrainingDivergedError(f"Training {name} failed. {error}") from error
+
+    selection = training.validation(configuration)[0] if consulted.exists() else None
+    report = TrainingReport(
+        seconds=round(time.monotonic() - started, 1),
+        hardware=describe_hardware(device),
+        selected_on=f"{selection.dataset}:{selection.name}" if selection else "",
+        classes_left_out=left_out,
+        curve=tuple(context._curve),
+    )
+    selection_lineage = (selection.as_source("checkpoint selection"),) if selection else ()
+    return method, CheckpointInfo(
+        method=name,
+        method_version=configuration.method.version,
+        preset=configuration.preset,
+        settings=settings_to_json(configuration.settings),
+        ways=configuration.training_recipe["ways"],
+        image_size=configuration.image_size,
+        seed=seed,
+        train_on=training.names,
+        report=report,
+        lineage=configuration.lineage + training.lineage + selection_lineage,
+        backbone=backbone.name if backbone else "",
+        backbone_digest=backbone.digest if backbone else "",
+        encoder=configuration.method.cls._encoder_architecture(configuration.settings),
+    )

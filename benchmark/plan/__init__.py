@@ -1,0 +1,1 @@
+"""From options to the models and episodes of a run. All input is checked here, before any long work."""

@@ -1,0 +1,86 @@
+"""A recipe: a configured method, and where its weights come from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fsbench.core.cache import file_digest
+from fsbench.datasets.catalogue import Kind
+from fsbench.methods.backbones.backbone import Backbone
+from fsbench.methods.backbones.finding import find_backbone
+from fsbench.methods.base import ForeignLayout
+from fsbench.methods.checkpoint import CheckpointInfo
+from fsbench.methods.configuration import Configuration
+from fsbench.methods.registry import NamedMethod
+from fsbench.methods.settings import make_settings, preset_values, settings_to_json
+from fsbench.plan.options import Options
+from fsbench.plan.training_data import TrainingData
+from fsbench.results.record import Model
+
+UNDECLARED = "undeclared"
+
+
+@dataclass(frozen=True)
+class GivenCheckpoint:
+    """`--checkpoint`: with `info` if fsbench wrote it, and otherwise with a `layout`."""
+
+    path: Path
+    info: CheckpointInfo | None = None
+    layout: ForeignLayout | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    configuration: Configuration
+    seeds: tuple[int, ...]
+    training: TrainingData | None = None
+    checkpoint: GivenCheckpoint | None = None
+
+    def describe(self) -> Model:
+        configuration, checkpoint = self.configuration, self.checkpoint
+        method, backbone = configuration.method, configuration.backbone
+        train_on: tuple[str, ...] = self.training.names if self.training else ()
+        if checkpoint:
+            train_on = checkpoint.info.train_on if checkpoint.info else (UNDECLARED,)
+        return Model(
+            method=method.name,
+            title=method.title,
+            method_version=method.version,
+            # Where a preset chooses only the backbone, recording it would repeat one score in several rows.
+            preset=configuration.preset if configuration.trains or method.cls.presets else "",
+            settings=settings_to_json(configuration.settings),
+            backbone=backbone.name if backbone else "",
+            backbone_digest=backbone.features_key if backbone else "",
+            image_size=configuration.image_size,
+            checkpoint=checkpoint.path.name if checkpoint else "",
+            checkpoint_digest=file_digest(checkpoint.path) if checkpoint else "",
+            train_on=train_on,
+            train_digest=self.training.digest if self.training else "",
+            supervised=bool(method.cls.supervised),
+            transductive=configuration.transductive,
+            frozen_backbone=bool(method.cls.frozen_backbone),
+        )
+
+
+def configure(
+    method: NamedMethod,
+    options: Options,
+    preset: str,
+    kind: Kind,
+    overrides: Mapping[str, Any],
+    backbone: Backbone | None = None,
+) -> Configuration:
+    cls = method.cls
+    values = preset_values(cls, preset, kind)
+    preset_size = values.pop("image_size", None)
+    settings = make_settings(cls, method.name, values | dict(overrides))
+    if backbone is None and cls._needs_backbone(settings):
+        backbone = find_backbone(
+            options.backbone, preset, options.image_size if cls.frozen_backbone else None
+        )
+    if backbone and cls.frozen_backbone:
+        image_size = backbone.image_size
+    else:
+        image_size = options.image_size or preset_size or cls.image_size
+    return Configuration(method, preset, settings, image_size, options.ways, backbone)

@@ -1,0 +1,86 @@
+"""What a run trains on, and the view of it that each method may have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from fsbench.core.cache import digest
+from fsbench.core.errors import InputError
+from fsbench.core.lineage import Lineage
+from fsbench.datasets.catalogue import CATALOGUE, Kind
+from fsbench.datasets.dataset import Dataset, Split
+from fsbench.datasets.images import Images
+from fsbench.datasets.labelled import LabelledImages
+from fsbench.datasets.sampler import Episodes, FixedSampler
+from fsbench.methods.configuration import Configuration
+
+_VALIDATION_EPISODES = 300
+_VALIDATION_QUERIES = 5
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    datasets: tuple[Dataset, ...]
+    splits: tuple[Split, ...]
+
+    @classmethod
+    def choose(cls, named: Sequence[Dataset], first_tested: Dataset) -> Self:
+        """The train classes of `--train-on`, or else of the first dataset. A named plain folder is used whole."""
+        datasets = tuple(named) or (first_tested,)
+        splits = []
+        for dataset in datasets:
+            whole = bool(named) and not dataset.has_own_split and dataset.name not in CATALOGUE
+            if not whole and "train" not in dataset.split_names:
+                raise InputError(
+                    f"{dataset.name} has no train classes to train on. Name other data with --train-on, "
+                    "for example --train-on glyphs or --train-on path/to/images."
+                )
+            splits.append(dataset.split("test" if whole else "train"))
+        return cls(datasets, tuple(splits))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dataset.name for dataset in self.datasets)
+
+    @property
+    def kind(self) -> Kind:
+        return "characters" if all(dataset.kind == "characters" for dataset in self.datasets) else "photos"
+
+    @property
+    def digest(self) -> str:
+        """The validation classes count too, since a method may choose its weights by them."""
+        return digest([split.digest for split in (*self.splits, *self._validation_splits())])
+
+    @property
+    def lineage(self) -> Lineage:
+        return tuple(split.as_source("training") for split in self.splits)
+
+    def view(self, configuration: Configuration) -> tuple[Images | LabelledImages, tuple[str, ...]]:
+        """What `fit` receives, and the names of the classes that were too small for a task."""
+        method, settings, ways = configuration.method.cls, configuration.settings, configuration.ways
+        data = LabelledImages.join([split.data for split in self.splits])
+        try:
+            if not method.supervised:
+                images = data.images.in_content_order()
+                method._check_training_data(settings, ways, len(images), None)
+                return images, ()
+            usable = data.with_at_least(method._images_per_training_class(settings, ways))
+            method._check_training_data(settings, ways, len(usable), len(usable.sizes))
+        except InputError as error:
+            raise InputError(f"{configuration.method.name} on {', '.join(self.names)}: {error}") from error
+        return usable, tuple(sorted(set(data.class_names) - set(usable.class_names)))
+
+    def validation(self, configuration: Configuration) -> tuple[Split, Episodes]:
+        """Episodes on the first validation split that can fill them."""
+        sampler = FixedSampler(configuration.ways, configuration.method.cls.min_shots, _VALIDATION_QUERIES)
+        for split in self._validation_splits():
+            usable = split.data.with_at_least(sampler.shots + sampler.queries)
+            if len(usable.sizes) >= sampler.ways:
+                return split, Episodes(usable, sampler, _VALIDATION_EPISODES)
+        raise InputError(
+            f"Validation needs {sampler.ways} val classes of {sampler.shots + sampler.queries} images, and "
+            f"{', '.join(self.names)} has too few. Train on other data, or without validation."
+        )
+
+    def _validation_splits(self) -> list[Split]:
+        return [dataset.split("val") for dataset in self.datasets if "val" in dataset.split_names]

@@ -1,0 +1,1 @@
+"""Tables: their layout, and the formats that they are written in."""

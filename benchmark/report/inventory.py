@@ -1,0 +1,96 @@
+"""The text of `fsbench list`."""
+
+import inspect
+import textwrap
+from typing import Any
+
+from tabulate import tabulate
+
+from fsbench.datasets.catalogue import CATALOGUE, Kind
+from fsbench.datasets.loading import Library
+from fsbench.datasets.readers.listing import SPLITS
+from fsbench.methods import registry
+from fsbench.methods.backbones.finding import PRESET_BACKBONES
+from fsbench.methods.registry import NamedMethod
+from fsbench.methods.settings import PRESETS, make_settings, preset_values, settings_to_json
+
+_WIDTH = 100
+
+
+def method_overview() -> str:
+    rows = []
+    for name in registry.BUILT_IN:
+        method = registry.find(name)
+        cls = method.cls
+        training = ("supervised" if cls.supervised else "unsupervised") if cls._overrides("fit") else "none"
+        transductive = cls._is_transductive(make_settings(cls, name, preset_values(cls, "paper", "photos")))
+        rows.append([name, training, "yes" if transductive else "no", _summary(method)])
+    # Loading an outside method would run its imports, torch among them.
+    outside = [name for name in registry.method_names() if name not in registry.BUILT_IN]
+    rows += [[name, "", "", f"From another package; see `fsbench list methods {name}`."] for name in outside]
+    return tabulate(rows, ["Method", "Training", "Transductive", "Idea"], maxcolwidths=[None, None, None, 60])
+
+
+def describe_methods(name: str | None) -> str:
+    if name:
+        return "\n\n".join(_describe(method, every_setting=True) for method in registry.resolve(name))
+    details = [_describe(registry.find(name), every_setting=False) for name in registry.BUILT_IN]
+    return "\n\n".join([method_overview(), *details])
+
+
+def datasets(data_folder: str | None) -> str:
+    library = Library(data_folder)
+    rows = []
+    for entry in CATALOGUE.values():
+        classes = (
+            "/".join(str(len(entry.official["classes"][split])) for split in SPLITS) if entry.official else ""
+        )
+        place = "embedded" if entry.embedded else "found" if library.locate(entry) else "needs --data"
+        rows.append([entry.name, classes, place, entry.summary])
+    return tabulate(rows, ["Dataset", "Train/val/test classes", "Data", "Content"])
+
+
+def backbones() -> str:
+    rows = [[preset, name, f"{size} px"] for preset, (name, size) in PRESET_BACKBONES.items()]
+    others = "--backbone also takes any timm name, facebook/dinov2-small, FILE or ARCHITECTURE:FILE."
+    return f"{tabulate(rows, ['Preset', 'Backbone', 'Image size'])}\n\n{others}"
+
+
+def _summary(method: NamedMethod) -> str:
+    return inspect.cleandoc(vars(method.cls).get("__doc__") or "").partition("\n")[0]
+
+
+def _describe(method: NamedMethod, every_setting: bool) -> str:
+    cls = method.cls
+    lines = [f"{method.name}: {cls.citation or _summary(method)}"]
+    lines += [
+        textwrap.fill(text, _WIDTH, initial_indent="  - ", subsequent_indent="    ")
+        for text in cls.departures
+    ]
+    kinds: list[Kind] = ["photos", "characters"] if "characters" in cls.presets else ["photos"]
+    for kind in kinds:
+        columns = [_values(method, preset, kind) for preset in reversed(PRESETS)]
+        rows = [
+            [key, paper, *("=" if column[key] == paper else column[key] for column in columns[1:])]
+            for key, paper in columns[0].items()
+            if every_setting or any(column[key] != paper for column in columns)
+        ]
+        if rows:
+            heading = f"Setting for {kind}" if len(kinds) > 1 else "Setting"
+            lines += [
+                "",
+                textwrap.indent(tabulate(rows, [heading, *reversed(PRESETS)], disable_numparse=True), "  "),
+            ]
+    return "\n".join(lines)
+
+
+def _values(method: NamedMethod, preset: str, kind: Kind) -> dict[str, str]:
+    values = preset_values(method.cls, preset, kind)
+    inputs: dict[str, Any] = {"--image-size": values.pop("image_size", method.cls.image_size)}
+    if method.cls.frozen_backbone:
+        inputs["--backbone"], inputs["--image-size"] = PRESET_BACKBONES[preset]
+    settings = inputs | settings_to_json(make_settings(method.cls, method.name, values))
+    return {
+        key: ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        for key, value in settings.items()
+    }

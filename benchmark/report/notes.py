@@ -1,0 +1,85 @@
+"""The notes under a table: what a reader must know before quoting it."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from fsbench.methods.registry import CONTROL
+from fsbench.results.cells import Cell
+
+LEAKAGE_MARKS = {"leaked": "†", "overlap": "‡", "unknown": "?", "clean": ""}
+
+LabelledCells = Sequence[tuple[str, Cell]]
+
+
+def notes_for(cells: LabelledCells) -> list[str]:
+    return [
+        "Accuracy (%) ± the 95% interval over episodes. NwKs is N-way K-shot.",
+        *_by_fact(((cell.test.dataset, _episodes(cell)) for _, cell in cells), "{names}: {fact}."),
+        *_by_fact(((label, _conditions(cell)) for label, cell in cells), "{names}: {fact}."),
+        *_flag(
+            cells,
+            lambda cell: cell.model.transductive,
+            "Transductive: a query's score depends on the other queries.",
+        ),
+        *_leakage(cells),
+        *_control_wins(cells),
+    ]
+
+
+def _by_fact(named_facts: Iterable[tuple[str, str]], template: str) -> list[str]:
+    names: dict[str, dict[str, None]] = {}
+    for name, fact in named_facts:
+        names.setdefault(fact, {})[name] = None
+    return [template.format(names=", ".join(sharing), fact=fact) for fact, sharing in names.items()]
+
+
+def _flag(cells: LabelledCells, applies: Callable[[Cell], bool], note: str) -> list[str]:
+    return [note] if any(applies(cell) for _, cell in cells) else []
+
+
+def _episodes(cell: Cell) -> str:
+    test = cell.test
+    parts = [f"{test.episodes} episodes", f"{test.queries} queries a class", test.variant]
+    return ", ".join(filter(None, [*parts, "a subset of the official images" * test.subset]))
+
+
+def _conditions(cell: Cell) -> str:
+    model, seeds, selected_on = cell.model, len(cell.runs), cell.runs[0].selected_on
+    parts = [
+        model.preset and f"preset {model.preset}",
+        model.backbone,
+        f"{model.image_size} px",
+        f"mean of {seeds} seeds" if seeds > 1 else "one training run" * bool(model.train_on),
+        selected_on and f"weights selected on {selected_on}",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _leakage(cells: LabelledCells) -> list[str]:
+    notes = []
+    for status, mark in LEAKAGE_MARKS.items():
+        marked = [(label, cell) for label, cell in cells if mark and cell.runs[0].leakage == status]
+        for dataset in dict.fromkeys(cell.test.dataset for _, cell in marked):
+            reasons = (
+                (label, cell.runs[0].leakage_reason) for label, cell in marked if cell.test.dataset == dataset
+            )
+            notes += [
+                f"{mark} {status.capitalize()} on {dataset}, {note}"
+                for note in _by_fact(reasons, "for {names}: {fact}.")
+            ]
+    return notes
+
+
+def _control_wins(cells: LabelledCells) -> list[str]:
+    controls = {
+        (cell.model.backbone_digest, cell.test): cell for _, cell in cells if cell.model.method == CONTROL
+    }
+    outcomes: dict[str, list[bool]] = {}
+    for label, cell in cells:
+        control = controls.get((cell.model.backbone_digest, cell.test))
+        if control and cell.model.frozen_backbone and cell.model.train_on:
+            outcomes.setdefault(label, []).append(control.accuracy > cell.accuracy)
+    return [
+        f"The control, SimpleShot on the same features, scores above {label} in {sum(wins)} of {len(wins)} columns."
+        for label, wins in outcomes.items()
+        if any(wins)
+    ]

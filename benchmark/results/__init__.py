@@ -1,0 +1,1 @@
+"""Result files, and the table rows that they add up to."""
