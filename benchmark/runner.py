@@ -90,6 +90,7 @@ def _score(recipe: Recipe, model: ReadyModel, seed: int, trial: Trial) -> Result
     described, test = recipe.describe(), trial.describe()
     started = time.monotonic()
     label = f"{described.method} on {test.dataset}, {test.shots}-shot"
+    model.method._cross_domain = test.dataset not in described.train_on
     answers = evaluate(model.method, trial.episodes, seed, model.features_key, label)
     verdict = judge(model.lineage, trial.split)
     provenance = {

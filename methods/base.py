@@ -80,6 +80,7 @@ class Method:
     ways: int
     device: torch.device
     backbone: Backbone | None
+    _cross_domain: bool = False  # whether the episodes being scored come from a dataset not trained on
 
     def build(self) -> None:
         """Create networks. Global random generators are seeded before the call."""
@@ -161,5 +162,6 @@ class ForeignLayout:
     rename: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
     ways: int | None = None
+    image_size: int | None = None
     backbone_prefix: str | None = None
     ignored: tuple[str, ...] = ()

@@ -31,16 +31,16 @@ class Centroid(Control):
         return nearest_centroid(support, labels, query)
 
 
-class SimpleShot(Centroid):
+class SimpleShot(Control):
     """The nearest class mean of unit-length features."""
 
     title = "SimpleShot"
     citation = "Wang et al., SimpleShot (2019), its L2N variant"
 
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-        from torch.nn.functional import normalize
+        from fsbench.methods.learners.heads import nearest_unit_centroid
 
-        return super().classify(normalize(support, dim=-1), labels, normalize(query, dim=-1))
+        return nearest_unit_centroid(support, labels, query)
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,11 @@ def embed_images(
 
 
 def cached_tensor(kind: str, key: str, compute: Callable[[], Tensor]) -> Tensor:
-    path = cache_path(kind, f"{key}.safetensors")
+    return stored_tensor(cache_path(kind, f"{key}.safetensors"), compute)
+
+
+def stored_tensor(path: Path, compute: Callable[[], Tensor]) -> Tensor:
+    """The tensor in `path`, computed and written first if the file is absent or damaged."""
     try:
         return load_file(path)["value"]
     except (FileNotFoundError, SafetensorError):

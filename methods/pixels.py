@@ -1,13 +1,17 @@
 """Decoded images on demand."""
 
+from typing import Self
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fsbench.core.cache import digest
+from fsbench.core.progress import progress
 from fsbench.core.seeds import draw_distinct
 from fsbench.datasets.images import Images
-from fsbench.methods.features import to_unit_range
+from fsbench.methods.features import Embed, batch_size, cached_tensor, to_unit_range
 
 _MEMORY_BUDGET = 1024 * 2**20
 
@@ -21,6 +25,16 @@ class PixelSource:
         self._kept = np.empty((len(images), 3, size, size), dtype=np.uint8) if fits else None
         self._decoded = np.zeros(len(images), dtype=bool)
 
+    @classmethod
+    def for_training(cls, images: Images, size: int, device: torch.device) -> Self:
+        """Training visits every image, so a set that fits is decoded now and cached for later runs."""
+        source = cls(images, size, device)
+        if source._kept is not None:
+            key, everything = digest(images.digest, size), np.arange(len(images))
+            decoded = cached_tensor("pixels", key, lambda: torch.from_numpy(images.pixels(everything, size)))
+            source._kept, source._decoded[:] = decoded.numpy(), True
+        return source
+
     def __len__(self) -> int:
         return len(self.images)
 
@@ -33,6 +47,12 @@ class PixelSource:
             self._kept[new] = self.images.pixels(new, self.size)
             self._decoded[new] = True
         return to_unit_range(self._kept[wanted], self.device)
+
+    @torch.no_grad()
+    def embedded(self, embed: Embed) -> Tensor:
+        """Every image's features [len,...], on the CPU."""
+        batches = torch.arange(len(self)).split(batch_size(self.size, self.device))
+        return torch.cat([embed(self(batch)).cpu() for batch in progress(batches, "Embedding", "batches")])
 
     def random_batch(self, count: int) -> Tensor:
         """[count,3,size,size]: distinct images."""

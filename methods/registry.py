@@ -18,11 +18,22 @@ CONTROL = "simpleshot"
 BUILT_IN = {
     "camelu": "camelu:CAMeLU",
     "caml": "caml:CAML",
+    "psco": "psco:PsCo",
+    "umtra": "umtra:UMTRA",
+    "cactus-maml": "cactus:CactusMAML",
+    "cactus-protonet": "cactus:CactusProtoNet",
+    "meta-gmvae": "meta_gmvae:MetaGMVAE",
+    "beclr": "beclr:BECLR",
+    "simclr": "simclr:SimCLR",
+    "swav": "swav:SwAV",
+    "maml": "maml:MAML",
+    "protonet": "protonet:ProtoNet",
+    "supervised": "supervised:Supervised",
     "centroid": "controls:Centroid",
     "simpleshot": "controls:SimpleShot",
     "linear-probe": "controls:LinearProbe",
 }
-_GROUPS: dict[str, tuple[str, ...]] = {}
+_GROUPS = {"cactus": ("cactus-maml", "cactus-protonet")}
 
 _registered: dict[str, type[Method]] = {}
 _MethodClass = TypeVar("_MethodClass", bound=type[Method])

@@ -15,9 +15,10 @@ PRESETS = ("smoke", "quick", "small", "paper")
 
 
 def preset_values(method: type[Method], preset: str, kind: Kind) -> dict[str, Any]:
-    """Entries named "characters" and "characters/<preset>" apply to that kind of training data."""
+    """Later layers win. "cpu" is what the scaled-down presets share; `kind` is that of the training data."""
+    layers = [kind] if preset == "paper" else [kind, "cpu", f"{kind}/cpu"]
     values: dict[str, Any] = {}
-    for layer in (kind, preset, f"{kind}/{preset}"):
+    for layer in (*layers, preset, f"{kind}/{preset}"):
         values |= method.presets.get(layer, {})
     return values
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from fsbench.core.errors import InputError
 from fsbench.methods.base import Method
@@ -25,6 +25,13 @@ class TrainingSettings:
     final_rate: Fraction = 1.0  # the share of the rate that cosine decay ends on; 1 keeps it constant
     validate_every: NonNegativeInt = 0  # steps between points of the validation curve; 0 for no curve
     keep_best: bool = False  # end on the weights of the curve's best point, not the last
+
+
+@dataclass(frozen=True)
+class OptimiserSettings(TrainingSettings):
+    optimiser: Literal["adam", "sgd"] = "adam"
+    momentum: Fraction = 0.9  # SGD's
+    weight_decay: NonNegativeFloat = 0.0
 
 
 class NetworkMethod(Method):
@@ -51,3 +58,12 @@ class NetworkMethod(Method):
 def require_enough(have: int | None, need: int, what: str, reason: str) -> None:
     if (have or 0) < need:
         raise InputError(f"The training data has {have} {what}, but {need} are needed for {reason}.")
+
+
+def merge_presets(*parts: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The presets of a method made of parts. Within each layer, a later part's values win."""
+    layers = dict.fromkeys(layer for part in parts for layer in part)
+    return {
+        layer: {key: value for part in parts for key, value in part.get(layer, {}).items()}
+        for layer in layers
+    }

@@ -19,7 +19,7 @@ from fsbench.core.files import atomic_path
 from fsbench.core.progress import notify, progress, warn
 from fsbench.methods.base import FitContext
 from fsbench.methods.seeding import seeded
-from fsbench.methods.trainable import TrainingSettings
+from fsbench.methods.trainable import OptimiserSettings, TrainingSettings
 
 SNAPSHOT_SECONDS = 30.0
 _SNAPSHOT_TIME_SHARE = 0.05
@@ -38,8 +38,12 @@ def adam(network: nn.Module, weight_decay: float = 0.0) -> torch.optim.Optimizer
     return torch.optim.Adam(_trainable(network), weight_decay=weight_decay, fused=True)
 
 
-def sgd(network: nn.Module, momentum: float, weight_decay: float) -> torch.optim.Optimizer:
-    return torch.optim.SGD(_trainable(network), momentum=momentum, weight_decay=weight_decay)
+def optimiser_for(network: nn.Module, settings: OptimiserSettings) -> torch.optim.Optimizer:
+    if settings.optimiser == "adam":
+        return adam(network, settings.weight_decay)
+    return torch.optim.SGD(
+        _trainable(network), momentum=settings.momentum, weight_decay=settings.weight_decay
+    )
 
 
 def train(

@@ -97,6 +97,7 @@ def _foreign(
             )
         backbone = backbone_in_file(path, within=layout.backbone_prefix)
         backbone = replace(backbone, image_size=options.image_size or backbone.image_size)
+    options = replace(options, image_size=options.image_size or layout.image_size)
     values = {**layout.settings, **overrides}
     configuration = configure(method, options, options.preset or "paper", kind, values, backbone)
     return Recipe(configuration, options.seeds or (0,), checkpoint=GivenCheckpoint(path, layout=layout))

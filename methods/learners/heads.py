@@ -25,6 +25,12 @@ def nearest_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
     return -squared_distances(query, class_means(support, labels))
 
 
+def nearest_unit_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+    return nearest_centroid(
+        functional.normalize(support, dim=-1), labels, functional.normalize(query, dim=-1)
+    )
+
+
 def linear_probe(
     support: Tensor,
     labels: Tensor,
@@ -47,3 +53,13 @@ def linear_probe(
         velocity = momentum * velocity + errors + weight_decay * coefficients
         coefficients = coefficients - rate * velocity
     return (query @ support.mT + 1) @ coefficients
+
+
+def cosine_knn(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+    """Votes of the k most similar support images, k being the shots. Their similarity breaks ties."""
+    classes = one_hot(labels, support)
+    k = support.shape[1] // classes.shape[2]
+    similarity = functional.normalize(query, dim=-1) @ functional.normalize(support, dim=-1).mT
+    nearest = similarity.topk(k, dim=-1)
+    votes = torch.zeros_like(similarity).scatter(-1, nearest.indices, 1 + nearest.values / (4 * k))
+    return votes @ classes

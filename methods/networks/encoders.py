@@ -1,12 +1,16 @@
 """The small networks that the baselines train from scratch: images [B,3,H,W] in 0..1 -> features [B,width]."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torchvision import models
 
 from fsbench.methods.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
 
+FILTERS = 64
 OMNIGLOT_MEAN, OMNIGLOT_STD = 0.92206, 0.08426
 
 
@@ -49,33 +53,27 @@ def conv_block(inputs: int, filters: int, ceil_mode: bool) -> nn.Sequential:
     )
 
 
-def _conv(blocks: int, grey: bool, ceil_mode: bool, image_size: int) -> Encoder:
-    standardise = (
-        Standardise([OMNIGLOT_MEAN], [OMNIGLOT_STD]) if grey else Standardise(IMAGENET_MEAN, IMAGENET_STD)
-    )
-    body = nn.Sequential(
-        *(conv_block(64 if i else standardise.channels, 64, ceil_mode) for i in range(blocks))
-    )
-    side = -(-image_size // 2**blocks) if ceil_mode else image_size // 2**blocks
-    return Encoder(standardise, body, 64 * side**2)
-
-
-def _resnet(name: str) -> Encoder:
-    from torchvision import models
-
-    body = models.get_model(name)
-    width, body.fc = body.fc.in_features, nn.Identity()
-    return Encoder(Standardise(IMAGENET_MEAN, IMAGENET_STD), body, width)
-
-
-_CONV_NETWORKS: dict[str, Callable[[int], Encoder]] = {
-    "conv4": lambda size: _conv(4, False, False, size),
-    "conv4-grey": lambda size: _conv(4, True, True, size),
-    "conv5": lambda size: _conv(5, False, False, size),
-}
-
-
 def build_encoder(architecture: str, image_size: int) -> Encoder:
-    if architecture in _CONV_NETWORKS:
-        return _CONV_NETWORKS[architecture](image_size)
-    return _resnet(architecture)
+    """`architecture` is one of `fsbench.methods.encoder_method.Architecture`."""
+    family, *variants = architecture.split("-")
+    imagenet = Standardise(IMAGENET_MEAN, IMAGENET_STD)
+    if family.startswith("resnet"):
+        resnet = models.get_model(family)
+        width, resnet.fc = resnet.fc.in_features, nn.Identity()
+        return Encoder(imagenet, resnet, width)
+    blocks, ceil_mode = int(family.removeprefix("conv")), "ceil" in variants
+    standardise = Standardise([OMNIGLOT_MEAN], [OMNIGLOT_STD]) if "grey" in variants else imagenet
+    body = [conv_block(FILTERS if i else standardise.channels, FILTERS, ceil_mode) for i in range(blocks)]
+    side = math.ceil(image_size / 2**blocks) if ceil_mode else image_size // 2**blocks
+    return Encoder(standardise, nn.Sequential(*body), FILTERS * side**2)
+
+
+def mlp_head(*widths: int, last_norm: bool = False, last_affine: bool = True) -> nn.Sequential:
+    """Bias-free linear layers, with batch norm and a ReLU between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths[:-1]):
+        layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
+    layers.append(nn.Linear(widths[-2], widths[-1], bias=False))
+    if last_norm:
+        layers.append(nn.BatchNorm1d(widths[-1], affine=last_affine))
+    return nn.Sequential(*layers)

@@ -1,6 +1,6 @@
 """What every task maker gives to every learner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
@@ -16,6 +16,10 @@ class TaskBatch:
     support_labels: Tensor  # [E,S]
     query: Tensor  # [E,Q,...]
     query_labels: Tensor  # [E,Q]
+
+    @classmethod
+    def join(cls, batches: Sequence["TaskBatch"]) -> Self:
+        return cls(*map(torch.cat, zip(*(vars(batch).values() for batch in batches), strict=True)))
 
     def to(self, device: torch.device) -> Self:
         return type(self)(*(part.to(device) for part in vars(self).values()))

@@ -1,0 +1,121 @@
+"""Meta-GMVAE."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from fsbench.core.errors import InputError
+from fsbench.methods.base import FitContext
+from fsbench.methods.encoder_method import (
+    CHARACTER_NETWORK,
+    CPU_PHOTO_NETWORK,
+    EncoderMethod,
+    EncoderSettings,
+)
+from fsbench.methods.self_supervised import BatchSize
+from fsbench.methods.trainable import require_enough
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fsbench.datasets.images import Images
+
+_SIMCLR_STAGE = {
+    "optimiser": "adam",
+    "learning_rate": 1e-3,
+    "final_rate": 1.0,
+    "weight_decay": 0.0,
+    "head_width": 256,
+    "projection_width": 128,
+    "min_crop": 0.08,
+    "jitter": (0.8, 0.8, 0.8, 0.2),
+}
+
+
+@dataclass(frozen=True)
+class MetaGMVAESettings(EncoderSettings):
+    steps: NonNegativeInt = 15_000
+    learning_rate: PositiveFloat = 1e-4
+    weight_decay: NonNegativeFloat = 0.05
+    reconstruct: Literal["features", "pixels"] = "features"  # features come from a SimCLR stage, then frozen
+    simclr_steps: NonNegativeInt = 30_000
+    simclr_batch_size: BatchSize = 512
+    latent_width: PositiveInt = 32
+    samples: PositiveInt = 256  # latents drawn for each training image
+    sets_per_step: PositiveInt = 16
+    set_size: BatchSize = 5
+    components: PositiveInt = 5
+    em_rounds: NonNegativeInt = 10
+    test_samples: PositiveInt = 256
+    test_em_rounds: NonNegativeInt = 10
+
+
+class MetaGMVAE(EncoderMethod):
+    """A set-level VAE with a Gaussian-mixture prior, which EM fits to each episode."""
+
+    title = "Meta-GMVAE"
+    citation = "Lee et al., Meta-GMVAE: Mixture of Gaussian VAE for Unsupervised Meta-Learning (2021)"
+    departures = (
+        "One model serves all shots. `paper` chooses it on 1-shot validation episodes; the others use the last weights.",
+        "The SimCLR stage's head has a batch norm, and its views are cut from images already squashed to size.",
+    )
+    transductive = True
+    Settings = MetaGMVAESettings
+    presets = {
+        "characters": CHARACTER_NETWORK
+        | {"reconstruct": "pixels", "steps": 60_000, "learning_rate": 1e-3, "weight_decay": 1e-6}
+        | {"latent_width": 64, "samples": 32, "test_samples": 32, "sets_per_step": 4, "set_size": 200},
+        "paper": {"validate_every": 1000, "keep_best": True},
+        "cpu": {"warmup_steps": 20, "final_rate": 0.0, "test_samples": 32, "simclr_batch_size": 128},
+        "photos/cpu": CPU_PHOTO_NETWORK | {"samples": 8, "learning_rate": 1e-3},
+        "characters/cpu": {"samples": 1, "sets_per_step": 1, "set_size": 100, "learning_rate": 2e-3},
+        "smoke": {"steps": 10, "warmup_steps": 2, "simclr_steps": 4, "simclr_batch_size": 32},
+        "quick": {"steps": 700, "simclr_steps": 250},
+        "small": {"steps": 4000, "simclr_steps": 1500},
+    }
+    test_settings = ("test_samples", "test_em_rounds")
+    settings: MetaGMVAESettings
+
+    def build(self) -> None:
+        from fsbench.methods.networks.set_vae import set_posterior
+
+        super().build()
+        self.network["posterior"] = set_posterior(self.encoder.width, self.settings.latent_width).to(
+            self.device
+        )
+
+    def fit(self, data: Images, context: FitContext) -> None:
+        from torch import nn
+
+        from fsbench.methods.learners.embedding import learn_features
+        from fsbench.methods.learners.gmvae import fit_gmvae
+
+        settings, pixels, posterior = self.settings, self._pixels(data), self.network["posterior"]
+        if settings.reconstruct == "pixels":
+            fit_gmvae(self.encoder, posterior, pixels, len(data), settings, context)
+            return
+        recipe = _SIMCLR_STAGE | {"steps": settings.simclr_steps, "batch_size": settings.simclr_batch_size}
+        features = learn_features(self.encoder, pixels, recipe, context)
+        fit_gmvae(nn.Identity(), posterior, features.__getitem__, len(data), settings, context)
+
+    def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        from fsbench.methods.learners.gmvae import classify
+
+        return classify(self.network["posterior"], self.settings, support, labels, query)
+
+    @classmethod
+    def _check(cls, settings: Any, ways: int, image_size: int) -> None:
+        super()._check(settings, ways, image_size)
+        if settings.reconstruct == "pixels" and image_size != 28:
+            raise InputError(
+                "Its pixel decoder makes 28-pixel images. Use --image-size 28, or --set reconstruct=features."
+            )
+        if settings.components > settings.set_size * settings.samples:
+            raise InputError("A set has fewer latents than `components`. Raise set_size or samples.")
+
+    @classmethod
+    def _check_training_data(cls, settings: Any, ways: int, images: int, classes: int | None) -> None:
+        require_enough(images, max(2, settings.components), "images", "a set")

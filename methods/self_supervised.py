@@ -1,0 +1,95 @@
+"""Settings and test-time classifiers of the methods that learn from two views of an image."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from fsbench.methods.controls import ProbeSettings
+from fsbench.methods.encoder_method import (
+    CHARACTER_NETWORK,
+    CPU_PHOTO_NETWORK,
+    EncoderMethod,
+    EncoderSettings,
+)
+from fsbench.methods.trainable import Fraction, require_enough
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+BatchSize = Annotated[int, Field(ge=2)]  # batch norm needs two
+
+VIEWS_DEPARTURE = "Views are cut, bilinearly, from images that were already squashed to the network's size."
+STEPS_DEPARTURE = "Steps draw random batches; `paper` has as many as the paper's epochs on its own data."
+
+
+@dataclass(frozen=True)
+class ViewSettings:
+    min_crop: Annotated[float, Field(gt=0, le=1)] = 0.2  # of the image's area
+    flip: bool = True
+    distortion: NonNegativeFloat = 0.0  # strength of a random turn, shear, shift and warp, for strokes
+    jitter: tuple[Fraction, Fraction, Fraction, Annotated[float, Field(ge=0, le=0.5)]] = (0.4, 0.4, 0.4, 0.1)
+    jitter_chance: Fraction = 0.8
+    grey_chance: Fraction = 0.2
+
+
+@dataclass(frozen=True)
+class ContrastiveSettings(ViewSettings, EncoderSettings):
+    """The backbones and schedule of the PsCo paper, which also ran SimCLR and SwAV with them."""
+
+    steps: NonNegativeInt = 60_000
+    optimiser: Literal["adam", "sgd"] = "sgd"
+    learning_rate: PositiveFloat = 0.03
+    final_rate: Fraction = 0.0
+    weight_decay: NonNegativeFloat = 5e-4
+    batch_size: BatchSize = 256
+    head_width: PositiveInt = 4096
+    projection_width: PositiveInt = 256
+
+
+@dataclass(frozen=True)
+class ProbedSettings(ProbeSettings, ContrastiveSettings):
+    classifier: Literal["linear", "knn"] = "linear"  # the 100-step probe, or cosine k-NN with k = shots
+
+
+NO_COLOUR = {"jitter_chance": 0.0, "grey_chance": 0.0}
+# Chosen on Omniglot's validation classes: deep crops and mirror images need far more steps to pay off.
+CPU_CHARACTER_VIEWS = {"min_crop": 0.7, "flip": False, "distortion": 1.0}
+CONTRASTIVE_PRESETS: dict[str, dict[str, Any]] = {
+    "characters": CHARACTER_NETWORK | NO_COLOUR | {"steps": 128_400},
+    "cpu": {
+        "optimiser": "adam",
+        "learning_rate": 3e-3,
+        "warmup_steps": 20,
+        "weight_decay": 0.0,
+        "batch_size": 128,
+        "head_width": 512,
+        "projection_width": 128,
+    },
+    "photos/cpu": CPU_PHOTO_NETWORK,
+    "characters/cpu": CPU_CHARACTER_VIEWS,
+    "smoke": {"steps": 10, "warmup_steps": 2, "batch_size": 32},
+    "quick": {"steps": 400},
+    "small": {"steps": 1500},
+}
+
+
+class TwoViewMethod(EncoderMethod):
+    @classmethod
+    def _check_training_data(cls, settings: Any, ways: int, images: int, classes: int | None) -> None:
+        require_enough(images, settings.batch_size, "images", "a batch (see the setting batch_size)")
+
+
+class ProbedMethod(TwoViewMethod):
+    """The encoder is frozen after training, and a new classifier is fitted in each episode."""
+
+    test_settings = ("classifier", *(field.name for field in fields(ProbeSettings)))
+    settings: ProbedSettings
+
+    def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        from fsbench.methods.learners.heads import cosine_knn
+
+        classifier = cosine_knn if self.settings.classifier == "knn" else self.settings.probe
+        return classifier(support, labels, query)
