@@ -40,9 +40,7 @@ def evaluate(method: Method, episodes: Episodes, seed: int, features_key: str | 
     with seeded(seed, "embed"):
         inputs = _inputs(method, episodes, features_key, embedded=not adapts)
     sampler = episodes.sampler
-    values_per_episode = (
-        sampler.ways * (sampler.shots + sampler.queries) * inputs(episodes.used_images()[:1]).numel()
-    )
+    values_per_episode = sampler.ways * (sampler.shots + sampler.queries) * inputs(episodes.used_images()[:1]).numel()
     batch_size = 1 if adapts else max(1, _VALUES_PER_BATCH // values_per_episode)
 
     predicted, true = [], []
@@ -64,9 +62,7 @@ def _inputs(method: Method, episodes: Episodes, features_key: str | None, embedd
         return PixelSource(images, method.image_size, method.device)
     used = episodes.used_images()
     embed = partial(_embed, method, None)
-    features = embed_images(embed, images, used, method.image_size, method.device, features_key).to(
-        method.device
-    )
+    features = embed_images(embed, images, used, method.image_size, method.device, features_key).to(method.device)
     rows = np.zeros(len(images), dtype=np.int64)
     rows[used] = np.arange(len(used))
     return lambda positions: features[rows[positions]]
@@ -95,6 +91,4 @@ def _check_scores(scores: Tensor, batch: EpisodeBatch, label: str) -> None:
         )
     # argmax would turn either into class 0, and so into a plausible accuracy.
     if scores.isnan().any() or scores.isinf().all(dim=-1).any():
-        raise InputError(
-            f"{label}: the method returned scores that are NaN or all infinite. No result was stored."
-        )
+        raise InputError(f"{label}: the method returned scores that are NaN or all infinite. No result was stored.")

@@ -11,6 +11,7 @@ from fsbench.core.cache import cache_path, digest, file_digest, lock
 from fsbench.core.device import describe_hardware
 from fsbench.core.errors import InputError, TrainingDivergedError
 from fsbench.core.lineage import Lineage, undeclared
+from fsbench.core.memory import reuse_freed_memory
 from fsbench.core.names import some
 from fsbench.core.progress import notify, warn
 from fsbench.evaluation import evaluate
@@ -35,6 +36,8 @@ class ReadyModel:
 
 
 def obtain(recipe: Recipe, seed: int, device: torch.device) -> ReadyModel:
+    if device.type == "cpu":
+        reuse_freed_memory()
     configuration = recipe.configuration
     if recipe.checkpoint:
         return _load(configuration, recipe.checkpoint, seed, device)
@@ -67,9 +70,7 @@ def _cached_info(path: Path) -> CheckpointInfo | None:
         return None
 
 
-def _load(
-    configuration: Configuration, checkpoint: GivenCheckpoint, seed: int, device: torch.device
-) -> ReadyModel:
+def _load(configuration: Configuration, checkpoint: GivenCheckpoint, seed: int, device: torch.device) -> ReadyModel:
     state, info, layout = read_weights(checkpoint.path), checkpoint.info, checkpoint.layout
     if layout:
         own = under(layout.prefix, state).items()
@@ -92,9 +93,7 @@ def _features_key(configuration: Configuration, weights: str | None) -> str | No
         return backbone.features_key
     if weights is None:
         return None
-    return digest(
-        configuration.training_recipe, settings_to_json(configuration.settings), configuration.ways, weights
-    )
+    return digest(configuration.training_recipe, settings_to_json(configuration.settings), configuration.ways, weights)
 
 
 def _train(
@@ -113,9 +112,7 @@ def _train(
 
     def monitor() -> float:
         episodes = training.validation(configuration)[1]
-        return evaluate(
-            method, episodes, seed, _features_key(configuration, None), f"Validating {name}"
-        ).accuracy
+        return evaluate(method, episodes, seed, _features_key(configuration, None), f"Validating {name}").accuracy
 
     def validate() -> float:
         consulted.touch()

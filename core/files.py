@@ -35,6 +35,4 @@ def require_writable(folder: Path, option: str) -> None:
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another place with {option}."
-        ) from error
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another place with {option}.") from error

@@ -22,9 +22,7 @@ def choose(kind: str, name: str, known: Iterable[str]) -> str:
     if canonical(name) in spellings:
         return spellings[canonical(name)]
     options = list(spellings.values())
-    raise InputError(
-        f"Unknown {kind} '{name}'.{suggestion(name.lower(), options)} Choose from: {', '.join(options)}."
-    )
+    raise InputError(f"Unknown {kind} '{name}'.{suggestion(name.lower(), options)} Choose from: {', '.join(options)}.")
 
 
 def some(names: Sequence[str], limit: int = 3) -> str:

@@ -73,22 +73,13 @@ _ENTRIES = (
         stored_as=("omniglot",),
         inverted=True,
     ),
-    Entry(
-        "omniglot-runs", "The images of Omniglot's one-shot runs, pooled", "omniglot-runs", kind="characters"
-    ),
+    Entry("omniglot-runs", "The images of Omniglot's one-shot runs, pooled", "omniglot-runs", kind="characters"),
     Entry("dtd", "Describable Textures, Meta-Dataset's split", "dtd", "dtd_md"),
     Entry("quickdraw", "Quick, Draw!, Meta-Dataset's split", "quickdraw", "quickdraw_md", kind="characters"),
     Entry("vgg-flower", "Oxford 102 Flowers, Meta-Dataset's split", "vgg-flower", "vgg_flower_md"),
     Entry("traffic-sign", "GTSRB traffic signs", "traffic-sign", "traffic_sign_md"),
     Entry("mnist", "MNIST's test images", "digits", "mnist", kind="characters", partition="test"),
     Entry("cifar10", "CIFAR-10's test images", "cifar10", "cifar10", partition="test"),
-    Entry(
-        "cifar100",
-        "CIFAR-100's test images",
-        "cifar100",
-        "cifar100",
-        stored_as=("cifar-fs",),
-        partition="test",
-    ),
+    Entry("cifar100", "CIFAR-100's test images", "cifar100", "cifar100", stored_as=("cifar-fs",), partition="test"),
 )
 CATALOGUE = {entry.name: entry for entry in _ENTRIES}

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import canonical, suggestion
@@ -9,9 +10,8 @@ from fsbench.datasets.catalogue import CATALOGUE, PACKAGE, Entry
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.readers.folder import read_folder
 from fsbench.datasets.readers.listing import Listing
+from fsbench.datasets.readers.objects import read_object
 from fsbench.datasets.readers.parquet import find_shards, read_parquet
-
-DatasetSpec = str | os.PathLike[str]
 
 
 class Library:
@@ -20,9 +20,16 @@ class Library:
     def __init__(self, data_folder: str | os.PathLike[str] | None = None) -> None:
         folder = data_folder or os.environ.get("FSBENCH_DATA")
         self.data_folder = Path(folder).expanduser() if folder else None
-        self._opened: dict[str | Path, Dataset] = {}
+        self._opened: dict[str | Path | int, Dataset] = {}
 
-    def open(self, spec: DatasetSpec) -> Dataset:
+    def open(self, spec: Any) -> Dataset:
+        """`spec` is a catalogue name, a path, or a Python dataset of (image, label) pairs."""
+        if not isinstance(spec, str | os.PathLike):
+            if id(spec) not in self._opened:
+                listing = read_object(spec)
+                # Two objects of one type must not pass for one dataset.
+                self._opened[id(spec)] = Dataset(f"{type(spec).__name__}-{listing.images.digest[:6]}", listing)
+            return self._opened[id(spec)]
         key = self._resolve(spec)
         if key not in self._opened:
             if isinstance(key, Path):
@@ -37,16 +44,14 @@ class Library:
         if self.data_folder is None:
             return None
         if not self.data_folder.is_dir():
-            raise InputError(
-                f"The data folder {self.data_folder} does not exist. Check --data or FSBENCH_DATA."
-            )
+            raise InputError(f"The data folder {self.data_folder} does not exist. Check --data or FSBENCH_DATA.")
         for name in (entry.name, *entry.stored_as):
             for path in sorted(self.data_folder.iterdir()):
                 if _squeeze(path.name).removesuffix(".parquet") == _squeeze(name):
                     return path
         return None
 
-    def _resolve(self, spec: DatasetSpec) -> str | Path:
+    def _resolve(self, spec: str | os.PathLike[str]) -> str | Path:
         """A catalogue name, or else the absolute path of a folder or file."""
         names = {_squeeze(name): name for name in CATALOGUE}
         if isinstance(spec, str) and _squeeze(spec) in names:

@@ -45,8 +45,7 @@ class FixedSampler:
     def check(self, data: LabelledImages, where: str) -> None:
         if len(data.sizes) < self.ways:
             raise InputError(
-                f"{self.ways}-way episodes need {self.ways} classes, but {where} has {len(data.sizes)}. "
-                "Lower --ways."
+                f"{self.ways}-way episodes need {self.ways} classes, but {where} has {len(data.sizes)}. Lower --ways."
             )
         needed = self.shots + self.queries
         too_small = int((data.sizes < needed).sum())

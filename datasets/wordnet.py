@@ -41,6 +41,4 @@ def _timm_lines(file_name: str) -> list[str]:
     # Read as a file because importing timm loads torch.
     package = importlib.util.find_spec("timm")
     assert package is not None and package.origin is not None
-    return (
-        (Path(package.origin).parent / "data" / "_info" / file_name).read_text(encoding="utf-8").splitlines()
-    )
+    return (Path(package.origin).parent / "data" / "_info" / file_name).read_text(encoding="utf-8").splitlines()

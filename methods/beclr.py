@@ -55,9 +55,7 @@ class BECLR(TwoViewMethod):
     """Contrastive learning with a clustered memory of positives, and optimal transport at test time."""
 
     title = "BECLR"
-    citation = (
-        "Poulakakis-Daktylidis and Jamali-Rad, BECLR: Batch Enhanced Contrastive Few-Shot Learning (2024)"
-    )
+    citation = "Poulakakis-Daktylidis and Jamali-Rad, BECLR: Batch Enhanced Contrastive Few-Shot Learning (2024)"
     departures = (
         "DyCE and OpTA follow the paper. The authors' code assigns to far clusters and fetches neighbours "
         "from outside the cluster; neither is reproduced.",

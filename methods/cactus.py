@@ -33,13 +33,17 @@ class ClusterSettings:
     embedding_network: Architecture = "conv5"
     embedding_steps: NonNegativeInt = 60_000
     embedding_batch_size: BatchSize = 256
-    embedding_views: Literal["photos", "characters"] = (
-        "photos"  # SimCLR's scaled-down augmentations for these
-    )
+    embedding_views: Literal["photos", "characters"] = "photos"  # SimCLR's scaled-down augmentations for these
+    clustered_images: NonNegativeInt = 0  # use only this many of the training images; 0 for all
     partitions: PositiveInt = 50
     clusters: PositiveInt = 500
     usable_share: Fraction = 0.75  # cluster again until more than this share of the clusters can fill a task
     minibatch_kmeans: bool = False
+
+
+def clustered_sample(settings: Any, data: Images) -> Images:
+    """Unlabelled images are in hash order, so the first ones are a fair sample."""
+    return data.select(range(min(settings.clustered_images or len(data), len(data))))
 
 
 def cluster_count(settings: Any, images: int) -> int:
@@ -47,21 +51,11 @@ def cluster_count(settings: Any, images: int) -> int:
 
 
 _CLUSTER_PRESETS: dict[str, dict[str, Any]] = {
-    "characters": {
-        "embedding_network": "conv4-grey-ceil",
-        "embedding_views": "characters",
-        "partitions": 100,
-    },
+    "characters": {"embedding_network": "conv4-grey-ceil", "embedding_views": "characters", "partitions": 100},
     "cpu": {"embedding_batch_size": 128, "minibatch_kmeans": True},
     "photos/cpu": {"embedding_network": "conv4"},
-    "smoke": {
-        "embedding_steps": 4,
-        "embedding_batch_size": 32,
-        "partitions": 2,
-        "clusters": 20,
-        "usable_share": 0.5,
-    },
-    "quick": {"embedding_steps": 100, "partitions": 4},
+    "smoke": {"embedding_steps": 4, "embedding_batch_size": 32, "partitions": 2, "clusters": 20, "usable_share": 0.5},
+    "quick": {"embedding_steps": 120, "partitions": 4, "clustered_images": 20_000},
     "small": {"embedding_steps": 400, "partitions": 10},
 }
 
@@ -85,9 +79,7 @@ class ClusteredMethod(NetworkMethod):
     @classmethod
     def _check_training_data(cls, settings: Any, ways: int, images: int, classes: int | None) -> None:
         needed = settings.ways_in_training(ways) * _SPARE_IMAGES_FACTOR * settings.images_per_class
-        require_enough(
-            images, needed, "images", "clusters that fill a task (see train_ways and train_queries)"
-        )
+        require_enough(images, needed, "images", "clusters that fill a task (see train_ways and train_queries)")
 
 
 @dataclass(frozen=True)
@@ -109,12 +101,7 @@ class CactusMAML(ClusteredMethod, MAMLMethod):
             "characters": CHARACTER_MAML | {"steps": 30_000, "train_ways": 20, "head_init": "normal"},
             "cpu": CPU_MAML | {"tasks_per_step": 4, "train_queries": 2, "inner_steps": 1, "test_steps": 10},
             "photos/cpu": {"image_size": 32},
-            "characters/cpu": {
-                "train_ways": 0,
-                "head_init": "xavier",
-                "tasks_per_step": 8,
-                "inner_rate": 0.1,
-            },
+            "characters/cpu": {"train_ways": 0, "head_init": "xavier", "tasks_per_step": 8, "inner_rate": 0.1},
             "smoke": SMOKE_MAML,
             "quick": {"steps": 600},
             "small": {"steps": 3000},
@@ -124,6 +111,7 @@ class CactusMAML(ClusteredMethod, MAMLMethod):
     def fit(self, data: Images, context: FitContext) -> None:
         from fsbench.methods.learners.clustering import cluster_tasks
 
+        data = clustered_sample(self.settings, data)
         self._fit_on(cluster_tasks(self, data, self._inputs(data), context), context)
 
 
@@ -152,6 +140,4 @@ class CactusProtoNet(ClusteredMethod, PrototypeMethod):
         from fsbench.methods.learners.clustering import cluster_tasks
         from fsbench.methods.learners.prototypes import fit_prototypes
 
-        fit_prototypes(
-            self.encoder, cluster_tasks(self, data, self._pixels(data), context), self.settings, context
-        )
+        fit_prototypes(self.encoder, cluster_tasks(self, data, self._pixels(data), context), self.settings, context)

@@ -32,10 +32,7 @@ class CAMeLU(InContextMethod):
 
     title = "CAMeLU"
     citation = "Vettoruzzo et al., Unsupervised Meta-Learning via In-Context Learning (ICLR 2025)"
-    departures = (
-        BACKBONE_DEPARTURE,
-        "One model serves every number of shots, and its last weights are used.",
-    )
+    departures = (BACKBONE_DEPARTURE, "One model serves every number of shots, and its last weights are used.")
     Settings = CAMeLUSettings
     presets = {
         "smoke": LEARNER_PRESETS["smoke"] | {"bank_images": 48, "bank_views": 3, "bank_queries": 2},
@@ -49,9 +46,7 @@ class CAMeLU(InContextMethod):
         from fsbench.methods.tasks.mixed import MixedBank, MixedTasks, paper_augmentations
 
         settings = self.settings
-        tasks = MixedTasks(
-            data, self.image_size, paper_augmentations(self.image_size), settings.augmentations_per_view
-        )
+        tasks = MixedTasks(data, self.image_size, paper_augmentations(self.image_size), settings.augmentations_per_view)
 
         def embed(images: Tensor) -> Tensor:
             return self.embed(images.to(self.device), None)
@@ -63,9 +58,7 @@ class CAMeLU(InContextMethod):
             fit_transformer(self.network, draw_fresh, settings, context)
             return
         sizes = (settings.bank_images, settings.bank_views, settings.bank_queries)
-        bank = MixedBank.embed(
-            tasks, embed, *sizes, context.seed, f"{self.version}/{self.backbone.features_key}"
-        )
+        bank = MixedBank.embed(tasks, embed, *sizes, context.seed, f"{self.version}/{self.backbone.features_key}")
         if settings.standardise_features:
             self.network.feature_mean.copy_(bank.mean())
         fit_transformer(self.network, bank.draw, settings, context)
@@ -75,9 +68,7 @@ class CAMeLU(InContextMethod):
         super()._check(settings, ways, image_size)
         if not settings.bank_images:
             if settings.standardise_features:
-                raise InputError(
-                    "standardise_features takes its mean from the bank. Turn it off, or set bank_images."
-                )
+                raise InputError("standardise_features takes its mean from the bank. Turn it off, or set bank_images.")
         elif settings.bank_images < ways or settings.bank_views < max(settings.train_shots):
             raise InputError(
                 f"The bank is too small for its tasks: set bank_images={ways} or more, and "

@@ -52,13 +52,9 @@ class CAML(InContextMethod):
         share = settings.bank_images // len(data.sizes) if settings.bank_images else len(data)
         sizes = np.minimum(data.sizes, max(share, self._images_per_training_class(settings, self.ways)))
         # A class's images are in hash order, so its first ones are a fair sample.
-        positions = np.concatenate(
-            [start + np.arange(size) for start, size in zip(data.starts, sizes, strict=True)]
-        )
+        positions = np.concatenate([start + np.arange(size) for start, size in zip(data.starts, sizes, strict=True)])
         embed = partial(self.embed, state=None)
-        features = embed_images(
-            embed, data.images, positions, self.image_size, self.device, self.backbone.features_key
-        )
+        features = embed_images(embed, data.images, positions, self.image_size, self.device, self.backbone.features_key)
         if settings.standardise_features:
             self.network.feature_mean.copy_(features.mean(dim=0))
         fit_transformer(self.network, LabelledTasks(sizes, features.__getitem__).draw, settings, context)

@@ -54,13 +54,7 @@ class ProbeSettings:
         from fsbench.methods.learners.heads import linear_probe
 
         return linear_probe(
-            support,
-            labels,
-            query,
-            self.probe_steps,
-            self.probe_rate,
-            self.probe_momentum,
-            self.probe_weight_decay,
+            support, labels, query, self.probe_steps, self.probe_rate, self.probe_momentum, self.probe_weight_decay
         )
 
 

@@ -40,6 +40,4 @@ class LabelledEpisodes(NetworkMethod):
     @classmethod
     def _check_training_data(cls, settings: Any, ways: int, images: int, classes: int | None) -> None:
         what = f"classes of {settings.images_per_class} images or more"
-        require_enough(
-            classes, settings.ways_in_training(ways), what, "a task (see train_ways and train_queries)"
-        )
+        require_enough(classes, settings.ways_in_training(ways), what, "a task (see train_ways and train_queries)")

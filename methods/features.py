@@ -35,21 +35,14 @@ def batch_size(image_size: int, device: torch.device) -> int:
 @torch.no_grad()
 def embed_in_batches(embed: Embed, images: Tensor) -> Tensor:
     """images [B,3,H,W] -> features [B,...]."""
-    features = torch.cat(
-        [embed(batch) for batch in images.split(batch_size(images.shape[-1], images.device))]
-    )
+    features = torch.cat([embed(batch) for batch in images.split(batch_size(images.shape[-1], images.device))])
     if len(features) != len(images):
         raise InputError(f"embed returned {len(features)} rows for {len(images)} images.")
     return features
 
 
 def embed_images(
-    embed: Embed,
-    images: Images,
-    positions: NDArray[np.int64],
-    size: int,
-    device: torch.device,
-    key: str | None,
+    embed: Embed, images: Images, positions: NDArray[np.int64], size: int, device: torch.device, key: str | None
 ) -> Tensor:
     """Features [P,...] on the CPU. `key` must name `embed` and `size` by content; None stores nothing."""
     ids, first, inverse = np.unique(images.ids[positions], return_index=True, return_inverse=True)
@@ -76,10 +69,7 @@ def embed_images(
                 for start in range(0, len(shard), step):
                     rows = shard[start : start + step]
                     enter(
-                        rows,
-                        embed_in_batches(
-                            embed, to_unit_range(images.pixels(distinct[rows], size), device)
-                        ).cpu(),
+                        rows, embed_in_batches(embed, to_unit_range(images.pixels(distinct[rows], size), device)).cpu()
                     )
                     bar.update(len(rows))
                 if key and len(shard) and table is not None:

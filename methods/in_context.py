@@ -43,7 +43,7 @@ class InContextSettings(TrainingSettings):
 # With minutes of training the transformer cannot learn from scratch that similar images share a
 # label, so these presets start its attention there. The values were chosen on validation classes.
 _CPU_LEARNER = {
-    "learning_rate": 1e-4,
+    "learning_rate": 5e-5,
     "warmup_steps": 30,
     "final_rate": 0.0,
     "clip_norm": 0.0,
@@ -55,13 +55,13 @@ _CPU_LEARNER = {
     "mlp_width": 256,
     "label_width": 64,
     "standardise_features": True,
-    "attention_gain": 0.7,
-    "label_gain": 3.0,
+    "attention_gain": 1.0,
+    "label_gain": 6.0,
 }
 LEARNER_PRESETS: dict[str, dict[str, Any]] = {
-    "smoke": _CPU_LEARNER | {"steps": 40, "warmup_steps": 4, "learning_rate": 1e-3, "tasks_per_step": 16},
-    "quick": _CPU_LEARNER | {"steps": 600},
-    "small": _CPU_LEARNER | {"steps": 1500},
+    "smoke": _CPU_LEARNER | {"steps": 40, "warmup_steps": 4, "learning_rate": 5e-4, "tasks_per_step": 16},
+    "quick": _CPU_LEARNER | {"steps": 700},
+    "small": _CPU_LEARNER | {"steps": 1500, "label_gain": 4.0, "train_shots": (1, 5, 3, 5)},
 }
 BACKBONE_DEPARTURE = (
     "The paper's extractor is a ResNet-50 trained on ImageNet-964, which no model hub has. "

@@ -111,13 +111,7 @@ class MAML(LabelledEpisodes, MAMLMethod):
         | {"filters": 64, "head_init": "normal", "tasks_per_step": 32, "train_queries": 1}
         | {"inner_steps": 1, "inner_rate": 0.4, "test_steps": 3},
         "cpu": CPU_MAML,
-        "photos/cpu": {
-            "image_size": 32,
-            "train_queries": 3,
-            "inner_steps": 1,
-            "inner_rate": 0.05,
-            "test_steps": 5,
-        },
+        "photos/cpu": {"image_size": 32, "train_queries": 3, "inner_steps": 1, "inner_rate": 0.05, "test_steps": 5},
         "characters/cpu": {"tasks_per_step": 8, "head_init": "xavier", "inner_rate": 0.1},
         "smoke": SMOKE_MAML,
         "quick": {"steps": 800},

@@ -9,12 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fsbench.core.errors import InputError
 from fsbench.methods.base import FitContext
-from fsbench.methods.encoder_method import (
-    CHARACTER_NETWORK,
-    CPU_PHOTO_NETWORK,
-    EncoderMethod,
-    EncoderSettings,
-)
+from fsbench.methods.encoder_method import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, EncoderMethod, EncoderSettings
 from fsbench.methods.self_supervised import BatchSize
 from fsbench.methods.trainable import require_enough
 
@@ -43,6 +38,7 @@ class MetaGMVAESettings(EncoderSettings):
     reconstruct: Literal["features", "pixels"] = "features"  # features come from a SimCLR stage, then frozen
     simclr_steps: NonNegativeInt = 30_000
     simclr_batch_size: BatchSize = 512
+    divergence_weight: PositiveFloat = 1.0  # on the KL term; 1 is the variational bound
     latent_width: PositiveInt = 32
     samples: PositiveInt = 256  # latents drawn for each training image
     sets_per_step: PositiveInt = 16
@@ -59,7 +55,7 @@ class MetaGMVAE(EncoderMethod):
     title = "Meta-GMVAE"
     citation = "Lee et al., Meta-GMVAE: Mixture of Gaussian VAE for Unsupervised Meta-Learning (2021)"
     departures = (
-        "One model serves all shots. `paper` chooses it on 1-shot validation episodes; the others use the last weights.",
+        "One model serves all shots. `paper` chooses its weights on 1-shot validation; the others use the last.",
         "The SimCLR stage's head has a batch norm, and its views are cut from images already squashed to size.",
     )
     transductive = True
@@ -83,9 +79,7 @@ class MetaGMVAE(EncoderMethod):
         from fsbench.methods.networks.set_vae import set_posterior
 
         super().build()
-        self.network["posterior"] = set_posterior(self.encoder.width, self.settings.latent_width).to(
-            self.device
-        )
+        self.network["posterior"] = set_posterior(self.encoder.width, self.settings.latent_width).to(self.device)
 
     def fit(self, data: Images, context: FitContext) -> None:
         from torch import nn

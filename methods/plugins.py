@@ -41,13 +41,9 @@ def load_class(spec: str) -> Any:
     except FsbenchError:
         raise
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f" at line {lines[-1]}" if lines else ""
-        raise InputError(
-            f"{file_name} failed to load{where}: {type(error).__name__}: {first_line(error)}"
-        ) from error
+        raise InputError(f"{file_name} failed to load{where}: {type(error).__name__}: {first_line(error)}") from error
     if not hasattr(module, class_name):
         raise InputError(f"{file_name} has no class '{class_name}'.{suggestion(class_name, vars(module))}")
     return getattr(module, class_name)
@@ -69,9 +65,7 @@ def source_digest(method: type) -> str:
         return uuid.uuid4().hex[:12]
     if method not in _digest_at_first_use:
         reached = {found for file in files if file for found in _with_local_imports(file)}
-        hashes = sorted(
-            hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest() for file in reached
-        )
+        hashes = sorted(hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest() for file in reached)
         _digest_at_first_use[method] = digest(method.__qualname__, hashes)[:12]
     return _digest_at_first_use[method]
 

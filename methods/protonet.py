@@ -51,9 +51,7 @@ class ProtoNet(LabelledEpisodes, PrototypeMethod):
 
     title = "ProtoNet"
     citation = "Snell et al., Prototypical Networks for Few-Shot Learning (2017)"
-    departures = (
-        "The rate follows a cosine where the paper halves it at intervals. One model serves all shots.",
-    )
+    departures = ("The rate follows a cosine where the paper halves it at intervals. One model serves all shots.",)
     Settings = ProtoNetSettings
     presets = PROTOTYPE_PRESETS | {
         "photos/paper": {"train_ways": 30, "final_rate": 0.0},
@@ -65,6 +63,4 @@ class ProtoNet(LabelledEpisodes, PrototypeMethod):
         from fsbench.methods.learners.prototypes import fit_prototypes
         from fsbench.methods.tasks.labelled import LabelledTasks
 
-        fit_prototypes(
-            self.encoder, LabelledTasks(data.sizes, self._pixels(data.images)), self.settings, context
-        )
+        fit_prototypes(self.encoder, LabelledTasks(data.sizes, self._pixels(data.images)), self.settings, context)

@@ -39,9 +39,7 @@ class PsCo(TwoViewMethod):
     """Contrastive learning on pseudo-tasks whose supports come from a momentum network's queue."""
 
     title = "PsCo"
-    citation = (
-        "Jang et al., Unsupervised Meta-Learning via Few-Shot Pseudo-Supervised Contrastive Learning (2023)"
-    )
+    citation = "Jang et al., Unsupervised Meta-Learning via Few-Shot Pseudo-Supervised Contrastive Learning (2023)"
     departures = (
         "Head widths and the chance of jitter are those of the authors' code; their paper has 2048, 128 and 0.1.",
         VIEWS_DEPARTURE,
@@ -68,9 +66,7 @@ class PsCo(TwoViewMethod):
         from fsbench.methods.learners.contrastive import fit_on_batches
         from fsbench.methods.learners.psco import PsCoLearner
 
-        fit_on_batches(
-            PsCoLearner(self.encoder, self.heads, self.settings), self._pixels(data), self.settings, context
-        )
+        fit_on_batches(PsCoLearner(self.encoder, self.heads, self.settings), self._pixels(data), self.settings, context)
 
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         when = self.settings.adaptation

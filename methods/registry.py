@@ -85,9 +85,7 @@ def find(name: str) -> NamedMethod:
         module, class_name = BUILT_IN[name].split(":")
         method = getattr(importlib.import_module(f"fsbench.methods.{module}"), class_name)
         return NamedMethod(name, method, str(method.version))
-    points = {
-        point.value: point for point in entry_points(group=ENTRY_POINT_GROUP) if canonical(point.name) == name
-    }
+    points = {point.value: point for point in entry_points(group=ENTRY_POINT_GROUP) if canonical(point.name) == name}
     if not points:
         return _outside(_registered[name], name)
     if len(points) > 1:
@@ -101,9 +99,7 @@ def find(name: str) -> NamedMethod:
 
 
 def _outside(method: type[Method], name: str | None = None) -> NamedMethod:
-    return NamedMethod(
-        name or _name_outside_method(method), method, f"{method.version}+{source_digest(method)}"
-    )
+    return NamedMethod(name or _name_outside_method(method), method, f"{method.version}+{source_digest(method)}")
 
 
 def _name_outside_method(method: type[Method]) -> str:

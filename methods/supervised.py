@@ -6,19 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fsbench.methods.base import FitContext
-from fsbench.methods.encoder_method import (
-    CHARACTER_NETWORK,
-    CPU_PHOTO_NETWORK,
-    EncoderMethod,
-    EncoderSettings,
-)
-from fsbench.methods.self_supervised import (
-    CPU_CHARACTER_VIEWS,
-    NO_COLOUR,
-    VIEWS_DEPARTURE,
-    BatchSize,
-    ViewSettings,
-)
+from fsbench.methods.encoder_method import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, EncoderMethod, EncoderSettings
+from fsbench.methods.self_supervised import CPU_CHARACTER_VIEWS, NO_COLOUR, VIEWS_DEPARTURE, BatchSize, ViewSettings
 from fsbench.methods.trainable import require_enough
 
 if TYPE_CHECKING:
@@ -65,9 +54,7 @@ class Supervised(EncoderMethod):
         from fsbench.methods.training import optimiser_for, train
 
         pixels, labels = self._pixels(data.images), torch.from_numpy(data.labels)
-        classifier = nn.Sequential(self.encoder, nn.Linear(self.encoder.width, len(data.sizes))).to(
-            self.device
-        )
+        classifier = nn.Sequential(self.encoder, nn.Linear(self.encoder.width, len(data.sizes))).to(self.device)
 
         def loss_at(step: int) -> Tensor:
             batch = distinct_rows(1, min(self.settings.batch_size, len(pixels)), len(pixels))[0]

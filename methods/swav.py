@@ -36,15 +36,8 @@ class SwAV(ProbedMethod):
     """Each view of an image predicts the other's balanced assignment to learned prototypes."""
 
     title = "SwAV"
-    citation = (
-        "Caron et al., Unsupervised Learning of Visual Features by Contrasting Cluster Assignments (2020)"
-    )
-    departures = (
-        PROBED_DEPARTURE,
-        "Two full-size views, without multi-crop.",
-        VIEWS_DEPARTURE,
-        STEPS_DEPARTURE,
-    )
+    citation = "Caron et al., Unsupervised Learning of Visual Features by Contrasting Cluster Assignments (2020)"
+    departures = (PROBED_DEPARTURE, "Two full-size views, without multi-crop.", VIEWS_DEPARTURE, STEPS_DEPARTURE)
     Settings = SwAVSettings
     presets = CONTRASTIVE_PRESETS | {
         "cpu": CONTRASTIVE_PRESETS["cpu"] | {"prototypes": 512, "frozen_prototype_steps": 50, "queue_size": 0}

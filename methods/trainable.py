@@ -63,7 +63,4 @@ def require_enough(have: int | None, need: int, what: str, reason: str) -> None:
 def merge_presets(*parts: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
     """The presets of a method made of parts. Within each layer, a later part's values win."""
     layers = dict.fromkeys(layer for part in parts for layer in part)
-    return {
-        layer: {key: value for part in parts for key, value in part.get(layer, {}).items()}
-        for layer in layers
-    }
+    return {layer: {key: value for part in parts for key, value in part.get(layer, {}).items()} for layer in layers}

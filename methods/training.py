@@ -41,9 +41,7 @@ def adam(network: nn.Module, weight_decay: float = 0.0) -> torch.optim.Optimizer
 def optimiser_for(network: nn.Module, settings: OptimiserSettings) -> torch.optim.Optimizer:
     if settings.optimiser == "adam":
         return adam(network, settings.weight_decay)
-    return torch.optim.SGD(
-        _trainable(network), momentum=settings.momentum, weight_decay=settings.weight_decay
-    )
+    return torch.optim.SGD(_trainable(network), momentum=settings.momentum, weight_decay=settings.weight_decay)
 
 
 def train(
@@ -60,9 +58,7 @@ def train(
     snapshot = context.folder / f"{stage}.pt"
     first_step, history = _resume(snapshot, network, optimiser)
     next_snapshot = time.monotonic() + SNAPSHOT_SECONDS
-    bar = progress(
-        range(first_step, settings.steps), stage, "steps", initial=first_step, total=settings.steps
-    )
+    bar = progress(range(first_step, settings.steps), stage, "steps", initial=first_step, total=settings.steps)
     for step in bar:
         network.train()
         for group in optimiser.param_groups:
@@ -119,12 +115,7 @@ def _save(
     path: Path, step: int, history: dict[str, Any], network: nn.Module, optimiser: torch.optim.Optimizer
 ) -> float:
     started = time.monotonic()
-    state = {
-        "step": step,
-        "history": history,
-        "network": network.state_dict(),
-        "optimiser": optimiser.state_dict(),
-    }
+    state = {"step": step, "history": history, "network": network.state_dict(), "optimiser": optimiser.state_dict()}
     with atomic_path(path) as partial:
         torch.save(state, partial)
     return time.monotonic() - started

@@ -57,9 +57,7 @@ class UMTRA(MAMLMethod):
 
         augment = partial(auto_augment_and_shift, shift_share=self.settings.shift)
         if self.settings.ink:
-            augment = partial(
-                drop_and_shift, drop_chance=self.settings.drop_chance, shift_share=self.settings.shift
-            )
+            augment = partial(drop_and_shift, drop_chance=self.settings.drop_chance, shift_share=self.settings.shift)
         self._fit_on(AugmentedTasks(len(data), self._inputs(data), augment), context)
 
     @classmethod

@@ -73,9 +73,7 @@ def glyphs() -> list[Row]:
         # Digits are never trained on, so that the `digits` dataset stays unseen.
         split = "test" if character.isdigit() else SPLIT_CYCLE[position % len(SPLIT_CYCLE)]
         tiles = kept[character]
-        rows += [
-            (tile, f"{name}/{face.stem}.png", name, split) for face, tile in zip(faces, tiles, strict=True)
-        ]
+        rows += [(tile, f"{name}/{face.stem}.png", name, split) for face, tile in zip(faces, tiles, strict=True)]
     return rows
 
 
@@ -93,9 +91,7 @@ def write(name: str, rows: list[Row]) -> None:
     for image, path, class_name, split in rows:
         stored = io.BytesIO()
         image.save(stored, "PNG", optimize=True)
-        records.append(
-            {"image": {"bytes": stored.getvalue(), "path": path}, "class_name": class_name, "split": split}
-        )
+        records.append({"image": {"bytes": stored.getvalue(), "path": path}, "class_name": class_name, "split": split})
     pq.write_table(pa.Table.from_pylist(records), TARGET / f"{name}.parquet", compression="zstd")
 
 

@@ -7,9 +7,7 @@ from fsbench.core.errors import InputError
 
 
 @click.command("list")
-@click.argument(
-    "topic", type=click.Choice(["methods", "datasets", "backbones"], case_sensitive=False), required=False
-)
+@click.argument("topic", type=click.Choice(["methods", "datasets", "backbones"], case_sensitive=False), required=False)
 @click.argument("name", required=False)
 @data_option
 def list_command(topic: str | None, name: str | None, data: str | None) -> None:

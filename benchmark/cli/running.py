@@ -11,10 +11,7 @@ from fsbench.cli.shared import data_option, format_option, results_option
 _MODEL_OPTIONS = (
     click.option("--ways", metavar="N", help="Classes in an episode.  [default: 5]"),
     click.option(
-        "--train-on",
-        metavar="A,B",
-        multiple=True,
-        help="Training data.  [default: the first dataset's train classes]",
+        "--train-on", metavar="A,B", multiple=True, help="Training data.  [default: the first dataset's train classes]"
     ),
     click.option("--preset", metavar="NAME", help="smoke, quick, small or paper.  [default: quick]"),
     click.option(
@@ -24,10 +21,7 @@ _MODEL_OPTIONS = (
     ),
     click.option("--image-size", metavar="N", help="The side that images are squashed to."),
     click.option(
-        "--set",
-        metavar="KEY=VALUE",
-        multiple=True,
-        help="Change a setting; METHOD.KEY changes it for one method.",
+        "--set", metavar="KEY=VALUE", multiple=True, help="Change a setting; METHOD.KEY changes it for one method."
     ),
     data_option,
     click.option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.  [default: auto]"),
@@ -58,10 +52,7 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option("--queries", metavar="N", help="Queries a class.  [default: 5]")
 @click.option("--episodes", metavar="N", help="Episodes a cell.  [default: 500]")
 @click.option(
-    "--seeds",
-    metavar="S,S",
-    multiple=True,
-    help="Training runs, all scored on the same episodes.  [default: 0]",
+    "--seeds", metavar="S,S", multiple=True, help="Training runs, all scored on the same episodes.  [default: 0]"
 )
 @click.option("--episode-seed", metavar="S", help="Chooses the episodes.  [default: 0]")
 @click.option("--sampler", metavar="NAME", help="How episodes are drawn: fixed.")
@@ -83,9 +74,7 @@ def run_command(format_name: str, **options: Any) -> None:
 
 @click.command("train")
 @click.option("--method", metavar="NAME", required=True, help="A name, or file.py:Class.")
-@click.option(
-    "--seed", "seeds", type=click.IntRange(min=0), metavar="S", help="The training seed.  [default: 0]"
-)
+@click.option("--seed", "seeds", type=click.IntRange(min=0), metavar="S", help="The training seed.  [default: 0]")
 @_model_options
 @click.option("--output", type=click.Path(path_type=Path), metavar="FILE", help="Copy the checkpoint here.")
 @click.option("--overwrite", is_flag=True, help="Let --output replace a file.")

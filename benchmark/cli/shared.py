@@ -13,6 +13,4 @@ format_option = click.option(
 results_option = click.option(
     "--results", metavar="DIR", default="results", show_default=True, help="The folder of result files."
 )
-data_option = click.option(
-    "--data", metavar="DIR", help="Where catalogue datasets are.  [default: $FSBENCH_DATA]"
-)
+data_option = click.option("--data", metavar="DIR", help="Where catalogue datasets are.  [default: $FSBENCH_DATA]")

@@ -33,14 +33,10 @@ def table_command(results: str, format_name: str, method: tuple[str, ...], datas
     click.echo(FORMATS[format_name](cells))
 
 
-def _select(
-    cells: list["Cell"], kind: str, typed: Sequence[str], name_of: Callable[["Cell"], str]
-) -> list["Cell"]:
+def _select(cells: list["Cell"], kind: str, typed: Sequence[str], name_of: Callable[["Cell"], str]) -> list["Cell"]:
     if not typed:
         return cells
     stored = sorted(set(map(name_of, cells)))
     parts = [part for text in typed for part in ([text] if text in stored else text.split(","))]
-    names = dict.fromkeys(
-        part if part in stored else choose(f"stored {kind}", part, stored) for part in parts
-    )
+    names = dict.fromkeys(part if part in stored else choose(f"stored {kind}", part, stored) for part in parts)
     return [cell for name in names for cell in cells if name_of(cell) == name]

@@ -26,9 +26,7 @@ def recipe_from_checkpoint(
     if not method.cls._overrides("load_state_dict"):
         raise InputError(f"{method.name} has no weights to load. For a feature extractor, use --backbone.")
     if options.train_on or len(options.seeds or ()) > 1:
-        raise InputError(
-            "--checkpoint is one trained model, so it goes with neither --train-on nor several --seeds."
-        )
+        raise InputError("--checkpoint is one trained model, so it goes with neither --train-on nor several --seeds.")
     info = read_info(path)
     shapes = None if info else weight_shapes(path)
     try:
@@ -68,9 +66,7 @@ def _own(
         try:
             backbone = find_backbone(options.backbone or info.backbone, info.preset, info.image_size)
         except InputError as error:
-            raise InputError(
-                f"it needs the backbone {info.backbone}; pass it with --backbone. {error}"
-            ) from error
+            raise InputError(f"it needs the backbone {info.backbone}; pass it with --backbone. {error}") from error
         if backbone.digest != info.backbone_digest:
             raise InputError(
                 f"it was trained on the features of {info.backbone}, and {backbone.name} has other weights"
@@ -81,20 +77,13 @@ def _own(
 
 
 def _foreign(
-    path: Path,
-    layout: ForeignLayout,
-    method: NamedMethod,
-    options: Options,
-    kind: Kind,
-    overrides: Mapping[str, Any],
+    path: Path, layout: ForeignLayout, method: NamedMethod, options: Options, kind: Kind, overrides: Mapping[str, Any]
 ) -> Recipe:
     _check_ways(layout.ways, options.ways)
     backbone = None
     if method.cls.frozen_backbone and not options.backbone:
         if not layout.backbone_prefix:
-            raise InputError(
-                "it holds no feature extractor. Name the one it was trained with: --backbone NAME"
-            )
+            raise InputError("it holds no feature extractor. Name the one it was trained with: --backbone NAME")
         backbone = backbone_in_file(path, within=layout.backbone_prefix)
         backbone = replace(backbone, image_size=options.image_size or backbone.image_size)
     options = replace(options, image_size=options.image_size or layout.image_size)

@@ -21,9 +21,7 @@ def share_overrides(given: Mapping[str, Any], methods: Sequence[NamedMethod]) ->
         if not takers:
             keys = list(dict.fromkeys(name for _, name in known))
             offer = f"Choose from: {', '.join(keys)}." if keys else "There are none to set."
-            raise InputError(
-                f"Unknown setting '{key}' for {', '.join(names)}.{suggestion(key, keys)} {offer}"
-            )
+            raise InputError(f"Unknown setting '{key}' for {', '.join(names)}.{suggestion(key, keys)} {offer}")
         for method, name in takers:
             shared[method][name] = given[typed]
     return shared

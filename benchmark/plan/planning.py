@@ -87,16 +87,12 @@ def _open(library: Library, specs: Sequence[Any]) -> list[Dataset]:
 def _trials(split: Split, options: Options) -> list[Trial]:
     if split.duplicates_left_out:
         warn(f"Leaving out {split.duplicates_left_out} files of {split}: they are exact copies of others.")
-    samplers = [
-        FixedSampler(options.ways, shots, options.queries, options.episode_seed) for shots in options.shots
-    ]
+    samplers = [FixedSampler(options.ways, shots, options.queries, options.episode_seed) for shots in options.shots]
     max(samplers, key=lambda sampler: sampler.shots).check(split.data, str(split))
     return [Trial(split, Episodes(split.data, sampler, options.episodes)) for sampler in samplers]
 
 
-def _recipes(
-    methods: Sequence[NamedMethod], options: Options, library: Library, first: Dataset
-) -> list[Recipe]:
+def _recipes(methods: Sequence[NamedMethod], options: Options, library: Library, first: Dataset) -> list[Recipe]:
     overrides = share_overrides(options.settings, methods)
     trained = [method for method in methods if method.cls._overrides("fit")]
     named = _open(library, options.train_on)
@@ -104,20 +100,14 @@ def _recipes(
     kind = training.kind if training else first.kind
     owners = trained or methods
     if options.checkpoint and len(owners) > 1:
-        raise InputError(
-            f"--checkpoint belongs to one method, not {', '.join(owner.name for owner in owners)}."
-        )
+        raise InputError(f"--checkpoint belongs to one method, not {', '.join(owner.name for owner in owners)}.")
 
     recipes = []
     for method in methods:
         if options.checkpoint and method in owners:
-            recipes.append(
-                recipe_from_checkpoint(options.checkpoint, method, options, kind, overrides[method.name])
-            )
+            recipes.append(recipe_from_checkpoint(options.checkpoint, method, options, kind, overrides[method.name]))
             continue
-        configuration = configure(
-            method, options, options.preset or DEFAULT_PRESET, kind, overrides[method.name]
-        )
+        configuration = configure(method, options, options.preset or DEFAULT_PRESET, kind, overrides[method.name])
         recipes.append(Recipe(configuration, options.seeds or (0,), training if method in trained else None))
         if training and method in trained:
             training.view(configuration)
@@ -125,9 +115,7 @@ def _recipes(
                 training.validation(configuration)
 
     if options.backbone and not any(recipe.configuration.backbone for recipe in recipes):
-        raise InputError(
-            f"--backbone has no effect on {', '.join(method.name for method in methods)}. Leave it out."
-        )
+        raise InputError(f"--backbone has no effect on {', '.join(method.name for method in methods)}. Leave it out.")
     if options.train_on and not trained:
         warn("--train-on has no effect: none of these methods trains.")
     return recipes

@@ -76,9 +76,7 @@ def configure(
     preset_size = values.pop("image_size", None)
     settings = make_settings(cls, method.name, values | dict(overrides))
     if backbone is None and cls._needs_backbone(settings):
-        backbone = find_backbone(
-            options.backbone, preset, options.image_size if cls.frozen_backbone else None
-        )
+        backbone = find_backbone(options.backbone, preset, options.image_size if cls.frozen_backbone else None)
     if backbone and cls.frozen_backbone:
         image_size = backbone.image_size
     else:

@@ -43,8 +43,7 @@ def as_text(cells: Sequence[Cell]) -> str:
     body = _body(table, str, lambda label: f"  {_one_line(label)}", show)
     notes = [f"{table.notes[0]} * marks a column's best.", *table.notes[1:]]
     wrapped = [
-        textwrap.fill(_one_line(note), _NOTE_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
-        for note in notes
+        textwrap.fill(_one_line(note), _NOTE_WIDTH, subsequent_indent="  ", break_on_hyphens=False) for note in notes
     ]
     grid = tabulate(body, headers, disable_numparse=True, preserve_whitespace=True)
     return "\n".join([grid, "", *wrapped])
@@ -58,9 +57,7 @@ def as_markdown(cells: Sequence[Cell]) -> str:
         return (f"**{number}**" if entry.best else number) + f" {entry.mark}".rstrip()
 
     headers = ["Method", *(_markdown(f"{column.dataset} {column.task}") for column in table.columns)]
-    grid = tabulate(
-        _body(table, "**{}**".format, _markdown, show), headers, tablefmt="github", disable_numparse=True
-    )
+    grid = tabulate(_body(table, "**{}**".format, _markdown, show), headers, tablefmt="github", disable_numparse=True)
     return "\n".join([grid, "", *(f"- {_markdown(note)}" for note in table.notes)])
 
 
@@ -103,9 +100,7 @@ def as_csv(cells: Sequence[Cell]) -> str:
 
 
 def as_json(cells: Sequence[Cell]) -> str:
-    return json.dumps(
-        [cell.row() | {"settings": cell.model.settings} for cell in cells], indent=1, ensure_ascii=False
-    )
+    return json.dumps([cell.row() | {"settings": cell.model.settings} for cell in cells], indent=1, ensure_ascii=False)
 
 
 FORMATS: dict[str, Callable[[Sequence[Cell]], str]] = {
@@ -123,9 +118,7 @@ def _body(
     lines = []
     for name, rows in table.groups.items():
         lines.append([heading(name), *[""] * len(table.columns)])
-        lines += [
-            [label(row.label), *(show(entry) if entry else "-" for entry in row.entries)] for row in rows
-        ]
+        lines += [[label(row.label), *(show(entry) if entry else "-" for entry in row.entries)] for row in rows]
     return lines
 
 
@@ -152,8 +145,4 @@ def _csv_value(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.4f}"
     # A spreadsheet would run such text as a formula.
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        else value
-    )
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

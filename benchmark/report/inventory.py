@@ -42,9 +42,7 @@ def datasets(data_folder: str | None) -> str:
     library = Library(data_folder)
     rows = []
     for entry in CATALOGUE.values():
-        classes = (
-            "/".join(str(len(entry.official["classes"][split])) for split in SPLITS) if entry.official else ""
-        )
+        classes = "/".join(str(len(entry.official["classes"][split])) for split in SPLITS) if entry.official else ""
         place = "embedded" if entry.embedded else "found" if library.locate(entry) else "needs --data"
         rows.append([entry.name, classes, place, entry.summary])
     return tabulate(rows, ["Dataset", "Train/val/test classes", "Data", "Content"])
@@ -63,10 +61,7 @@ def _summary(method: NamedMethod) -> str:
 def _describe(method: NamedMethod, every_setting: bool) -> str:
     cls = method.cls
     lines = [f"{method.name}: {cls.citation or _summary(method)}"]
-    lines += [
-        textwrap.fill(text, _WIDTH, initial_indent="  - ", subsequent_indent="    ")
-        for text in cls.departures
-    ]
+    lines += [textwrap.fill(text, _WIDTH, initial_indent="  - ", subsequent_indent="    ") for text in cls.departures]
     kinds: list[Kind] = ["photos", "characters"] if "characters" in cls.presets else ["photos"]
     for kind in kinds:
         columns = [_values(method, preset, kind) for preset in reversed(PRESETS)]
@@ -77,10 +72,7 @@ def _describe(method: NamedMethod, every_setting: bool) -> str:
         ]
         if rows:
             heading = f"Setting for {kind}" if len(kinds) > 1 else "Setting"
-            lines += [
-                "",
-                textwrap.indent(tabulate(rows, [heading, *reversed(PRESETS)], disable_numparse=True), "  "),
-            ]
+            lines += ["", textwrap.indent(tabulate(rows, [heading, *reversed(PRESETS)], disable_numparse=True), "  ")]
     return "\n".join(lines)
 
 
@@ -91,6 +83,5 @@ def _values(method: NamedMethod, preset: str, kind: Kind) -> dict[str, str]:
         inputs["--backbone"], inputs["--image-size"] = PRESET_BACKBONES[preset]
     settings = inputs | settings_to_json(make_settings(method.cls, method.name, values))
     return {
-        key: ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        for key, value in settings.items()
+        key: ",".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in settings.items()
     }

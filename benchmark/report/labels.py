@@ -48,11 +48,7 @@ def distinguish(items: Sequence[Facts]) -> list[list[str]]:
         same_preset = [other for other in readable if other.get("preset") == own.get("preset")]
         twins = [hashes for other, hashes in items if other == own]
         details.append(
-            [
-                value
-                for key, value in own.items()
-                if _varies(key, same_preset if key.startswith("set ") else readable)
-            ]
+            [value for key, value in own.items() if _varies(key, same_preset if key.startswith("set ") else readable)]
             + [value for key, value in own_hashes.items() if _varies(key, twins)]
         )
     return [[detail for detail in own if detail] for own in details]

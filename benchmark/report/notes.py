@@ -16,9 +16,7 @@ def notes_for(cells: LabelledCells) -> list[str]:
         *_by_fact(((cell.test.dataset, _episodes(cell)) for _, cell in cells), "{names}: {fact}."),
         *_by_fact(((label, _conditions(cell)) for label, cell in cells), "{names}: {fact}."),
         *_flag(
-            cells,
-            lambda cell: cell.model.transductive,
-            "Transductive: a query's score depends on the other queries.",
+            cells, lambda cell: cell.model.transductive, "Transductive: a query's score depends on the other queries."
         ),
         *_leakage(cells),
         *_control_wins(cells),
@@ -59,9 +57,7 @@ def _leakage(cells: LabelledCells) -> list[str]:
     for status, mark in LEAKAGE_MARKS.items():
         marked = [(label, cell) for label, cell in cells if mark and cell.runs[0].leakage == status]
         for dataset in dict.fromkeys(cell.test.dataset for _, cell in marked):
-            reasons = (
-                (label, cell.runs[0].leakage_reason) for label, cell in marked if cell.test.dataset == dataset
-            )
+            reasons = ((label, cell.runs[0].leakage_reason) for label, cell in marked if cell.test.dataset == dataset)
             notes += [
                 f"{mark} {status.capitalize()} on {dataset}, {note}"
                 for note in _by_fact(reasons, "for {names}: {fact}.")
@@ -70,9 +66,7 @@ def _leakage(cells: LabelledCells) -> list[str]:
 
 
 def _control_wins(cells: LabelledCells) -> list[str]:
-    controls = {
-        (cell.model.backbone_digest, cell.test): cell for _, cell in cells if cell.model.method == CONTROL
-    }
+    controls = {(cell.model.backbone_digest, cell.test): cell for _, cell in cells if cell.model.method == CONTROL}
     outcomes: dict[str, list[bool]] = {}
     for label, cell in cells:
         control = controls.get((cell.model.backbone_digest, cell.test))

@@ -40,9 +40,7 @@ class Table:
 def lay_out(cells: Sequence[Cell]) -> Table:
     """Cells share a column only if they share their episodes, and a row only if they share their model."""
     columns = _columns(cells)
-    best = {
-        key: max(round(cell.accuracy, 2) for cell in cells if _column_key(cell) == key) for key in columns
-    }
+    best = {key: max(round(cell.accuracy, 2) for cell in cells if _column_key(cell) == key) for key in columns}
 
     def entry(cell: Cell | None) -> Entry | None:
         if cell is None:
@@ -59,9 +57,7 @@ def lay_out(cells: Sequence[Cell]) -> Table:
         groups[_group(row[0])].append(Row(label, [entry(by_column.get(key)) for key in columns]))
         labelled_cells += [(label, cell) for cell in row]
     return Table(
-        list(columns.values()),
-        {name: rows for name, rows in groups.items() if rows},
-        notes_for(labelled_cells),
+        list(columns.values()), {name: rows for name, rows in groups.items() if rows}, notes_for(labelled_cells)
     )
 
 
@@ -85,14 +81,10 @@ def _columns(cells: Sequence[Cell]) -> dict[tuple[str, ...], Column]:
     tests = {_column_key(cell): cell.test for cell in cells}
     columns = {}
     for dataset in dict.fromkeys(test.dataset for test in tests.values()):
-        keys = sorted(
-            (key for key in tests if key[0] == dataset), key=lambda key: (tests[key].ways, tests[key].shots)
-        )
+        keys = sorted((key for key in tests if key[0] == dataset), key=lambda key: (tests[key].ways, tests[key].shots))
         for shape in dict.fromkeys((tests[key].ways, tests[key].shots) for key in keys):
             alike = [key for key in keys if (tests[key].ways, tests[key].shots) == shape]
-            for key, details in zip(
-                alike, distinguish([test_facts(tests[key]) for key in alike]), strict=True
-            ):
+            for key, details in zip(alike, distinguish([test_facts(tests[key]) for key in alike]), strict=True):
                 test = tests[key]
                 name = dataset if test.split == "test" else f"{dataset} ({test.split})"
                 columns[key] = Column(name, _with_details(f"{test.ways}w{test.shots}s", details))
@@ -113,9 +105,7 @@ def _rows(cells: Sequence[Cell]) -> list[list[Cell]]:
 
 
 def _can_share_row(cell: Cell, other: Cell) -> bool:
-    same_training = (
-        cell.model.train_on != other.model.train_on or cell.model.train_digest == other.model.train_digest
-    )
+    same_training = cell.model.train_on != other.model.train_on or cell.model.train_digest == other.model.train_digest
     return same_training and _column_key(cell) != _column_key(other)
 
 
@@ -133,11 +123,7 @@ def _row_labels(rows: list[list[Cell]]) -> list[str]:
         facts = [(_row_facts(rows[place][0])[0], model_facts(rows[place][0])[1]) for place in places]
         for place, (readable, _), details in zip(places, facts, distinguish(facts), strict=True):
             model = rows[place][0].model
-            always = [
-                readable["trained on"],
-                "supervised" * model.supervised,
-                "transductive" * model.transductive,
-            ]
+            always = [readable["trained on"], "supervised" * model.supervised, "transductive" * model.transductive]
             labels[place] = _with_details(model.title, list(dict.fromkeys(filter(None, always + details))))
     return labels
 

@@ -87,9 +87,7 @@ def gather(results: Iterable[Result]) -> list[Cell]:
     """Cells in order of first appearance. A copied file counts once, not as another seed."""
     by_cell: dict[tuple[str, str, str], dict[int, Result]] = {}
     for result in results:
-        runs = by_cell.setdefault(
-            (cell_key(result.model, result.test), result.selected_on, result.leakage), {}
-        )
+        runs = by_cell.setdefault((cell_key(result.model, result.test), result.selected_on, result.leakage), {})
         if runs.setdefault(result.seed, result).predictions != result.predictions:
             raise InputError(
                 f"Two files hold different predictions for {result.model.method} on {result.test.dataset}, "

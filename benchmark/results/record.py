@@ -89,11 +89,7 @@ class Result:
 
     def __post_init__(self) -> None:
         counts, predicted, true = self.predictions.unpack()
-        if (
-            len(counts) != self.test.episodes
-            or not counts.all()
-            or not counts.sum() == len(predicted) == len(true)
-        ):
+        if len(counts) != self.test.episodes or not counts.all() or not counts.sum() == len(predicted) == len(true):
             raise ValueError("the predictions do not match the number of episodes")
         correct = np.add.reduceat(predicted == true, np.cumsum(counts) - counts, dtype=np.int64)
         object.__setattr__(self, "_episode_accuracies", 100 * correct / counts)

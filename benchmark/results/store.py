@@ -13,9 +13,7 @@ class ResultStore:
         self.folder = folder
 
     def path(self, model: Model, test: Test, seed: int) -> Path:
-        method, dataset = (
-            re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] for name in (model.method, test.dataset)
-        )
+        method, dataset = (re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] for name in (model.method, test.dataset))
         key = cell_key(model, test)[:12]
         return self.folder / f"{method}_{dataset}_{test.ways}w{test.shots}s_{key}_seed{seed}.json"
 
@@ -29,9 +27,7 @@ class ResultStore:
     def read_all(self) -> list[Result]:
         """Subfolders are other collections, and are not read."""
         if not self.folder.is_dir():
-            raise InputError(
-                f"The results folder {self.folder} does not exist. Run `fsbench run`, or set --results."
-            )
+            raise InputError(f"The results folder {self.folder} does not exist. Run `fsbench run`, or set --results.")
         paths = [path for path in sorted(self.folder.glob("*.json")) if not path.name.startswith(".")]
         if not paths:
             inner = sorted({path.parent for path in self.folder.glob("*/*.json")})

@@ -83,12 +83,8 @@ def read_parquet(shards: list[Path]) -> Listing:
     if not labels:
         raise InputError(f"{shards[0]} has no rows.")
     if any(splits) and not all(splits):
-        raise InputError(
-            f"Only some parquet files in {shards[0].parent} name a split. Name it in all or none."
-        )
-    return Listing(
-        Images.join(parts), labels, splits if all(splits) else None, partitions if all(partitions) else None
-    )
+        raise InputError(f"Only some parquet files in {shards[0].parent} name a split. Name it in all or none.")
+    return Listing(Images.join(parts), labels, splits if all(splits) else None, partitions if all(partitions) else None)
 
 
 def _split_in_name(shard: Path) -> str | None:
@@ -152,8 +148,7 @@ def _labels(file: pq.ParquetFile, shard: Path) -> list[str]:
     column = _find_column(file, _LABEL_COLUMNS)
     if column is None:
         raise InputError(
-            f"{shard} has no label column ({', '.join(_LABEL_COLUMNS)}); "
-            f"it has {', '.join(file.schema_arrow.names)}."
+            f"{shard} has no label column ({', '.join(_LABEL_COLUMNS)}); it has {', '.join(file.schema_arrow.names)}."
         )
     metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     names = metadata.get("info", {}).get("features", {}).get(column, {}).get("names")

@@ -57,23 +57,16 @@ def _load_timm(backbone: Backbone) -> nn.Module:
     size = backbone.image_size
     options: dict[str, Any] = {"num_classes": 0}
     if backbone.layout == "timm-hub":
-        options |= {
-            "pretrained": True,
-            "pretrained_cfg_overlay": {"file": str(backbone.weights), "custom_load": False},
-        }
+        options |= {"pretrained": True, "pretrained_cfg_overlay": {"file": str(backbone.weights), "custom_load": False}}
     elif backbone.layout == "dinov2":
         options["img_size"] = size
     model: Any = timm.create_model(backbone.architecture, **options)
 
     patch = getattr(getattr(model, "patch_embed", None), "patch_size", None)
     if isinstance(patch, tuple) and size % patch[0]:
-        raise InputError(
-            f"--image-size must be a multiple of its {patch[0]}-pixel patches, and {size} is not"
-        )
+        raise InputError(f"--image-size must be a multiple of its {patch[0]}-pixel patches, and {size} is not")
     if backbone.layout == "dinov2":
-        load_exactly(
-            model, to_timm_keys(read_weights(backbone.weights), size // model.patch_embed.patch_size[0])
-        )
+        load_exactly(model, to_timm_keys(read_weights(backbone.weights), size // model.patch_embed.patch_size[0]))
     else:
         if backbone.layout == "timm":
             load_exactly(model, _body_weights(model, under(backbone.prefix, read_weights(backbone.weights))))

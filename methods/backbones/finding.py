@@ -47,9 +47,7 @@ def backbone_in_file(path: Path, architecture: str | None = None, within: str = 
     info = read_info(path)
     if info is not None:
         if info.encoder is None:
-            raise InputError(
-                f"{path} is a {info.method} model and holds no backbone. Pass it to --checkpoint."
-            )
+            raise InputError(f"{path} is a {info.method} model and holds no backbone. Pass it to --checkpoint.")
         lineage = tuple(replace(source, role=ROLE) for source in info.lineage)
         return Backbone(path.name, info.encoder, "fsbench", path, info.image_size, lineage, "encoder.")
 
@@ -77,9 +75,7 @@ def find_resnet(shapes: Mapping[str, Sequence[int]]) -> tuple[str, str | None] |
     if not prefixes:
         return None
     if len(prefixes) > 1:
-        raise InputError(
-            f"The weights hold several ResNets, under {some(prefixes)}. Save the one to use alone."
-        )
+        raise InputError(f"The weights hold several ResNets, under {some(prefixes)}. Save the one to use alone.")
     prefix = prefixes[0]
     blocks = [re.match(r"layer(\d)\.\d+\.conv1\.weight", key.removeprefix(prefix)) for key in shapes]
     depths = tuple(sum(1 for block in blocks if block and block[1] == stage) for stage in "1234")
@@ -147,9 +143,7 @@ def _download(repository: str, name: str) -> Path:
 
         cached = try_to_load_from_cache(repository, "model.safetensors")
         try:
-            return (
-                cached if isinstance(cached, str) else str(hf_hub_download(repository, "model.safetensors"))
-            )
+            return cached if isinstance(cached, str) else str(hf_hub_download(repository, "model.safetensors"))
         except Exception as error:  # the hub client's errors vary with its HTTP library
             raise InputError(
                 f"Cannot download the weights of '{name}' ({first_line(error)}). Fetch model.safetensors and "

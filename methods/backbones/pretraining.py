@@ -11,9 +11,7 @@ from fsbench.datasets.wordnet import imagenet_21k_classes
 ROLE = "backbone pretraining"
 
 # Words in a timm tag that stand for data beyond ImageNet, even where the tag ends in "in1k".
-_OTHER_DATA = re.compile(
-    r"jft|laion|openai|clip|swag|swsl|ssl|wsl|ig\d|yfcc|lvd|webli|datacomp|merged|m3\dm|mim"
-)
+_OTHER_DATA = re.compile(r"jft|laion|openai|clip|swag|swsl|ssl|wsl|ig\d|yfcc|lvd|webli|datacomp|merged|m3\dm|mim")
 _LARGE_IMAGENET = re.compile(r"in(12|21|22)k")
 
 

@@ -16,9 +16,7 @@ from fsbench.methods.tasks.views import mask_patches, sometimes, strong_view
 _PATCHES_A_SIDE = 14  # 16 pixels at 224
 
 
-def beclr_loss(
-    predictions: Tensor, targets: Tensor, projections: Tensor, weight: float, temperature: float
-) -> Tensor:
+def beclr_loss(predictions: Tensor, targets: Tensor, projections: Tensor, weight: float, temperature: float) -> Tensor:
     """Unit vectors [2L,P], in which rows i and i+L are counterparts from the two views."""
     half = len(predictions) // 2
     alignment = (predictions * targets.roll(half, dims=0)).sum(dim=1).mean()
@@ -36,9 +34,7 @@ class BECLRLearner(nn.Module):
         self.student = nn.Sequential(encoder, mlp_head(encoder.width, width, width, width, last_norm=True))
         self.predictor = mlp_head(width, max(1, width // 4), width)
         self.teacher = frozen_copy(self.student)
-        self.memories = nn.ModuleList(
-            ClusteredMemory(settings.memory_size, width, settings.clusters) for _ in range(3)
-        )
+        self.memories = nn.ModuleList(ClusteredMemory(settings.memory_size, width, settings.clusters) for _ in range(3))
 
     def forward(self, images: Tensor, step: int) -> Tensor:
         settings = self.settings
@@ -51,9 +47,7 @@ class BECLRLearner(nn.Module):
             targets = self.teacher(views)
 
         batches = []
-        for memory, outputs in zip(
-            self.memories, (self.predictor(projections), targets, projections), strict=True
-        ):
+        for memory, outputs in zip(self.memories, (self.predictor(projections), targets, projections), strict=True):
             assert isinstance(memory, ClusteredMemory)
             batch = functional.normalize(outputs, dim=1)
             enhancing = memory.full and step >= settings.enhancement_start * settings.steps

@@ -63,9 +63,7 @@ def _embed(method: Method, data: Images, context: FitContext) -> Tensor:
         del recipe["image_size"]
         recipe |= {"steps": settings.embedding_steps, "batch_size": settings.embedding_batch_size}
         encoder = build_encoder(settings.embedding_network, method.image_size)
-        features = learn_features(
-            encoder, PixelSource.for_training(data, method.image_size, device), recipe, context
-        )
+        features = learn_features(encoder, PixelSource.for_training(data, method.image_size, device), recipe, context)
     if features.shape[1] > _EMBEDDING_WIDTH:
         features = whiten(features, _EMBEDDING_WIDTH)
     return functional.normalize(features, dim=1)

@@ -24,14 +24,7 @@ def fit_on_batches(
     learner.to(context.device)
     size = min(settings.batch_size, len(pixels))
     optimiser = optimiser_for(learner, settings)
-    train(
-        learner,
-        lambda step: learner(pixels.random_batch(size), step),
-        optimiser,
-        settings,
-        context,
-        stage=stage,
-    )
+    train(learner, lambda step: learner(pixels.random_batch(size), step), optimiser, settings, context, stage=stage)
 
 
 def nt_xent(projections: Tensor, temperature: float) -> Tensor:
@@ -77,9 +70,7 @@ class SwAVLearner(_TwoViews):
         with torch.no_grad():
             self.prototypes.weight.copy_(functional.normalize(self.prototypes.weight, dim=1))
         prototypes = (
-            self.prototypes.weight.detach()
-            if step < settings.frozen_prototype_steps
-            else self.prototypes.weight
+            self.prototypes.weight.detach() if step < settings.frozen_prototype_steps else self.prototypes.weight
         )
         views = self.project_views(images).unflatten(0, (2, -1))  # [2,B,P]
 

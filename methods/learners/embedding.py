@@ -12,9 +12,7 @@ from fsbench.methods.pixels import PixelSource
 from fsbench.methods.simclr import SimCLRSettings
 
 
-def learn_features(
-    encoder: Encoder, pixels: PixelSource, recipe: Mapping[str, Any], context: FitContext
-) -> Tensor:
+def learn_features(encoder: Encoder, pixels: PixelSource, recipe: Mapping[str, Any], context: FitContext) -> Tensor:
     """Train `encoder` by SimCLR with the settings in `recipe`, and return every image's features [len,D]."""
     settings = SimCLRSettings(**recipe)
     fit_on_batches(SimCLRLearner(encoder, settings), pixels, settings, context, stage="Learning features")

@@ -49,9 +49,7 @@ def semi_supervised_em(support: Tensor, labels: Tensor, query: Tensor, rounds: i
     variances = torch.ones_like(means)
     latents = torch.cat([support, query], dim=1)
     for _ in range(rounds):
-        shares = torch.cat(
-            [one_hot(labels, support), (-squared_distances(query, means) / 2).softmax(dim=-1)], dim=1
-        )
+        shares = torch.cat([one_hot(labels, support), (-squared_distances(query, means) / 2).softmax(dim=-1)], dim=1)
         shares = (shares / shares.sum(dim=1, keepdim=True)).mT
         means = shares @ latents
         variances = (shares @ latents.square() - means.square()).clamp(min=_SMALLEST)
@@ -62,9 +60,7 @@ def class_posteriors(latents: Tensor, means: Tensor, variances: Tensor) -> Tenso
     """latents [E,M,L] -> probabilities [E,M,N] under equal class weights."""
     precision = 1 / variances
     distances = latents.square() @ precision.mT - 2 * latents @ (means * precision).mT
-    return (-(distances + (means.square() * precision + variances.log()).sum(dim=-1)[:, None]) / 2).softmax(
-        dim=-1
-    )
+    return (-(distances + (means.square() * precision + variances.log()).sum(dim=-1)[:, None]) / 2).softmax(dim=-1)
 
 
 @torch.no_grad()
@@ -74,9 +70,7 @@ def classify(
     samples = settings.test_samples
     latents = sample_latents(posterior(torch.cat([support, query], dim=1)), samples)[0]
     supports, queries = latents.split([support.shape[1] * samples, query.shape[1] * samples], dim=1)
-    mixture = semi_supervised_em(
-        supports, labels.repeat_interleave(samples, dim=1), queries, settings.test_em_rounds
-    )
+    mixture = semi_supervised_em(supports, labels.repeat_interleave(samples, dim=1), queries, settings.test_em_rounds)
     return class_posteriors(queries, *mixture).unflatten(1, (-1, samples)).mean(dim=2)
 
 
@@ -92,23 +86,18 @@ def fit_gmvae(
     pixels = settings.reconstruct == "pixels"
     width = settings.latent_width
     decoder = pixel_decoder(width) if pixels else feature_decoder(width, fetch(torch.tensor([0])).shape[1])
-    learner = nn.ModuleList([encoder, posterior, decoder]).to(
-        context.device, memory_format=torch.channels_last
-    )  # type: ignore[call-overload]
+    learner = nn.ModuleList([encoder, posterior, decoder]).to(context.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def loss_at(step: int) -> Tensor:
         members = distinct_rows(settings.sets_per_step, min(settings.set_size, population), population)
         inputs = fetch(members.flatten()).to(context.device)
-        latents, log_density = sample_latents(
-            posterior(encoder(inputs).unflatten(0, members.shape)), settings.samples
-        )
+        latents, log_density = sample_latents(posterior(encoder(inputs).unflatten(0, members.shape)), settings.samples)
         mixture = fit_mixture(latents, settings.components, settings.em_rounds)
         divergence = (log_density - log_joint(latents, *mixture).logsumexp(dim=-1)).mean()
 
-        targets = (inputs.mean(dim=1).flatten(1) if pixels else inputs).repeat_interleave(
-            settings.samples, dim=0
-        )
+        targets = (inputs.mean(dim=1).flatten(1) if pixels else inputs).repeat_interleave(settings.samples, dim=0)
         error = functional.binary_cross_entropy_with_logits if pixels else functional.mse_loss
-        return error(decoder(latents.flatten(0, 1)), targets, reduction="sum") / len(targets) + divergence
+        reconstruction = error(decoder(latents.flatten(0, 1)), targets, reduction="sum") / len(targets)
+        return reconstruction + settings.divergence_weight * divergence
 
     train(learner, loss_at, optimiser_for(learner, settings), settings, context)

@@ -26,19 +26,11 @@ def nearest_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
 
 
 def nearest_unit_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-    return nearest_centroid(
-        functional.normalize(support, dim=-1), labels, functional.normalize(query, dim=-1)
-    )
+    return nearest_centroid(functional.normalize(support, dim=-1), labels, functional.normalize(query, dim=-1))
 
 
 def linear_probe(
-    support: Tensor,
-    labels: Tensor,
-    query: Tensor,
-    steps: int,
-    rate: float,
-    momentum: float,
-    weight_decay: float,
+    support: Tensor, labels: Tensor, query: Tensor, steps: int, rate: float, momentum: float, weight_decay: float
 ) -> Tensor:
     """A linear layer for each episode, trained from zero by full-batch SGD on the mean cross-entropy.
 

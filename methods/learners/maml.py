@@ -53,8 +53,7 @@ class Adaptation:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self.settings.first_order):
                 gradients = grad(support_loss)(weights)
             weights = {
-                name: value.sub(gradients[name], alpha=self.settings.inner_rate)
-                for name, value in weights.items()
+                name: value.sub(gradients[name], alpha=self.settings.inner_rate) for name, value in weights.items()
             }
         if self.settings.norm == "query-batch":
             return self._logits(weights, query)
@@ -64,9 +63,7 @@ class Adaptation:
         return functional_call(self.network, weights, (images, reference))[:, : self.ways]
 
 
-def fit_maml(
-    network: nn.Module, tasks: Tasks, settings: MAMLSettings, ways: int, context: FitContext
-) -> None:
+def fit_maml(network: nn.Module, tasks: Tasks, settings: MAMLSettings, ways: int, context: FitContext) -> None:
     adaptation = Adaptation(network, settings, settings.ways_in_training(ways), settings.inner_steps)
 
     def loss_at(step: int) -> Tensor:
@@ -77,9 +74,7 @@ def fit_maml(
 
 
 @torch.no_grad()
-def classify(
-    network: nn.Module, settings: MAMLSettings, support: Tensor, labels: Tensor, query: Tensor
-) -> Tensor:
+def classify(network: nn.Module, settings: MAMLSettings, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
     adaptation = Adaptation(network, settings, int(labels.max()) + 1, settings.test_steps)
     step = max(1, _IMAGE_VALUES_PER_PASS // support[0].numel())
     passes = zip(support.split(step), labels.split(step), query.split(step), strict=True)

@@ -13,9 +13,7 @@ _EPSILON, _ROUNDS, _TOLERANCE = 0.05, 1000, 1e-4
 
 def standardise(features: Tensor) -> Tensor:
     """Each vector across its own dimensions."""
-    return (features - features.mean(dim=-1, keepdim=True)) / features.std(dim=-1, keepdim=True).clamp(
-        min=1e-12
-    )
+    return (features - features.mean(dim=-1, keepdim=True)) / features.std(dim=-1, keepdim=True).clamp(min=1e-12)
 
 
 def transport_plan(prototypes: Tensor, query: Tensor) -> Tensor:

@@ -47,9 +47,7 @@ class PsCoHeads(nn.Module):
             for _ in range(steps):
                 supports, queries = heads(support)
                 optimiser.zero_grad()
-                functional.cross_entropy(
-                    queries @ supports.T, same_class / same_class.sum(1, keepdim=True)
-                ).backward()
+                functional.cross_entropy(queries @ supports.T, same_class / same_class.sum(1, keepdim=True)).backward()
                 optimiser.step()
         return heads.eval()
 
@@ -67,9 +65,7 @@ class PsCoLearner(nn.Module):
         super().__init__()
         self.encoder, self.heads, self.settings = encoder, heads, settings
         self.slow = frozen_copy(nn.Sequential(encoder, heads.projector))
-        self.register_buffer(
-            "queue", functional.normalize(torch.randn(settings.queue_size, settings.projection_width))
-        )
+        self.register_buffer("queue", functional.normalize(torch.randn(settings.queue_size, settings.projection_width)))
 
     def forward(self, images: Tensor, step: int) -> Tensor:
         settings = self.settings

@@ -18,9 +18,6 @@ def sinkhorn(scores: Tensor, epsilon: float, rounds: int, tolerance: float = 0.0
     for _ in range(rounds):
         column_scale = (rows / columns) / (kernel.mT @ row_scale)
         row_scale = 1 / (kernel @ column_scale)
-        if (
-            tolerance
-            and ((kernel.mT @ row_scale) * column_scale / rows - 1 / columns).abs().max() < tolerance
-        ):
+        if tolerance and ((kernel.mT @ row_scale) * column_scale / rows - 1 / columns).abs().max() < tolerance:
             break
     return row_scale * kernel * column_scale.mT

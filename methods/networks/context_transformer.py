@@ -68,9 +68,7 @@ class Block(nn.Module):
 class Encoder(nn.Module):
     def __init__(self, layers: int, width: int, heads: int, mlp_width: int) -> None:
         super().__init__()
-        self.layers = nn.ModuleDict(
-            {f"encoder_layer_{i}": Block(width, heads, mlp_width) for i in range(layers)}
-        )
+        self.layers = nn.ModuleDict({f"encoder_layer_{i}": Block(width, heads, mlp_width) for i in range(layers)})
         self.ln = nn.LayerNorm(width, eps=_NORM_EPSILON)
 
     def forward(self, query: Tensor, support: Tensor) -> Tensor:
@@ -122,15 +120,11 @@ class ContextTransformer(nn.Module):
 
     def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         """Features of the support [E,S,D], its labels [E,S] and the queries [E,Q,D] -> logits [E,Q,N]."""
-        support_tokens = self._tokens(
-            support, functional.embedding(labels, self.label_elmes) * self.elmes_scale
-        )
+        support_tokens = self._tokens(support, functional.embedding(labels, self.label_elmes) * self.elmes_scale)
         query_tokens = self._tokens(query, self.unk_emb.expand(*query.shape[:2], -1))
         return self.output_proj(self.encoder(query_tokens, support_tokens))
 
     def _tokens(self, features: Tensor, codes: Tensor) -> Tensor:
         if self.feature_mean is not None:
-            features = functional.normalize(features - self.feature_mean, dim=-1) * math.sqrt(
-                features.shape[-1]
-            )
+            features = functional.normalize(features - self.feature_mean, dim=-1) * math.sqrt(features.shape[-1])
         return torch.cat([codes, features] if self.label_first else [features, codes], dim=-1)

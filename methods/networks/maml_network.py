@@ -30,15 +30,7 @@ class MAMLNetwork(nn.Module):
     """Strided layers end in a spatial mean; pooled ones are flattened."""
 
     def __init__(
-        self,
-        *,
-        channels: int,
-        image_size: int,
-        blocks: int,
-        filters: int,
-        strided: bool,
-        hidden: int,
-        ways: int,
+        self, *, channels: int, image_size: int, blocks: int, filters: int, strided: bool, hidden: int, ways: int
     ) -> None:
         super().__init__()
         self.strided = strided

@@ -20,9 +20,7 @@ class SetAttention(nn.Module):
 
     def forward(self, members: Tensor) -> Tensor:
         query, key, value = self.projections(members).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
-        attended = query + functional.scaled_dot_product_attention(
-            query, key, value, scale=1 / math.sqrt(WIDTH)
-        )
+        attended = query + functional.scaled_dot_product_attention(query, key, value, scale=1 / math.sqrt(WIDTH))
         attended = attended.transpose(1, 2).flatten(2)
         return attended + self.output(attended).relu()
 
@@ -39,17 +37,11 @@ def pixel_decoder(latent_width: int) -> nn.Module:
         layers += [nn.Linear(inputs, WIDTH), nn.ELU()]
     layers.append(nn.Unflatten(1, (64, 2, 2)))
     for kernel in (4, 3, 4):
-        layers += [
-            nn.ConvTranspose2d(64, 64, kernel, 2, 1, bias=False),
-            nn.BatchNorm2d(64),
-            nn.ReLU(inplace=True),
-        ]
+        layers += [nn.ConvTranspose2d(64, 64, kernel, 2, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers, nn.ConvTranspose2d(64, 1, 4, 2, 1), nn.Flatten())
 
 
 def feature_decoder(latent_width: int, feature_width: int) -> nn.Module:
     """[B,L] -> features [B,D]."""
     widths = ((latent_width, 512), (512, 512), (512, feature_width))
-    return nn.Sequential(
-        *(layer for inputs, outputs in widths for layer in (nn.Linear(inputs, outputs), nn.ReLU()))
-    )
+    return nn.Sequential(*(layer for inputs, outputs in widths for layer in (nn.Linear(inputs, outputs), nn.ReLU())))

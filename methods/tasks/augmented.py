@@ -49,6 +49,4 @@ class AugmentedTasks:
         support = self.fetch(distinct_rows(count, ways, self.population).numpy())
         copies = support.repeat_interleave(queries // ways, dim=1)
         query = self.augment(copies.flatten(0, 1)).view_as(copies)
-        return TaskBatch(
-            support, grouped_labels(count, ways, 1), query, grouped_labels(count, ways, queries // ways)
-        )
+        return TaskBatch(support, grouped_labels(count, ways, 1), query, grouped_labels(count, ways, queries // ways))

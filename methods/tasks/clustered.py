@@ -18,9 +18,7 @@ from fsbench.methods.tasks.labelled import Fetch, LabelledTasks
 _ATTEMPTS = 10
 
 
-def k_means(
-    vectors: NDArray[np.floating], clusters: int, seed: int, minibatch: bool = False
-) -> NDArray[np.int64]:
+def k_means(vectors: NDArray[np.floating], clusters: int, seed: int, minibatch: bool = False) -> NDArray[np.int64]:
     """Each vector's cluster, from a k-means++ start."""
     options = {"n_clusters": clusters, "n_init": 1, "random_state": seed % 2**32}
     model = MiniBatchKMeans(batch_size=2048, max_iter=3, **options) if minibatch else KMeans(**options)
@@ -40,9 +38,7 @@ def partition(
     minibatch: bool,
 ) -> NDArray[np.int64]:
     """Partition 0 clusters the embeddings as they are; the others weight each dimension at random."""
-    scale = np.random.default_rng(derive_seed(seed, "scale", number)).random(
-        embeddings.shape[1], dtype=np.float32
-    )
+    scale = np.random.default_rng(derive_seed(seed, "scale", number)).random(embeddings.shape[1], dtype=np.float32)
     scaled = embeddings * scale if number else embeddings
     for attempt in range(_ATTEMPTS):
         labels = k_means(scaled, clusters, derive_seed(seed, "k-means", number, attempt), minibatch)

@@ -68,16 +68,12 @@ class MixedTasks:
     def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
         query_labels = torch.randint(ways, (count, queries))
         support, query = [], []
-        for anchors, labels in zip(
-            distinct_rows(count, ways, len(self.images)).tolist(), query_labels, strict=True
-        ):
+        for anchors, labels in zip(distinct_rows(count, ways, len(self.images)).tolist(), query_labels, strict=True):
             originals = [self.images.open(anchor) for anchor in anchors]
             support.append(torch.stack([self.view(image) for image in originals for _ in range(shots)]))
             pairs = zip(labels.tolist(), self.others(anchors, queries), strict=True)
             query.append(torch.stack([self.query(originals[label], other) for label, other in pairs]))
-        return TaskBatch(
-            torch.stack(support), grouped_labels(count, ways, shots), torch.stack(query), query_labels
-        )
+        return TaskBatch(torch.stack(support), grouped_labels(count, ways, shots), torch.stack(query), query_labels)
 
     def _pixels(self, image: Image.Image) -> Tensor:
         return torch.tensor(squash(image, self.size)) / 255

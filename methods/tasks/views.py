@@ -39,9 +39,9 @@ def weak_view(images: Tensor, settings: ViewSettings) -> Tensor:
     )
     if strength:
         coarse = strength * _WARP * torch.randn(count, 2, _WARP_GRID, _WARP_GRID)
-        grid += functional.interpolate(
-            coarse, images.shape[-2:], mode="bilinear", align_corners=True
-        ).permute(0, 2, 3, 1)
+        grid += functional.interpolate(coarse, images.shape[-2:], mode="bilinear", align_corners=True).permute(
+            0, 2, 3, 1
+        )
     return functional.grid_sample(images, grid.to(images.device), padding_mode="border", align_corners=False)
 
 
@@ -63,9 +63,7 @@ def shift(images: Tensor, pixels: int) -> Tensor:
     height, width = images.shape[-2:]
     padded = functional.pad(images, [pixels] * 4)
     corners = torch.randint(2 * pixels + 1, (len(images), 2)).tolist()
-    return torch.stack(
-        [image[:, y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)]
-    )
+    return torch.stack([image[:, y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)])
 
 
 def mask_patches(images: Tensor, patch: int, share: float) -> Tensor:

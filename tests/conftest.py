@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from helpers import write_folder
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """Tests never touch the user's cache or data, and share one cache so that smoke models train once."""
+    os.environ["FSBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("FSBENCH_DATA", None)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Six classes of twelve images."""
+    return write_folder(tmp_path / "shapes")

@@ -1,0 +1,107 @@
+"""What every registered method must do. Installed packages' methods are enrolled too."""
+
+import numpy as np
+import pytest
+import torch
+
+import fsbench
+from fsbench.datasets.sampler import FixedSampler
+from fsbench.methods import registry
+from fsbench.methods.pixels import PixelSource
+from fsbench.methods.seeding import seeded
+from fsbench.methods.settings import PRESETS, make_settings, preset_values
+from helpers import CPU, built, recipe_of, same_weights, snapshot, split_of, trained, write_folder
+
+METHODS = registry.method_names()
+TRAINED = [name for name in METHODS if registry.find(name).cls._overrides("state_dict")]
+UNSUPERVISED = [name for name in TRAINED if not registry.find(name).cls.supervised]
+
+
+def episode(method, number=0):
+    data = split_of("glyphs").data
+    batch = FixedSampler(5, 2, 2).draw(data.sizes, number, 1)
+    pixels = PixelSource(data.images, method.image_size, CPU)
+    return pixels(batch.support[0]), torch.from_numpy(batch.support_labels[0]), pixels(batch.query[0])
+
+
+def scores(method, support, labels, query):
+    with seeded(0):
+        state = method.adapt(support)
+        with torch.no_grad():
+            support, query = method.embed(support, state), method.embed(query, state)
+        return method.classify(support[None], labels[None], query[None])[0].detach().float()
+
+
+def close(first, second):
+    return torch.allclose(first, second, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_it_runs_and_reports_its_declarations(name):
+    row = fsbench.run(name, dataset="glyphs", preset="smoke", shots=1, episodes=5, no_control=True).iloc[0]
+    assert (row.method, row.episodes) == (name, 5)
+    assert row.transductive == recipe_of(name).configuration.transductive
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_it_keeps_no_state_between_episodes_and_leaves_its_inputs_alone(name):
+    method = trained(name)
+    inputs = episode(method)
+    copies = [part.clone() for part in inputs]
+    first = scores(method, *inputs)
+    scores(method, *episode(method, 1))
+    assert first.shape == (10, 5) and first.isfinite().all()
+    assert torch.equal(scores(method, *inputs), first)
+    assert all(map(torch.equal, inputs, copies))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_other_queries_matter_exactly_when_it_is_declared_transductive(name):
+    method = trained(name)
+    support, labels, query = episode(method)
+    other_company = torch.cat([query[:1], episode(method, 1)[2][1:]])
+    same = close(scores(method, support, labels, query)[0], scores(method, support, labels, other_company)[0])
+    assert same != recipe_of(name).configuration.transductive
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_it_uses_the_support_labels_but_not_their_order(name):
+    # Meta-GMVAE's scores are averages of samples, so they agree only as the samples grow many.
+    sampled = name == "meta-gmvae"
+    method = trained(name, set={"test_samples": 20_000} if sampled else None)
+    support, labels, query = episode(method)
+    original = scores(method, support, labels, query)
+    reordered = scores(method, support.flip(0), labels.flip(0), query)
+    relabelled = scores(method, support, labels.roll(1), query)
+    assert (reordered - original).abs().max() < (0.5 if sampled else 0.01) * (relabelled - original).abs().max()
+
+
+@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("kind", ["characters", "photos"])
+def test_every_preset_is_valid(name, preset, kind):
+    cls = registry.find(name).cls
+    values = preset_values(cls, preset, kind)
+    image_size = values.pop("image_size", cls.image_size)
+    settings = make_settings(cls, name, values)
+    cls._check(settings, 5, image_size)
+    assert all(getattr(settings, key) == value for key, value in values.items())
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_training_changes_the_weights_and_the_seed_decides_them(name):
+    first = trained(name).state_dict()
+    assert not same_weights(first, built(name).state_dict())
+    assert not same_weights(first, trained(name, seed=1).state_dict())
+
+
+@pytest.mark.parametrize("name", UNSUPERVISED)
+def test_scrambling_the_training_labels_changes_no_weight(name, tmp_path):
+    true = write_folder(tmp_path / "true", classes=8, per_class=10)
+    files = sorted(true.glob("*/*.png"))
+    for number, label in enumerate(np.random.default_rng(0).integers(5, size=len(files))):
+        target = tmp_path / "scrambled" / f"{label}" / f"{number}.png"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(files[number].read_bytes())
+    models = [trained(name, train_on=folder) for folder in (true, tmp_path / "scrambled")]
+    assert same_weights(*(snapshot(model) for model in models))

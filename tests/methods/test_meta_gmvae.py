@@ -1,0 +1,68 @@
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.distributions import Normal
+
+from fsbench.methods.learners import gmvae
+from fsbench.methods.learners.heads import nearest_centroid
+from fsbench.methods.networks.set_vae import SetAttention, set_posterior
+from fsbench.methods.seeding import seeded
+from helpers import random_episode
+
+
+@pytest.fixture(autouse=True)
+def fixed_draws():
+    with seeded(0):
+        yield
+
+
+def test_encoding_is_permutation_equivariant_yet_depends_on_the_other_members():
+    posterior, members, order = set_posterior(16, 4), torch.randn(1, 9, 16), torch.randperm(9)
+    torch.testing.assert_close(posterior(members[:, order]), posterior(members)[:, order])
+    changed = torch.cat([members[:, :-1], 5 * torch.randn(1, 1, 16)], dim=1)
+    assert not torch.allclose(posterior(changed)[:, 0], posterior(members)[:, 0], atol=1e-3)
+
+
+def test_set_attention_follows_its_formula():
+    block, members = SetAttention(16), 3 * torch.randn(1, 5, 16)
+    query, key, value = (part.chunk(4, dim=1) for part in block.projections(members[0]).chunk(3, dim=1))
+    attended = torch.cat(
+        [q + (q @ k.T / 16).softmax(dim=1) @ v for q, k, v in zip(query, key, value, strict=True)], dim=1
+    )
+    torch.testing.assert_close(block(members)[0], attended + block.output(attended).relu())
+
+
+def test_training_em_never_lowers_the_likelihood():
+    latents, likelihoods = 2 * torch.randn(3, 60, 4).double(), []
+    for rounds in range(11):
+        with seeded(1):
+            likelihoods.append(gmvae.log_joint(latents, *gmvae.fit_mixture(latents, 5, rounds)).logsumexp(-1).mean(-1))
+    assert all((later > earlier).all() for earlier, later in pairwise(likelihoods))
+
+
+def test_densities_agree_with_torchs_distributions():
+    posterior = torch.randn(2, 3, 8)
+    latents, log_density = gmvae.sample_latents(posterior, 1)
+    torch.testing.assert_close(
+        log_density, Normal(posterior[..., :4], (posterior[..., 4:] / 2).exp()).log_prob(latents).sum(-1)
+    )
+    means, variances = torch.randn(2, 5, 4), torch.rand(2, 5, 4) + 0.5
+    unit, scaled = (
+        Normal(means[:, None], s).log_prob(latents[:, :, None]).sum(-1) for s in (1.0, variances[:, None].sqrt())
+    )
+    torch.testing.assert_close(gmvae.log_joint(latents, means, torch.zeros(2, 1, 5)), unit)
+    torch.testing.assert_close(gmvae.class_posteriors(latents, means, variances), scaled.softmax(-1))
+
+
+def test_zero_test_rounds_give_nearest_prototype_posteriors():
+    support, labels, query = random_episode([4])
+    posteriors = gmvae.class_posteriors(query, *gmvae.semi_supervised_em(support, labels, query, 0))
+    torch.testing.assert_close(posteriors, (nearest_centroid(support, labels, query) / 2).softmax(dim=-1))
+
+
+def test_queries_move_the_means_and_supports_keep_their_labels():
+    support, labels = torch.tensor([[[0.0], [100.0]]]), torch.tensor([[0, 1]])
+    means, variances = gmvae.semi_supervised_em(support, labels, torch.tensor([[[2.0], [4.0], [96.0]]]), 10)
+    assert means.flatten().tolist() == pytest.approx([2, 98])
+    assert variances.flatten().tolist() == pytest.approx([8 / 3, 4], rel=1e-3)

@@ -1,0 +1,127 @@
+import math
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import fsbench
+from fsbench.methods import registry, training
+from fsbench.methods.trainable import TrainingSettings
+from helpers import built, cli, context_in, same_weights, snapshot, split_of, trained
+
+LOOP_USERS = [name for name in registry.BUILT_IN if registry.find(name).cls._overrides("fit")]
+
+
+def test_the_rate_warms_up_then_follows_torchs_cosine():
+    settings = TrainingSettings(steps=111, learning_rate=1e-5, warmup_steps=10, final_rate=0.1)
+    optimiser = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1e-5)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, T_max=100, eta_min=1e-6)
+    expected = [1e-6 * step for step in range(1, 11)]
+    for _ in range(101):
+        expected += cosine.get_last_lr()
+        optimiser.step()
+        cosine.step()
+    assert [training.learning_rate_at(step, settings) for step in range(111)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", LOOP_USERS)
+def test_interrupted_training_resumes_to_the_same_weights(name, tmp_path, monkeypatch):
+    unbroken = snapshot(trained(name))
+    monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(training, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(training, "_SNAPSHOT_TIME_SHARE", math.inf)
+    save, saved_steps = training._save, []
+
+    def save_then_die(path, step, *state):
+        saved_steps.append((path.name, step))
+        if step in (3, 7):
+            save(path, step, *state)
+            raise KeyboardInterrupt
+        return 0.0
+
+    monkeypatch.setattr(training, "_save", save_then_die)
+    for _ in range(4):
+        try:
+            resumed = trained(name)
+            break
+        except KeyboardInterrupt:
+            continue
+    assert len(saved_steps) == len(set(saved_steps)), "a finished step ran again"
+    assert same_weights(snapshot(resumed), unbroken)
+
+
+def test_a_killed_process_resumes_to_the_same_weights(empty_cache, monkeypatch, tmp_path):
+    arguments = ["train", "--method", "protonet", "--preset", "smoke", "--set", "steps=150"]
+    source = "from fsbench.methods import training as t; t.SNAPSHOT_SECONDS = 0; import fsbench.__main__"
+    process = subprocess.Popen([sys.executable, "-c", source, *arguments], stderr=subprocess.DEVNULL)
+    while process.poll() is None and not list(empty_cache.glob("training/*/*.pt")):
+        time.sleep(0.02)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+    resumed = cli(*arguments)
+    assert "Resuming from step" in resumed.stderr
+    monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "other"))
+    assert same_weights(load_file(resumed.stdout.strip()), load_file(cli(*arguments).stdout.strip()))
+
+
+@pytest.mark.parametrize("name", ["camelu", "umtra", "beclr"])
+def test_divergence_stops_the_run_and_stores_nothing(name, empty_cache):
+    result = cli("run", "--method", name, "--preset", "smoke", "--set", "learning_rate=1e30")
+    assert result.exit_code == 2 and "NaN" in result.stderr and "learning_rate" in result.stderr
+    assert not Path("results").exists() and not list(empty_cache.glob("checkpoints/*.safetensors"))
+
+
+def test_keep_best_ends_on_the_best_validated_weights(tmp_path):
+    network, accuracies, weights = nn.Linear(1, 1), iter([50.0, 70.0, 60.0]), []
+
+    def validate():
+        weights.append(snapshot(network))
+        return next(accuracies)
+
+    context = context_in(tmp_path, validate=validate)
+    settings = TrainingSettings(steps=3, validate_every=1, keep_best=True)
+    training.train(network, lambda step: network(torch.ones(1)).sum(), training.adam(network), settings, context)
+    assert same_weights(snapshot(network), weights[1]) and not same_weights(weights[1], weights[2])
+    assert context._curve == [(1, 50), (2, 70), (3, 60)]
+
+
+def test_selection_is_recorded_and_monitoring_changes_nothing():
+    options = {"dataset": "glyphs", "split": "val", "preset": "smoke", "shots": 1, "episodes": 5}
+    watched = fsbench.run("protonet", set={"validate_every": 4}, **options).iloc[0]
+    selected = fsbench.run("protonet", set={"validate_every": 4, "keep_best": True}, **options).iloc[0]
+    assert (watched.selected_on, watched.leakage) == ("", "clean")
+    assert (selected.selected_on, selected.leakage) == ("glyphs:val", "leaked")
+    assert same_weights(snapshot(trained("protonet", set={"validate_every": 4})), snapshot(trained("protonet")))
+
+
+SHORT_STAGES = {
+    "cactus-maml": {"embedding_steps": 1, "partitions": 1, "usable_share": 0.0, "tasks_per_step": 1},
+    "cactus-protonet": {"embedding_steps": 1, "partitions": 1, "usable_share": 0.0, "train_ways": 5},
+    "meta-gmvae": {"simclr_steps": 1, "validate_every": 0, "keep_best": False, "sets_per_step": 1, "samples": 2},
+    "protonet": {"train_ways": 5, "train_queries": 2},
+    "maml": {"tasks_per_step": 1, "train_queries": 1},
+}
+
+
+@pytest.mark.parametrize("name", [name for name in LOOP_USERS if name not in ("camelu", "caml")])
+@pytest.mark.parametrize("kind", ["characters", "photos"])
+def test_the_paper_presets_take_real_steps(name, kind, folder, tmp_path):
+    """Their own networks, losses and optimisers, on fewer images a step."""
+    settings = {"steps": 2} | SHORT_STAGES.get(name, {})
+    if name.startswith("cactus"):
+        settings |= {"train_queries": 1, "train_ways": 5, "embedding_batch_size": 4}
+    elif name == "meta-gmvae":
+        settings["simclr_batch_size"] = 4
+    elif "batch_size" in vars(registry.find(name).cls.Settings()):
+        settings["batch_size"] = 2
+    method = built(name, preset="paper", set=settings, train_on=folder if kind == "photos" else "glyphs")
+    data, before = split_of(folder).data, snapshot(method)
+    method.fit(data if method.supervised else data.images, context_in(tmp_path / "run"))
+    changed = [key for key, value in method.network.named_parameters() if not torch.equal(value, before[key])]
+    assert len(changed) > 0.8 * len(list(method.network.parameters()))

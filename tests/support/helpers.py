@@ -1,0 +1,144 @@
+"""Small datasets, methods and shortcuts that several test modules use."""
+
+import csv
+import io
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from PIL import Image
+
+import fsbench
+from fsbench.cli.main import main
+from fsbench.datasets.images import Images, content_id
+from fsbench.datasets.loading import Library
+from fsbench.methods.base import FitContext
+from fsbench.models import obtain
+from fsbench.plan.options import Options
+from fsbench.plan.planning import plan_run
+
+CPU = torch.device("cpu")
+REPOSITORY = Path(__file__).parents[2]
+FIXTURES = REPOSITORY / "tests" / "fixtures"
+SHARED_DATA = REPOSITORY.parent / "shared" / "data"
+needs_shared_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the real images in ../shared/data are absent")
+
+PIXELS_SOURCE = """
+import fsbench
+
+class Pixels(fsbench.Method):
+    image_size = 8
+
+    def predict(self, support, labels, query):
+        import torch
+        means = torch.stack([support[labels == c].mean(0) for c in range(int(labels.max()) + 1)])
+        return -torch.cdist(query.flatten(1), means.flatten(1))
+"""
+
+
+class Pixels(fsbench.Method):
+    """The nearest class mean of raw pixels."""
+
+    image_size = 8
+    pretrained_on = ()
+
+    def predict(self, support, labels, query):
+        means = torch.stack([support[labels == label].mean(0) for label in range(int(labels.max()) + 1)])
+        return -torch.cdist(query.flatten(1), means.flatten(1))
+
+
+def encode(image, kind="PNG", **options):
+    stored = io.BytesIO()
+    image.save(stored, kind, **options)
+    return stored.getvalue()
+
+
+def picture(label, number, size=16):
+    """Noise around a pattern that the label decides."""
+    pattern = np.random.default_rng(label).integers(0, 156, (4, 4, 3)).repeat(size // 4, 0).repeat(size // 4, 1)
+    noise = np.random.default_rng([label, number]).integers(0, 100, (size, size, 3))
+    return Image.fromarray((pattern + noise).astype(np.uint8))
+
+
+def write_folder(root, classes=6, per_class=12, names=None, first_label=0):
+    for label, name in enumerate(names or [f"class{first_label + i}" for i in range(classes)], first_label):
+        (root / name).mkdir(parents=True)
+        for number in range(per_class):
+            picture(label, number).save(root / name / f"{number}.png")
+    return root
+
+
+class MemoryStore:
+    def __init__(self, files):
+        self.files = files
+
+    def read(self, row):
+        return self.files[row]
+
+    def describe(self, row):
+        return f"image {row}"
+
+
+def images_of(pictures):
+    files = [encode(image) for image in pictures]
+    return Images.from_store(MemoryStore(files), [content_id(stored) for stored in files])
+
+
+def split_of(spec, name="test", data=None):
+    return Library(data).open(spec).split(name)
+
+
+def cli(*arguments):
+    return CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+def cli_rows(*arguments):
+    result = cli(*arguments, "--format", "csv")
+    assert result.exit_code == 0, result.stderr
+    return list(csv.DictReader(io.StringIO(result.stdout)))
+
+
+def python(source, *arguments):
+    """Run in a new process, and return what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout
+
+
+def recipe_of(method, **options):
+    options = {"dataset": "glyphs", "preset": "smoke", "no_control": True, "shots": 1} | options
+    return plan_run(Options.parse(method=method, **options))[0][0]
+
+
+def built(method, **options):
+    return recipe_of(method, **options).configuration.build(CPU, 0)
+
+
+def trained(method, seed=0, **options):
+    return obtain(recipe_of(method, **options), seed, CPU).method
+
+
+def context_in(folder, seed=0, validate=None):
+    folder.mkdir(exist_ok=True)
+    return FitContext(seed, CPU, folder, validate, validate)
+
+
+def snapshot(module):
+    return {key: value.clone() for key, value in module.state_dict().items()}
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def random_episode(shape, ways=5, shots=2, queries=7, count=2, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.stack([torch.randperm(ways * shots, generator=generator) % ways for _ in range(count)])
+    support = torch.rand(count, ways * shots, *shape, generator=generator)
+    return support, labels, torch.rand(count, queries, *shape, generator=generator)
