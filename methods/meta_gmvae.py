@@ -18,17 +18,6 @@ if TYPE_CHECKING:
 
     from fsbench.datasets.images import Images
 
-_SIMCLR_STAGE = {
-    "optimiser": "adam",
-    "learning_rate": 1e-3,
-    "final_rate": 1.0,
-    "weight_decay": 0.0,
-    "head_width": 256,
-    "projection_width": 128,
-    "min_crop": 0.08,
-    "jitter": (0.8, 0.8, 0.8, 0.2),
-}
-
 
 @dataclass(frozen=True)
 class MetaGMVAESettings(EncoderSettings):
@@ -36,6 +25,7 @@ class MetaGMVAESettings(EncoderSettings):
     learning_rate: PositiveFloat = 1e-4
     weight_decay: NonNegativeFloat = 0.05
     reconstruct: Literal["features", "pixels"] = "features"  # features come from a SimCLR stage, then frozen
+    simclr_recipe: Literal["meta-gmvae", "photos", "characters"] = "meta-gmvae"  # the last two are `simclr`'s
     simclr_steps: NonNegativeInt = 30_000
     simclr_batch_size: BatchSize = 512
     divergence_weight: PositiveFloat = 1.0  # on the KL term; 1 is the variational bound
@@ -56,21 +46,24 @@ class MetaGMVAE(EncoderMethod):
     citation = "Lee et al., Meta-GMVAE: Mixture of Gaussian VAE for Unsupervised Meta-Learning (2021)"
     departures = (
         "One model serves all shots. `paper` chooses its weights on 1-shot validation; the others use the last.",
+        "On characters only `paper` reconstructs pixels. The scaled-down presets use the paper's two-stage form "
+        "for photos (SimCLR features, then the VAE), which learns far sooner; see reconstruct.",
         "The SimCLR stage's head has a batch norm, and its views are cut from images already squashed to size.",
     )
     transductive = True
     Settings = MetaGMVAESettings
     presets = {
-        "characters": CHARACTER_NETWORK
-        | {"reconstruct": "pixels", "steps": 60_000, "learning_rate": 1e-3, "weight_decay": 1e-6}
-        | {"latent_width": 64, "samples": 32, "test_samples": 32, "sets_per_step": 4, "set_size": 200},
+        "characters": CHARACTER_NETWORK,
         "paper": {"validate_every": 1000, "keep_best": True},
-        "cpu": {"warmup_steps": 20, "final_rate": 0.0, "test_samples": 32, "simclr_batch_size": 128},
-        "photos/cpu": CPU_PHOTO_NETWORK | {"samples": 8, "learning_rate": 1e-3},
-        "characters/cpu": {"samples": 1, "sets_per_step": 1, "set_size": 100, "learning_rate": 2e-3},
+        "characters/paper": {"reconstruct": "pixels", "steps": 60_000, "learning_rate": 1e-3, "weight_decay": 1e-6}
+        | {"latent_width": 64, "samples": 32, "test_samples": 32, "sets_per_step": 4, "set_size": 200},
+        "cpu": {"learning_rate": 1e-3, "warmup_steps": 20, "final_rate": 0.0, "weight_decay": 0.0}
+        | {"samples": 8, "test_samples": 32, "simclr_batch_size": 128},
+        "photos/cpu": CPU_PHOTO_NETWORK | {"simclr_recipe": "photos"},
+        "characters/cpu": {"simclr_recipe": "characters"},
         "smoke": {"steps": 10, "warmup_steps": 2, "simclr_steps": 4, "simclr_batch_size": 32},
-        "quick": {"steps": 700, "simclr_steps": 250},
-        "small": {"steps": 4000, "simclr_steps": 1500},
+        "quick": {"steps": 700, "simclr_steps": 200},
+        "small": {"steps": 3000, "simclr_steps": 600},
     }
     test_settings = ("test_samples", "test_em_rounds")
     settings: MetaGMVAESettings
@@ -91,8 +84,9 @@ class MetaGMVAE(EncoderMethod):
         if settings.reconstruct == "pixels":
             fit_gmvae(self.encoder, posterior, pixels, len(data), settings, context)
             return
-        recipe = _SIMCLR_STAGE | {"steps": settings.simclr_steps, "batch_size": settings.simclr_batch_size}
-        features = learn_features(self.encoder, pixels, recipe, context)
+        features = learn_features(
+            self.encoder, pixels, settings.simclr_recipe, settings.simclr_steps, settings.simclr_batch_size, context
+        )
         fit_gmvae(nn.Identity(), posterior, features.__getitem__, len(data), settings, context)
 
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:

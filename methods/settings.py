@@ -14,13 +14,19 @@ from fsbench.methods.base import Method
 PRESETS = ("smoke", "quick", "small", "paper")
 
 
-def preset_values(method: type[Method], preset: str, kind: Kind) -> dict[str, Any]:
-    """Later layers win. "cpu" is what the scaled-down presets share; `kind` is that of the training data."""
+def preset_settings(
+    method: type[Method], label: str, preset: str, kind: Kind, overrides: Mapping[str, Any]
+) -> tuple[Any, int]:
+    """The settings and the image size that a preset gives for training data of this `kind`.
+
+    `method.presets` is read in layers, of which later ones win. "cpu" is what the scaled-down presets share.
+    """
     layers = [kind] if preset == "paper" else [kind, "cpu", f"{kind}/cpu"]
     values: dict[str, Any] = {}
     for layer in (*layers, preset, f"{kind}/{preset}"):
         values |= method.presets.get(layer, {})
-    return values
+    image_size = values.pop("image_size", method.image_size)
+    return make_settings(method, label, values | dict(overrides)), image_size
 
 
 def setting_names(method: type[Method]) -> list[str]:

@@ -21,6 +21,7 @@ from fsbench.methods.base import FitContext
 from fsbench.methods.seeding import seeded
 from fsbench.methods.trainable import OptimiserSettings, TrainingSettings
 
+LAST_STAGE = "Training"
 SNAPSHOT_SECONDS = 30.0
 _SNAPSHOT_TIME_SHARE = 0.05
 
@@ -52,7 +53,7 @@ def train(
     context: FitContext,
     *,
     clip: Callable[[list[nn.Parameter]], Any] | None = None,
-    stage: str = "Training",
+    stage: str = LAST_STAGE,
 ) -> None:
     """Minimise `loss_at(step)` for `settings.steps` steps. Stages of one `fit` need different names."""
     snapshot = context.folder / f"{stage}.pt"
@@ -76,7 +77,7 @@ def train(
         done = step + 1
         if settings.validate_every and (done % settings.validate_every == 0 or done == settings.steps):
             _validate(network, done, history, settings, context)
-        if time.monotonic() >= next_snapshot:
+        if time.monotonic() >= next_snapshot or (done == settings.steps and stage != LAST_STAGE):
             seconds = _save(snapshot, done, history, network, optimiser)
             next_snapshot = time.monotonic() + max(SNAPSHOT_SECONDS, seconds / _SNAPSHOT_TIME_SHARE)
 

@@ -13,7 +13,7 @@ from fsbench.methods.base import ForeignLayout
 from fsbench.methods.checkpoint import CheckpointInfo
 from fsbench.methods.configuration import Configuration
 from fsbench.methods.registry import NamedMethod
-from fsbench.methods.settings import make_settings, preset_values, settings_to_json
+from fsbench.methods.settings import preset_settings, settings_to_json
 from fsbench.plan.options import Options
 from fsbench.plan.training_data import TrainingData
 from fsbench.results.record import Model
@@ -72,13 +72,8 @@ def configure(
     backbone: Backbone | None = None,
 ) -> Configuration:
     cls = method.cls
-    values = preset_values(cls, preset, kind)
-    preset_size = values.pop("image_size", None)
-    settings = make_settings(cls, method.name, values | dict(overrides))
+    settings, preset_size = preset_settings(cls, method.name, preset, kind, overrides)
     if backbone is None and cls._needs_backbone(settings):
         backbone = find_backbone(options.backbone, preset, options.image_size if cls.frozen_backbone else None)
-    if backbone and cls.frozen_backbone:
-        image_size = backbone.image_size
-    else:
-        image_size = options.image_size or preset_size or cls.image_size
+    image_size = backbone.image_size if backbone and cls.frozen_backbone else options.image_size or preset_size
     return Configuration(method, preset, settings, image_size, options.ways, backbone)

@@ -12,7 +12,7 @@ from fsbench.datasets.readers.listing import SPLITS
 from fsbench.methods import registry
 from fsbench.methods.backbones.finding import PRESET_BACKBONES
 from fsbench.methods.registry import NamedMethod
-from fsbench.methods.settings import PRESETS, make_settings, preset_values, settings_to_json
+from fsbench.methods.settings import PRESETS, preset_settings, settings_to_json
 
 _WIDTH = 100
 
@@ -23,7 +23,7 @@ def method_overview() -> str:
         method = registry.find(name)
         cls = method.cls
         training = ("supervised" if cls.supervised else "unsupervised") if cls._overrides("fit") else "none"
-        transductive = cls._is_transductive(make_settings(cls, name, preset_values(cls, "paper", "photos")))
+        transductive = cls._is_transductive(preset_settings(cls, name, "paper", "photos", {})[0])
         rows.append([name, training, "yes" if transductive else "no", _summary(method)])
     # Loading an outside method would run its imports, torch among them.
     outside = [name for name in registry.method_names() if name not in registry.BUILT_IN]
@@ -77,11 +77,9 @@ def _describe(method: NamedMethod, every_setting: bool) -> str:
 
 
 def _values(method: NamedMethod, preset: str, kind: Kind) -> dict[str, str]:
-    values = preset_values(method.cls, preset, kind)
-    inputs: dict[str, Any] = {"--image-size": values.pop("image_size", method.cls.image_size)}
+    settings, image_size = preset_settings(method.cls, method.name, preset, kind, {})
+    inputs: dict[str, Any] = {"--image-size": image_size}
     if method.cls.frozen_backbone:
         inputs["--backbone"], inputs["--image-size"] = PRESET_BACKBONES[preset]
-    settings = inputs | settings_to_json(make_settings(method.cls, method.name, values))
-    return {
-        key: ",".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in settings.items()
-    }
+    values = inputs | settings_to_json(settings)
+    return {key: ",".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in values.items()}

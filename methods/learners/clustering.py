@@ -16,8 +16,6 @@ from fsbench.methods.features import embed_images, stored_tensor
 from fsbench.methods.learners.embedding import learn_features
 from fsbench.methods.networks.encoders import build_encoder
 from fsbench.methods.pixels import PixelSource
-from fsbench.methods.settings import preset_values
-from fsbench.methods.simclr import SimCLR
 from fsbench.methods.tasks.clustered import ClusteredTasks, partition
 from fsbench.methods.tasks.labelled import Fetch
 
@@ -59,11 +57,11 @@ def _embed(method: Method, data: Images, context: FitContext) -> Tensor:
             extractor, data, np.arange(len(data)), backbone.image_size, device, backbone.features_key
         )
     else:
-        recipe = preset_values(SimCLR, "small", settings.embedding_views)
-        del recipe["image_size"]
-        recipe |= {"steps": settings.embedding_steps, "batch_size": settings.embedding_batch_size}
         encoder = build_encoder(settings.embedding_network, method.image_size)
-        features = learn_features(encoder, PixelSource.for_training(data, method.image_size, device), recipe, context)
+        pixels = PixelSource.for_training(data, method.image_size, device)
+        features = learn_features(
+            encoder, pixels, settings.embedding_views, settings.embedding_steps, settings.embedding_batch_size, context
+        )
     if features.shape[1] > _EMBEDDING_WIDTH:
         features = whiten(features, _EMBEDDING_WIDTH)
     return functional.normalize(features, dim=1)

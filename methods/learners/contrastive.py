@@ -14,11 +14,11 @@ from fsbench.methods.pixels import PixelSource
 from fsbench.methods.simclr import SimCLRSettings
 from fsbench.methods.swav import SwAVSettings
 from fsbench.methods.tasks.views import strong_view
-from fsbench.methods.training import optimiser_for, train
+from fsbench.methods.training import LAST_STAGE, optimiser_for, train
 
 
 def fit_on_batches(
-    learner: nn.Module, pixels: PixelSource, settings: Any, context: FitContext, stage: str = "Training"
+    learner: nn.Module, pixels: PixelSource, settings: Any, context: FitContext, stage: str = LAST_STAGE
 ) -> None:
     """`learner(images, step)` gives the loss."""
     learner.to(context.device)

@@ -134,7 +134,7 @@ def test_training_leaves_out_small_classes_and_records_them(folder, tmp_path):
 def test_seeds_are_scored_on_the_same_episodes_and_summarised_as_stated():
     class Noisy(Pixels):
         def predict(self, support, labels, query):
-            return super().predict(support, labels, query) + torch.randn(25, 5) + np.random.rand(25, 5)
+            return super().predict(support, labels, query) + torch.randn(25, 5) + torch.tensor(np.random.rand(25, 5))
 
     row = run(Noisy, seeds=[0, 1, 2])
     queries = fsbench.load_results(level="query")

@@ -125,5 +125,6 @@ def test_a_users_names_stay_text():
     assert HOSTILE in texts and f"{HOSTILE} 5w1s" in texts
     assert next(csv.DictReader(io.StringIO(FORMATS["csv"](cells))))["dataset"] == f"'{HOSTILE}"
     assert json.loads(FORMATS["json"](cells))[0]["dataset"] == HOSTILE
-    escaped = r"=a\_b \& \textless{}i\textgreater{}50\%\textbar{} {*}{[}x{]}(y){*} `\textbackslash{}z` \#\{\$\textasciicircum{}"
+    escaped = r"=a\_b \& \textless{}i\textgreater{}50\%\textbar{} {*}{[}x{]}(y){*} "
+    escaped += r"`\textbackslash{}z` \#\{\$\textasciicircum{}"
     assert escaped in FORMATS["latex"](cells) and "a_b" not in FORMATS["latex"](cells)

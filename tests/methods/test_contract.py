@@ -9,7 +9,7 @@ from fsbench.datasets.sampler import FixedSampler
 from fsbench.methods import registry
 from fsbench.methods.pixels import PixelSource
 from fsbench.methods.seeding import seeded
-from fsbench.methods.settings import PRESETS, make_settings, preset_values
+from fsbench.methods.settings import PRESETS, make_settings, preset_settings, settings_to_json
 from helpers import CPU, built, recipe_of, same_weights, snapshot, split_of, trained, write_folder
 
 METHODS = registry.method_names()
@@ -33,7 +33,7 @@ def scores(method, support, labels, query):
 
 
 def close(first, second):
-    return torch.allclose(first, second, rtol=1e-3, atol=1e-3)
+    return torch.allclose(first, second, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -81,11 +81,11 @@ def test_it_uses_the_support_labels_but_not_their_order(name):
 @pytest.mark.parametrize("kind", ["characters", "photos"])
 def test_every_preset_is_valid(name, preset, kind):
     cls = registry.find(name).cls
-    values = preset_values(cls, preset, kind)
-    image_size = values.pop("image_size", cls.image_size)
-    settings = make_settings(cls, name, values)
+    settings, image_size = preset_settings(cls, name, preset, kind, {})
     cls._check(settings, 5, image_size)
-    assert all(getattr(settings, key) == value for key, value in values.items())
+    assert make_settings(cls, name, settings_to_json(settings)) == settings
+    layers = {"characters", "photos", "cpu", *PRESETS}
+    assert all(set(layer.split("/")) <= layers for layer in cls.presets), "a misspelt layer would be ignored"
 
 
 @pytest.mark.parametrize("name", TRAINED)

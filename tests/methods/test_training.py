@@ -40,8 +40,9 @@ def test_interrupted_training_resumes_to_the_same_weights(name, tmp_path, monkey
 
     def save_then_die(path, step, *state):
         saved_steps.append((path.name, step))
-        if step in (3, 7):
+        if step in (3, 7) or path.stem != training.LAST_STAGE:
             save(path, step, *state)
+        if step in (3, 7):
             raise KeyboardInterrupt
         return 0.0
 
@@ -121,7 +122,7 @@ def test_the_paper_presets_take_real_steps(name, kind, folder, tmp_path):
     elif "batch_size" in vars(registry.find(name).cls.Settings()):
         settings["batch_size"] = 2
     method = built(name, preset="paper", set=settings, train_on=folder if kind == "photos" else "glyphs")
-    data, before = split_of(folder).data, snapshot(method)
+    data, before = split_of("glyphs", "val").data, snapshot(method)
     method.fit(data if method.supervised else data.images, context_in(tmp_path / "run"))
     changed = [key for key, value in method.network.named_parameters() if not torch.equal(value, before[key])]
     assert len(changed) > 0.8 * len(list(method.network.parameters()))
