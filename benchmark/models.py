@@ -122,7 +122,8 @@ def _train(
     started = time.monotonic()
     try:
         with seeded(seed, "fit"):
-            method.fit(data, context)
+            if not method._stays_untrained(configuration.settings):
+                method.fit(data, context)
     except TrainingDivergedError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise TrainingDivergedError(f"Training {name} failed. {error}") from error

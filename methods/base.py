@@ -128,6 +128,10 @@ class Method:
         return cls.transductive
 
     @classmethod
+    def _stays_untrained(cls, settings: Any) -> bool:
+        return False
+
+    @classmethod
     def _needs_backbone(cls, settings: Any) -> bool:
         return cls.frozen_backbone
 

@@ -56,7 +56,7 @@ _CLUSTER_PRESETS: dict[str, dict[str, Any]] = {
     "photos/cpu": {"embedding_network": "conv4"},
     "smoke": {"embedding_steps": 4, "embedding_batch_size": 32, "partitions": 2, "clusters": 20, "usable_share": 0.5},
     "quick": {"embedding_steps": 120, "partitions": 4, "clustered_images": 20_000},
-    "small": {"embedding_steps": 400, "partitions": 10},
+    "small": {"embedding_steps": 400, "partitions": 10, "clustered_images": 40_000},
 }
 
 
@@ -99,12 +99,12 @@ class CactusMAML(ClusteredMethod, MAMLMethod):
         _CLUSTER_PRESETS,
         {
             "characters": CHARACTER_MAML | {"steps": 30_000, "train_ways": 20, "head_init": "normal"},
-            "cpu": CPU_MAML | {"tasks_per_step": 4, "train_queries": 2, "inner_steps": 1, "test_steps": 10},
+            "cpu": CPU_MAML | {"tasks_per_step": 4, "train_queries": 2, "inner_steps": 1, "test_steps": 5},
             "photos/cpu": {"image_size": 32},
             "characters/cpu": {"train_ways": 0, "head_init": "xavier", "tasks_per_step": 8, "inner_rate": 0.1},
             "smoke": SMOKE_MAML,
-            "quick": {"steps": 600},
-            "small": {"steps": 3000},
+            "quick": {"steps": 400},
+            "small": {"steps": 1000},
         },
     )
 
@@ -131,8 +131,8 @@ class CactusProtoNet(ClusteredMethod, PrototypeMethod):
         {
             "characters": {"train_ways": 20},
             "characters/cpu": {"train_ways": 20},
-            "quick": {"steps": 600},
-            "small": {"steps": 1500},
+            "quick": {"steps": 400},
+            "small": {"steps": 1000},
         },
     )
 

@@ -37,7 +37,7 @@ class CAMeLU(InContextMethod):
     presets = {
         "smoke": LEARNER_PRESETS["smoke"] | {"bank_images": 48, "bank_views": 3, "bank_queries": 2},
         "quick": LEARNER_PRESETS["quick"] | {"bank_images": 2000, "bank_views": 3, "bank_queries": 2},
-        "small": LEARNER_PRESETS["small"] | {"bank_images": 4000, "bank_views": 8, "bank_queries": 8},
+        "small": LEARNER_PRESETS["small"] | {"bank_images": 2000, "bank_views": 8, "bank_queries": 8},
     }
     settings: CAMeLUSettings
 

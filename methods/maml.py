@@ -115,7 +115,7 @@ class MAML(LabelledEpisodes, MAMLMethod):
         "characters/cpu": {"tasks_per_step": 8, "head_init": "xavier", "inner_rate": 0.1},
         "smoke": SMOKE_MAML,
         "quick": {"steps": 800},
-        "small": {"steps": 3000},
+        "small": {"steps": 1500},
     }
 
     def fit(self, data: LabelledImages, context: FitContext) -> None:

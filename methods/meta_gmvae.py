@@ -28,7 +28,6 @@ class MetaGMVAESettings(EncoderSettings):
     simclr_recipe: Literal["meta-gmvae", "photos", "characters"] = "meta-gmvae"  # the last two are `simclr`'s
     simclr_steps: NonNegativeInt = 30_000
     simclr_batch_size: BatchSize = 512
-    divergence_weight: PositiveFloat = 1.0  # on the KL term; 1 is the variational bound
     latent_width: PositiveInt = 32
     samples: PositiveInt = 256  # latents drawn for each training image
     sets_per_step: PositiveInt = 16
@@ -62,8 +61,8 @@ class MetaGMVAE(EncoderMethod):
         "photos/cpu": CPU_PHOTO_NETWORK | {"simclr_recipe": "photos"},
         "characters/cpu": {"simclr_recipe": "characters"},
         "smoke": {"steps": 10, "warmup_steps": 2, "simclr_steps": 4, "simclr_batch_size": 32},
-        "quick": {"steps": 700, "simclr_steps": 200},
-        "small": {"steps": 3000, "simclr_steps": 600},
+        "quick": {"steps": 500, "simclr_steps": 150},
+        "small": {"steps": 2000, "simclr_steps": 500},
     }
     test_settings = ("test_samples", "test_em_rounds")
     settings: MetaGMVAESettings

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, NonNegativeInt
 
@@ -35,14 +35,14 @@ class PrototypeMethod(EncoderMethod):
         return nearest_centroid(support, labels, query)
 
 
-PROTOTYPE_PRESETS = {
+PROTOTYPE_PRESETS: dict[str, dict[str, Any]] = {
     "characters": {"image_size": 28, "network": "conv4-grey", "steps": 30_000},
     "cpu": {"learning_rate": 3e-3, "warmup_steps": 20, "final_rate": 0.0, "train_queries": 3},
     "photos/cpu": CPU_PHOTO_NETWORK | {"train_ways": 10},
     "characters/cpu": {"train_ways": 40, "train_queries": 2},
     "smoke": {"steps": 10, "warmup_steps": 2, "train_ways": 5},
-    "quick": {"steps": 800},
-    "small": {"steps": 3000},
+    "quick": {"steps": 600},
+    "small": {"steps": 1500},
 }
 
 

@@ -66,8 +66,8 @@ CONTRASTIVE_PRESETS: dict[str, dict[str, Any]] = {
     "photos/cpu": CPU_PHOTO_NETWORK,
     "characters/cpu": CPU_CHARACTER_VIEWS,
     "smoke": {"steps": 10, "warmup_steps": 2, "batch_size": 32},
-    "quick": {"steps": 400},
-    "small": {"steps": 1500},
+    "quick": {"steps": 300},
+    "small": {"steps": 1000},
 }
 
 

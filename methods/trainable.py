@@ -19,7 +19,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    steps: NonNegativeInt = 0  # 0 leaves the network untrained
+    steps: NonNegativeInt = 0  # 0 skips every stage, which scores the untrained network
     learning_rate: PositiveFloat = 1e-3
     warmup_steps: NonNegativeInt = 0
     final_rate: Fraction = 1.0  # the share of the rate that cosine decay ends on; 1 keeps it constant
@@ -48,6 +48,10 @@ class NetworkMethod(Method):
 
         load_exactly(self.network, state)
         self.network.eval()
+
+    @classmethod
+    def _stays_untrained(cls, settings: Any) -> bool:
+        return bool(settings.steps == 0)
 
     @classmethod
     def _check(cls, settings: Any, ways: int, image_size: int) -> None:

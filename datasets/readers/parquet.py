@@ -68,7 +68,10 @@ def find_shards(path: Path) -> list[Path]:
 
 
 def read_parquet(shards: list[Path]) -> Listing:
-    parts, labels, splits, partitions = [], [], [], []
+    parts: list[Images] = []
+    labels: list[str] = []
+    splits: list[Any] = []
+    partitions: list[Any] = []
     # Hugging Face calls a dataset's only part "train", so names mean a split only if they differ.
     names_differ = len({_split_in_name(shard) for shard in shards}) > 1
     for shard in progress(shards, "Indexing", "shards"):

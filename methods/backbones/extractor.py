@@ -19,7 +19,7 @@ class FrozenExtractor(nn.Module):
 
     def __init__(self, network: nn.Module, image_size: int) -> None:
         super().__init__()
-        self.network = network.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network.requires_grad_(False).to(memory_format=torch.channels_last)
         self.eval()
         self.width: int = self(torch.zeros(1, 3, image_size, image_size)).shape[1]
 

@@ -24,7 +24,7 @@ PRESET_BACKBONES = {
 }
 _USUAL_SIZE = 224
 _DINOV2_WIDTHS = {"small": 384, "base": 768, "large": 1024}
-_RESNETS = {
+_RESNETS: dict[tuple[bool, tuple[int, ...]], str] = {
     (False, (2, 2, 2, 2)): "resnet18",
     (False, (3, 4, 6, 3)): "resnet34",
     (True, (3, 4, 6, 3)): "resnet50",

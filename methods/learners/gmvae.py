@@ -98,6 +98,6 @@ def fit_gmvae(
         targets = (inputs.mean(dim=1).flatten(1) if pixels else inputs).repeat_interleave(settings.samples, dim=0)
         error = functional.binary_cross_entropy_with_logits if pixels else functional.mse_loss
         reconstruction = error(decoder(latents.flatten(0, 1)), targets, reduction="sum") / len(targets)
-        return reconstruction + settings.divergence_weight * divergence
+        return reconstruction + divergence
 
     train(learner, loss_at, optimiser_for(learner, settings), settings, context)

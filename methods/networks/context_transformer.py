@@ -44,9 +44,8 @@ class Block(nn.Module):
         from_support = functional.linear(self.ln_1(support), weight[skipped:], bias[skipped:]).expand(shape)
         projected = torch.cat([from_query[..., skipped:], from_support], dim=2)
         asking = (from_query if last else projected)[..., :width]
-        attended = functional.scaled_dot_product_attention(
-            *map(self._split_heads, (asking, *projected[..., -2 * width :].chunk(2, dim=-1)))
-        )
+        keys, values = map(self._split_heads, projected[..., -2 * width :].chunk(2, dim=-1))
+        attended = functional.scaled_dot_product_attention(self._split_heads(asking), keys, values)
         tokens = query if last else torch.cat([query, support.expand(shape)], dim=2)
         tokens = tokens + self.self_attention.out_proj(attended.transpose(1, 2).reshape(tokens.shape))
         tokens = tokens + self.mlp(self.ln_2(tokens))

@@ -36,7 +36,7 @@ class Encoder(nn.Module):
     def __init__(self, standardise: Standardise, body: nn.Module, width: int) -> None:
         super().__init__()
         self.standardise = standardise
-        self.body = body.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.body = body.to(memory_format=torch.channels_last)
         self.width = width
 
     def forward(self, images: Tensor) -> Tensor:
