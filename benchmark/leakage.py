@@ -66,7 +66,7 @@ def _findings(source: Source, test: Split) -> Iterator[Finding]:
         names = {plain_name(name) for name in seen if not name.isdigit()}
         same = [name for name in tested if plain_name(name) in names]
         if not same:
-            yield "unknown", f"{subject}, whose classes can be compared with {test.dataset}'s by name only"
+            yield _by_name_only(subject, source, test)
 
     if same:
         yield "leaked", f"{subject} includes {len(same)} of the {len(tested)} tested classes ({some(same)})"
@@ -75,6 +75,14 @@ def _findings(source: Source, test: Split) -> Iterator[Finding]:
             "overlap",
             f"{subject} has classes related to {len(related)} of the {len(tested)} tested ({some(related)})",
         )
+
+
+def _by_name_only(subject: str, source: Source, test: Split) -> Finding:
+    """Different names prove little where they are numbers, or where one side is as broad as ImageNet."""
+    numbered = any(name.isdigit() for name in (*source.classes, *test.data.class_names))
+    if numbered or WORDNET in (source.vocabulary, test.vocabulary):
+        return "unknown", f"{subject}, whose classes cannot be compared reliably with {test.dataset}'s"
+    return "clean", f"{subject} shares no class name with {test.dataset}"
 
 
 def _shared_images(source: Source, test: Split, subject: str) -> Iterator[Finding]:

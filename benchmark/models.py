@@ -142,7 +142,7 @@ def _train(
         method_version=configuration.method.version,
         preset=configuration.preset,
         settings=settings_to_json(configuration.settings),
-        ways=configuration.training_recipe["ways"],
+        ways=configuration.ways if configuration.method.cls.fixed_ways else None,
         image_size=configuration.image_size,
         seed=seed,
         train_on=training.names,

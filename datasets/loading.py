@@ -33,7 +33,7 @@ class Library:
         key = self._resolve(spec)
         if key not in self._opened:
             if isinstance(key, Path):
-                self._opened[key] = Dataset(key.name if key.is_dir() else key.stem, _read(key))
+                self._opened[key] = Dataset(self._name(key), _read(key))
             else:
                 self._opened[key] = Dataset(key, _read(self._require(CATALOGUE[key])), CATALOGUE[key])
         return self._opened[key]
@@ -65,6 +65,13 @@ class Library:
             f"Unknown dataset '{spec}': it is not a catalogue name, a folder or a file."
             f"{suggestion(canonical(str(spec)), CATALOGUE)} See `fsbench list datasets`."
         )
+
+    def _name(self, path: Path) -> str:
+        """Tables and leakage go by name, so a path must not pass for a catalogue dataset or for another path."""
+        taken = {*map(_squeeze, CATALOGUE), *(_squeeze(dataset.name) for dataset in self._opened.values())}
+        choices = [path.name if path.is_dir() else path.stem]
+        choices += ["/".join(path.parts[-depth:]) for depth in range(1, len(path.parts) + 1)]
+        return next(name for name in choices if _squeeze(name) not in taken)
 
     def _require(self, entry: Entry) -> Path:
         path = self.locate(entry)

@@ -128,6 +128,10 @@ class Method:
         return cls.transductive
 
     @classmethod
+    def _fit_reads_ways(cls, settings: Any) -> bool:
+        return True
+
+    @classmethod
     def _stays_untrained(cls, settings: Any) -> bool:
         return False
 

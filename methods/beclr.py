@@ -71,7 +71,14 @@ class BECLR(TwoViewMethod):
         "characters": CHARACTER_NETWORK | NO_COLOUR | {"heavy_views": False},
         "cpu": {"optimiser": "adam", "learning_rate": 3e-3, "warmup_steps": 20, "weight_decay": 0.0}
         | {"batch_size": 64, "projection_width": 256, "teacher_momentum": 0.95, "heavy_views": False}
-        | {"mask_share": 0.05, "memory_size": 2048, "clusters": 100, "neighbours": 3, "repulsion": 1.0, "temperature": 0.2},
+        | {
+            "mask_share": 0.05,
+            "memory_size": 2048,
+            "clusters": 100,
+            "neighbours": 3,
+            "repulsion": 1.0,
+            "temperature": 0.2,
+        },
         "photos/cpu": CPU_PHOTO_NETWORK,
         "characters/cpu": CPU_CHARACTER_VIEWS,
         "smoke": {"steps": 10, "warmup_steps": 2, "batch_size": 16, "memory_size": 96, "clusters": 8},

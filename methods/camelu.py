@@ -9,7 +9,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fsbench.core.errors import InputError
 from fsbench.methods.base import FitContext
-from fsbench.methods.in_context import BACKBONE_DEPARTURE, LEARNER_PRESETS, InContextMethod, InContextSettings
+from fsbench.methods.in_context import (
+    BACKBONE_DEPARTURE,
+    CPU_DEPARTURE,
+    LEARNER_PRESETS,
+    InContextMethod,
+    InContextSettings,
+)
 from fsbench.methods.trainable import require_enough
 
 if TYPE_CHECKING:
@@ -32,7 +38,12 @@ class CAMeLU(InContextMethod):
 
     title = "CAMeLU"
     citation = "Vettoruzzo et al., Unsupervised Meta-Learning via In-Context Learning (ICLR 2025)"
-    departures = (BACKBONE_DEPARTURE, "One model serves every number of shots, and its last weights are used.")
+    departures = (
+        BACKBONE_DEPARTURE,
+        CPU_DEPARTURE,
+        "Scaled-down presets draw tasks from a bank of views and mixed queries that is embedded once (bank_images).",
+        "One model serves every number of shots, and its last weights are used.",
+    )
     Settings = CAMeLUSettings
     presets = {
         "smoke": LEARNER_PRESETS["smoke"] | {"bank_images": 48, "bank_views": 3, "bank_queries": 2},

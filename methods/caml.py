@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any
 from pydantic import NonNegativeInt
 
 from fsbench.methods.base import FitContext
-from fsbench.methods.in_context import BACKBONE_DEPARTURE, LEARNER_PRESETS, InContextMethod, InContextSettings
+from fsbench.methods.in_context import (
+    BACKBONE_DEPARTURE,
+    CPU_DEPARTURE,
+    LEARNER_PRESETS,
+    InContextMethod,
+    InContextSettings,
+)
 from fsbench.methods.trainable import require_enough
 
 if TYPE_CHECKING:
@@ -32,6 +38,7 @@ class CAML(InContextMethod):
         "The defaults are the CAML of the CAMeLU paper: its sizes, its schedule and a learned class table. "
         "class_table=elmes gives the original frozen table; the original also has 24 layers on CLIP features.",
         BACKBONE_DEPARTURE,
+        CPU_DEPARTURE,
     )
     Settings = CAMLSettings
     presets = {

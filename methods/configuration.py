@@ -51,7 +51,7 @@ class Configuration:
             "preset": self.preset,
             "settings": {key: value for key, value in settings.items() if key not in cls.test_settings},
             "image_size": self.image_size,
-            "ways": self.ways if cls.fixed_ways else None,
+            "ways": self.ways if cls._fit_reads_ways(self.settings) else None,
             "backbone": self.backbone.features_key if self.backbone else None,
         }
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,7 @@ def embed_images(
         missing[rows] = False
 
     folder = cache_path("features", key or "unkeyed")
-    with lock(folder):
+    with lock(folder) if key else nullcontext():
         for rows, features in _stored_features(folder, ids):
             enter(rows, features)
         pending = np.flatnonzero(missing)

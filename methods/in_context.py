@@ -67,6 +67,10 @@ BACKBONE_DEPARTURE = (
     "The paper's extractor is a ResNet-50 trained on ImageNet-964, which no model hub has. "
     "The presets' extractors were trained on ImageNet-1k; pass the paper's with --backbone."
 )
+CPU_DEPARTURE = (
+    "Scaled-down presets centre and rescale the features, start attention as feature similarity and start the "
+    "label codes large (standardise_features, attention_gain, label_gain). The paper does none of these."
+)
 
 
 class InContextMethod(NetworkMethod):

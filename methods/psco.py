@@ -48,7 +48,8 @@ class PsCo(TwoViewMethod):
     Settings = PsCoSettings
     presets = CONTRASTIVE_PRESETS | {
         "characters": CONTRASTIVE_PRESETS["characters"] | {"pseudo_shots": 1},
-        "cpu": CONTRASTIVE_PRESETS["cpu"] | {"queue_size": 4096, "network_momentum": 0.95, "task_temperature": 0.2, "moco_temperature": 0.1},
+        "cpu": CONTRASTIVE_PRESETS["cpu"]
+        | {"queue_size": 4096, "network_momentum": 0.95, "task_temperature": 0.2, "moco_temperature": 0.1},
         "smoke": CONTRASTIVE_PRESETS["smoke"] | {"queue_size": 128, "adaptation_steps": 2},
         "quick": {"steps": 400},
         "small": {"steps": 1200},

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.names import canonical, choose
+from fsbench.core.progress import warn
 from fsbench.methods.base import Method
 from fsbench.methods.plugins import load_class, source_digest
 
@@ -66,6 +67,8 @@ def register(method: _MethodClass) -> _MethodClass:
 
 def method_names() -> list[str]:
     installed = [canonical(point.name) for point in entry_points(group=ENTRY_POINT_GROUP)]
+    for name in sorted(set(installed) & {*BUILT_IN, *_GROUPS, "all"}):
+        warn(f"An installed package offers a method '{name}'. It is ignored, because that name is built in.")
     return list(dict.fromkeys([*BUILT_IN, *_registered, *installed]))
 
 
@@ -75,8 +78,9 @@ def resolve(spec: MethodSpec) -> list[NamedMethod]:
         return [_outside(_validated(spec, repr(spec)))]
     if ":" in spec or spec.endswith(".py"):
         return [_outside(_validated(load_class(spec), spec))]
-    groups = {"all": tuple(method_names()), **_GROUPS}
-    name = choose("method", spec, [*method_names(), *groups])
+    names = method_names()
+    groups = {"all": tuple(names), **_GROUPS}
+    name = choose("method", spec, [*names, *groups])
     return [find(member) for member in groups.get(name, (name,))]
 
 

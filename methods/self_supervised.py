@@ -50,7 +50,7 @@ class ProbedSettings(ProbeSettings, ContrastiveSettings):
 
 
 NO_COLOUR = {"jitter_chance": 0.0, "grey_chance": 0.0}
-# Chosen on Omniglot's validation classes: deep crops and mirror images need far more steps to pay off.
+# Views that vary as handwriting does, for a few hundred steps in place of the papers' hundred thousand.
 CPU_CHARACTER_VIEWS = {"min_crop": 0.7, "flip": False, "distortion": 1.0}
 CONTRASTIVE_PRESETS: dict[str, dict[str, Any]] = {
     "characters": CHARACTER_NETWORK | NO_COLOUR | {"steps": 128_400},

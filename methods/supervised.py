@@ -40,8 +40,8 @@ class Supervised(EncoderMethod):
         "cpu": {"learning_rate": 3e-3, "warmup_steps": 20, "batch_size": 128},
         "photos/cpu": CPU_PHOTO_NETWORK | {"min_crop": 0.5, "jitter_chance": 0.2, "grey_chance": 0.05},
         "smoke": {"steps": 10, "warmup_steps": 2, "batch_size": 32},
-        "quick": {"steps": 700},
-        "small": {"steps": 4000},
+        "quick": {"steps": 600},
+        "small": {"steps": 1500},
     }
     settings: SupervisedSettings
 

@@ -50,6 +50,10 @@ class NetworkMethod(Method):
         self.network.eval()
 
     @classmethod
+    def _fit_reads_ways(cls, settings: Any) -> bool:
+        return cls.fixed_ways or bool(settings.validate_every)
+
+    @classmethod
     def _stays_untrained(cls, settings: Any) -> bool:
         return bool(settings.steps == 0)
 

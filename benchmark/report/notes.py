@@ -72,8 +72,5 @@ def _control_wins(cells: LabelledCells) -> list[str]:
         control = controls.get((cell.model.backbone_digest, cell.test))
         if control and cell.model.frozen_backbone and cell.model.train_on:
             outcomes.setdefault(label, []).append(control.accuracy > cell.accuracy)
-    return [
-        f"The control, SimpleShot on the same features, scores above {label} in {sum(wins)} of {len(wins)} columns."
-        for label, wins in outcomes.items()
-        if any(wins)
-    ]
+    beaten = [f"{label} in {sum(wins)} of {len(wins)} columns" for label, wins in outcomes.items() if any(wins)]
+    return [f"The control, SimpleShot on the same features, scores above {'; '.join(beaten)}."] if beaten else []

@@ -70,6 +70,7 @@ def test_two_folders_leak_through_class_names_but_not_through_numbers(tmp_path):
         )
 
     assert verdict(["Red_Fox", "owl"], ["red fox", "hen"]).status == "leaked"
+    assert verdict(["wolf", "owl"], ["red fox", "hen"]).status == "clean"
     assert verdict(["0", "1"], ["0", "1"]).status == "unknown"
 
 

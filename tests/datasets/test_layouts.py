@@ -140,3 +140,10 @@ def test_run_takes_learn2learn_and_torchvision_datasets(folder):
     table = fsbench.run(Pixels, dataset=[plain, learn2learn.data.MetaDataset(plain)], shots=1, episodes=20)
     assert table.accuracy.tolist() == [100, 100]
     assert table.fingerprint.nunique() == 1
+
+
+def test_a_path_never_takes_the_name_of_another_dataset(tmp_path):
+    paths = [write_folder(tmp_path / name, classes=1) for name in ("a/images", "b/images", "a/cub")]
+    paths += [write_parquet(tmp_path / name, rows_of([0])) for name in ("mine.parquet", "omniglot.parquet")]
+    library = Library()
+    assert [library.open(path).name for path in paths] == ["images", "b/images", "a/cub", "mine", "omniglot.parquet"]
