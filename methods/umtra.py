@@ -45,9 +45,9 @@ class UMTRA(MAMLMethod):
         | {"inner_steps": 5, "inner_rate": 0.01, "shift": 0.21},
         "cpu": CPU_MAML | {"test_steps": 10},
         "photos/cpu": {"image_size": 32, "tasks_per_step": 4},
-        "characters/cpu": {"tasks_per_step": 8, "inner_steps": 1, "inner_rate": 0.05},
+        "characters/cpu": {"tasks_per_step": 8, "filters": 32, "inner_steps": 1, "inner_rate": 0.2, "drop_chance": 0.2},
         "smoke": SMOKE_MAML,
-        "quick": {"steps": 800},
+        "quick": {"steps": 1000},
         "small": {"steps": 3000},
     }
     settings: UMTRASettings

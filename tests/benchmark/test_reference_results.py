@@ -1,0 +1,46 @@
+"""The committed results must describe today's presets, and the manual must quote them."""
+
+import json
+import re
+import runpy
+
+import pytest
+
+import fsbench
+from fsbench.methods import registry
+from fsbench.methods.settings import preset_settings, settings_to_json
+from helpers import REPOSITORY, cli_rows
+
+REFERENCE = REPOSITORY / "results" / "reference"
+
+
+@pytest.fixture(scope="module")
+def table():
+    return fsbench.load_results(REFERENCE)
+
+
+def test_they_were_measured_with_todays_versions_and_presets(table):
+    for row in table.itertuples():
+        method, stored = registry.find(row.method), json.loads(row.settings)
+        kind = "characters" if row.train_on == "omniglot" else "photos"
+        chosen = {"classifier": "knn"} if "classifier" in stored else {}
+        assert settings_to_json(preset_settings(method.cls, row.method, "small", kind, chosen)[0]) == stored, row.method
+        assert row.method_version == method.version
+
+
+def test_the_manual_quotes_every_one(table):
+    manual = (REPOSITORY / "docs" / "results.md").read_text()
+    assert [(row.method, row.dataset) for row in table.itertuples() if f"{row.accuracy:.2f}" not in manual] == []
+
+
+def test_every_baseline_beats_its_untrained_network(table):
+    gains = runpy.run_path(REPOSITORY / "scripts" / "training_gains.py")["training_gains"]()
+    assert len(gains) == (table.dataset == "omniglot").sum()
+    assert (gains.gain > gains.ci95).all()
+
+
+def test_the_manuals_example_method_runs(tmp_path):
+    source = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs" / "adding-a-method.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "pixels.py").write_text(source)
+    (row,) = cli_rows("run", "--method", "pixels.py:Pixels", "--dataset", "digits", "--shots", 5, "--episodes", 20)
+    assert float(row["accuracy"]) > 80 and row["leakage"] == "clean"
