@@ -44,6 +44,7 @@ def _conditions(cell: Cell) -> str:
     model, seeds, selected_on = cell.model, len(cell.runs), cell.runs[0].selected_on
     parts = [
         model.preset and f"preset {model.preset}",
+        model.checkpoint and f"checkpoint {model.checkpoint}",
         model.backbone,
         f"{model.image_size} px",
         f"mean of {seeds} seeds" if seeds > 1 else "one training run" * bool(model.train_on),
