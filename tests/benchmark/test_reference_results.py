@@ -33,6 +33,13 @@ def test_the_manual_quotes_every_one(table):
     assert [(row.method, row.dataset) for row in table.itertuples() if f"{row.accuracy:.2f}" not in manual] == []
 
 
+def test_the_readmes_headline_figures_are_among_them(table):
+    measured = re.findall(
+        r"^\|[^|]*\|[^|]*\| ([\d.]+) / ([\d.]+) \|", (REPOSITORY / "README.md").read_text(), re.MULTILINE
+    )
+    assert measured and {figure for pair in measured for figure in pair} <= {f"{value:.2f}" for value in table.accuracy}
+
+
 def test_every_baseline_beats_its_untrained_network(table):
     gains = runpy.run_path(REPOSITORY / "scripts" / "training_gains.py")["training_gains"]()
     assert len(gains) == (table.dataset == "omniglot").sum()
