@@ -137,11 +137,14 @@ def _train(
         curve=tuple(context._curve),
     )
     selection_lineage = (selection.as_source("checkpoint selection"),) if selection else ()
+    # Runs that differ in test settings share this checkpoint, so it keeps the preset's and not this run's.
+    at_test = {key: value for key, value in configuration.replaced.items() if key in method.test_settings}
     return method, CheckpointInfo(
         method=name,
         method_version=configuration.method.version,
         preset=configuration.preset,
-        settings=settings_to_json(configuration.settings),
+        settings=settings_to_json(configuration.settings) | at_test,
+        replaced={key: value for key, value in configuration.replaced.items() if key not in at_test},
         ways=configuration.ways if configuration.method.cls.fixed_ways else None,
         image_size=configuration.image_size,
         seed=seed,

@@ -98,6 +98,7 @@ def _score(recipe: Recipe, model: ReadyModel, seed: int, trial: Trial) -> Result
         "seconds": round(time.monotonic() - started, 2),
         "hardware": describe_hardware(model.method.device),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _RECORDED_PACKAGES},
+        "changed_settings": sorted(recipe.configuration.replaced),
         "classes": len(trial.split.data.sizes),
         "images": len(trial.split.data),
         "duplicates_left_out": trial.split.duplicates_left_out,

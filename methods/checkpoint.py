@@ -43,6 +43,7 @@ class CheckpointInfo:
     train_on: tuple[str, ...]
     report: TrainingReport
     lineage: tuple[Source, ...] = field(repr=False)  # the backbone's included
+    replaced: dict[str, Any] = field(default_factory=dict)  # the preset's own value of each changed setting
     backbone: str = ""
     backbone_digest: str = ""
     encoder: str | None = None  # the architecture under `encoder.`, if it can serve as a backbone

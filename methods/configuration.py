@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ class Configuration:
     image_size: int
     ways: int
     backbone: Backbone | None
+    replaced: Mapping[str, Any]  # the preset's own value of each setting that was changed
 
     @property
     def trains(self) -> bool:

@@ -56,10 +56,13 @@ def _own(
         if given not in (None, stored):
             raise InputError(f"it was trained with {option} {stored}, not {given}")
 
-    values = info.settings | dict(overrides)
-    for key, value in settings_to_json(make_settings(method.cls, method.name, values)).items():
-        if key in overrides and key not in method.cls.test_settings and value != info.settings.get(key):
-            raise InputError(f"it was trained with {key}={info.settings.get(key)}, which --set cannot change")
+    settings = make_settings(method.cls, method.name, info.settings | dict(overrides))
+    replaced = dict(info.replaced)
+    for key in overrides:
+        if settings_to_json(settings)[key] != info.settings.get(key):
+            if key not in method.cls.test_settings:
+                raise InputError(f"it was trained with {key}={info.settings.get(key)}, which --set cannot change")
+            replaced[key] = info.settings.get(key)
 
     backbone = None
     if method.cls.frozen_backbone:
@@ -71,8 +74,7 @@ def _own(
             raise InputError(
                 f"it was trained on the features of {info.backbone}, and {backbone.name} has other weights"
             )
-    settings = make_settings(method.cls, method.name, values)
-    configuration = Configuration(method, info.preset, settings, info.image_size, options.ways, backbone)
+    configuration = Configuration(method, info.preset, settings, info.image_size, options.ways, backbone, replaced)
     return Recipe(configuration, (info.seed,), checkpoint=GivenCheckpoint(path, info=info))
 
 

@@ -76,4 +76,6 @@ def configure(
     if backbone is None and cls._needs_backbone(settings):
         backbone = find_backbone(options.backbone, preset, options.image_size if cls.frozen_backbone else None)
     image_size = backbone.image_size if backbone and cls.frozen_backbone else options.image_size or preset_size
-    return Configuration(method, preset, settings, image_size, options.ways, backbone)
+    unchanged = settings_to_json(preset_settings(cls, method.name, preset, kind, {})[0]) if overrides else {}
+    replaced = {key: value for key, value in unchanged.items() if value != settings_to_json(settings)[key]}
+    return Configuration(method, preset, settings, image_size, options.ways, backbone, replaced)

@@ -42,8 +42,10 @@ def _episodes(cell: Cell) -> str:
 
 def _conditions(cell: Cell) -> str:
     model, seeds, selected_on = cell.model, len(cell.runs), cell.runs[0].selected_on
+    changed = cell.runs[0].provenance.get("changed_settings", ())
     parts = [
         model.preset and f"preset {model.preset}",
+        *(f"{key}={value}" for key, value in model.settings.items() if key in changed),
         model.checkpoint and f"checkpoint {model.checkpoint}",
         model.backbone,
         f"{model.image_size} px",

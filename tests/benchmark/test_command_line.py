@@ -132,3 +132,15 @@ def test_a_test_time_setting_needs_no_new_training():
 def test_list_shows_where_presets_depart_from_the_paper():
     lines = [line.split() for line in cli("list", "methods", "camelu").stdout.splitlines()]
     assert ["layers", "8", "2", "2", "2"] in lines and ["augmentations_per_view", "3", "=", "=", "="] in lines
+
+
+def test_a_table_names_changed_settings_and_a_checkpoint_keeps_only_those_of_training():
+    model = ["--method", "simclr", "--preset", "smoke", "--set", "steps=3", "--set", "batch_size=32"]
+    scoring = ["--dataset", "glyphs", "--shots", 1, "--episodes", 2]
+    assert (
+        "preset smoke, steps=3, classifier=knn, 28 px" in cli("run", *model, *scoring, "--set", "classifier=knn").stdout
+    )
+    assert "Training" not in cli("train", *model, "--output", "net.safetensors").stderr
+    scoring += ["--method", "simclr", "--checkpoint", "net.safetensors"]
+    assert "preset smoke, steps=3, checkpoint" in cli("run", *scoring).stdout
+    assert "steps=3, classifier=knn, checkpoint" in cli("run", *scoring, "--set", "classifier=knn").stdout
