@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fsbench
+from fsbench.datasets.labelled import LabelledImages
 from fsbench.methods import registry, training
 from fsbench.methods.trainable import TrainingSettings
-from helpers import built, cli, context_in, same_weights, snapshot, split_of, trained
+from helpers import built, cli, context_in, images_of, picture, same_weights, snapshot, trained
 
 LOOP_USERS = [name for name in registry.BUILT_IN if registry.find(name).cls._overrides("fit")]
 
@@ -122,7 +123,9 @@ def test_the_paper_presets_take_real_steps(name, kind, folder, tmp_path):
     elif "batch_size" in vars(registry.find(name).cls.Settings()):
         settings["batch_size"] = 2
     method = built(name, preset="paper", set=settings, train_on=folder if kind == "photos" else "glyphs")
-    data, before = split_of("glyphs", "val").data, snapshot(method)
+    # Classes that look alike: on easy ones ProtoNet's softmax saturates, and its gradient is exactly zero.
+    noise = images_of([picture(0, number) for number in range(96)])
+    data, before = LabelledImages.group(noise, [str(number % 6) for number in range(96)]), snapshot(method)
     method.fit(data if method.supervised else data.images, context_in(tmp_path / "run"))
     changed = [key for key, value in method.network.named_parameters() if not torch.equal(value, before[key])]
     assert len(changed) > 0.8 * len(list(method.network.parameters()))
