@@ -28,14 +28,20 @@ def counter_hash(*counters: ArrayLike) -> NDArray[np.uint64]:
     return state
 
 
+def uniform(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """Each value's top 53 bits as a number in [0, 1)."""
+    return (bits >> np.uint64(11)) / 2.0**53
+
+
 def draw_distinct(bits: NDArray[np.uint64], population: ArrayLike) -> NDArray[np.int64]:
     """bits [..., K], population [...] -> K distinct values below each population, in random order.
 
     These are the first K steps of a Fisher-Yates shuffle. Each pick is traced back through the
     earlier swaps, so the population is never laid out, and a longer draw extends a shorter one.
+    Where K exceeds a population, only that many values are meaningful.
     """
     steps = np.arange(bits.shape[-1])
-    remaining = np.asarray(population)[..., None] - steps
+    remaining = (np.asarray(population)[..., None] - steps).clip(min=1)
     swaps = steps + (bits % remaining.astype(np.uint64)).astype(np.int64)
     picks = swaps.copy()
     for step in reversed(range(len(steps) - 1)):

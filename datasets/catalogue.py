@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from fsbench.datasets.labelled import ClassGroups
 from fsbench.datasets.readers.listing import SPLITS
 
 PACKAGE = Path(__file__).parent
@@ -28,23 +29,38 @@ class Entry:
     partition: str | None = None  # use only this part of the source's images
     rotations: bool = False  # each quarter turn of a class is a further class
     inverted: bool = False
+    grouped_by: Literal["alphabet", "wordnet"] | None = None  # for Meta-Dataset's sampler
 
     @cached_property
     def official(self) -> dict[str, Any] | None:
         """{"classes": names by split, "images": counts by split}, where a split is published."""
         if self.split_file is None:
             return None
-        return dict(json.loads((PACKAGE / "splits" / f"{self.split_file}.json").read_text(encoding="utf-8")))
+        return _split_document(self.split_file)
 
     @cached_property
     def split_of_class(self) -> dict[str, str]:
         classes = self.official["classes"] if self.official else {}
         return {name: split for split in SPLITS for name in classes.get(split, ())}
 
+    def groups(self, split: str) -> ClassGroups | None:
+        if self.grouped_by == "wordnet":
+            return ClassGroups(tuple(map(frozenset, _split_document("imagenet_md_groups")[split].values())), whole=True)
+        if self.grouped_by is None:
+            return None
+        alphabets: dict[str, set[str]] = {}
+        for name in self.split_of_class:
+            alphabets.setdefault(name.rpartition("-")[0], set()).add(name)
+        return ClassGroups(tuple(map(frozenset, alphabets.values())), whole=False)
+
     @property
     def variant(self) -> str:
         changes = {"rotations": self.rotations, "inverted": self.inverted, "test images": self.partition}
         return ", ".join(change for change, applies in changes.items() if applies)
+
+
+def _split_document(name: str) -> dict[str, Any]:
+    return dict(json.loads((PACKAGE / "splits" / f"{name}.json").read_text(encoding="utf-8")))
 
 
 _ENTRIES = (
@@ -55,6 +71,14 @@ _ENTRIES = (
     Entry("cub", "CUB-200-2011 birds, Meta-Dataset's split", "cub", "cub_md"),
     Entry("aircraft", "FGVC-Aircraft, Meta-Dataset's split", "aircraft", "aircraft_md"),
     Entry("imagenet-pool", "A sample of ImageNet-1k, split as ImageNet-964", WORDNET, "imagenet_964"),
+    Entry(
+        "imagenet-md",
+        "ImageNet-1k, Meta-Dataset's split",
+        WORDNET,
+        "imagenet_md",
+        stored_as=("imagenet",),
+        grouped_by="wordnet",
+    ),
     Entry("tiny-imagenet", "Tiny ImageNet, Meta-Dataset's ImageNet split", WORDNET, "imagenet_md"),
     Entry(
         "omniglot",
@@ -72,6 +96,7 @@ _ENTRIES = (
         kind="characters",
         stored_as=("omniglot",),
         inverted=True,
+        grouped_by="alphabet",
     ),
     Entry("omniglot-runs", "The images of Omniglot's one-shot runs, pooled", "omniglot-runs", kind="characters"),
     Entry("dtd", "Describable Textures, Meta-Dataset's split", "dtd", "dtd_md"),

@@ -80,7 +80,7 @@ class Dataset:
             labels = [rotated_name(label, turns) for turns in range(copies) for label in labels]
         elif entry:
             images = images.altered(inverted=entry.inverted)
-        data = LabelledImages.group(images, labels)
+        data = LabelledImages.group(images, labels, entry.groups(name) if entry else None)
         return Split(
             dataset=self.name,
             name=name,

@@ -13,6 +13,14 @@ from fsbench.core.cache import digest
 from fsbench.datasets.images import Images
 
 
+@dataclass(frozen=True)
+class ClassGroups:
+    """Related classes, by name. A Meta-Dataset episode stays within one group, and takes all of it if `whole`."""
+
+    members: tuple[frozenset[str], ...]
+    whole: bool
+
+
 @dataclass(frozen=True, eq=False)
 class LabelledImages:
     """`images` holds class 0's members, then class 1's, and so on; `sizes` [C] counts them."""
@@ -20,9 +28,11 @@ class LabelledImages:
     images: Images
     class_names: tuple[str, ...]
     sizes: NDArray[np.int64]
+    _groups: ClassGroups | None = None
+    _parts: tuple["LabelledImages", ...] = ()
 
     @classmethod
-    def group(cls, images: Images, labels: Sequence[str]) -> Self:
+    def group(cls, images: Images, labels: Sequence[str], groups: ClassGroups | None = None) -> Self:
         """Order images by content id, and classes by a hash of their members' ids.
 
         A file stored twice in a class is kept once, and one stored under two classes is left
@@ -41,17 +51,34 @@ class LabelledImages:
         names = sorted(members, key=lambda name: hashlib.sha256(images.ids[members[name]].tobytes()).digest())
         order = [position for name in names for position in members[name]]
         sizes = np.array([len(members[name]) for name in names], dtype=np.int64)
-        return cls(images.select(order), tuple(names), sizes)
+        return cls(images.select(order), tuple(names), sizes, groups)
 
     @classmethod
     def join(cls, parts: Sequence["LabelledImages"]) -> Self:
         """All the classes of `parts`; classes that share a name stay apart."""
         names = tuple(name for part in parts for name in part.class_names)
         sizes = np.concatenate([part.sizes for part in parts])
-        return cls(Images.join([part.images for part in parts]), names, sizes)
+        return cls(Images.join([part.images for part in parts]), names, sizes, None, tuple(parts))
 
     def __len__(self) -> int:
         return len(self.images)
+
+    @property
+    def parts(self) -> tuple["LabelledImages", ...]:
+        """The datasets that were joined, in the order in which their images lie."""
+        return self._parts or (self,)
+
+    @property
+    def takes_whole_groups(self) -> bool:
+        return bool(self._groups and self._groups.whole)
+
+    @cached_property
+    def class_groups(self) -> list[list[int]]:
+        """The class numbers in each group, in an order that no name decides. Without groups, all form one."""
+        if self._groups is None:
+            return [list(range(len(self.sizes)))]
+        numbers = {name: number for number, name in enumerate(self.class_names)}
+        return sorted(sorted(numbers[name] for name in group if name in numbers) for group in self._groups.members)
 
     @cached_property
     def starts(self) -> NDArray[np.int64]:
@@ -71,4 +98,6 @@ class LabelledImages:
         """The classes that have `count` images or more."""
         kept = self.sizes >= count
         names = tuple(name for name, keep in zip(self.class_names, kept, strict=True) if keep)
-        return type(self)(self.images.select(np.flatnonzero(kept[self.labels])), names, self.sizes[kept])
+        parts = tuple(part.with_at_least(count) for part in self._parts)
+        images = self.images.select(np.flatnonzero(kept[self.labels]))
+        return type(self)(images, names, self.sizes[kept], self._groups, parts)

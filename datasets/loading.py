@@ -8,6 +8,7 @@ from fsbench.core.errors import InputError
 from fsbench.core.names import canonical, suggestion
 from fsbench.datasets.catalogue import CATALOGUE, PACKAGE, Entry
 from fsbench.datasets.dataset import Dataset
+from fsbench.datasets.fixed_set import NOISE
 from fsbench.datasets.readers.folder import read_folder
 from fsbench.datasets.readers.listing import Listing
 from fsbench.datasets.readers.objects import read_object
@@ -68,7 +69,7 @@ class Library:
 
     def _name(self, path: Path) -> str:
         """Tables and leakage go by name, so a path must not pass for a catalogue dataset or for another path."""
-        taken = {*map(_squeeze, CATALOGUE), *(_squeeze(dataset.name) for dataset in self._opened.values())}
+        taken = {NOISE, *map(_squeeze, CATALOGUE), *(_squeeze(dataset.name) for dataset in self._opened.values())}
         choices = [path.name if path.is_dir() else path.stem]
         choices += ["/".join(path.parts[-depth:]) for depth in range(1, len(path.parts) + 1)]
         return next(name for name in choices if _squeeze(name) not in taken)

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from fsbench.datasets.sampler import Episodes, FixedSampler
+from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.sampler import FixedSampler
 from helpers import SHARED_DATA, needs_shared_data, split_of
 
 
