@@ -25,14 +25,20 @@ def run(
     *,
     dataset: Any = DEFAULT_DATASETS,
     split: str = "test",
-    ways: int = 5,
-    shots: int | str | Sequence[int] = (1, 5),
-    queries: int = 5,
+    ways: int | None = None,
+    shots: int | str | Sequence[int] | None = None,
+    queries: int | None = None,
     episodes: int = 500,
     seeds: int | str | Sequence[int] | None = None,
     episode_seed: int = 0,
     sampler: str = "fixed",
-    protocol: str | Sequence[str] = "standard",
+    max_ways: int | None = None,
+    max_support: int | None = None,
+    max_queries: int | None = None,
+    protocol: str | Sequence[str] | None = None,
+    fixed_from: Any = None,
+    fixed_size: int | None = None,
+    fixed_seeds: int | str | Sequence[int] | None = None,
     train_on: Any = None,
     preset: str | None = None,
     backbone: PathLike | None = None,
@@ -44,7 +50,7 @@ def run(
     results: PathLike = "results",
     device: str = "auto",
 ) -> pd.DataFrame:
-    """Train where needed, evaluate and store, as `fsbench run` does with the same options.
+    """Train where needed, evaluate and store, as `fsbench run` does with the same options and defaults.
 
     Lists may be Python lists or text with commas. Returns a row for each cell, with the columns of
     `fsbench table --format csv`. Bad input raises `FsbenchError`.
@@ -55,8 +61,8 @@ def run(
 def load_results(results: PathLike = "results", *, level: str = "cell") -> pd.DataFrame:
     """The stored results, with a row for each "cell", each "episode" or each "query".
 
-    The finer levels add `seed` and `episode`, and then `accuracy`, or `query`, `predicted` and `true`.
-    Their `cell` column is the row number at the "cell" level.
+    The finer levels add `seed` and `episode`, and then `accuracy`, or `query`, `predicted`, `true` and
+    `scored`. Their `cell` column is the row number at the "cell" level.
     """
     level = choose("level", level, ["cell", "episode", "query"])
     cells = gather(ResultStore(Path(results).expanduser()).read_all())
@@ -64,8 +70,10 @@ def load_results(results: PathLike = "results", *, level: str = "cell") -> pd.Da
         return _cell_frame(cells)
     frames = []
     for number, cell in enumerate(cells):
-        names = {key: cell.row()[key] for key in ("method", "dataset", "ways", "shots", "fingerprint")}
+        names = {key: cell.row()[key] for key in ("method", "dataset", "protocol", "ways", "shots", "fingerprint")}
         for result in cell.runs:
+            if result.predictions is None:
+                continue
             counts, predicted, true = result.predictions.unpack()
             episodes = np.arange(len(counts))
             columns: dict[str, Any] = {"episode": episodes, "accuracy": result.episode_accuracies}
@@ -75,10 +83,11 @@ def load_results(results: PathLike = "results", *, level: str = "cell") -> pd.Da
                     "query": np.concatenate([np.arange(count) for count in counts]),
                     "predicted": predicted.astype(np.int64),
                     "true": true.astype(np.int64),
+                    "scored": result.predictions.scored(),
                 }
             frames.append(pd.DataFrame({"cell": number, **names, "seed": result.seed, **columns}))
     return pd.concat(frames, ignore_index=True)
 
 
 def _cell_frame(cells: list[Cell]) -> pd.DataFrame:
-    return pd.DataFrame([cell.row() for cell in cells]).astype({"ci95": float, "std": float})
+    return pd.DataFrame([cell.row() for cell in cells]).astype({"accuracy": float, "ci95": float, "std": float})

@@ -9,11 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.progress import progress
-from fsbench.datasets.sampler import EpisodeBatch, Episodes
+from fsbench.datasets.episodes import EpisodeBatch, Episodes
+from fsbench.datasets.fixed_set import FixedSet
+from fsbench.datasets.images import Images
 from fsbench.methods.base import Method
-from fsbench.methods.features import embed_images, embed_in_batches
+from fsbench.methods.features import embed_images, embed_in_batches, to_unit_range
 from fsbench.methods.pixels import PixelSource
 from fsbench.methods.seeding import seeded
 
@@ -24,57 +27,81 @@ Inputs = Callable[[NDArray[np.int64]], Tensor]
 
 @dataclass(frozen=True)
 class Answers:
-    """Each query's predicted and true class, [E,Q]."""
+    """The queries in each episode [E], and every query's predicted and true class [total]."""
 
+    counts: NDArray[np.int64]
     predicted: NDArray[np.uint16]
     true: NDArray[np.uint16]
 
     @property
     def accuracy(self) -> float:
-        return 100 * float((self.predicted == self.true).mean())
+        """The mean of the episodes' accuracies, in percent."""
+        return 100 * float(np.average(self.predicted == self.true, weights=np.repeat(1 / self.counts, self.counts)))
 
 
-def evaluate(method: Method, episodes: Episodes, seed: int, features_key: str | None, label: str) -> Answers:
-    """`features_key` names `method.embed` by content; with None, features are not stored."""
-    adapts = method._overrides("adapt")
-    with seeded(seed, "embed"):
-        inputs = _inputs(method, episodes, features_key, embedded=not adapts)
-    sampler = episodes.sampler
-    values_per_episode = sampler.ways * (sampler.shots + sampler.queries) * inputs(episodes.used_images()[:1]).numel()
-    batch_size = 1 if adapts else max(1, _VALUES_PER_BATCH // values_per_episode)
+def evaluate(
+    method: Method, episodes: Episodes, seed: int, features_key: str | None, label: str, fixed: FixedSet | None = None
+) -> Answers:
+    """`features_key` names `method.embed` by content; with None, features are not stored.
 
-    predicted, true = [], []
+    A `fixed` set replaces each episode's support in `adapt`, and nowhere else.
+    """
+    adapts_each = adapts(method) and fixed is None
+    used = episodes.used_images()
+    if adapts_each or not (method.frozen_backbone or method._overrides("embed")):
+        inputs: Inputs = PixelSource(episodes.data.images, method.image_size, method.device)
+    else:
+        inputs = _look_up(shared_features(method, episodes.data.images, used, seed, features_key, fixed), used)
+    values_per_episode = episodes.sampler.most_images * inputs(used[:1]).numel()
+    batch_size = 1 if adapts_each else max(1, _VALUES_PER_BATCH // values_per_episode)
+
+    counts, predicted, true = [], [], []
     with progress(None, label, "episodes", total=episodes.count) as bar:
         for number, batch in enumerate(episodes.batches(batch_size)):
             with seeded(seed, "classify", number):
-                scores = _score(method, batch, inputs, adapts)
+                scores = _score(method, batch, inputs, adapts_each)
             _check_scores(scores, batch, label)
-            predicted.append(scores.argmax(dim=-1).cpu().numpy().astype(np.uint16))
-            true.append(batch.query_labels.astype(np.uint16))
+            counts += [batch.query.shape[1]] * len(batch)
+            predicted.append(scores.argmax(dim=-1).cpu().numpy().astype(np.uint16).ravel())
+            true.append(batch.query_labels.astype(np.uint16).ravel())
             bar.update(len(batch))
-    return Answers(np.concatenate(predicted), np.concatenate(true))
+    return Answers(np.array(counts), np.concatenate(predicted), np.concatenate(true))
 
 
-def _inputs(method: Method, episodes: Episodes, features_key: str | None, embedded: bool) -> Inputs:
-    """positions [...] -> features [...,D] where they are the same in every episode, and otherwise pixels."""
-    images = episodes.data.images
-    if not (embedded and (method.frozen_backbone or method._overrides("embed"))):
-        return PixelSource(images, method.image_size, method.device)
-    used = episodes.used_images()
-    embed = partial(_embed, method, None)
-    features = embed_images(embed, images, used, method.image_size, method.device, features_key).to(method.device)
-    rows = np.zeros(len(images), dtype=np.int64)
-    rows[used] = np.arange(len(used))
-    return lambda positions: features[rows[positions]]
+def adapts(method: Method) -> bool:
+    return method._adapts(method.settings) and not method._stripped
+
+
+def adapt_to(method: Method, fixed: FixedSet, seed: int) -> object:
+    with seeded(seed, "adapt"):
+        return method.adapt(to_unit_range(fixed.pixels(method.image_size), method.device))
+
+
+def shared_features(
+    method: Method, images: Images, positions: NDArray[np.int64], seed: int, key: str | None, fixed: FixedSet | None
+) -> Tensor:
+    """Features [P,...] that hold for every episode, through the feature cache."""
+    state = None
+    if fixed and adapts(method):
+        state, key = adapt_to(method, fixed, seed), key and digest(key, fixed.info.digest, seed)
+    with seeded(seed, "embed"):
+        embed = partial(_embed, method, state)
+        return embed_images(embed, images, positions, method.image_size, method.device, key).to(method.device)
+
+
+def _look_up(features: Tensor, positions: NDArray[np.int64]) -> Inputs:
+    rows = np.zeros(positions.max() + 1, dtype=np.int64)
+    rows[positions] = np.arange(len(positions))
+    return lambda wanted: features[rows[wanted]]
 
 
 def _embed(method: Method, state: object, images: Tensor) -> Tensor:
     return torch.as_tensor(method.embed(images, state))
 
 
-def _score(method: Method, batch: EpisodeBatch, inputs: Inputs, adapts: bool) -> Tensor:
+def _score(method: Method, batch: EpisodeBatch, inputs: Inputs, adapts_each: bool) -> Tensor:
     support, query = inputs(batch.support), inputs(batch.query)
-    if adapts:
+    if adapts_each:
         embed = partial(_embed, method, method.adapt(support[0].clone()))
         support, query = (embed_in_batches(embed, images[0])[None] for images in (support, query))
     # A copy, so that the tensor shares no storage with anything that holds query labels.

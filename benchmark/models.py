@@ -2,8 +2,9 @@
 
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -14,7 +15,8 @@ from fsbench.core.lineage import Lineage, undeclared
 from fsbench.core.memory import reuse_freed_memory
 from fsbench.core.names import some
 from fsbench.core.progress import notify, warn
-from fsbench.evaluation import evaluate
+from fsbench.datasets.fixed_set import FixedSet
+from fsbench.evaluation import adapt_to, evaluate
 from fsbench.methods.base import FitContext, Method
 from fsbench.methods.checkpoint import CheckpointInfo, TrainingReport, read_info, write_checkpoint
 from fsbench.methods.configuration import Configuration
@@ -22,7 +24,7 @@ from fsbench.methods.seeding import seeded
 from fsbench.methods.settings import settings_to_json
 from fsbench.methods.weights import read_weights, under
 from fsbench.plan.checkpoints import checkpoint_error
-from fsbench.plan.recipe import GivenCheckpoint, Recipe
+from fsbench.plan.recipe import UNDECLARED, GivenCheckpoint, Recipe
 from fsbench.plan.training_data import TrainingData
 
 
@@ -62,6 +64,17 @@ def obtain(recipe: Recipe, seed: int, device: torch.device) -> ReadyModel:
     return _load(configuration, GivenCheckpoint(path, info=info), seed, device)
 
 
+def write_stripped(recipe: Recipe, fixed: FixedSet, device: torch.device, path: Path) -> None:
+    seed = recipe.seeds[0]
+    model = obtain(recipe, seed, device)
+    info = read_info(model.file) if model.file else None
+    if info is None:
+        report = TrainingReport(0, "", selected_on=UNDECLARED)
+        info = _describe(recipe.configuration, seed, (UNDECLARED,), report, model.lineage)
+    model.method._strip(adapt_to(model.method, fixed, seed))
+    write_checkpoint(path, model.method.state_dict() or {}, replace(info, fixed_set=fixed.info))
+
+
 def _cached_info(path: Path) -> CheckpointInfo | None:
     try:
         return read_info(path) if path.exists() else None
@@ -74,7 +87,10 @@ def _load(configuration: Configuration, checkpoint: GivenCheckpoint, seed: int, 
     state, info, layout = read_weights(checkpoint.path), checkpoint.info, checkpoint.layout
     if layout:
         own = under(layout.prefix, state).items()
-        state = {layout.rename + key: value for key, value in own if not key.startswith(layout.ignored)}
+        renamed = {
+            layout.translate(layout.rename + key): value for key, value in own if not key.startswith(layout.ignored)
+        }
+        state = {key: value for key, value in renamed.items() if key}
     try:
         method = configuration.build(device, seed)
         method.load_state_dict({key: value.to(device) for key, value in state.items()})
@@ -99,26 +115,28 @@ def _features_key(configuration: Configuration, weights: str | None) -> str | No
 def _train(
     configuration: Configuration, training: TrainingData, seed: int, device: torch.device, folder: Path
 ) -> tuple[Method, CheckpointInfo]:
-    name, backbone = configuration.method.name, configuration.backbone
+    name = configuration.method.name
     data, left_out = training.view(configuration)
     notify(
         f"Training {name} ({configuration.preset}, seed {seed}) on {len(data)} images of {', '.join(training.names)}."
     )
     if left_out:
         warn(f"Leaving out {len(left_out)} training classes that are too small for a task: {some(left_out)}.")
+    # Runs that differ in test settings share this checkpoint, so training and validation get the preset's.
+    configuration = configuration.with_preset_test_settings()
     method = configuration.build(device, seed)
     folder.mkdir(parents=True, exist_ok=True)
     consulted = folder / "consulted-validation"  # a file, so that a resumed run remembers
 
-    def monitor() -> float:
-        episodes = training.validation(configuration)[1]
-        return evaluate(method, episodes, seed, _features_key(configuration, None), f"Validating {name}").accuracy
+    def validate_each(selects: bool) -> list[float]:
+        if selects:
+            consulted.touch()
+        key, label = _features_key(configuration, None), f"Validating {name}"
+        return [
+            evaluate(method, episodes, seed, key, label).accuracy for _, episodes in training.validation(configuration)
+        ]
 
-    def validate() -> float:
-        consulted.touch()
-        return monitor()
-
-    context = FitContext(seed, device, folder, validate, monitor)
+    context = FitContext(seed, device, folder, lambda: fmean(validate_each(True)), validate_each)
     started = time.monotonic()
     try:
         with seeded(seed, "fit"):
@@ -128,30 +146,36 @@ def _train(
         shutil.rmtree(folder, ignore_errors=True)
         raise TrainingDivergedError(f"Training {name} failed. {error}") from error
 
-    selection = training.validation(configuration)[0] if consulted.exists() else None
+    selection = [split for split, _ in training.validation(configuration)] if consulted.exists() else []
     report = TrainingReport(
         seconds=round(time.monotonic() - started, 1),
         hardware=describe_hardware(device),
-        selected_on=f"{selection.dataset}:{selection.name}" if selection else "",
+        selected_on=",".join(f"{split.dataset}:{split.name}" for split in selection),
         classes_left_out=left_out,
         curve=tuple(context._curve),
     )
-    selection_lineage = (selection.as_source("checkpoint selection"),) if selection else ()
-    # Runs that differ in test settings share this checkpoint, so it keeps the preset's and not this run's.
-    at_test = {key: value for key, value in configuration.replaced.items() if key in method.test_settings}
-    return method, CheckpointInfo(
-        method=name,
-        method_version=configuration.method.version,
+    selection_lineage = tuple(split.as_source("checkpoint selection") for split in selection)
+    lineage = configuration.lineage + training.lineage + selection_lineage
+    return method, _describe(configuration, seed, training.names, report, lineage)
+
+
+def _describe(
+    configuration: Configuration, seed: int, train_on: tuple[str, ...], report: TrainingReport, lineage: Lineage
+) -> CheckpointInfo:
+    method, backbone = configuration.method, configuration.backbone
+    return CheckpointInfo(
+        method=method.name,
+        method_version=method.version,
         preset=configuration.preset,
-        settings=settings_to_json(configuration.settings) | at_test,
-        replaced={key: value for key, value in configuration.replaced.items() if key not in at_test},
-        ways=configuration.ways if configuration.method.cls.fixed_ways else None,
+        settings=settings_to_json(configuration.settings),
+        replaced=dict(configuration.replaced),
+        ways=configuration.ways if method.cls.fixed_ways else None,
         image_size=configuration.image_size,
         seed=seed,
-        train_on=training.names,
+        train_on=train_on,
         report=report,
-        lineage=configuration.lineage + training.lineage + selection_lineage,
+        lineage=lineage,
         backbone=backbone.name if backbone else "",
         backbone_digest=backbone.digest if backbone else "",
-        encoder=configuration.method.cls._encoder_architecture(configuration.settings),
+        encoder=method.cls._encoder_architecture(configuration.settings),
     )

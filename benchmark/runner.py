@@ -5,29 +5,38 @@ from __future__ import annotations
 import platform
 import shutil
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fsbench.core.cache import cache_root
 from fsbench.core.device import describe_hardware, select_device
 from fsbench.core.errors import InputError
-from fsbench.core.files import atomic_path, require_writable
+from fsbench.core.files import atomic_path, require_free, require_writable
+from fsbench.datasets.episodes import Episodes
 from fsbench.leakage import judge
+from fsbench.plan.applicability import obstacle
 from fsbench.plan.options import Options
-from fsbench.plan.planning import Trial, plan_run, plan_training
+from fsbench.plan.planning import plan_run, plan_stripping, plan_training
 from fsbench.plan.recipe import UNDECLARED, Recipe
+from fsbench.plan.trials import Trial
 from fsbench.results.record import Predictions, Result
 from fsbench.results.store import ResultStore
 
 if TYPE_CHECKING:
     import torch
 
+    from fsbench.evaluation import Answers
     from fsbench.models import ReadyModel
 
 _RECORDED_PACKAGES = ("fsbench", "torch", "torchvision", "timm", "numpy", "pillow")
+_FIXED_FEATURES = "Its features are fixed, so the score equals the standard one."
+
+Job = tuple[Recipe, int, Trial]  # the number is the training seed
 
 
 def run(options: Options) -> list[Result]:
@@ -39,18 +48,9 @@ def run(options: Options) -> list[Result]:
     results = [store.find(recipe.describe(), trial.describe(), seed) for recipe, seed, trial in wanted]
     missing = [place for place, result in enumerate(results) if result is None]
     if missing:
-        from fsbench.models import obtain
-
         require_writable(options.results, "--results")
-        device = select_device(options.device)
-        _check_before_training([wanted[place] for place in missing], device)
-        loaded_for, model = None, None
-        for place in missing:
-            recipe, seed, trial = wanted[place]
-            if model is None or loaded_for != (id(recipe), seed):
-                model = None  # frees the last model before the next is built
-                loaded_for, model = (id(recipe), seed), obtain(recipe, seed, device)
-            results[place] = result = _score(recipe, model, seed, trial)
+        for place, result in zip(missing, _compute([wanted[place] for place in missing], options.device), strict=True):
+            results[place] = result
             store.add(result)
     return [result for result in results if result]
 
@@ -60,9 +60,7 @@ def train(options: Options, output: Path | None, overwrite: bool) -> Path:
     require_writable(cache_root(), "FSBENCH_CACHE")
     recipe = plan_training(options)
     if output:
-        require_writable(output.parent, "--output")
-        if output.is_dir() or (output.exists() and not overwrite):
-            raise InputError(f"{output} exists. Choose another --output, or replace a file with --overwrite.")
+        require_free(output, overwrite)
     from fsbench.models import obtain
 
     stored = obtain(recipe, recipe.seeds[0], select_device(options.device)).file
@@ -75,36 +73,92 @@ def train(options: Options, output: Path | None, overwrite: bool) -> Path:
     return output
 
 
-def _check_before_training(work: list[tuple[Recipe, int, Trial]], device: torch.device) -> None:
+def strip(options: Options, output: Path, overwrite: bool) -> None:
+    """Adapt one model to a fixed set, and store it without the parts that adapt."""
+    require_writable(cache_root(), "FSBENCH_CACHE")
+    recipe, fixed = plan_stripping(options)
+    require_free(output, overwrite)
+    from fsbench.models import write_stripped
+
+    write_stripped(recipe, fixed, select_device(options.device), output)
+
+
+def _compute(work: list[Job], device_name: str) -> Iterator[Result]:
+    """A result for each job, in order. Jobs of one model lie together, so that it is loaded once."""
+    from fsbench.models import obtain
+
+    device = select_device(device_name)
+    _check_before_training([job for job in work if not obstacle(job[0], job[2])], device)
+    for _, jobs in groupby(work, key=lambda job: (id(job[0]), job[1])):
+        scorer = None
+        for recipe, seed, trial in jobs:
+            if reason := obstacle(recipe, trial):
+                note = f"Not applicable: {reason}."
+                yield Result(recipe.describe(), trial.describe(), seed, "", "", "", {}, None, note)
+            else:
+                scorer = scorer or _Scorer(recipe, obtain(recipe, seed, device), seed)
+                yield scorer.score(trial)
+
+
+def _check_before_training(work: list[Job], device: torch.device) -> None:
     """A later method's bad weights, or a broken test image, must not surface after hours of training."""
     recipes = list({id(recipe): recipe for recipe, _, _ in work}.values())
     for recipe in recipes[1:]:
         recipe.configuration.build(device, 0)
-    for trial in {id(trial): trial for recipe, _, trial in work if recipe.training}.values():
-        trial.split.data.images.select(trial.episodes.used_images()).verify()
+    trials = dict.fromkeys(trial for recipe, _, trial in work if recipe.training)
+    for episodes in dict.fromkeys(trial.episodes for trial in trials):
+        episodes.data.images.select(episodes.used_images()).verify()
+    for fixed in dict.fromkeys(trial.fixed for trial in trials):
+        if fixed and fixed.images:
+            fixed.images.verify()
 
 
-def _score(recipe: Recipe, model: ReadyModel, seed: int, trial: Trial) -> Result:
-    from fsbench.evaluation import evaluate
+class _Scorer:
+    """Scores one model. Protocols that cannot differ for it share one evaluation."""
 
-    described, test = recipe.describe(), trial.describe()
-    started = time.monotonic()
-    label = f"{described.method} on {test.dataset}, {test.shots}-shot"
-    model.method._cross_domain = test.dataset not in described.train_on
-    answers = evaluate(model.method, trial.episodes, seed, model.features_key, label)
-    verdict = judge(model.lineage, trial.split)
-    provenance = {
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "seconds": round(time.monotonic() - started, 2),
-        "hardware": describe_hardware(model.method.device),
-        "versions": {"python": platform.python_version()} | {name: version(name) for name in _RECORDED_PACKAGES},
-        "changed_settings": sorted(recipe.configuration.replaced),
-        "classes": len(trial.split.data.sizes),
-        "images": len(trial.split.data),
-        "duplicates_left_out": trial.split.duplicates_left_out,
-        "lineage": [f"{source.role} on {source.dataset}" for source in model.lineage],
-        "training": asdict(model.report) if model.report else None,
-    }
-    selected_on = model.report.selected_on if model.report else UNDECLARED if recipe.checkpoint else ""
-    predictions = Predictions.pack(answers.predicted, answers.true)
-    return Result(described, test, seed, selected_on, verdict.status, verdict.reason, provenance, predictions)
+    def __init__(self, recipe: Recipe, model: ReadyModel, seed: int) -> None:
+        self.recipe, self.model, self.seed = recipe, model, seed
+        self._answers: dict[tuple[Episodes, str | None], Answers] = {}
+
+    def score(self, trial: Trial) -> Result:
+        model, described, test = self.model, self.recipe.describe(), trial.describe()
+        started = time.monotonic()
+        model.method._cross_domain = test.dataset not in described.train_on
+        answers = self._answer(trial, f"{described.method} on {test.dataset}, {test.task}, {test.protocol}")
+        verdict = judge(model.lineage, trial.split)
+        return Result(
+            described,
+            test,
+            self.seed,
+            model.report.selected_on if model.report else UNDECLARED if self.recipe.checkpoint else "",
+            verdict.status,
+            verdict.reason,
+            self._provenance(trial, time.monotonic() - started),
+            Predictions.pack(answers.counts, answers.predicted, answers.true, trial.unscored),
+            _FIXED_FEATURES if trial.fixed and not self.recipe.configuration.adapts else "",
+        )
+
+    def _answer(self, trial: Trial, label: str) -> Answers:
+        from fsbench.evaluation import evaluate
+
+        model, fixed = self.model, trial.fixed if self.recipe.configuration.adapts else None
+        key = trial.episodes, fixed.info.digest if fixed else None
+        if key not in self._answers:
+            self._answers[key] = evaluate(model.method, trial.episodes, self.seed, model.features_key, label, fixed)
+        return self._answers[key]
+
+    def _provenance(self, trial: Trial, seconds: float) -> dict[str, Any]:
+        model = self.model
+        return {
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "seconds": round(seconds, 2),
+            "hardware": describe_hardware(model.method.device),
+            "versions": {"python": platform.python_version()} | {name: version(name) for name in _RECORDED_PACKAGES},
+            "changed_settings": sorted(self.recipe.configuration.replaced),
+            "classes": len(trial.split.data.sizes),
+            "images": len(trial.split.data),
+            "duplicates_left_out": trial.split.duplicates_left_out,
+            "lineage": [f"{source.role} on {source.dataset}" for source in model.lineage],
+            "training": asdict(model.report) if model.report else None,
+            "fixed_set": asdict(trial.fixed.info) if trial.fixed else None,
+        }

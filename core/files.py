@@ -36,3 +36,9 @@ def require_writable(folder: Path, option: str) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another place with {option}.") from error
+
+
+def require_free(output: Path, overwrite: bool) -> None:
+    require_writable(output.parent, "--output")
+    if output.is_dir() or (output.exists() and not overwrite):
+        raise InputError(f"{output} exists. Choose another --output, or replace a file with --overwrite.")

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from fsbench.datasets.sampler import MetaDatasetSampler
     from fsbench.methods.backbones.backbone import Backbone
 
 
@@ -26,8 +27,8 @@ class FitContext:
     device: torch.device
     folder: Path
     validate: Callable[[], float]
-    # For the shared loop: the same measurement where it chooses nothing, and its (step, accuracy) log.
-    _monitor: Callable[[], float]
+    # For the shared loop: each validation set's accuracy, given whether it will choose the weights; and a log.
+    _validate_each: Callable[[bool], list[float]]
     _curve: list[tuple[int, float]] = field(default_factory=list)
 
 
@@ -62,6 +63,8 @@ class Method:
     """Whether `embed` is the frozen `--backbone`. Such a method gets a control beside it."""
     fixed_ways: ClassVar[bool] = False
     """Whether a trained model serves only the number of ways that it was trained for."""
+    adapts_with_labels: ClassVar[bool] = False
+    """Whether `classify` changes the features by the support's labels. The AZS protocols then do not apply."""
     max_ways: ClassVar[int | None] = None
     min_shots: ClassVar[int] = 1
     max_shots: ClassVar[int | None] = None
@@ -81,6 +84,8 @@ class Method:
     device: torch.device
     backbone: Backbone | None
     _cross_domain: bool = False  # whether the episodes being scored come from a dataset not trained on
+    _adapts_backbone: ClassVar[bool] = False  # whether `embed` is a modulated `--backbone`, which calls for a control
+    _stripped: bool = False  # whether one adaptation is built in
 
     def build(self) -> None:
         """Create networks. Global random generators are seeded before the call."""
@@ -89,7 +94,7 @@ class Method:
         """Train on `data`: labelled images if `supervised`, and otherwise images alone."""
 
     def adapt(self, images: Tensor) -> Any:
-        """Label-free adaptation to an episode's support images [S,3,H,W]; the result goes to `embed`."""
+        """Label-free adaptation to images [S,3,H,W], the support or a fixed set; the result goes to `embed`."""
         return None
 
     def embed(self, images: Tensor, state: Any) -> Tensor:
@@ -117,6 +122,10 @@ class Method:
         """Restore what `state_dict` gave, after `build`."""
         raise NotImplementedError
 
+    def _strip(self, state: Any) -> None:
+        """Build in the state from `adapt`, and drop the parts that made it."""
+        raise NotImplementedError
+
     # Built-in methods override the hooks below where a declaration depends on the settings.
 
     @classmethod
@@ -126,6 +135,29 @@ class Method:
     @classmethod
     def _is_transductive(cls, settings: Any) -> bool:
         return cls.transductive
+
+    @classmethod
+    def _adapts(cls, settings: Any) -> bool:
+        return cls._overrides("adapt")
+
+    @classmethod
+    def _why_no_fixed_set(cls, settings: Any) -> str | None:
+        return "its adaptation needs the support's labels" if cls.adapts_with_labels else None
+
+    @classmethod
+    def _choose_backbone(cls, settings: Any, spec: str | None, preset: str, image_size: int) -> Backbone:
+        """For a method that `_adapts_backbone`, and so takes only some."""
+        raise NotImplementedError
+
+    @classmethod
+    def _training_sampler(cls, settings: Any) -> MetaDatasetSampler | None:
+        """The sampler that each training dataset must suit by itself."""
+        return None
+
+    @classmethod
+    def _voting_episodes(cls, settings: Any) -> tuple[MetaDatasetSampler, int] | None:
+        """The sampler and the number of episodes, if every training dataset votes in validation."""
+        return None
 
     @classmethod
     def _fit_reads_ways(cls, settings: Any) -> bool:
@@ -173,3 +205,5 @@ class ForeignLayout:
     image_size: int | None = None
     backbone_prefix: str | None = None
     ignored: tuple[str, ...] = ()
+    translate: Callable[[str], str | None] = str  # a further renaming; None drops the key
+    is_whole_model: bool = False  # so that no backbone is needed

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import atomic_path
 from fsbench.core.lineage import Source
+from fsbench.datasets.fixed_set import FixedSetInfo
 from fsbench.methods.weights import read_metadata
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class CheckpointInfo:
     backbone: str = ""
     backbone_digest: str = ""
     encoder: str | None = None  # the architecture under `encoder.`, if it can serve as a backbone
+    fixed_set: FixedSetInfo | None = None  # what a stripped model was adapted to
 
 
 _ADAPTER = TypeAdapter(CheckpointInfo)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from fsbench.core.errors import InputError
@@ -12,7 +12,7 @@ from fsbench.methods.backbones.backbone import Backbone
 from fsbench.methods.backbones.pretraining import declared_lineage
 from fsbench.methods.base import Method
 from fsbench.methods.registry import NamedMethod
-from fsbench.methods.settings import settings_to_json
+from fsbench.methods.settings import make_settings, settings_to_json
 
 if TYPE_CHECKING:
     import torch
@@ -37,6 +37,14 @@ class Configuration:
         return bool(self.method.cls._is_transductive(self.settings))
 
     @property
+    def adapts(self) -> bool:
+        return self.method.cls._adapts(self.settings)
+
+    @property
+    def has_control(self) -> bool:
+        return self.backbone is not None and (self.method.cls.frozen_backbone or self.method.cls._adapts_backbone)
+
+    @property
     def lineage(self) -> Lineage:
         """What the method has seen before any training here."""
         own = declared_lineage(self.method.cls.pretrained_on, f"{self.method.title}'s own weights")
@@ -57,11 +65,20 @@ class Configuration:
             "backbone": self.backbone.features_key if self.backbone else None,
         }
 
-    def check(self, shots: list[int]) -> None:
+    def with_preset_test_settings(self) -> Configuration:
+        at_test = {key: value for key, value in self.replaced.items() if key in self.method.cls.test_settings}
+        if not at_test:
+            return self
+        settings = make_settings(self.method.cls, self.method.name, settings_to_json(self.settings) | at_test)
+        replaced = {key: value for key, value in self.replaced.items() if key not in at_test}
+        return replace(self, settings=settings, replaced=replaced)
+
+    def check(self, shots: list[int] | None) -> None:
+        """`shots` is None where ways and shots vary between episodes."""
         cls, name = self.method.cls, self.method.name
-        if cls.max_ways is not None and self.ways > cls.max_ways:
+        if shots is not None and cls.max_ways is not None and self.ways > cls.max_ways:
             raise InputError(f"{name} takes at most {cls.max_ways} ways, not {self.ways}.")
-        for count in shots:
+        for count in shots or ():
             if count < cls.min_shots:
                 raise InputError(f"{name} needs at least {cls.min_shots} shots, not {count}.")
             if cls.max_shots is not None and count > cls.max_shots:

@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 
 # Conv networks have 64 filters a block. "grey" reads one channel, and "ceil" rounds sizes up when pooling.
 Architecture = Literal[
-    "conv4", "conv4-grey", "conv4-grey-ceil", "conv5", "resnet18", "resnet34", "resnet50", "resnet101", "resnet152"
+    "conv4",
+    "conv4-grey",
+    "conv4-grey-ceil",
+    "conv5",
+    "resnet18",
+    "resnet18-cnaps",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
 ]
 
 CHARACTER_NETWORK = {"image_size": 28, "network": "conv4-grey-ceil"}

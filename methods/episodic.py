@@ -1,11 +1,20 @@
-"""The shape of the training tasks that MAML and ProtoNet learners take."""
+"""The shapes of labelled training tasks: fixed ones, and Meta-Dataset's variable ones."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from fsbench.datasets.sampler import MetaDatasetSampler
 from fsbench.methods.trainable import NetworkMethod, require_enough
+
+if TYPE_CHECKING:
+    from fsbench.datasets.labelled import LabelledImages
+    from fsbench.methods.tasks.variable import VariableTasks
+
+Limits = tuple[PositiveInt, PositiveInt, PositiveInt]  # the most ways, support images, and queries a class
 
 
 @dataclass(frozen=True)
@@ -41,3 +50,39 @@ class LabelledEpisodes(NetworkMethod):
     def _check_training_data(cls, settings: Any, ways: int, images: int, classes: int | None) -> None:
         what = f"classes of {settings.images_per_class} images or more"
         require_enough(classes, settings.ways_in_training(ways), what, "a task (see train_ways and train_queries)")
+
+
+@dataclass(frozen=True)
+class VariableTaskShape:
+    train_limits: Limits = (40, 400, 10)
+    validation_limits: Limits = (50, 500, 10)
+    validation_episodes: PositiveInt = 200  # for each dataset
+
+
+class VariableEpisodes(NetworkMethod):
+    """The declarations of a method that trains on Meta-Dataset's tasks, and lets each dataset vote on its weights."""
+
+    supervised = True
+
+    def _variable_tasks(self, data: LabelledImages) -> VariableTasks:
+        from fsbench.methods.pixels import PixelSource
+        from fsbench.methods.tasks.variable import VariableTasks
+
+        pixels = PixelSource.for_training(data.images, self.image_size, self.device)
+        return VariableTasks(data, self._training_sampler(self.settings), pixels)
+
+    @classmethod
+    def _training_sampler(cls, settings: Any) -> MetaDatasetSampler:
+        return MetaDatasetSampler(*settings.train_limits)
+
+    @classmethod
+    def _voting_episodes(cls, settings: Any) -> tuple[MetaDatasetSampler, int]:
+        return MetaDatasetSampler(*settings.validation_limits), settings.validation_episodes
+
+    @classmethod
+    def _images_per_training_class(cls, settings: Any, ways: int) -> int:
+        return MetaDatasetSampler.MIN_CLASS_SIZE
+
+    @classmethod
+    def _fit_reads_ways(cls, settings: Any) -> bool:
+        return False

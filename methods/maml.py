@@ -46,6 +46,7 @@ SMOKE_MAML = {"steps": 10, "warmup_steps": 2, "tasks_per_step": 2, "test_steps":
 
 class MAMLMethod(NetworkMethod):
     fixed_ways = True
+    adapts_with_labels = True
     test_settings = ("test_steps",)
     settings: Any
 

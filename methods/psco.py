@@ -45,6 +45,7 @@ class PsCo(TwoViewMethod):
         VIEWS_DEPARTURE,
         STEPS_DEPARTURE,
     )
+    adapts_with_labels = True
     Settings = PsCoSettings
     presets = CONTRASTIVE_PRESETS | {
         "characters": CONTRASTIVE_PRESETS["characters"] | {"pseudo_shots": 1},

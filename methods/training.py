@@ -6,6 +6,7 @@ and the optimiser. So a run that resumes from a snapshot ends with the weights o
 
 import copy
 import math
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -105,11 +106,17 @@ def _validate(
     network: nn.Module, step: int, history: dict[str, Any], settings: TrainingSettings, context: FitContext
 ) -> None:
     network.eval()
-    accuracy = context.validate() if settings.keep_best else context._monitor()
+    accuracies = context._validate_each(settings.keep_best)
+    accuracy = statistics.fmean(accuracies)
     notify(f"Step {step}: validation accuracy {accuracy:.2f}")
-    if settings.keep_best and all(accuracy > earlier for _, earlier in history["curve"]):
-        history["best"] = copy.deepcopy(network.state_dict())
+    if settings.keep_best and (history["best"] is None or _wins_vote(accuracies, history["best_accuracies"])):
+        history["best"], history["best_accuracies"] = copy.deepcopy(network.state_dict()), accuracies
     history["curve"].append((step, accuracy))
+
+
+def _wins_vote(accuracies: list[float], kept: list[float]) -> bool:
+    """Whether more than half of the validation sets improve on the weights kept so far."""
+    return 2 * sum(new > old for new, old in zip(accuracies, kept, strict=True)) > len(kept)
 
 
 def _save(

@@ -6,8 +6,10 @@ from typing import Any
 
 import click
 
+from fsbench.cli.analysing import analyse_command
 from fsbench.cli.listing import list_command
-from fsbench.cli.running import run_command, train_command
+from fsbench.cli.plotting import plot_command
+from fsbench.cli.running import run_command, strip_command, train_command
 from fsbench.cli.tables import table_command
 from fsbench.core.errors import FsbenchError
 
@@ -39,5 +41,5 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8")
 
 
-for command in (run_command, train_command, table_command, list_command):
+for command in (run_command, strip_command, train_command, table_command, analyse_command, plot_command, list_command):
     main.add_command(command)

@@ -60,7 +60,7 @@ def _own(
     replaced = dict(info.replaced)
     for key in overrides:
         if settings_to_json(settings)[key] != info.settings.get(key):
-            if key not in method.cls.test_settings:
+            if key not in method.cls.test_settings or info.fixed_set:
                 raise InputError(f"it was trained with {key}={info.settings.get(key)}, which --set cannot change")
             replaced[key] = info.settings.get(key)
 
@@ -90,7 +90,9 @@ def _foreign(
         backbone = replace(backbone, image_size=options.image_size or backbone.image_size)
     options = replace(options, image_size=options.image_size or layout.image_size)
     values = {**layout.settings, **overrides}
-    configuration = configure(method, options, options.preset or "paper", kind, values, backbone)
+    configuration = configure(
+        method, options, options.preset or "paper", kind, values, backbone, holds_backbone=layout.is_whole_model
+    )
     return Recipe(configuration, options.seeds or (0,), checkpoint=GivenCheckpoint(path, layout=layout))
 
 

@@ -9,11 +9,17 @@ from typing import Any, Self
 
 from fsbench.core.device import check_device_name
 from fsbench.core.errors import InputError
-from fsbench.core.names import choose
+from fsbench.core.names import canonical, choose
+from fsbench.core.progress import warn
 from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, SPLITS
+from fsbench.datasets.sampler import FixedSampler, MetaDatasetSampler
 from fsbench.methods.settings import PRESETS
+from fsbench.results.record import AZS_1, AZS_2, PROTOCOLS
 
 DEFAULT_DATASETS = "glyphs,digits"
+_DEFAULT_FIXED_SIZE = 25
+_DEFAULT_SHAPE: dict[str, Any] = {"ways": 5, "shots": (1, 5), "queries": 5}
+_PAPER_SPELLINGS = {"azs-i": AZS_1, "azs-ii": AZS_2}
 _LARGEST_SEED = 2**63 - 1
 
 
@@ -23,11 +29,14 @@ class Options:
     datasets: tuple[Any, ...]
     split: str
     ways: int
-    shots: tuple[int, ...]
-    queries: int
+    samplers: tuple[FixedSampler | MetaDatasetSampler, ...]
     episodes: int
     seeds: tuple[int, ...] | None
-    episode_seed: int
+    protocols: tuple[str, ...] | None
+    fixed_from: tuple[Any, ...]
+    fixed_size: int
+    fixed_seeds: tuple[int, ...]
+    chooses_fixed_sets: bool  # whether any of the three above was given
     train_on: tuple[Any, ...]
     preset: str | None
     backbone: str | None
@@ -46,14 +55,20 @@ class Options:
         method: Any,
         dataset: Any = DEFAULT_DATASETS,
         split: str = "test",
-        ways: Any = 5,
-        shots: Any = (1, 5),
-        queries: Any = 5,
+        ways: Any = None,
+        shots: Any = None,
+        queries: Any = None,
         episodes: Any = 500,
         seeds: Any = None,
         episode_seed: Any = 0,
         sampler: str = "fixed",
-        protocol: Any = "standard",
+        max_ways: Any = None,
+        max_support: Any = None,
+        max_queries: Any = None,
+        protocol: Any = None,
+        fixed_from: Any = None,
+        fixed_size: Any = None,
+        fixed_seeds: Any = None,
         train_on: Any = None,
         preset: str | None = None,
         backbone: Any = None,
@@ -65,19 +80,22 @@ class Options:
         results: Any = "results",
         device: Any = "auto",
     ) -> Self:
-        choose("sampler", sampler, ["fixed"])
-        for name in items(protocol, "--protocol"):
-            choose("protocol", name, ["standard"])
+        shape = {"ways": ways, "shots": shots, "queries": queries}
+        limits = {"max_ways": max_ways, "max_support": max_support, "max_queries": max_queries}
+        samplers = _samplers(sampler, shape, limits, _whole_number(episode_seed, "--episode-seed", 0))
         return cls(
             methods=items(method, "--method"),
             datasets=items(dataset, "--dataset"),
             split=SPLIT_SPELLINGS.get(split.strip().lower()) or choose("split", split, SPLITS),
-            ways=_whole_number(ways, "--ways", 2),
-            shots=_whole_numbers(shots, "--shots", 1),
-            queries=_whole_number(queries, "--queries", 1),
+            ways=samplers[0].ways if isinstance(samplers[0], FixedSampler) else _DEFAULT_SHAPE["ways"],
+            samplers=samplers,
             episodes=_whole_number(episodes, "--episodes", 1),
             seeds=None if seeds is None else _whole_numbers(seeds, "--seeds", 0),
-            episode_seed=_whole_number(episode_seed, "--episode-seed", 0),
+            protocols=None if protocol is None else tuple(dict.fromkeys(map(_protocol, items(protocol, "--protocol")))),
+            fixed_from=() if fixed_from is None else items(fixed_from, "--fixed-from"),
+            fixed_size=_DEFAULT_FIXED_SIZE if fixed_size is None else _whole_number(fixed_size, "--fixed-size", 1),
+            fixed_seeds=(0,) if fixed_seeds is None else _whole_numbers(fixed_seeds, "--fixed-seeds", 0),
+            chooses_fixed_sets=any(given is not None for given in (fixed_from, fixed_size, fixed_seeds)),
             train_on=() if train_on is None else items(train_on, "--train-on"),
             preset=None if preset is None else choose("preset", preset, PRESETS),
             backbone=None if backbone is None else os.fspath(backbone),
@@ -102,6 +120,31 @@ def items(value: Any, option: str) -> tuple[Any, ...]:
     if not found:
         raise InputError(f"{option} is empty.")
     return tuple(found)
+
+
+def _samplers(
+    name: str, shape: dict[str, Any], limits: dict[str, Any], seed: int
+) -> tuple[FixedSampler | MetaDatasetSampler, ...]:
+    name = choose("sampler", name, ["fixed", "meta-dataset"])
+    used, unused = (
+        {key: value for key, value in options.items() if value is not None}
+        for options in ((shape, limits) if name == "fixed" else (limits, shape))
+    )
+    if unused:
+        warn(f"The {name} sampler ignores {', '.join(map(_flag, unused))}.")
+    if name == "meta-dataset":
+        return (MetaDatasetSampler(seed=seed, **{key: _whole_number(used[key], _flag(key), 1) for key in used}),)
+    used = _DEFAULT_SHAPE | used
+    ways, queries = _whole_number(used["ways"], "--ways", 2), _whole_number(used["queries"], "--queries", 1)
+    return tuple(FixedSampler(ways, shots, queries, seed) for shots in _whole_numbers(used["shots"], "--shots", 1))
+
+
+def _flag(keyword: str) -> str:
+    return f"--{canonical(keyword)}"
+
+
+def _protocol(name: str) -> str:
+    return _PAPER_SPELLINGS.get(canonical(name)) or choose("protocol", name, PROTOCOLS)
 
 
 def _whole_number(value: Any, option: str, least: int) -> int:

@@ -1,71 +1,80 @@
 """Everything that a run will score: its recipes and its episode sets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.core.progress import warn
-from fsbench.datasets.dataset import Dataset, Split
+from fsbench.datasets.dataset import Dataset
+from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.loading import Library
-from fsbench.datasets.sampler import Episodes, FixedSampler
+from fsbench.datasets.sampler import FixedSampler
 from fsbench.methods import registry
 from fsbench.methods.registry import NamedMethod
+from fsbench.plan.applicability import obstacle
 from fsbench.plan.checkpoints import recipe_from_checkpoint
+from fsbench.plan.fixed_sets import shared_fixed_sets
 from fsbench.plan.options import Options
 from fsbench.plan.overrides import share_overrides
 from fsbench.plan.recipe import Recipe, configure
 from fsbench.plan.training_data import TrainingData
-from fsbench.results.record import Test
+from fsbench.plan.trials import Trial, episode_sets, trials_on
+from fsbench.results.record import AZS_2, STANDARD
 
 DEFAULT_PRESET = "quick"
-
-
-@dataclass(frozen=True)
-class Trial:
-    split: Split
-    episodes: Episodes
-
-    def describe(self) -> Test:
-        split, sampler = self.split, self.episodes.sampler
-        return Test(
-            dataset=split.dataset,
-            dataset_digest=split.digest,
-            variant=split.variant,
-            split=split.name,
-            subset=split.subset,
-            sampler="fixed",
-            protocol="standard",
-            fixed_from="",
-            ways=sampler.ways,
-            shots=sampler.shots,
-            queries=sampler.queries,
-            episodes=self.episodes.count,
-            episode_seed=sampler.seed,
-            fingerprint=self.episodes.fingerprint,
-        )
 
 
 def plan_run(options: Options) -> tuple[list[Recipe], list[Trial]]:
     methods = _methods(options.methods)
     library = Library(options.data)
     datasets = _open(library, options.datasets)
-    trials = [trial for dataset in datasets for trial in _trials(dataset.split(options.split), options)]
+    sets = {dataset: episode_sets(dataset.split(options.split), options) for dataset in datasets}
     recipes = _recipes(methods, options, library, datasets[0])
+
+    protocols = options.protocols or (AZS_2 if any(recipe.built_in_set for recipe in recipes) else STANDARD,)
+    shared = shared_fixed_sets(recipes, datasets[0], library, options) if AZS_2 in protocols else []
+    if options.fixed_from and not shared:
+        warn(f"--fixed-from has no effect without --protocol {AZS_2}.")
+    trials = [trial for dataset in datasets for trial in trials_on(dataset, sets[dataset], protocols, shared, options)]
+    if all(obstacle(recipe, trial) for recipe in recipes for trial in trials):
+        reasons = [f"{recipe.configuration.method.name}: {obstacle(recipe, trials[0])}" for recipe in recipes]
+        raise InputError(f"No cell is applicable. {'; '.join(reasons)}. Change --method, --sampler or --protocol.")
+
     if options.control:
         recipes += _controls(recipes, options)
+    shots = [sampler.shots for sampler in options.samplers if isinstance(sampler, FixedSampler)]
     for recipe in recipes:
-        recipe.configuration.check(list(options.shots))
+        recipe.configuration.check(shots or None)
     return recipes, trials
 
 
 def plan_training(options: Options) -> Recipe:
+    return _one_model(options, Library(options.data))
+
+
+def plan_stripping(options: Options) -> tuple[Recipe, FixedSet]:
+    library = Library(options.data)
+    recipe = _one_model(options, library)
+    configuration = recipe.configuration
+    name, cls = configuration.method.name, configuration.method.cls
+    if recipe.built_in_set:
+        raise InputError(f"{options.checkpoint} is stripped already.")
+    if not (cls._overrides("_strip") and configuration.adapts):
+        raise InputError(f"{name} has no FiLM generators to strip. Use cnaps or cnap-cmf, with FiLM on.")
+    if reason := cls._why_no_fixed_set(configuration.settings):
+        raise InputError(f"{name} cannot be stripped: {reason}.")
+    fixed_sets = shared_fixed_sets([recipe], library.open(options.datasets[0]), library, options)
+    if len(fixed_sets) > 1:
+        raise InputError("A stripped model has one fixed set, so --fixed-from takes one name.")
+    return recipe, fixed_sets[0]
+
+
+def _one_model(options: Options, library: Library) -> Recipe:
     methods = _methods(options.methods)
     if len(methods) > 1:
-        raise InputError("`fsbench train` takes one method.")
+        raise InputError("This command takes one method.")
     if not (methods[0].cls._overrides("fit") and methods[0].cls._overrides("state_dict")):
         raise InputError(f"{methods[0].name} has no weights to train and store. Score it with `fsbench run`.")
-    library = Library(options.data)
     (recipe,) = _recipes(methods, options, library, library.open(options.datasets[0]))
     recipe.configuration.check([])
     return recipe
@@ -82,14 +91,6 @@ def _methods(specs: Sequence[Any]) -> list[NamedMethod]:
 
 def _open(library: Library, specs: Sequence[Any]) -> list[Dataset]:
     return list(dict.fromkeys(library.open(spec) for spec in specs))
-
-
-def _trials(split: Split, options: Options) -> list[Trial]:
-    if split.duplicates_left_out:
-        warn(f"Leaving out {split.duplicates_left_out} files of {split}: they are exact copies of others.")
-    samplers = [FixedSampler(options.ways, shots, options.queries, options.episode_seed) for shots in options.shots]
-    max(samplers, key=lambda sampler: sampler.shots).check(split.data, str(split))
-    return [Trial(split, Episodes(split.data, sampler, options.episodes)) for sampler in samplers]
 
 
 def _recipes(methods: Sequence[NamedMethod], options: Options, library: Library, first: Dataset) -> list[Recipe]:
@@ -123,7 +124,7 @@ def _recipes(methods: Sequence[NamedMethod], options: Options, library: Library,
 
 def _controls(recipes: Sequence[Recipe], options: Options) -> list[Recipe]:
     """A control for each distinct frozen backbone that has none yet."""
-    frozen = [recipe for recipe in recipes if recipe.configuration.method.cls.frozen_backbone]
+    frozen = [recipe for recipe in recipes if recipe.configuration.has_control]
     frozen.sort(key=lambda recipe: recipe.configuration.method.name != registry.CONTROL)
     first_users: dict[str, Recipe] = {}
     for recipe in frozen:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fsbench.core.cache import file_digest
 from fsbench.datasets.catalogue import Kind
+from fsbench.datasets.fixed_set import FixedSetInfo
 from fsbench.methods.backbones.backbone import Backbone
 from fsbench.methods.backbones.finding import find_backbone
 from fsbench.methods.base import ForeignLayout
@@ -37,12 +38,20 @@ class Recipe:
     training: TrainingData | None = None
     checkpoint: GivenCheckpoint | None = None
 
+    @property
+    def built_in_set(self) -> FixedSetInfo | None:
+        """The fixed set of a stripped model."""
+        return self.checkpoint.info.fixed_set if self.checkpoint and self.checkpoint.info else None
+
     def describe(self) -> Model:
         configuration, checkpoint = self.configuration, self.checkpoint
         method, backbone = configuration.method, configuration.backbone
         train_on: tuple[str, ...] = self.training.names if self.training else ()
+        backbone_name = backbone.name if backbone else ""
         if checkpoint:
             train_on = checkpoint.info.train_on if checkpoint.info else (UNDECLARED,)
+            if checkpoint.info and method.cls._adapts_backbone:
+                backbone_name = checkpoint.info.backbone
         return Model(
             method=method.name,
             title=method.title,
@@ -50,7 +59,7 @@ class Recipe:
             # Where a preset chooses only the backbone, recording it would repeat one score in several rows.
             preset=configuration.preset if configuration.trains or method.cls.presets else "",
             settings=settings_to_json(configuration.settings),
-            backbone=backbone.name if backbone else "",
+            backbone=backbone_name,
             backbone_digest=backbone.features_key if backbone else "",
             image_size=configuration.image_size,
             checkpoint=checkpoint.path.name if checkpoint else "",
@@ -70,10 +79,15 @@ def configure(
     kind: Kind,
     overrides: Mapping[str, Any],
     backbone: Backbone | None = None,
+    *,
+    holds_backbone: bool = False,
 ) -> Configuration:
+    """`holds_backbone` says that a checkpoint has the backbone's weights."""
     cls = method.cls
     settings, preset_size = preset_settings(cls, method.name, preset, kind, overrides)
-    if backbone is None and cls._needs_backbone(settings):
+    if cls._adapts_backbone and not holds_backbone:
+        backbone = cls._choose_backbone(settings, options.backbone, preset, options.image_size or preset_size)
+    elif backbone is None and cls._needs_backbone(settings):
         backbone = find_backbone(options.backbone, preset, options.image_size if cls.frozen_backbone else None)
     image_size = backbone.image_size if backbone and cls.frozen_backbone else options.image_size or preset_size
     unchanged = settings_to_json(preset_settings(cls, method.name, preset, kind, {})[0]) if overrides else {}

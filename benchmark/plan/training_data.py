@@ -1,6 +1,7 @@
 """What a run trains on, and the view of it that each method may have."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,9 +10,10 @@ from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage
 from fsbench.datasets.catalogue import CATALOGUE, Kind
 from fsbench.datasets.dataset import Dataset, Split
+from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.sampler import Episodes, FixedSampler
+from fsbench.datasets.sampler import FixedSampler, MetaDatasetSampler
 from fsbench.methods.configuration import Configuration
 
 _VALIDATION_EPISODES = 300
@@ -66,21 +68,39 @@ class TrainingData:
                 return images, ()
             usable = data.with_at_least(method._images_per_training_class(settings, ways))
             method._check_training_data(settings, ways, len(usable), len(usable.sizes))
+            if sampler := method._training_sampler(settings):
+                for split, part in zip(self.splits, usable.parts, strict=True):
+                    sampler.check(part, str(split))
         except InputError as error:
             raise InputError(f"{configuration.method.name} on {', '.join(self.names)}: {error}") from error
         return usable, tuple(sorted(set(data.class_names) - set(usable.class_names)))
 
-    def validation(self, configuration: Configuration) -> tuple[Split, Episodes]:
-        """Episodes on the first validation split that can fill them."""
-        sampler = FixedSampler(configuration.ways, configuration.method.cls.min_shots, _VALIDATION_QUERIES)
+    def validation(self, configuration: Configuration) -> list[tuple[Split, Episodes]]:
+        """Episodes on the first validation split that can fill them, or on all such splits if they vote."""
+        method, settings = configuration.method.cls, configuration.settings
+        voting = method._voting_episodes(settings)
+        sampler: FixedSampler | MetaDatasetSampler
+        if voting:
+            sampler, count = voting
+            ways, class_size = sampler.MIN_WAYS, sampler.MIN_CLASS_SIZE
+        else:
+            sampler, count = (
+                FixedSampler(configuration.ways, method.min_shots, _VALIDATION_QUERIES),
+                _VALIDATION_EPISODES,
+            )
+            ways, class_size = sampler.ways, sampler.shots + sampler.queries
+        found = []
         for split in self._validation_splits():
-            usable = split.data.with_at_least(sampler.shots + sampler.queries)
-            if len(usable.sizes) >= sampler.ways:
-                return split, Episodes(usable, sampler, _VALIDATION_EPISODES)
-        raise InputError(
-            f"Validation needs {sampler.ways} val classes of {sampler.shots + sampler.queries} images, and "
-            f"{', '.join(self.names)} has too few. Train on other data, or without validation."
-        )
+            usable = split.data.with_at_least(class_size)
+            with suppress(InputError):
+                sampler.check(usable, str(split))
+                found.append((split, Episodes(usable, sampler, count)))
+        if not found:
+            raise InputError(
+                f"Validation needs {ways} val classes of {class_size} images, and {', '.join(self.names)} has too few. "
+                "Train on other data, or without validation (--set validate_every=0 --set keep_best=false)."
+            )
+        return found if voting else found[:1]
 
     def _validation_splits(self) -> list[Split]:
         return [dataset.split("val") for dataset in self.datasets if "val" in dataset.split_names]

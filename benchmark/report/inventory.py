@@ -81,5 +81,7 @@ def _values(method: NamedMethod, preset: str, kind: Kind) -> dict[str, str]:
     inputs: dict[str, Any] = {"--image-size": image_size}
     if method.cls.frozen_backbone:
         inputs["--backbone"], inputs["--image-size"] = PRESET_BACKBONES[preset]
+    if method.cls._adapts_backbone:
+        inputs["--backbone"] = PRESET_BACKBONES[preset][0] if preset != "paper" else "the authors' ResNet-18"
     values = inputs | settings_to_json(settings)
     return {key: ",".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in values.items()}

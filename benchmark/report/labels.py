@@ -3,27 +3,31 @@
 from collections.abc import Sequence
 
 from fsbench.results.cells import Cell
-from fsbench.results.record import Test
+from fsbench.results.record import AZS_1, AZS_2, STANDARD, Test
 
 # Facts that a reader understands, and hashes to fall back on where those are all equal.
 Facts = tuple[dict[str, str], dict[str, str]]
 
 
 def model_facts(cell: Cell) -> Facts:
-    model = cell.model
+    model, test = cell.model, cell.test
     readable = {
         "trained on": " + ".join(model.train_on),
+        "protocol": {STANDARD: "", AZS_1: AZS_1}.get(test.protocol, f"{test.protocol} from {test.fixed_from}"),
         "preset": model.preset,
         "backbone": model.backbone,
         "checkpoint": model.checkpoint,
         "image size": f"{model.image_size} px",
     }
+    if test.protocol != STANDARD:
+        readable |= {"fixed seed": f"set {test.fixed_seed}", "fixed size": f"{test.fixed_size} fixed images"}
     readable |= {f"set {key}": f"{key}={value}" for key, value in model.settings.items()}
     hashes = {
         "version": f"version {model.method_version}",
         "backbone weights": f"backbone {model.backbone_digest[:6]}",
         "checkpoint weights": f"checkpoint {model.checkpoint_digest[:6]}",
         "training data": f"data {model.train_digest[:6]}",
+        "fixed set": f"fixed set {test.fixed_digest[:6]}" * (test.protocol == AZS_2),
     }
     return readable, hashes
 
@@ -31,12 +35,13 @@ def model_facts(cell: Cell) -> Facts:
 def test_facts(test: Test) -> Facts:
     readable = {
         "split": test.split,
-        "protocol": test.protocol,
         "queries": f"{test.queries} queries",
+        "limits": f"limits {'/'.join(map(str, test.limits))}",
+        "unscored": f"{test.unscored_queries} unscored" * bool(test.unscored_queries),
         "episodes": f"{test.episodes} episodes",
         "episode seed": f"episode seed {test.episode_seed}",
     }
-    return readable, {"data": f"data {test.dataset_digest[:6]}"}
+    return readable, {"data": f"data {test.dataset_digest[:6]}", "unscored": test.unscored_digest[:6]}
 
 
 def distinguish(items: Sequence[Facts]) -> list[list[str]]:
@@ -55,4 +60,4 @@ def distinguish(items: Sequence[Facts]) -> list[list[str]]:
 
 
 def _varies(key: str, items: Sequence[dict[str, str]]) -> bool:
-    return len({facts.get(key) for facts in items}) > 1
+    return len({facts[key] for facts in items if key in facts}) > 1

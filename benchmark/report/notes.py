@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from fsbench.methods.registry import CONTROL
 from fsbench.results.cells import Cell
+from fsbench.results.record import AZS_1, AZS_2
 
 LEAKAGE_MARKS = {"leaked": "†", "overlap": "‡", "unknown": "?", "clean": ""}
 
@@ -11,13 +12,18 @@ LabelledCells = Sequence[tuple[str, Cell]]
 
 
 def notes_for(cells: LabelledCells) -> list[str]:
+    remarks = _by_fact(((label, cell.runs[0].note) for label, cell in cells if cell.runs[0].note), "{names}: {fact}")
+    cells = [(label, cell) for label, cell in cells if cell.applicable]
     return [
-        "Accuracy (%) ± the 95% interval over episodes. NwKs is N-way K-shot.",
+        "Accuracy (%) ± the 95% interval over episodes."
+        + " NwKs is N-way K-shot." * any(cell.test.ways for _, cell in cells),
         *_by_fact(((cell.test.dataset, _episodes(cell)) for _, cell in cells), "{names}: {fact}."),
         *_by_fact(((label, _conditions(cell)) for label, cell in cells), "{names}: {fact}."),
         *_flag(
             cells, lambda cell: cell.model.transductive, "Transductive: a query's score depends on the other queries."
         ),
+        *_protocols(cells),
+        *remarks,
         *_leakage(cells),
         *_control_wins(cells),
     ]
@@ -36,8 +42,29 @@ def _flag(cells: LabelledCells, applies: Callable[[Cell], bool], note: str) -> l
 
 def _episodes(cell: Cell) -> str:
     test = cell.test
-    parts = [f"{test.episodes} episodes", f"{test.queries} queries a class", test.variant]
-    return ", ".join(filter(None, [*parts, "a subset of the official images" * test.subset]))
+    shape = f"{test.queries} queries a class"
+    if test.limits:
+        shape = "Meta-Dataset's sampler with at most {} ways, {} support images and {} queries a class".format(
+            *test.limits
+        )
+    parts = [
+        f"{test.episodes} episodes",
+        shape,
+        test.variant,
+        "a subset of the official images" * test.subset,
+        f"{test.unscored_queries} queries unscored because a fixed set holds their images"
+        * bool(test.unscored_queries),
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _protocols(cells: LabelledCells) -> list[str]:
+    sources = {AZS_1: "of the tested dataset", AZS_2: "that all datasets share"}
+    used = dict.fromkeys((cell.test.protocol, cell.test.fixed_size) for _, cell in cells if cell.test.fixed_size)
+    return [
+        f"{protocol}: features adapt to {size} fixed images {sources[protocol]}; classifiers get each task's support."
+        for protocol, size in used
+    ]
 
 
 def _conditions(cell: Cell) -> str:
@@ -73,7 +100,7 @@ def _control_wins(cells: LabelledCells) -> list[str]:
     outcomes: dict[str, list[bool]] = {}
     for label, cell in cells:
         control = controls.get((cell.model.backbone_digest, cell.test))
-        if control and cell.model.frozen_backbone and cell.model.train_on:
+        if control and cell.model.train_on:
             outcomes.setdefault(label, []).append(control.accuracy > cell.accuracy)
     beaten = [f"{label} in {sum(wins)} of {len(wins)} columns" for label, wins in outcomes.items() if any(wins)]
-    return [f"The control, SimpleShot on the same features, scores above {'; '.join(beaten)}."] if beaten else []
+    return [f"The control, SimpleShot on the same backbone, scores above {'; '.join(beaten)}."] if beaten else []

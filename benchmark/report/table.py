@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from fsbench.report.labels import distinguish, model_facts, test_facts
 from fsbench.report.notes import LEAKAGE_MARKS, notes_for
 from fsbench.results.cells import Cell
+from fsbench.results.statistics import tied_ranks
 
 IN_DOMAIN, CROSS_DOMAIN, UNTRAINED = "In-domain", "Cross-domain", "No meta-training"
+_RANK_NOTE = (
+    "The average rank is Meta-Dataset's, over the rows that fill every column: scores within their joint interval "
+    "of the best remaining one share a rank."
+)
 
 
 @dataclass(frozen=True)
 class Entry:
-    accuracy: float
+    accuracy: float | None  # None where the cell is not applicable
     ci95: float | None
     mark: str
     best: bool
@@ -28,6 +34,7 @@ class Column:
 class Row:
     label: str
     entries: list[Entry | None]
+    rank: float | None
 
 
 @dataclass(frozen=True)
@@ -36,58 +43,74 @@ class Table:
     groups: dict[str, list[Row]]
     notes: list[str]
 
+    @property
+    def has_ranks(self) -> bool:
+        return any(row.rank for rows in self.groups.values() for row in rows)
+
 
 def lay_out(cells: Sequence[Cell]) -> Table:
     """Cells share a column only if they share their episodes, and a row only if they share their model."""
     columns = _columns(cells)
-    best = {key: max(round(cell.accuracy, 2) for cell in cells if _column_key(cell) == key) for key in columns}
-
-    def entry(cell: Cell | None) -> Entry | None:
-        if cell is None:
-            return None
-        is_best = round(cell.accuracy, 2) == best[_column_key(cell)]
-        return Entry(cell.accuracy, cell.ci95, LEAKAGE_MARKS[cell.runs[0].leakage], is_best)
-
     rows = _rows(cells)
-    labels = _row_labels(rows)
-    groups: dict[str, list[Row]] = {IN_DOMAIN: [], CROSS_DOMAIN: [], UNTRAINED: []}
+    grid = [[next((cell for cell in row if _column_key(cell) == key), None) for key in columns] for row in rows]
+    best = [
+        max((round(cell.accuracy, 2) for cell in column if cell and cell.applicable), default=None)
+        for column in zip(*grid, strict=True)
+    ]
+    ranks = _average_ranks(grid) if all(cell.test.ways is None for cell in cells) else {}
+
+    groups: dict[str, list[Row]] = {IN_DOMAIN: [], CROSS_DOMAIN: []}
     labelled_cells = []
-    for row, label in zip(rows, labels, strict=True):
-        by_column = {_column_key(cell): cell for cell in row}
-        groups[_group(row[0])].append(Row(label, [entry(by_column.get(key)) for key in columns]))
+    for place, (row, label) in enumerate(zip(rows, _row_labels(rows), strict=True)):
+        entries = [_entry(cell, top) if cell else None for cell, top in zip(grid[place], best, strict=True)]
+        groups.setdefault(_group(row[0]), []).append(Row(label, entries, ranks.get(place)))
         labelled_cells += [(label, cell) for cell in row]
-    return Table(
-        list(columns.values()), {name: rows for name, rows in groups.items() if rows}, notes_for(labelled_cells)
-    )
+    filled = {name: groups[name] for name in sorted(groups, key=UNTRAINED.__eq__) if groups[name]}
+    return Table(list(columns.values()), filled, notes_for(labelled_cells) + [_RANK_NOTE] * bool(ranks))
+
+
+def _entry(cell: Cell, best: float | None) -> Entry:
+    if not cell.applicable:
+        return Entry(None, None, "", False)
+    return Entry(cell.accuracy, cell.ci95, LEAKAGE_MARKS[cell.runs[0].leakage], round(cell.accuracy, 2) == best)
+
+
+def _average_ranks(grid: list[list[Cell | None]]) -> dict[int, float]:
+    """By row number, for the rows that have a score in every column, if there are several."""
+    scored = [[cell for cell in row if cell and cell.applicable] for row in grid]
+    complete = {place: row for place, row in enumerate(scored) if len(row) == len(grid[0])}
+    if len(complete) < 2:
+        return {}
+    columns = zip(*complete.values(), strict=True)
+    ranks = [tied_ranks([cell.accuracy for cell in cells], [cell.ci95 or 0 for cell in cells]) for cells in columns]
+    return dict(zip(complete, map(fmean, zip(*ranks, strict=True)), strict=True))
 
 
 def _group(cell: Cell) -> str:
     if not cell.model.train_on:
         return UNTRAINED
+    if cell.test.ways is None:  # Meta-Dataset's tables keep a model in one row
+        return f"Trained on {' + '.join(cell.model.train_on)}"
     return IN_DOMAIN if cell.test.dataset in cell.model.train_on else CROSS_DOMAIN
 
 
 def _column_key(cell: Cell) -> tuple[str, ...]:
-    return (
-        cell.test.dataset,
-        cell.test.dataset_digest,
-        cell.test.fingerprint,
-        cell.test.protocol,
-        cell.test.fixed_from,
-    )
+    return cell.test.dataset, cell.test.dataset_digest, cell.test.fingerprint, cell.test.unscored_digest
 
 
 def _columns(cells: Sequence[Cell]) -> dict[tuple[str, ...], Column]:
     tests = {_column_key(cell): cell.test for cell in cells}
     columns = {}
     for dataset in dict.fromkeys(test.dataset for test in tests.values()):
-        keys = sorted((key for key in tests if key[0] == dataset), key=lambda key: (tests[key].ways, tests[key].shots))
-        for shape in dict.fromkeys((tests[key].ways, tests[key].shots) for key in keys):
-            alike = [key for key in keys if (tests[key].ways, tests[key].shots) == shape]
+        keys = sorted(
+            (key for key in tests if key[0] == dataset), key=lambda key: (tests[key].ways or 0, tests[key].shots or 0)
+        )
+        for shape in dict.fromkeys(tests[key].task for key in keys):
+            alike = [key for key in keys if tests[key].task == shape]
             for key, details in zip(alike, distinguish([test_facts(tests[key]) for key in alike]), strict=True):
                 test = tests[key]
                 name = dataset if test.split == "test" else f"{dataset} ({test.split})"
-                columns[key] = Column(name, _with_details(f"{test.ways}w{test.shots}s", details))
+                columns[key] = Column(name, _with_details(test.task, details))
     return columns
 
 
@@ -111,7 +134,9 @@ def _can_share_row(cell: Cell, other: Cell) -> bool:
 
 def _row_facts(cell: Cell) -> tuple[dict[str, str], dict[str, str]]:
     readable, hashes = model_facts(cell)
-    if cell.model.train_on == (cell.test.dataset,):
+    if _group(cell) not in (IN_DOMAIN, CROSS_DOMAIN):
+        readable["trained on"] = ""
+    elif cell.model.train_on == (cell.test.dataset,):
         readable["trained on"] = hashes["training data"] = ""
     return readable, hashes
 
@@ -124,6 +149,7 @@ def _row_labels(rows: list[list[Cell]]) -> list[str]:
         for place, (readable, _), details in zip(places, facts, distinguish(facts), strict=True):
             model = rows[place][0].model
             always = [readable["trained on"], "supervised" * model.supervised, "transductive" * model.transductive]
+            always.append(readable["protocol"])
             labels[place] = _with_details(model.title, list(dict.fromkeys(filter(None, always + details))))
     return labels
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsbench.core.errors import InputError
-from fsbench.results.record import Model, Result, Test, cell_key
+from fsbench.results.record import Model, Predictions, Result, Test, cell_key
 
 _Z_95 = 1.959963984540054
 
@@ -28,10 +28,30 @@ class Cell:
     def test(self) -> Test:
         return self.runs[0].test
 
+    @property
+    def applicable(self) -> bool:
+        return self.runs[0].predictions is not None
+
     @cached_property
     def scores(self) -> NDArray[np.float64]:
         """[seeds,E], in percent."""
         return np.stack([run.episode_accuracies for run in self.runs])
+
+    @cached_property
+    def scored(self) -> NDArray[np.bool_]:
+        """[total]: whether each query counts."""
+        return self._predictions[0].scored()
+
+    def scores_on(self, scored: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """[seeds,E], over the `scored` queries [total] alone. Both sides of a comparison take the same ones."""
+        try:
+            return np.stack([predictions.episode_accuracies(scored) for predictions in self._predictions])
+        except ValueError as error:
+            raise InputError(f"On {self.test.dataset}, {error} that all the compared results share.") from error
+
+    @property
+    def _predictions(self) -> list[Predictions]:
+        return [run.predictions for run in self.runs if run.predictions]
 
     @cached_property
     def accuracy(self) -> float:
@@ -41,11 +61,13 @@ class Cell:
     def ci95(self) -> float | None:
         """The normal interval's half-width over episodes, each averaged over the seeds."""
         count = self.test.episodes
-        return _Z_95 * float(self.scores.mean(axis=0).std(ddof=1)) / math.sqrt(count) if count > 1 else None
+        if count == 1 or not self.applicable:
+            return None
+        return _Z_95 * float(self.scores.mean(axis=0).std(ddof=1)) / math.sqrt(count)
 
     @property
     def std(self) -> float | None:
-        return float(self.scores.mean(axis=1).std(ddof=1)) if len(self.runs) > 1 else None
+        return float(self.scores.mean(axis=1).std(ddof=1)) if len(self.runs) > 1 and self.applicable else None
 
     def row(self) -> dict[str, Any]:
         """The columns of `fsbench table --format csv`. Outside scripts rely on these names."""
@@ -69,7 +91,7 @@ class Cell:
             "image_size": model.image_size,
             "train_on": ",".join(model.train_on),
             "selected_on": first.selected_on,
-            "accuracy": self.accuracy,
+            "accuracy": self.accuracy if self.applicable else None,
             "ci95": self.ci95,
             "std": self.std,
             "leakage": first.leakage,
@@ -80,6 +102,11 @@ class Cell:
             "episode_seed": test.episode_seed,
             "checkpoint": model.checkpoint,
             "method_version": model.method_version,
+            "limits": ",".join(map(str, test.limits)),
+            "fixed_seed": test.fixed_seed,
+            "fixed_size": test.fixed_size,
+            "unscored_queries": test.unscored_queries,
+            "note": first.note,
         }
 
 
@@ -91,6 +118,6 @@ def gather(results: Iterable[Result]) -> list[Cell]:
         if runs.setdefault(result.seed, result).predictions != result.predictions:
             raise InputError(
                 f"Two files hold different predictions for {result.model.method} on {result.test.dataset}, "
-                f"{result.test.shots}-shot, seed {result.seed}, under the same conditions. Keep one."
+                f"{result.test.task}, seed {result.seed}, under the same conditions. Keep one."
             )
     return [Cell(tuple(runs[seed] for seed in sorted(runs))) for runs in by_cell.values()]

@@ -3,18 +3,20 @@
 import base64
 import json
 import zlib
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError, first_line
 
 FORMAT = "fsbench-result"
 FORMAT_VERSION = 1
+
+PROTOCOLS = STANDARD, AZS_1, AZS_2 = "standard", "azs-1", "azs-2"
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Test:
-    """What it was scored on."""
+    """What it was scored on. Ways, shots and queries are None where they vary between episodes."""
 
     dataset: str
     dataset_digest: str
@@ -48,14 +50,24 @@ class Test:
     split: str
     subset: bool
     sampler: str
-    protocol: str
+    protocol: Annotated[str, Field(pattern=f"^({'|'.join(PROTOCOLS)})$")]
     fixed_from: str
-    ways: int
-    shots: int
-    queries: int
+    ways: int | None
+    shots: int | None
+    queries: int | None
     episodes: int
     episode_seed: int
     fingerprint: str
+    limits: tuple[int, ...] = ()  # the meta-dataset sampler's most ways, support images, and queries a class
+    fixed_seed: int | None = None
+    fixed_size: int | None = None
+    fixed_digest: str = ""
+    unscored_queries: int = 0
+    unscored_digest: str = ""
+
+    @property
+    def task(self) -> str:
+        return f"{self.ways}w{self.shots}s" if self.ways else "variable"
 
 
 @dataclass(frozen=True)
@@ -65,34 +77,56 @@ class Predictions:
     queries_per_episode: str
     predicted: str
     true: str
+    unscored: str = ""  # 1 for each query that does not count; empty if all do
 
     @classmethod
-    def pack(cls, predicted: NDArray[np.uint16], true: NDArray[np.uint16]) -> Self:
-        """From classes [E,Q]."""
-        return cls(_pack(np.full(len(true), true.shape[1])), _pack(predicted), _pack(true))
+    def pack(cls, counts: ArrayLike, predicted: ArrayLike, true: ArrayLike, unscored: ArrayLike | None = None) -> Self:
+        return cls(_pack(counts), _pack(predicted), _pack(true), "" if unscored is None else _pack(unscored))
 
     def unpack(self) -> tuple[NDArray[np.int64], NDArray[np.uint16], NDArray[np.uint16]]:
         """Queries in each episode [E], and the predicted and true class of every query [total]."""
         return _unpack(self.queries_per_episode).astype(np.int64), _unpack(self.predicted), _unpack(self.true)
 
+    def scored(self) -> NDArray[np.bool_]:
+        """[total]: whether each query counts."""
+        return _unpack(self.unscored) == 0 if self.unscored else np.ones(len(_unpack(self.true)), dtype=bool)
+
+    def episode_accuracies(self, scored: NDArray[np.bool_] | None = None) -> NDArray[np.float64]:
+        """[E], in percent, over the `scored` queries: by default, its own."""
+        counts, predicted, true = self.unpack()
+        scored = self.scored() if scored is None else scored
+        if not counts.all() or not counts.sum() == len(predicted) == len(true) == len(scored):
+            raise ValueError("the predictions do not match the number of queries")
+        starts = np.cumsum(counts) - counts
+        correct, total = (
+            np.add.reduceat(hits, starts, dtype=np.int64) for hits in ((predicted == true) & scored, scored)
+        )
+        if not total.all():
+            raise ValueError("an episode has no scored query")
+        return 100 * correct / total
+
 
 @dataclass(frozen=True)
 class Result:
+    """A cell that is not applicable has no predictions and no leakage, and its `note` says why."""
+
     model: Model
     test: Test
     seed: int
     selected_on: str
-    leakage: Literal["clean", "overlap", "unknown", "leaked"]
+    leakage: Literal["clean", "overlap", "unknown", "leaked", ""]
     leakage_reason: str
     provenance: dict[str, Any]
-    predictions: Predictions
+    predictions: Predictions | None
+    note: str = ""
 
     def __post_init__(self) -> None:
-        counts, predicted, true = self.predictions.unpack()
-        if len(counts) != self.test.episodes or not counts.all() or not counts.sum() == len(predicted) == len(true):
+        if self.predictions is None and not self.note:
+            raise ValueError("it has no predictions, and no reason for that")
+        accuracies = self.predictions.episode_accuracies() if self.predictions else np.full(self.test.episodes, np.nan)
+        if len(accuracies) != self.test.episodes:
             raise ValueError("the predictions do not match the number of episodes")
-        correct = np.add.reduceat(predicted == true, np.cumsum(counts) - counts, dtype=np.int64)
-        object.__setattr__(self, "_episode_accuracies", 100 * correct / counts)
+        object.__setattr__(self, "_episode_accuracies", accuracies)
 
     @property
     def episode_accuracies(self) -> NDArray[np.float64]:
@@ -108,8 +142,9 @@ _ADAPTER = TypeAdapter(Result)
 
 
 def cell_key(model: Model, test: Test) -> str:
-    """Equal for results that differ in nothing but the seed."""
-    return digest(vars(model), vars(test))
+    """Equal for results that differ in nothing but the seed. Fields at their default add nothing to it."""
+    given = {field.name: value for field in fields(test) if (value := getattr(test, field.name)) != field.default}
+    return digest(vars(model), given)
 
 
 def parse_result(stored: bytes, name: str) -> Result:

@@ -15,7 +15,7 @@ class ResultStore:
     def path(self, model: Model, test: Test, seed: int) -> Path:
         method, dataset = (re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] for name in (model.method, test.dataset))
         key = cell_key(model, test)[:12]
-        return self.folder / f"{method}_{dataset}_{test.ways}w{test.shots}s_{key}_seed{seed}.json"
+        return self.folder / f"{method}_{dataset}_{test.task}_{key}_seed{seed}.json"
 
     def find(self, model: Model, test: Test, seed: int) -> Result | None:
         path = self.path(model, test, seed)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+CNAPS_RESNET = "resnet18-cnaps"  # a 5×5 stem with no pooling, on images in -1..1
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,13 @@ class Backbone:
     """`layout` says whose key names `weights` uses; only the keys under `prefix` are read.
 
     "timm-hub" is a published timm model, "timm" a user's state dict for a timm architecture,
-    "dinov2" the transformers library's DINOv2, and "fsbench" an encoder trained here.
+    "dinov2" the transformers library's DINOv2, "cnaps" the CNAPs authors' ResNet, and "fsbench" an
+    encoder trained here.
     """
 
     name: str
     architecture: str
-    layout: Literal["timm-hub", "timm", "dinov2", "fsbench"]
+    layout: Literal["timm-hub", "timm", "dinov2", "cnaps", "fsbench"]
     weights: Path
     image_size: int
     lineage: Lineage = field(repr=False)

@@ -35,7 +35,7 @@ def load_extractor(backbone: Backbone) -> FrozenExtractor:
     # Building a network draws random numbers; whether it was loaded earlier must not change a method's.
     with torch.random.fork_rng(devices=[]):
         try:
-            network = _load_own(backbone) if backbone.layout == "fsbench" else _load_timm(backbone)
+            network = _load_own(backbone) if backbone.layout in ("fsbench", "cnaps") else _load_timm(backbone)
         except InputError as error:
             raise InputError(f"Cannot use {backbone.name} as {backbone.architecture}: {error}.") from error
         try:
@@ -49,7 +49,10 @@ def load_extractor(backbone: Backbone) -> FrozenExtractor:
 
 def _load_own(backbone: Backbone) -> nn.Module:
     encoder = build_encoder(backbone.architecture, backbone.image_size)
-    load_exactly(encoder, under(backbone.prefix, read_weights(backbone.weights)))
+    state = under(backbone.prefix, read_weights(backbone.weights))
+    if backbone.layout == "cnaps":
+        state = {f"body.{key}": value for key, value in state.items() if not key.startswith("fc.")}
+    load_exactly(encoder, state)
     return encoder
 
 

@@ -11,7 +11,7 @@ from fsbench.core.cache import cache_path, digest, remembered
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.lineage import undeclared
 from fsbench.core.names import some, suggestion
-from fsbench.methods.backbones.backbone import Backbone
+from fsbench.methods.backbones.backbone import CNAPS_RESNET, Backbone
 from fsbench.methods.backbones.pretraining import ROLE, lineage_of_timm_model
 from fsbench.methods.checkpoint import read_info
 from fsbench.methods.weights import weight_shapes
@@ -23,6 +23,7 @@ PRESET_BACKBONES = {
     "paper": ("resnet50.a1_in1k", 224),
 }
 _USUAL_SIZE = 224
+_CNAPS_SIZE = 84
 _DINOV2_WIDTHS = {"small": 384, "base": 768, "large": 1024}
 _RESNETS: dict[tuple[bool, tuple[int, ...]], str] = {
     (False, (2, 2, 2, 2)): "resnet18",
@@ -58,6 +59,8 @@ def backbone_in_file(path: Path, architecture: str | None = None, within: str = 
         architecture = f"vit_{widths[shapes['embeddings.mask_token'][-1]]}_patch14_dinov2"
         return Backbone(path.name, architecture, "dinov2", path, _USUAL_SIZE, lineage)
     prefix, resnet = find_resnet(shapes) or (within, None)
+    if resnet == CNAPS_RESNET and not architecture:
+        return Backbone(path.name, resnet, "cnaps", path, _CNAPS_SIZE, lineage, prefix)
     architecture = architecture or _architecture_in_config(path) or resnet
     if architecture is None:
         raise InputError(
@@ -79,7 +82,9 @@ def find_resnet(shapes: Mapping[str, Sequence[int]]) -> tuple[str, str | None] |
     prefix = prefixes[0]
     blocks = [re.match(r"layer(\d)\.\d+\.conv1\.weight", key.removeprefix(prefix)) for key in shapes]
     depths = tuple(sum(1 for block in blocks if block and block[1] == stage) for stage in "1234")
-    return prefix, _RESNETS.get((f"{prefix}layer1.0.conv3.weight" in shapes, depths))
+    name = _RESNETS.get((f"{prefix}layer1.0.conv3.weight" in shapes, depths))
+    has_cnaps_stem = list(shapes.get(f"{prefix}conv1.weight", ()))[2:] == [5, 5]
+    return prefix, CNAPS_RESNET if name == "resnet18" and has_cnaps_stem else name
 
 
 def _find(spec: str) -> Backbone:

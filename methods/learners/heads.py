@@ -48,10 +48,17 @@ def linear_probe(
 
 
 def cosine_knn(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-    """Votes of the k most similar support images, k being the shots. Their similarity breaks ties."""
+    """Votes of the k most similar support images, k being the fewest shots. Their similarity breaks ties."""
     classes = one_hot(labels, support)
-    k = support.shape[1] // classes.shape[2]
+    k = int(classes.sum(dim=1).min())
     similarity = functional.normalize(query, dim=-1) @ functional.normalize(support, dim=-1).mT
     nearest = similarity.topk(k, dim=-1)
     votes = torch.zeros_like(similarity).scatter(-1, nearest.indices, 1 + nearest.values / (4 * k))
     return votes @ classes
+
+
+def matching_attention(support: Tensor, labels: Tensor, query: Tensor, unit_query: bool) -> Tensor:
+    """The log of each class's share of a softmax over the similarities to the support images."""
+    query = functional.normalize(query, dim=-1) if unit_query else query
+    attention = (query @ functional.normalize(support, dim=-1).mT).log_softmax(dim=-1)
+    return (attention[..., None] + one_hot(labels, support).log()[:, None]).logsumexp(dim=2)

@@ -53,6 +53,10 @@ def conv_block(inputs: int, filters: int, ceil_mode: bool) -> nn.Sequential:
     )
 
 
+def resnet_input(cnaps_stem: bool) -> Standardise:
+    return Standardise([0.5] * 3, [0.5] * 3) if cnaps_stem else Standardise(IMAGENET_MEAN, IMAGENET_STD)
+
+
 def build_encoder(architecture: str, image_size: int) -> Encoder:
     """`architecture` is one of `fsbench.methods.encoder_method.Architecture`."""
     family, *variants = architecture.split("-")
@@ -60,7 +64,9 @@ def build_encoder(architecture: str, image_size: int) -> Encoder:
     if family.startswith("resnet"):
         resnet = models.get_model(family)
         width, resnet.fc = resnet.fc.in_features, nn.Identity()
-        return Encoder(imagenet, resnet, width)
+        if "cnaps" in variants:
+            resnet.conv1, resnet.maxpool = nn.Conv2d(3, 64, 5, stride=2, padding=1, bias=False), nn.Identity()
+        return Encoder(resnet_input("cnaps" in variants), resnet, width)
     blocks, ceil_mode = int(family.removeprefix("conv")), "ceil" in variants
     standardise = Standardise([OMNIGLOT_MEAN], [OMNIGLOT_STD]) if "grey" in variants else imagenet
     body = [conv_block(FILTERS if i else standardise.channels, FILTERS, ceil_mode) for i in range(blocks)]

@@ -43,6 +43,14 @@ def test_it_runs_and_reports_its_declarations(name):
     assert row.transductive == recipe_of(name).configuration.transductive
 
 
+@pytest.mark.parametrize("name", [name for name in METHODS if not registry.find(name).cls.fixed_ways])
+def test_it_takes_any_number_of_ways_with_unequal_shots(name):
+    method, labels = trained(name), torch.tensor([0, 1, 2, 3, 4, 5, 6, 0, 0, 3])
+    support, _, query = episode(method)
+    found = scores(method, support, labels, query)
+    assert found.shape == (10, 7) and found.isfinite().all()
+
+
 @pytest.mark.parametrize("name", METHODS)
 def test_it_keeps_no_state_between_episodes_and_leaves_its_inputs_alone(name):
     method = trained(name)

@@ -49,3 +49,17 @@ def test_controls_match_independently_measured_accuracies():
     """From stand-alone scripts: 5,000 episodes, each figure within about 0.4."""
     table = fsbench.run("centroid", dataset="cub", data=SHARED_DATA, episodes=5000)
     assert table.accuracy.tolist() == pytest.approx([61.6, 83.0, 66.4, 84.8], abs=0.7)
+
+
+def test_knn_lets_a_class_of_one_shot_win_among_larger_ones():
+    support, labels = torch.tensor([[[1.0, 0], *[[0.0, 1]] * 5]]), torch.tensor([[0, 1, 1, 1, 1, 1]])
+    assert heads.cosine_knn(support, labels, torch.tensor([[[1.0, 0.1]]])).argmax() == 0
+
+
+@pytest.mark.parametrize("unit_query", [False, True])
+def test_matching_sums_each_classs_attention(unit_query):
+    support, labels, query = random_episode([6], count=1)
+    similarity = torch.cosine_similarity(query[0, :, None], support[0], dim=-1)
+    attention = (similarity if unit_query else similarity * query[0].norm(dim=1, keepdim=True)).softmax(dim=1)
+    expected = torch.stack([attention[:, labels[0] == label].sum(dim=1) for label in range(5)], dim=1)
+    assert torch.allclose(heads.matching_attention(support, labels, query, unit_query)[0].exp(), expected, atol=1e-6)

@@ -107,11 +107,12 @@ SHORT_STAGES = {
     "cactus-protonet": {"embedding_steps": 1, "partitions": 1, "usable_share": 0.0, "train_ways": 5},
     "meta-gmvae": {"simclr_steps": 1, "validate_every": 0, "keep_best": False, "sets_per_step": 1, "samples": 2},
     "protonet": {"train_ways": 5, "train_queries": 2},
+    "matchingnet": {"train_limits": (5, 10, 2)},
     "maml": {"tasks_per_step": 1, "train_queries": 1},
 }
 
 
-@pytest.mark.parametrize("name", [name for name in LOOP_USERS if name not in ("camelu", "caml")])
+@pytest.mark.parametrize("name", [name for name in LOOP_USERS if name not in ("camelu", "caml", "cnaps", "cnap-cmf")])
 @pytest.mark.parametrize("kind", ["characters", "photos"])
 def test_the_paper_presets_take_real_steps(name, kind, folder, tmp_path):
     """Their own networks, losses and optimisers, on fewer images a step."""

@@ -126,7 +126,7 @@ def trained(method, seed=0, **options):
 
 def context_in(folder, seed=0, validate=None):
     folder.mkdir(exist_ok=True)
-    return FitContext(seed, CPU, folder, validate, validate)
+    return FitContext(seed, CPU, folder, validate, lambda selects: np.atleast_1d(validate()).tolist())
 
 
 def snapshot(module):

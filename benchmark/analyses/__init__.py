@@ -1,0 +1,1 @@
+"""The CNAP-CMF paper's analyses. Each gives a `Grid` or a figure."""

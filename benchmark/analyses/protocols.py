@@ -1,0 +1,139 @@
+"""What stored AZS results say: the source-by-target matrix (Table C.8), and paired losses against the standard."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsbench.core.errors import InputError
+from fsbench.report.grid import Grid
+from fsbench.report.labels import distinguish, model_facts, test_facts
+from fsbench.report.notes import LEAKAGE_MARKS
+from fsbench.results.cells import Cell
+from fsbench.results.record import AZS_1, AZS_2, STANDARD, Test
+from fsbench.results.statistics import paired_difference
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+_SAME_QUERIES = "A query counts in a row only if it is scored in all the results behind that row."
+_MARKS = "Brackets give the images in a fixed set. †, ‡ and ? are the leakage marks of `fsbench table`."
+
+
+def source_matrix(cells: Sequence[Cell]) -> Grid:
+    families = _families([cell for cell in cells if cell.test.protocol == AZS_2])
+    if not families:
+        raise InputError(
+            f"No {AZS_2} result of an adapting method is stored. Run with --protocol {AZS_2} --fixed-from A,B."
+        )
+    sources = sorted({_source(cell) for _, family in families for cell in family})
+    records = []
+    for names, family in families:
+        scores = _scores_by(family, _source)
+        records.append(
+            names | {f"from {name}": float(scores[name].mean()) if name in scores else None for name in sources}
+        )
+    note = f"Accuracy (%) under {AZS_2} by the source of the fixed set, averaged over the stored fixed sets."
+    return Grid(records, [note, _SAME_QUERIES, _MARKS])
+
+
+def protocol_losses(cells: Sequence[Cell]) -> Grid:
+    records = []
+    for names, family in _families(cells):
+        scores = _scores_by(family, _condition)
+        own_size = {_condition(cell): cell.test.fixed_size for cell in family}
+        pairs = [(STANDARD, name) for name in scores if name != STANDARD and STANDARD in scores]
+        pairs += [
+            (own, name)
+            for own in scores
+            for name in scores
+            if own.startswith(AZS_1) and name.startswith(AZS_2) and own_size[own] == own_size[name]
+        ]
+        for first, second in pairs:
+            difference = difference_between(scores[first], scores[second])
+            records.append(names | {"from": first, "to": second} | difference)
+    if not records:
+        raise InputError(
+            "No adapting method has results under two protocols. Run with --protocol standard,azs-1,azs-2."
+        )
+    note = (
+        "loss is the paired drop in accuracy, in points, and ci95 its interval over episodes and fixed sets. With one "
+        "fixed set, the interval is for that set only."
+    )
+    return Grid(records, [note, _SAME_QUERIES, _MARKS])
+
+
+def difference_between(first: NDArray[np.float64], second: NDArray[np.float64]) -> dict[str, Any]:
+    """Scores [sets,E]. Fixed sets are independent draws, so any two can be paired; surplus ones are left out."""
+    sets = len(second) if len(first) == 1 else min(len(first), len(second))
+    difference = paired_difference(first[:sets] - second[:sets])
+    return {
+        "sets": sets,
+        "before": float(first[:sets].mean()),
+        "after": float(second[:sets].mean()),
+        "loss": difference.mean,
+        "ci95": None if math.isnan(difference.error) else difference.ci95,
+    }
+
+
+def _source(cell: Cell) -> str:
+    return f"{cell.test.fixed_from} ({cell.test.fixed_size})"
+
+
+def _condition(cell: Cell) -> str:
+    test = cell.test
+    return {STANDARD: STANDARD, AZS_1: f"{AZS_1} ({test.fixed_size})"}.get(test.protocol, f"{AZS_2} {_source(cell)}")
+
+
+def _families(cells: Sequence[Cell]) -> list[tuple[dict[str, Any], list[Cell]]]:
+    """The cells of one adapting model on one set of episodes, with the columns that name them."""
+    scored = [cell for cell in cells if cell.applicable and not cell.runs[0].note]
+    groups = _group(scored, lambda cell: (repr(cell.model), _episodes(cell.test), tuple(run.seed for run in cell.runs)))
+    families = [family for family in groups.values() if any(cell.test.protocol != STANDARD for cell in family)]
+    # As standard cells, so that their labels do not speak of protocols.
+    plain = [Cell((replace(family[0].runs[0], test=_episodes(family[0].test)),)) for family in families]
+    named = []
+    for cell, family in zip(plain, families, strict=True):
+        peers = [other for other in plain if other.model.title == cell.model.title]
+        details = distinguish([model_facts(other) for other in peers])[peers.index(cell)]
+        tests = list(
+            dict.fromkeys(
+                other.test
+                for other in plain
+                if (other.test.dataset, other.test.task) == (cell.test.dataset, cell.test.task)
+            )
+        )
+        episodes = [cell.test.task, *distinguish([test_facts(test) for test in tests])[tests.index(cell.test)]]
+        names = {
+            "method": ", ".join([cell.model.title, *details]),
+            "dataset": cell.test.dataset + LEAKAGE_MARKS[cell.runs[0].leakage],
+            "episodes": ", ".join(episodes),
+        }
+        named.append((names, family))
+    return named
+
+
+def _episodes(test: Test) -> Test:
+    unfixed: dict[str, Any] = {"fixed_from": "", "fixed_seed": None, "fixed_size": None, "fixed_digest": ""}
+    return replace(test, protocol=STANDARD, unscored_queries=0, unscored_digest="", **unfixed)
+
+
+def _scores_by(family: Sequence[Cell], name_of: Callable[[Cell], str]) -> dict[str, NDArray[np.float64]]:
+    """[sets,E] for each name. Results that differ only in their unscored queries count once."""
+    scored = np.all([cell.scored for cell in family], axis=0)
+    by_name = _group(sorted(family, key=lambda cell: (cell.test.protocol, cell.test.fixed_seed or 0)), name_of)
+    return {
+        name: np.stack(
+            [cell.scores_on(scored).mean(axis=0) for cell in {cell.test.fixed_digest: cell for cell in cells}.values()]
+        )
+        for name, cells in by_name.items()
+    }
+
+
+def _group(cells: Iterable[Cell], key_of: Callable[[Cell], _Key]) -> dict[_Key, list[Cell]]:
+    groups: dict[_Key, list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(key_of(cell), []).append(cell)
+    return groups

@@ -1,0 +1,55 @@
+"""Table 3: how far one task's accuracy moves with its support set."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fsbench.analyses.subjects import Subject, subjects
+from fsbench.datasets.episodes import EpisodeBatch, Episodes
+from fsbench.datasets.fixed_set import FixedSet
+from fsbench.datasets.sampler import redraw_support
+from fsbench.evaluation import evaluate
+from fsbench.plan.options import Options
+from fsbench.plan.recipe import Recipe
+from fsbench.plan.trials import Trial
+from fsbench.report.grid import Grid
+
+_NOTES = [
+    "Accuracy (%) on one task's queries, with its support images drawn again for each set. The range is the highest "
+    "less the lowest.",
+    "support: the new images replace the support everywhere. adaptation: they drive feature adaptation only, and the "
+    "classifier keeps the first set.",
+]
+
+
+def spread(options: Options, set_count: int) -> Grid:
+    records = []
+    for subject in subjects(options, _objection):
+        data = subject.trial.split.data
+        for number, task in enumerate(subject.trial.episodes.batches(1), 1):
+            versions = [task, *(redraw_support(data, task, number * set_count + draw) for draw in range(1, set_count))]
+            for varied, accuracies in _accuracies(subject, versions):
+                record: dict[str, Any] = {"method": subject.title, "dataset": subject.trial.split.dataset}
+                record |= {"task": number, "varied": varied}
+                record |= {f"set {place}": accuracy for place, accuracy in enumerate(accuracies, 1)}
+                records.append(record | {"range": max(accuracies) - min(accuracies)})
+    return Grid(records, _NOTES)
+
+
+def _objection(recipe: Recipe, trial: Trial) -> str | None:
+    return "this analysis takes only the standard protocol" if trial.fixed else None
+
+
+def _accuracies(subject: Subject, versions: list[EpisodeBatch]) -> Iterator[tuple[str, list[float]]]:
+    split, model, configuration = subject.trial.split, subject.model, subject.recipe.configuration
+
+    def accuracy(episode: EpisodeBatch, fixed: FixedSet | None = None) -> float:
+        episodes, key = Episodes.listed(split.data, [episode]), None if fixed else model.features_key
+        return evaluate(model.method, episodes, subject.seed, key, subject.title, fixed).accuracy
+
+    yield "support", [accuracy(version) for version in versions]
+    if configuration.adapts and not configuration.method.cls._why_no_fixed_set(configuration.settings):
+        contexts = [split.data.images.select(version.support[0]) for version in versions]
+        yield (
+            "adaptation",
+            [accuracy(versions[0], FixedSet.of(images, split.dataset, split.name, 0)) for images in contexts],
+        )

@@ -1,0 +1,82 @@
+"""`fsbench analyse`."""
+
+from typing import Any
+
+import click
+
+from fsbench.cli.shared import format_option, parse_analysis, results_option, scoring_options
+from fsbench.cli.tables import selection_options, stored_cells
+
+
+@click.group("analyse")
+def analyse_command() -> None:
+    """The CNAP-CMF paper's analyses of feature adaptation."""
+
+
+@analyse_command.command()
+@scoring_options
+@click.option("--sets", type=click.IntRange(min=2), default=4, show_default=True, help="Support sets for each task.")
+@format_option
+def spread(sets: int, format_name: str, **options: Any) -> None:
+    """One task's accuracy over several support sets (Table 3).
+
+    Here the defaults are 3 episodes, of 5 shots.
+    """
+    from fsbench.analyses.spread import spread
+
+    click.echo(spread(parse_analysis(options, episodes=3), sets).render(format_name))
+
+
+@analyse_command.command()
+@scoring_options
+@click.option("--components", type=click.IntRange(min=1), default=64, show_default=True, help="Dimensions after PCA.")
+@format_option
+def distances(components: int, format_name: str, **options: Any) -> None:
+    """Mahalanobis distances within and between classes (Table 5).
+
+    It measures the images of the episodes. Here the defaults are azs-2 and 5 shots.
+    """
+    from fsbench.analyses.distances import distances
+
+    click.echo(distances(parse_analysis(options, protocol="azs-2"), components).render(format_name))
+
+
+@analyse_command.command()
+@scoring_options
+@format_option
+def cost(format_name: str, **options: Any) -> None:
+    """Each part's parameters and time, whole and stripped (Table 6).
+
+    Here the defaults are azs-2, for the stripped model, and 5 shots.
+    """
+    from fsbench.analyses.cost import cost
+
+    click.echo(cost(parse_analysis(options, protocol="azs-2")).render(format_name))
+
+
+@analyse_command.command()
+@results_option
+@selection_options
+@format_option
+def matrix(format_name: str, **selection: Any) -> None:
+    """Stored azs-2 scores by the fixed set's source and the tested dataset (Table C.8).
+
+    Make them with `fsbench run --protocol azs-2 --dataset A,B --fixed-from A,B`.
+    """
+    from fsbench.analyses.protocols import source_matrix
+
+    click.echo(source_matrix(stored_cells(**selection)).render(format_name))
+
+
+@analyse_command.command()
+@results_option
+@selection_options
+@format_option
+def azs(format_name: str, **selection: Any) -> None:
+    """What each method loses under the AZS protocols, paired, from stored results.
+
+    Make them with `fsbench run --protocol standard,azs-1,azs-2 --fixed-seeds 0,1,2,3,4`.
+    """
+    from fsbench.analyses.protocols import protocol_losses
+
+    click.echo(protocol_losses(stored_cells(**selection)).render(format_name))

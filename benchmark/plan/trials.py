@@ -1,0 +1,97 @@
+"""What a run tests on: sets of episodes, each under one protocol."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsbench.core.errors import InputError
+from fsbench.core.progress import warn
+from fsbench.datasets.dataset import Dataset, Split
+from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.fixed_set import FixedSet
+from fsbench.datasets.sampler import FixedSampler, MetaDatasetSampler
+from fsbench.plan.options import Options
+from fsbench.results.record import AZS_1, AZS_2, STANDARD, Test
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """`unscored` [total] marks the queries that count under no protocol, because a fixed set holds their images."""
+
+    split: Split
+    episodes: Episodes
+    protocol: str = STANDARD
+    fixed: FixedSet | None = None
+    unscored: NDArray[np.bool_] | None = None
+
+    def describe(self) -> Test:
+        split, sampler = self.split, self.episodes.sampler
+        fields: dict[str, Any] = {"ways": None, "shots": None, "queries": None, "fixed_from": ""}
+        if isinstance(sampler, FixedSampler):
+            fields |= {"sampler": "fixed", "ways": sampler.ways, "shots": sampler.shots, "queries": sampler.queries}
+        else:
+            assert isinstance(sampler, MetaDatasetSampler)
+            fields |= {
+                "sampler": "meta-dataset",
+                "limits": (sampler.max_ways, sampler.max_support, sampler.max_queries),
+            }
+        if self.fixed:
+            info = self.fixed.info
+            fields |= {"fixed_from": info.source, "fixed_seed": info.seed, "fixed_size": info.size}
+            fields["fixed_digest"] = info.digest
+        if self.unscored is not None:
+            fields["unscored_queries"] = int(self.unscored.sum())
+            fields["unscored_digest"] = hashlib.sha256(self.unscored.tobytes()).hexdigest()[:16]
+        return Test(
+            dataset=split.dataset,
+            dataset_digest=split.digest,
+            variant=split.variant,
+            split=split.name,
+            subset=split.subset,
+            protocol=self.protocol,
+            episodes=self.episodes.count,
+            episode_seed=sampler.seed,
+            fingerprint=self.episodes.fingerprint,
+            **fields,
+        )
+
+
+def episode_sets(split: Split, options: Options) -> list[Episodes]:
+    if split.duplicates_left_out:
+        warn(f"Leaving out {split.duplicates_left_out} files of {split}: they are exact copies of others.")
+    max(options.samplers, key=lambda sampler: sampler.most_images).check(split.data, str(split))
+    return [Episodes(split.data, sampler, options.episodes) for sampler in options.samplers]
+
+
+def trials_on(
+    dataset: Dataset, sets: Sequence[Episodes], protocols: Sequence[str], shared: Sequence[FixedSet], options: Options
+) -> list[Trial]:
+    """`shared` are AZS-II's fixed sets."""
+    fixed_sets: dict[str, Sequence[FixedSet | None]] = {STANDARD: [None], AZS_2: shared}
+    if AZS_1 in protocols:
+        fixed_sets[AZS_1] = [FixedSet.draw(dataset, options.fixed_size, seed) for seed in options.fixed_seeds]
+    conditions = [(protocol, fixed) for protocol in protocols for fixed in fixed_sets[protocol]]
+    fixed_ids = [fixed.info.ids for _, fixed in conditions if fixed]
+    split, trials = dataset.split(options.split), []
+    for episodes in sets:
+        unscored = _unscored(split, episodes, np.concatenate(fixed_ids)) if fixed_ids else None
+        trials += [Trial(split, episodes, protocol, fixed, unscored) for protocol, fixed in conditions]
+    return trials
+
+
+def _unscored(split: Split, episodes: Episodes, fixed_ids: NDArray[np.uint64]) -> NDArray[np.bool_] | None:
+    in_fixed_set = np.isin(split.data.images.ids, fixed_ids)
+    if not in_fixed_set.any():
+        return None
+    marks = [in_fixed_set[batch.query] for batch in episodes.batches()]
+    if any(batch.all(axis=1).any() for batch in marks):
+        raise InputError(
+            f"The fixed sets hold {in_fixed_set.sum()} of the {len(in_fixed_set)} images of {split}, which leaves an "
+            "episode with no query to score. Use a lower --fixed-size, fewer --fixed-seeds or more queries."
+        )
+    unscored = np.concatenate([batch.ravel() for batch in marks])
+    return unscored if unscored.any() else None
