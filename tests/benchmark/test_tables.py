@@ -29,7 +29,7 @@ def result(method, dataset, correct, train_on=(), shots=1, seed=0, leakage="clea
         seed=seed,
         leakage=leakage,
         leakage_reason="it saw them",
-        predictions=Predictions.pack(predicted, np.zeros_like(predicted)),
+        predictions=Predictions.pack([predicted.shape[1]] * len(predicted), predicted, np.zeros_like(predicted)),
     )
 
 
