@@ -9,6 +9,10 @@ class InputError(FsbenchError, ValueError):
     """An option, file or plug-in cannot be used as given."""
 
 
+class UnreadableImageError(InputError):
+    """An image file whose content cannot be used, which `--skip-unreadable` may leave out."""
+
+
 class TrainingDivergedError(FsbenchError):
     """Training reached a loss or weights that are not finite."""
 

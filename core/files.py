@@ -38,7 +38,7 @@ def require_writable(folder: Path, option: str) -> None:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another place with {option}.") from error
 
 
-def require_free(output: Path, overwrite: bool) -> None:
-    require_writable(output.parent, "--output")
+def require_free(output: Path, overwrite: bool, option: str = "--output") -> None:
+    require_writable(output.parent, option)
     if output.is_dir() or (output.exists() and not overwrite):
-        raise InputError(f"{output} exists. Choose another --output, or replace a file with --overwrite.")
+        raise InputError(f"{output} exists. Choose another {option}, or replace a file with --overwrite.")

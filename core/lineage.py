@@ -1,9 +1,8 @@
 """What a model has seen, in a form that can be stored and compared with a test set."""
 
 import base64
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ class Source:
 
     `role` says how, such as "meta-training". Class names are comparable within one `vocabulary`,
     such as "wordnet"; None means that the data is undeclared. `packed_images` holds the content
-    ids of the images where they are known.
+    ids of the images where they are known, and `packed_thumbnails` shows some or all of its `files`.
     """
 
     role: str
@@ -23,14 +22,15 @@ class Source:
     vocabulary: str | None = None
     classes: tuple[str, ...] = ()
     packed_images: str = ""
+    packed_thumbnails: str = ""
+    files: int = 0
 
     @property
     def image_ids(self) -> NDArray[np.uint64]:
         return np.frombuffer(base64.b64decode(self.packed_images), dtype="<u8")
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**{**fields, "classes": tuple(fields["classes"])})
+    def thumbnails(self, side: int) -> NDArray[np.uint8]:
+        return np.frombuffer(base64.b64decode(self.packed_thumbnails), dtype=np.uint8).reshape(-1, side, side)
 
 
 Lineage = tuple[Source, ...]
@@ -41,12 +41,8 @@ def undeclared(role: str, what: str = "undeclared data") -> Source:
 
 
 def pack_image_ids(ids: NDArray[np.uint64]) -> str:
-    return base64.b64encode(np.unique(ids).astype("<u8").tobytes()).decode()
+    return pack(np.unique(ids).astype("<u8"))
 
 
-def lineage_to_json(lineage: Lineage) -> list[dict[str, Any]]:
-    return [asdict(source) for source in lineage]
-
-
-def lineage_from_json(sources: Iterable[dict[str, Any]]) -> Lineage:
-    return tuple(Source.from_json(fields) for fields in sources)
+def pack(values: NDArray[Any]) -> str:
+    return base64.b64encode(values.tobytes()).decode()

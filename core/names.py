@@ -1,6 +1,7 @@
 """Forgiving look-up of the names that users type."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 from fsbench.core.errors import InputError
@@ -8,6 +9,11 @@ from fsbench.core.errors import InputError
 
 def canonical(name: str) -> str:
     return name.strip().lower().replace("_", "-")
+
+
+def squeezed(name: str) -> str:
+    """Only its letters and digits, in lower case."""
+    return re.sub(r"[\W_]", "", name).casefold()
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

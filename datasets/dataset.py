@@ -2,60 +2,58 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cached_property
 
-from fsbench.core.cache import digest
+import numpy as np
+
 from fsbench.core.errors import InputError
-from fsbench.core.lineage import Source, pack_image_ids
 from fsbench.core.names import some
 from fsbench.core.progress import warn
 from fsbench.datasets.catalogue import WORDNET, Entry, Kind
-from fsbench.datasets.images import Images
+from fsbench.datasets.class_split import ClassSplit
+from fsbench.datasets.images import Images, rotated_name
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.readers.listing import SPLITS, Listing
-
-OWN_VOCABULARY = "own"
-
-
-@dataclass(frozen=True, eq=False)
-class Split:
-    """One split of a dataset, with the facts that results record about it."""
-
-    dataset: str
-    name: str
-    data: LabelledImages
-    vocabulary: str
-    variant: str
-    subset: bool
-    duplicates_left_out: int
-
-    def __str__(self) -> str:
-        return f"{self.dataset}'s {self.name} split"
-
-    @property
-    def digest(self) -> str:
-        """Covers the class names too, because leakage depends on them."""
-        return digest(self.data.digest, self.data.class_names, self.vocabulary)
-
-    def as_source(self, role: str) -> Source:
-        classes = tuple(sorted(set(self.data.class_names)))
-        return Source(role, self.dataset, self.vocabulary, classes, pack_image_ids(self.data.images.ids))
+from fsbench.datasets.readers.listing import SPLITS, UNLABELLED, Listing
+from fsbench.datasets.scan import scan, why_unreadable
+from fsbench.datasets.split import OWN_VOCABULARY, Split
 
 
 class Dataset:
-    def __init__(self, name: str, listing: Listing, entry: Entry | None = None) -> None:
-        self.name = name
+    def __init__(
+        self,
+        name: str,
+        listing: Listing,
+        entry: Entry | None = None,
+        *,
+        class_split: ClassSplit | None = None,
+        skip_unreadable: bool = False,
+    ) -> None:
+        if listing.gaps and not skip_unreadable:
+            others = f" {len(listing.gaps) - 1} more are missing; `fsbench data inspect` lists them." * (
+                len(listing.gaps) > 1
+            )
+            raise InputError(
+                f"{listing.gaps[0].message} Mend that, or go on without it with --skip-unreadable.{others}"
+            )
+        if not listing.labels:
+            raise InputError(f"{name} has no images.")
+        self.name, self.entry, self._skip_unreadable = name, entry, skip_unreadable
         self.kind: Kind = entry.kind if entry else "photos"
-        self._listing = listing
-        self._entry = entry
+        self.is_labelled = listing.labels[0] != UNLABELLED
+        self.listing = _with_official_names(listing, entry) if entry and entry.official else listing
         self._splits: dict[str, Split] = {}
-        own_splits = self._official_splits(entry) if entry and entry.official else self._own_splits()
+
+        own_splits = entry.split_of_class if entry and entry.official else self._own_splits()
+        self.class_split = class_split if own_splits is None and not entry and self.is_labelled else None
+        if self.class_split:
+            own_splits = self.class_split.assign(listing.labels, name)
         self.has_own_split = own_splits is not None
         self._split_of_class = own_splits or dict.fromkeys(listing.labels, "test")
 
-    @property
+    @cached_property
     def split_names(self) -> list[str]:
-        present = set(self._split_of_class.values())
+        present = {self._split_of_class[self.listing.labels[row]] for row in self._usable_rows}
         return [name for name in SPLITS if name in present]
 
     def split(self, name: str) -> Split:
@@ -68,14 +66,30 @@ class Dataset:
             self._splits[name] = self._build_split(name)
         return self._splits[name]
 
+    def require_labels(self, purpose: str) -> None:
+        if not self.is_labelled:
+            raise InputError(
+                f"{self.name} has no class folders, and {purpose} needs classes. Lay the images out as "
+                "<class>/<image>. A flat folder serves only to train unsupervised methods and as a fixed set."
+            )
+
+    def rows_of(self, split: str) -> list[int]:
+        """The split's rows in `listing`, copies and unreadable files included."""
+        labels, split_of_class = self.listing.labels, self._split_of_class
+        return [row for row in self._usable_rows if split_of_class[labels[row]] == split]
+
     def _build_split(self, name: str) -> Split:
-        entry = self._entry
-        rows = [row for row in self._usable_rows() if self._split_of_class[self._listing.labels[row]] == name]
-        images = self._listing.images.select(rows)
-        labels = [self._listing.labels[row] for row in rows]
-        copies = 1
-        if entry and entry.rotations:
-            copies = 4
+        entry, rows = self.entry, self.rows_of(name)
+        skipped = [gap.message for gap in self.listing.gaps if self._split_of_class.get(gap.label, name) == name]
+        if self._skip_unreadable:
+            readable = scan(self.listing.images.select(rows)).readable
+            skipped += [why_unreadable(self.listing.images, rows[place]) for place in np.flatnonzero(~readable)]
+            rows = np.array(rows)[readable].tolist()
+            if not rows:
+                raise InputError(f"No image in {self.name}'s {name} split can be read. {skipped[-1]}")
+        images, labels = self.listing.images.select(rows), [self.listing.labels[row] for row in rows]
+        copies = 4 if entry and entry.rotations else 1
+        if copies > 1:
             images = Images.join([images.altered(turns=turns) for turns in range(copies)])
             labels = [rotated_name(label, turns) for turns in range(copies) for label in labels]
         elif entry:
@@ -85,53 +99,96 @@ class Dataset:
             dataset=self.name,
             name=name,
             data=data,
+            kind=self.kind,
             vocabulary=entry.vocabulary if entry else _vocabulary_of(data.class_names),
-            variant=entry.variant if entry else "",
-            subset=bool(entry and entry.official and len(rows) < entry.official["images"][name]),
+            variant=self._variant,
+            subset=self._is_subset(name, len(rows)),
             duplicates_left_out=(len(images) - len(data)) // copies,
+            skipped=tuple(skipped),
+            original_sides=entry.original_sides if entry else None,
         )
 
-    def _usable_rows(self) -> Sequence[int]:
-        rows = range(len(self._listing.labels))
-        partitions = self._listing.partitions or self._listing.splits
-        if self._entry is None or self._entry.partition is None:
-            return rows
-        if partitions is None:
-            warn(f"The copy of {self.name} does not say which images are its test images; using them all.")
-            return rows
-        return [row for row in rows if partitions[row] == self._entry.partition]
+    @property
+    def _variant(self) -> str:
+        if self.entry is None:
+            return str(self.class_split or "")
+        pooled = self.entry.partition == "test" and self._partitions is None
+        return (
+            self.entry.variant.replace("test images", "train and test images pooled") if pooled else self.entry.variant
+        )
 
-    def _official_splits(self, entry: Entry) -> dict[str, str]:
-        present = set(self._listing.labels)
-        foreign = sorted(present - entry.split_of_class.keys())
-        if foreign:
-            raise InputError(
-                f"The data found for {entry.name} has classes that {entry.name} does not: {some(foreign)}. "
-                f"Its classes have names like '{next(iter(entry.split_of_class))}'. "
-                "To use the data as it is, pass its path as the dataset."
-            )
-        return {name: entry.split_of_class[name] for name in present}
+    def _is_subset(self, split: str, count: int) -> bool:
+        if not (self.entry and self.entry.official):
+            return False
+        official = self.entry.official["images"]
+        return bool(count < official[split] if split in official else len(self._usable_rows) < official["all"])
+
+    @cached_property
+    def _partitions(self) -> Sequence[str] | None:
+        """The layout's splits stand for partitions unless they divide the classes."""
+        listing = self.listing
+        if listing.partitions or listing.splits is None:
+            return listing.partitions
+        divides_classes = len(set(listing.splits)) > 1 and not _classes_in_several_splits(listing)
+        return None if divides_classes else listing.splits
+
+    @cached_property
+    def _usable_rows(self) -> Sequence[int]:
+        rows: Sequence[int] = range(len(self.listing.labels))
+        if self.entry and self.entry.excluded_files:
+            names = self.listing.images.names(rows)
+            rows = [
+                row for row in rows if names[row].rpartition("/")[2].partition(".")[0] not in self.entry.excluded_files
+            ]
+        wanted = self.entry and self.entry.partition
+        if not wanted:
+            return rows
+        partitions = self._partitions
+        if partitions is None or wanted not in partitions:
+            if wanted == "test" and partitions:
+                raise InputError(f"{self.name} is its source's test images, and this copy has none.")
+            if wanted == "test":
+                warn(f"The copy of {self.name} does not say which images are its test images; using them all.")
+            return rows
+        return [row for row in rows if partitions[row] == wanted]
 
     def _own_splits(self) -> dict[str, str] | None:
-        if self._listing.splits is None:
+        listing = self.listing
+        if listing.splits is None:
             return None
-        found: dict[str, set[str]] = {}
-        for label, split in zip(self._listing.labels, self._listing.splits, strict=True):
-            found.setdefault(label, set()).add(split)
-        shared = sorted(label for label, splits in found.items() if len(splits) > 1)
-        if len(shared) == len(found):
-            warn(f"The splits of {self.name} divide images, not classes; pooling them as test classes.")
+        shared = _classes_in_several_splits(listing)
+        if len(shared) == len(set(listing.labels)):
+            warn(f"The splits of {self.name} divide images, not classes; pooling them.")
             return None
         if shared:
+            name = min(shared)
             raise InputError(
-                f"Class '{shared[0]}' of {self.name} is in both {' and '.join(sorted(found[shared[0]]))}. "
+                f"Class '{name}' of {self.name} is in both {' and '.join(shared[name])}. "
                 "A few-shot split must keep each class in one place."
             )
-        return {label: splits.pop() for label, splits in found.items()}
+        return dict(zip(listing.labels, listing.splits, strict=True))
 
 
-def rotated_name(name: str, turns: int) -> str:
-    return f"{name}@{90 * turns}" if turns else name
+def _classes_in_several_splits(listing: Listing) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for label, split in sorted(set(zip(listing.labels, listing.splits or (), strict=False))):
+        found.setdefault(label, []).append(split)
+    return {label: splits for label, splits in found.items() if len(splits) > 1}
+
+
+def _with_official_names(listing: Listing, entry: Entry) -> Listing:
+    names = {label: entry.official_name(label) for label in set(listing.labels)}
+    foreign = sorted(label for label, name in names.items() if name is None)
+    if foreign:
+        found = (
+            "no class folders" if foreign == [UNLABELLED] else f"classes that {entry.name} does not: {some(foreign)}"
+        )
+        raise InputError(
+            f"The data found for {entry.name} has {found}. Its classes have names like "
+            f"'{next(iter(entry.split_of_class))}'. To use the data as it is, pass its path as the dataset."
+        )
+    gaps = [replace(gap, label=entry.official_name(gap.label) or gap.label) for gap in listing.gaps]
+    return replace(listing, labels=[names[label] or label for label in listing.labels], gaps=gaps)
 
 
 def _vocabulary_of(class_names: Sequence[str]) -> str:

@@ -45,6 +45,16 @@ class Listed:
     def most_images(self) -> int:
         return max(episode.support.size + episode.query.size for episode in self.episodes)
 
+    @cached_property
+    def shape(self) -> tuple[set[int], set[int], set[int]]:
+        """The numbers of ways, of shots and of queries a class that occur."""
+        ways, shots, queries = set(), set(), set()
+        for episode in self.episodes:
+            ways.add(episode.ways)
+            shots |= set(np.bincount(episode.support_labels[0]).tolist())
+            queries |= set(np.bincount(episode.query_labels[0], minlength=episode.ways).tolist())
+        return ways, shots, queries
+
     def batches(self, data: LabelledImages, count: int, size: int) -> Iterator[EpisodeBatch]:
         return iter(self.episodes[:count])
 

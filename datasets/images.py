@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
-from fsbench.core.cache import remembered
 from fsbench.core.progress import progress
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.decoding import decode, squash
 
-# One record per image. `id` names the content; `store` and `row` say where it lies; `turns`
-# (quarter turns) and `inverted` are applied after decoding.
-RECORD = np.dtype([("id", "<u8"), ("store", "<u2"), ("row", "<i8"), ("turns", "u1"), ("inverted", "?")])
+# One record per image. `id` names the content; `store` and `row` say where it lies, and `stored_id` what lies
+# there; `turns` (quarter turns) and `inverted` are applied after decoding.
+RECORD = np.dtype(
+    [("id", "<u8"), ("stored_id", "<u8"), ("store", "<u2"), ("row", "<i8"), ("turns", "u1"), ("inverted", "?")]
+)
 
 
 class Store(Protocol):
@@ -25,12 +26,19 @@ class Store(Protocol):
 
     def read(self, row: int) -> bytes: ...
 
+    def name(self, row: int) -> str:
+        """The image's path within its dataset."""
+
     def describe(self, row: int) -> str:
         """Where a user would find this image."""
 
 
 def content_id(stored: bytes) -> int:
     return int.from_bytes(hashlib.sha256(stored).digest()[:8], "little")
+
+
+def rotated_name(name: str, turns: int) -> str:
+    return f"{name}@{90 * turns}" if turns else name
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +52,7 @@ class Images:
     def from_store(cls, store: Store, ids: ArrayLike) -> Self:
         content_ids = np.asarray(ids, dtype=np.uint64)
         records = np.zeros(len(content_ids), dtype=RECORD)
-        records["id"] = content_ids
+        records["id"] = records["stored_id"] = content_ids
         records["row"] = np.arange(len(records))
         return cls((store,), records)
 
@@ -88,9 +96,8 @@ class Images:
 
     def open(self, position: int) -> Image.Image:
         """One image in RGB, at its stored size."""
-        _, store_number, row, turns, inverted = self._records[position].item()
-        store = self._stores[store_number]
-        image = decode(store.read(row), store.describe(row))
+        *_, turns, inverted = self._records[position].item()
+        image = decode(self._read(position), self._describe(position))
         if turns:
             image = image.rotate(90 * turns, expand=True)
         return ImageOps.invert(image) if inverted else image
@@ -104,16 +111,26 @@ class Images:
             decoded[slot] = squash(self.open(distinct[slot]), size)
         return decoded[inverse.reshape(wanted.shape)]
 
-    def verify(self) -> None:
-        """Decode every stored file, to name an unreadable one now. A set that passed is remembered."""
+    def names(self, positions: ArrayLike) -> list[str]:
+        """Each image's path within its dataset."""
+        records = self._records[np.asarray(positions, dtype=np.int64)][["store", "row", "turns"]].tolist()
+        return [rotated_name(self._stores[store].name(row), turns) for store, row, turns in records]
 
-        def decode_all() -> bool:
-            files = np.unique(self._records[["store", "row"]], return_index=True)[1]
-            for position in progress(files, "Checking", "images"):
-                self.open(position)
-            return True
+    def as_stored(self) -> tuple[Self, NDArray[np.int64]]:
+        """The distinct files behind these images, unaltered and in storage order; and each image's file [len]."""
+        _, first, file_of = np.unique(self._records["stored_id"], return_index=True, return_inverse=True)
+        order = self.storage_order(first)
+        records = self._records[first[order]]
+        records["id"], records["turns"], records["inverted"] = records["stored_id"], 0, False
+        return replace(self, _records=records), np.argsort(order)[file_of]
 
-        remembered("readable", self.digest, decode_all)
+    def _read(self, position: int) -> bytes:
+        _, _, store, row, _, _ = self._records[position].item()
+        return self._stores[store].read(row)
+
+    def _describe(self, position: int) -> str:
+        _, _, store, row, _, _ = self._records[position].item()
+        return self._stores[store].describe(row)
 
     def storage_order(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         """The permutation of `positions` that reads each store front to back."""

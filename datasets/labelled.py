@@ -38,20 +38,17 @@ class LabelledImages:
         A file stored twice in a class is kept once, and one stored under two classes is left
         out. Either could otherwise be both the support and the query of an episode.
         """
-        members: dict[str, list[int]] = {name: [] for name in labels}
-        ids = images.ids.tolist()
-        first_position: dict[int, int] = {}
-        ambiguous = set()
-        for position, image_id in enumerate(ids):
-            if labels[first_position.setdefault(image_id, position)] != labels[position]:
-                ambiguous.add(image_id)
-        for image_id in sorted(first_position.keys() - ambiguous):
-            members[labels[first_position[image_id]]].append(first_position[image_id])
+        numbers: dict[str, int] = {}
+        classes = np.array([numbers.setdefault(name, len(numbers)) for name in labels], dtype=np.int64)
+        _, first, copy_of = np.unique(images.ids, return_index=True, return_inverse=True)
+        kept = np.delete(first, copy_of[classes != classes[first][copy_of]])
+        kept = kept[np.argsort(classes[kept], kind="stable")]
+        sizes = np.bincount(classes[kept], minlength=len(numbers))
+        members = dict(zip(numbers, np.split(kept, np.cumsum(sizes)[:-1]), strict=True))
 
         names = sorted(members, key=lambda name: hashlib.sha256(images.ids[members[name]].tobytes()).digest())
-        order = [position for name in names for position in members[name]]
-        sizes = np.array([len(members[name]) for name in names], dtype=np.int64)
-        return cls(images.select(order), tuple(names), sizes, groups)
+        order = np.concatenate([members[name] for name in names])
+        return cls(images.select(order), tuple(names), sizes[[numbers[name] for name in names]], groups)
 
     @classmethod
     def join(cls, parts: Sequence["LabelledImages"]) -> Self:

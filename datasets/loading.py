@@ -7,37 +7,46 @@ from typing import Any
 from fsbench.core.errors import InputError
 from fsbench.core.names import canonical, suggestion
 from fsbench.datasets.catalogue import CATALOGUE, PACKAGE, Entry
+from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.fixed_set import NOISE
-from fsbench.datasets.readers.folder import read_folder
+from fsbench.datasets.readers.arrays import LEARN2LEARN_CACHES
+from fsbench.datasets.readers.detection import read_path
+from fsbench.datasets.readers.files import printable
 from fsbench.datasets.readers.listing import Listing
 from fsbench.datasets.readers.objects import read_object
-from fsbench.datasets.readers.parquet import find_shards, read_parquet
 
 
 class Library:
     """Opens each dataset once. Catalogue names are looked up in `data_folder`."""
 
-    def __init__(self, data_folder: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self,
+        data_folder: str | os.PathLike[str] | None = None,
+        *,
+        class_split: ClassSplit | None = None,
+        skip_unreadable: bool = False,
+    ) -> None:
         folder = data_folder or os.environ.get("FSBENCH_DATA")
-        self.data_folder = Path(folder).expanduser() if folder else None
-        self._opened: dict[str | Path | int, Dataset] = {}
+        self.data_folder = Path(folder).expanduser().absolute() if folder else None
+        self._class_split, self._skip_unreadable = class_split, skip_unreadable
+        self.opened: dict[str | Path | int, Dataset] = {}
 
     def open(self, spec: Any) -> Dataset:
         """`spec` is a catalogue name, a path, or a Python dataset of (image, label) pairs."""
-        if not isinstance(spec, str | os.PathLike):
-            if id(spec) not in self._opened:
+        key = self._resolve(spec) if isinstance(spec, str | os.PathLike) else id(spec)
+        if key not in self.opened:
+            entry = None
+            if isinstance(key, int):
                 listing = read_object(spec)
-                # Two objects of one type must not pass for one dataset.
-                self._opened[id(spec)] = Dataset(f"{type(spec).__name__}-{listing.images.digest[:6]}", listing)
-            return self._opened[id(spec)]
-        key = self._resolve(spec)
-        if key not in self._opened:
-            if isinstance(key, Path):
-                self._opened[key] = Dataset(self._name(key), _read(key))
+                name = f"{type(spec).__name__}-{listing.images.digest[:6]}"  # two of one type must not pass for one
+            elif isinstance(key, Path):
+                name, listing = self._name(key), read_path(key)
             else:
-                self._opened[key] = Dataset(key, _read(self._require(CATALOGUE[key])), CATALOGUE[key])
-        return self._opened[key]
+                name, entry, listing = key, CATALOGUE[key], self._read(CATALOGUE[key])
+            options: dict[str, Any] = {"class_split": self._class_split, "skip_unreadable": self._skip_unreadable}
+            self.opened[key] = Dataset(name, listing, entry, **options)
+        return self.opened[key]
 
     def locate(self, entry: Entry) -> Path | None:
         if entry.embedded:
@@ -46,11 +55,14 @@ class Library:
             return None
         if not self.data_folder.is_dir():
             raise InputError(f"The data folder {self.data_folder} does not exist. Check --data or FSBENCH_DATA.")
+        # The data folder may be the dataset itself.
+        paths = [*sorted(self.data_folder.iterdir()), self.data_folder]
         for name in (entry.name, *entry.stored_as):
-            for path in sorted(self.data_folder.iterdir()):
+            for path in paths:
                 if _squeeze(path.name).removesuffix(".parquet") == _squeeze(name):
                     return path
-        return None
+        caches = self.data_folder.glob(LEARN2LEARN_CACHES)
+        return self.data_folder if any(path.name.startswith(f"{entry.name}-cache-") for path in caches) else None
 
     def _resolve(self, spec: str | os.PathLike[str]) -> str | Path:
         """A catalogue name, or else the absolute path of a folder or file."""
@@ -69,33 +81,28 @@ class Library:
 
     def _name(self, path: Path) -> str:
         """Tables and leakage go by name, so a path must not pass for a catalogue dataset or for another path."""
-        taken = {NOISE, *map(_squeeze, CATALOGUE), *(_squeeze(dataset.name) for dataset in self._opened.values())}
+        taken = {NOISE, *map(_squeeze, CATALOGUE), *(_squeeze(dataset.name) for dataset in self.opened.values())}
         choices = [path.name if path.is_dir() else path.stem]
         choices += ["/".join(path.parts[-depth:]) for depth in range(1, len(path.parts) + 1)]
-        return next(name for name in choices if _squeeze(name) not in taken)
+        return printable(next(name for name in choices if _squeeze(name) not in taken))
 
-    def _require(self, entry: Entry) -> Path:
+    def _read(self, entry: Entry) -> Listing:
         path = self.locate(entry)
         if path is None:
             where = f"is not in {self.data_folder}" if self.data_folder else "needs a data folder"
             raise InputError(
                 f"Dataset '{entry.name}' {where}. Point --data (or FSBENCH_DATA) at a folder that holds "
-                f"{entry.name}.parquet or {entry.name}/."
+                f"{entry.name}.parquet or {entry.name}/, or see `fsbench data get {entry.name}`."
             )
-        return path
+        listing = read_path(path, entry.cropped)
+        is_named_for_it = _squeeze(path.name).removesuffix(".parquet") == _squeeze(entry.name)
+        if entry.cropped and not (listing.is_cropped or is_named_for_it):
+            raise InputError(
+                f"{entry.name} is cropped to boxes, and {path} has none. Use the official archive, or put images "
+                f"that are cropped already in {entry.name}/."
+            )
+        return listing
 
 
 def _squeeze(name: str) -> str:
     return canonical(name).replace("-", "")
-
-
-def _read(path: Path) -> Listing:
-    try:
-        shards = find_shards(path)
-        if shards:
-            return read_parquet(shards)
-        if path.is_dir():
-            return read_folder(path)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    raise InputError(f"{path} is neither a folder nor a .parquet file. If it is an archive, unpack it.")

@@ -1,103 +1,56 @@
-"""Trees of `<class>/<image>` or `<split>/<class>/<image>`."""
+"""Trees of `<class>/<image>` or `<split>/<class>/<image>`, and flat folders of unlabelled images."""
 
-import os
-import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 
-from fsbench.core.cache import digest, file_stamp, remembered
 from fsbench.core.errors import InputError
-from fsbench.core.names import some
-from fsbench.core.progress import progress, warn
-from fsbench.datasets.decoding import SUFFIXES
-from fsbench.datasets.images import Images, content_id
-from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, Listing
-
-_UNDECODED_IMAGE_SUFFIXES = frozenset({".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".dng"})
-
-
-@dataclass(frozen=True)
-class FileStore:
-    files: list[Path]
-
-    def read(self, row: int) -> bytes:
-        return _read(self.files[row])
-
-    def describe(self, row: int) -> str:
-        return str(self.files[row])
+from fsbench.datasets.readers.files import (
+    File,
+    composed,
+    images_below,
+    is_image,
+    list_files,
+    list_folder,
+    printable,
+    warn_ignored,
+)
+from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, UNLABELLED, Gap, Listing
 
 
 def read_folder(root: Path) -> Listing:
-    folders = _subfolders(root)
+    folders, files = list_folder(root)
+    loose = [name for name in files if is_image(name)]
     if not folders:
-        raise InputError(f"{root} has no class folders. Lay the images out as {root / '<class>/<image>'}.")
-    split_folders = [folder for folder in folders if folder.name.lower() in SPLIT_SPELLINGS]
-    has_splits = bool(split_folders) and all(_subfolders(folder) for folder in split_folders)
-    if has_splits:
-        _warn_ignored([folder for folder in folders if folder not in split_folders], "outside the splits")
-        folders = [folder for split in split_folders for folder in _subfolders(split)]
-    parents = split_folders if has_splits else [root]
-    loose = [path for parent in parents for path in _entries(parent) if path.suffix.lower() in SUFFIXES]
-    _warn_ignored([path for path in loose if path.is_file()], "in no class folder")
+        if not loose:
+            hint = " If the files are archives, unpack them." * bool(files)
+            raise InputError(f"{root} has no class folders and no images. Lay them out as <class>/<image>.{hint}")
+        return list_files("a flat folder", root, [File(name, UNLABELLED) for name in images_below(root)])
 
-    files: list[Path] = []
-    ids: list[int] = []
-    labels: list[str] = []
-    splits: list[str] = []
-    for folder in progress(folders, f"Indexing {root.name}", "classes"):
-        members = _class_members(folder)
-        files += members
-        ids += _content_ids(members)
-        # macOS spells accents as separate code points.
-        labels += [unicodedata.normalize("NFC", folder.name)] * len(members)
-        if has_splits:
-            splits += [SPLIT_SPELLINGS[folder.parent.name.lower()]] * len(members)
-    return Listing(Images.from_store(FileStore(files), ids), labels, splits or None)
+    split_folders = {name: list_folder(root / name) for name in folders if name.lower() in SPLIT_SPELLINGS}
+    if not any(classes for classes, _ in split_folders.values()):
+        warn_ignored(root, loose, "in no class folder")
+        return read_classes("class folders", root, [File(name, composed(name)) for name in folders])
+    warn_ignored(root, [name for name in folders if name not in split_folders], "outside the splits")
+    loose += [f"{split}/{name}" for split, (_, names) in split_folders.items() for name in names if is_image(name)]
+    warn_ignored(root, loose, "in no class folder")
+    classes = [
+        File(f"{split}/{name}", composed(name), SPLIT_SPELLINGS[split.lower()])
+        for split, (names, _) in split_folders.items()
+        for name in names
+    ]
+    return read_classes("split folders", root, classes)
 
 
-def _class_members(folder: Path) -> list[Path]:
-    files = list(_files_below(folder, frozenset()))
-    undecoded = [path for path in files if path.suffix.lower() in _UNDECODED_IMAGE_SUFFIXES]
-    _warn_ignored(undecoded, "in a format that is not read; convert to PNG or JPEG")
-    members = [path for path in files if path.suffix.lower() in SUFFIXES]
-    if not members:
-        raise InputError(f"Class folder {folder} has no images. Add some or remove the folder.")
-    return members
+def classes_in(root: Path, folder: str) -> list[File]:
+    return [File(f"{folder}/{name}", composed(name)) for name in list_folder(root / folder)[0]]
 
 
-def _content_ids(files: list[Path]) -> list[int]:
-    stamps = [file_stamp(path) for path in files]
-    return list(remembered("folders", digest(stamps), lambda: [content_id(_read(path)) for path in files]))
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "@eaDir")))
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in _entries(folder) if path.is_dir()]
-
-
-def _files_below(folder: Path, ancestors: frozenset[str]) -> Iterator[Path]:
-    """Links are followed, except one that leads back to a folder above it."""
-    real = os.path.realpath(folder)
-    if real in ancestors:
-        return
-    for path in _entries(folder):
-        if path.is_dir():
-            yield from _files_below(path, ancestors | {real})
-        else:
-            yield path
-
-
-def _warn_ignored(paths: list[Path], reason: str) -> None:
-    if paths:
-        warn(f"Ignoring {some([str(path) for path in paths])}: {reason}.")
+def read_classes(layout: str, root: Path, classes: Iterable[File]) -> Listing:
+    """Each of `classes` names a folder, whose images take its label and split."""
+    files, gaps = [], []
+    for folder, label, split in classes:
+        members = images_below(root, folder)
+        files += [File(name, label, split) for name in members]
+        if not members:
+            gaps.append(Gap(label, f"Class folder {printable(str(root / folder))} has no images."))
+    return list_files(layout, root, files, gaps)

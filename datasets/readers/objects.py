@@ -1,6 +1,5 @@
 """Python datasets of (image, label) pairs, such as torchvision's and learn2learn's."""
 
-import io
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ from PIL import Image
 
 from fsbench.core.errors import InputError
 from fsbench.core.progress import progress
-from fsbench.datasets.decoding import to_rgb
+from fsbench.datasets.decoding import as_ppm, to_rgb
 from fsbench.datasets.images import Images, content_id
 from fsbench.datasets.readers.listing import Listing
 
@@ -26,6 +25,9 @@ class ObjectStore:
         if content_id(stored) != self.ids[row]:
             raise InputError(f"{self.describe(row)} changes each time it is read. {_REMEDY}")
         return stored
+
+    def name(self, row: int) -> str:
+        return str(row)
 
     def describe(self, row: int) -> str:
         return f"Item {row} of the {type(self.dataset).__name__}"
@@ -46,7 +48,7 @@ def read_object(dataset: Any) -> Listing:
         store.ids.append(content_id(_encode(item[0], store.describe(row))))
         labels.append(item[1].item() if hasattr(item[1], "item") else item[1])
     store.read(0)
-    return Listing(Images.from_store(store, store.ids), _name_labels(labels, class_names))
+    return Listing("a Python dataset", Images.from_store(store, store.ids), _name_labels(labels, class_names))
 
 
 def _name_labels(labels: list[Any], class_names: Any) -> list[str]:
@@ -60,12 +62,9 @@ def _name_labels(labels: list[Any], class_names: Any) -> list[str]:
 
 
 def _encode(image: Any, where: str) -> bytes:
-    """As PPM, whose bytes depend on the pixels alone."""
     if not isinstance(image, Image.Image):
         image = _from_array(np.asarray(image), where)
-    stored = io.BytesIO()
-    to_rgb(image).save(stored, "PPM")
-    return stored.getvalue()
+    return as_ppm(np.asarray(to_rgb(image)))
 
 
 def _from_array(values: np.ndarray, where: str) -> Image.Image:

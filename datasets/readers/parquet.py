@@ -17,10 +17,13 @@ from fsbench.core.cache import digest, file_stamp, remembered
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.progress import progress
 from fsbench.datasets.images import Images, content_id
+from fsbench.datasets.readers.files import list_folder
 from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, Listing
 
-_LABEL_COLUMNS = ("class_name", "fine_label", "label", "labels", "class")
-_INDEX_VERSION = 1
+_LABEL_COLUMNS = ("class_name", "fine_label", "variation", "label", "labels", "class")
+_DEEPEST_SHARDS = 3
+_MOST_SHARD_FOLDERS = 12
+_INDEX_VERSION = 2
 _ROW_GROUP_BUDGET = 512 * 2**20
 
 # Parquet reads a whole row group at a time, so recent ones are kept, within one budget for all files.
@@ -33,13 +36,17 @@ class ParquetStore:
     stamp: str
     column: str
     group_starts: list[int]
+    paths: list[str] | None
 
     def read(self, row: int) -> bytes:
         group = bisect.bisect_right(self.group_starts, row) - 1
         return _image_bytes(self._row_group(group)[row - self.group_starts[group]].as_py())
 
+    def name(self, row: int) -> str:
+        return self.paths[row] if self.paths else f"{self.path.name}#{row}"
+
     def describe(self, row: int) -> str:
-        return f"row {row} of {self.path}"
+        return f"row {row} of {self.path}" + (f" ({self.paths[row]})" if self.paths else "")
 
     def _row_group(self, group: int) -> pa.ChunkedArray:
         key = (self.stamp, group)
@@ -56,14 +63,20 @@ def find_shards(path: Path) -> list[Path]:
     """The parquet files that `path` stands for; none if it is another layout."""
     if not path.is_dir():
         return [path] if path.suffix.lower() == ".parquet" else []
-    for pattern in ("*.parquet", "*/*.parquet", "*/*/*.parquet"):
+    level = [path]
+    for _ in range(_DEEPEST_SHARDS):
+        contents = [list_folder(folder) for folder in level]
         shards = [
-            shard
-            for shard in sorted(path.glob(pattern))
-            if not any(part.startswith(".") for part in shard.relative_to(path).parts)
+            folder / name
+            for folder, (_, files) in zip(level, contents, strict=True)
+            for name in files
+            if name.lower().endswith(".parquet")
         ]
         if shards:
             return shards
+        level = [folder / name for folder, (folders, _) in zip(level, contents, strict=True) for name in folders]
+        if len(level) > _MOST_SHARD_FOLDERS:  # these are classes, and listing their files would be slow
+            break
     return []
 
 
@@ -77,7 +90,7 @@ def read_parquet(shards: list[Path]) -> Listing:
     for shard in progress(shards, "Indexing", "shards"):
         stamp = digest(_INDEX_VERSION, file_stamp(shard))
         index = remembered("parquet", stamp, partial(_index, shard))
-        store = ParquetStore(shard, stamp, index["column"], index["group_starts"])
+        store = ParquetStore(shard, stamp, index["column"], index["group_starts"], index["paths"])
         parts.append(Images.from_store(store, index["ids"]))
         labels += index["labels"]
         named = [_split_in_name(shard)] * len(index["ids"])
@@ -87,7 +100,8 @@ def read_parquet(shards: list[Path]) -> Listing:
         raise InputError(f"{shards[0]} has no rows.")
     if any(splits) and not all(splits):
         raise InputError(f"Only some parquet files in {shards[0].parent} name a split. Name it in all or none.")
-    return Listing(Images.join(parts), labels, splits if all(splits) else None, partitions if all(partitions) else None)
+    known = [values if all(values) else None for values in (splits, partitions)]
+    return Listing("Hugging Face parquet", Images.join(parts), labels, known[0], known[1])
 
 
 def _split_in_name(shard: Path) -> str | None:
@@ -107,6 +121,7 @@ def _index(shard: Path) -> dict[str, Any]:
                 "labels": _labels(file, shard),
                 "splits": _splits(file, shard),
                 "partitions": _partitions(file),
+                "paths": _paths(file, column),
                 "ids": _content_ids(file, column, shard),
             }
     except (pa.ArrowException, OSError) as error:
@@ -140,6 +155,15 @@ def _content_ids(file: pq.ParquetFile, column: str, shard: Path) -> list[int]:
                 raise InputError(f"Row {len(ids)} of {shard} holds no image bytes. Embed the images in it.")
             ids.append(content_id(_image_bytes(cell)))
     return ids
+
+
+def _paths(file: pq.ParquetFile, column: str) -> list[str] | None:
+    """The images' original paths, if each has its own."""
+    kind = file.schema_arrow.field(column).type
+    if not pa.types.is_struct(kind) or kind.get_field_index("path") < 0:
+        return None
+    paths = file.read(columns=[f"{column}.path"]).flatten().column(0).to_pylist()
+    return paths if all(paths) and len(set(paths)) == len(paths) else None
 
 
 def _find_column(file: pq.ParquetFile, wanted: tuple[str, ...]) -> str | None:

@@ -11,6 +11,7 @@ from torchvision import datasets, transforms
 import fsbench
 from fsbench.core.errors import InputError
 from fsbench.datasets.loading import Library
+from fsbench.datasets.scan import require_readable
 from helpers import Pixels, encode, picture, split_of, write_folder
 
 
@@ -87,7 +88,7 @@ def test_opening_decodes_nothing(folder):
     (folder / "class0" / "broken.png").write_text("not an image")
     images = split_of(folder).data.images
     with pytest.raises(InputError, match=r"broken\.png"):
-        images.verify()
+        require_readable(images)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_other_bad_data_is_explained(folder, tmp_path):
     with pytest.raises(InputError, match=r"page\.parquet as parquet"):
         Library().open("page.parquet")
     with pytest.raises(InputError, match="no class folders"):
-        Library().open(folder / "class0")
+        fsbench.run(Pixels, dataset=folder / "class0")
     (folder / "empty").mkdir()
     with pytest.raises(InputError, match="empty has no images"):
         Library().open(folder)

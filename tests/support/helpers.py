@@ -80,6 +80,9 @@ class MemoryStore:
     def read(self, row):
         return self.files[row]
 
+    def name(self, row):
+        return str(row)
+
     def describe(self, row):
         return f"image {row}"
 

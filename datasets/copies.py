@@ -1,0 +1,78 @@
+"""Finding resized and re-encoded copies of images, by their thumbnails."""
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsbench.core.cache import digest, remembered
+from fsbench.datasets.catalogue import Kind
+from fsbench.datasets.labelled import LabelledImages
+from fsbench.datasets.scan import THUMBNAIL_SIDE, scan
+
+# The least correlation between copies. Simple drawings by different hands come closer than different photos do.
+_THRESHOLDS: dict[Kind, float] = {"photos": 0.975, "characters": 0.995}
+_LEAST_CONTRAST = 1.0  # grey levels; below it, a thumbnail is mostly rounding
+_BLOCK = 2048
+
+Thumbnails = NDArray[np.uint8]  # [N,12,12]
+
+
+def find_copies(thumbnails: Thumbnails, among: Thumbnails, kind: Kind) -> NDArray[np.int64]:
+    """[N]: for each thumbnail, the place of its closest copy `among` the others, or -1."""
+
+    def search() -> list[list[int]]:
+        closest = _closest(thumbnails, among, _THRESHOLDS[kind], same_set=False)
+        return [[place, int(closest[place])] for place in np.flatnonzero(closest >= 0).tolist()]
+
+    key = digest([hashlib.sha256(part.tobytes()).hexdigest() for part in (thumbnails, among)], _THRESHOLDS[kind])
+    copies = np.full(len(thumbnails), -1)
+    for place, other in remembered("copies", key, search):
+        copies[place] = other
+    return copies
+
+
+def copies_within_classes(data: LabelledImages, kind: Kind) -> list[tuple[int, int]]:
+    """Each image that has a near copy in its own class, with that copy, as positions."""
+
+    def search() -> Iterator[list[int]]:
+        scanned = scan(data.images)
+        for start, size in zip(data.starts.tolist(), data.sizes.tolist(), strict=True):
+            members = scanned.thumbnails[scanned.file_of[start : start + size]]
+            closest = _closest(members, members, _THRESHOLDS[kind], same_set=True)
+            yield from ([start + place, start + int(closest[place])] for place in np.flatnonzero(closest >= 0).tolist())
+
+    return [
+        (first, second)
+        for first, second in remembered("copies", digest(data.digest, _THRESHOLDS[kind]), lambda: list(search()))
+    ]
+
+
+def _closest(thumbnails: Thumbnails, among: Thumbnails, threshold: float, same_set: bool) -> NDArray[np.int64]:
+    signatures = _signatures(thumbnails)
+    best, closest = np.full(len(thumbnails), threshold), np.full(len(thumbnails), -1)
+    for first in range(0, len(among), _BLOCK):
+        others = _signatures(among[first : first + _BLOCK])
+        for start in range(0, len(thumbnails), _BLOCK):
+            # The sign is dropped, since white on black is the same drawing as black on white.
+            correlation = np.abs(signatures[start : start + _BLOCK] @ others.T)
+            if same_set and start == first:
+                np.fill_diagonal(correlation, 0)
+            rows = np.flatnonzero(correlation.max(axis=1) > best[start : start + _BLOCK])
+            best[start + rows], closest[start + rows] = (
+                correlation[rows].max(axis=1),
+                first + correlation[rows].argmax(axis=1),
+            )
+    return closest
+
+
+def _signatures(thumbnails: Thumbnails) -> NDArray[np.float32]:
+    """[N,144], of unit length or zero. Fine detail is weighted up, since all photos share broad gradients."""
+    from scipy.fft import dctn
+
+    values = thumbnails.astype(np.float32)
+    weights = np.sqrt(np.hypot(*np.indices((THUMBNAIL_SIDE, THUMBNAIL_SIDE), dtype=np.float32)))
+    signatures = (dctn(values, axes=(1, 2), norm="ortho") * weights).reshape(len(values), THUMBNAIL_SIDE**2)
+    usable = values.std(axis=(1, 2)) >= _LEAST_CONTRAST
+    return np.asarray(usable[:, None] * signatures / np.linalg.norm(signatures, axis=1, keepdims=True).clip(min=1e-6))

@@ -1,0 +1,102 @@
+"""One look at every stored file: whether it decodes, its size, and a thumbnail to find its copies by."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fsbench.core.cache import cache_path
+from fsbench.core.errors import InputError, UnreadableImageError
+from fsbench.core.files import atomic_path
+from fsbench.core.progress import progress
+from fsbench.datasets.decoding import decode_sized
+from fsbench.datasets.images import Images
+
+THUMBNAIL_SIDE = 12
+SKIP_REMEDY = "Replace or remove it, or go on without it with --skip-unreadable."
+
+# An unreadable file has the size 0 by 0.
+_FACTS = np.dtype([("size", "<u4", 2), ("thumbnail", "u1", (THUMBNAIL_SIDE, THUMBNAIL_SIDE))])
+_FILES_PER_SHARD = 8192
+_FILES_IN_MEMORY = 64
+_THREADS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    files: Images
+    file_of: NDArray[np.int64]  # for each of the images scanned, its place in `files`
+    sizes: NDArray[np.uint32]  # [files,2]: width and height
+    thumbnails: NDArray[np.uint8]  # [files,12,12], grey
+
+    @property
+    def readable(self) -> NDArray[np.bool_]:
+        """For each of the images scanned."""
+        return self.sizes[self.file_of, 0] > 0
+
+
+def scan(images: Images) -> Scan:
+    """Cached in shards, so that an interrupted scan of a large dataset goes on from where it stopped."""
+    files, file_of = images.as_stored()
+    facts = np.zeros(len(files), dtype=_FACTS)
+    with progress(None, "Checking", "images", total=len(files)) as bar:
+        for start in range(0, len(files), _FILES_PER_SHARD):
+            shard = files.select(range(start, min(start + _FILES_PER_SHARD, len(files))))
+            facts[start : start + len(shard)] = _cached_facts(shard)
+            bar.update(len(shard))
+    return Scan(files, file_of, facts["size"], facts["thumbnail"])
+
+
+def why_unreadable(images: Images, position: int) -> str:
+    try:
+        images.open(position)
+    except UnreadableImageError as error:
+        return str(error)
+    raise InputError(f"{images._describe(position)} changed while it was being read. Run the command again.")
+
+
+def require_readable(images: Images) -> None:
+    broken = np.flatnonzero(~scan(images).readable)
+    if len(broken):
+        others = f" {len(broken) - 1} more are unreadable; `fsbench data inspect` lists them." * (len(broken) > 1)
+        raise InputError(f"{why_unreadable(images, broken[0])} {SKIP_REMEDY}{others}")
+
+
+def _cached_facts(files: Images) -> NDArray[np.void]:
+    path = cache_path("scans", f"{files.digest}.npy")
+    try:
+        return np.load(path, allow_pickle=False)
+    except (FileNotFoundError, ValueError, EOFError):
+        facts = np.zeros(len(files), dtype=_FACTS)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for start in range(0, len(files), _FILES_IN_MEMORY):
+            # Stores are read from this thread alone.
+            stored = [_read(files, position) for position in range(start, min(start + _FILES_IN_MEMORY, len(files)))]
+            shares = [
+                stored[first : first + _FILES_IN_MEMORY // _THREADS]
+                for first in range(0, len(stored), _FILES_IN_MEMORY // _THREADS)
+            ]
+            facts[start : start + len(stored)] = np.concatenate(list(pool.map(_facts, shares)))
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        np.save(file, facts)
+    return facts
+
+
+def _read(files: Images, position: int) -> bytes:
+    try:
+        return files._read(position)
+    except UnreadableImageError:  # a crop of a broken file
+        return b""
+
+
+def _facts(files: list[bytes]) -> NDArray[np.void]:
+    facts = np.zeros(len(files), dtype=_FACTS)
+    for place, stored in enumerate(files):
+        try:
+            image, size = decode_sized(stored, "", least_side=8 * THUMBNAIL_SIDE)
+        except UnreadableImageError:
+            continue
+        facts[place] = size, np.asarray(image.convert("L").resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR))
+    return facts

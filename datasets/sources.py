@@ -1,0 +1,111 @@
+"""Where the catalogue's datasets come from: archives to download, or steps to take by hand."""
+
+from dataclasses import dataclass
+from urllib.parse import quote, unquote, urlsplit
+
+from fsbench.datasets.catalogue import CATALOGUE
+
+# Entries that read another entry's download.
+_SHARED = {
+    "cifar-fs": "cifar100",
+    "omniglot-md": "omniglot",
+    "aircraft-md": "aircraft",
+    "mscoco-whole": "mscoco",
+    **dict.fromkeys(("cub-chen", "cub-frn", "cub-frn-cropped"), "cub"),
+    **dict.fromkeys(("imagenet-964", "imagenet-md"), "imagenet-1k"),
+}
+
+_IMAGENET_TERMS = "ImageNet's terms allow no automatic download. Register and accept them at https://image-net.org."
+_STEPS = {
+    "imagenet-1k": (
+        _IMAGENET_TERMS,
+        "Download ILSVRC2012_img_train.tar (MD5 1d675b47d978889d74fa0da5fadfb00e).",
+        "Unpack it, and unpack each class's archive, into {folder}/<WordNet id>/. Kaggle's ILSVRC folder works too.",
+    ),
+    "mini-imagenet": (
+        _IMAGENET_TERMS,
+        "miniImageNet has no official archive. Get a copy: Ravi's images/ with train.csv, val.csv and test.csv; "
+        "learn2learn's three mini-imagenet-cache files; or a folder for each WordNet id.",
+        "Put it in {folder}.",
+    ),
+    "tiny-imagenet": (_IMAGENET_TERMS, "Download Tiny ImageNet there, and unpack it into {folder}."),
+    "imagenet-pool": (_IMAGENET_TERMS, "Put any sample of ImageNet-1k in {folder}/<WordNet id>/."),
+    "fungi": (
+        "The terms of FGVCx Fungi 2018 forbid redistribution. Accept them at https://github.com/visipedia/fgvcx_fungi_comp.",
+        "Download fungi_train_val.tgz and train_val_annotations.tgz.",
+        "Unpack both into {folder}, which then holds images/, train.json and val.json.",
+    ),
+    "meta-inat": (
+        "Accept iNaturalist 2017's terms at https://github.com/visipedia/inat_comp, and download "
+        "train_val_images.tar.gz and train_2017_bboxes.zip.",
+        "Make the 84-pixel images with the scripts at https://github.com/Tsingularity/FRN.",
+        "Put the train and test folders in {folder}.",
+    ),
+    "omniglot-runs": (
+        "Download all_runs.zip from python/one-shot-classification at https://github.com/brendenlake/omniglot.",
+        "Pair its images by each run's class_labels.txt, into {folder}/run01-class01/ and so on.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    checksum: str | None  # MD5 or SHA-256, told apart by length
+
+    @property
+    def file_name(self) -> str:
+        return unquote(urlsplit(self.url).path.rpartition("/")[2])
+
+
+def source_of(name: str) -> str:
+    """The entry whose folder holds this entry's data."""
+    return _SHARED.get(name, name)
+
+
+def manual_steps(name: str) -> tuple[str, ...]:
+    """Empty for a dataset that can be downloaded. `{folder}` stands for its place."""
+    return _STEPS.get(source_of(name), ())
+
+
+def downloads(name: str) -> list[Download]:
+    name = source_of(name)
+    if name == "cub":
+        url = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz?download=1"
+        return [Download(url, "97eceeb196236b17998738112f37df78")]
+    if name == "traffic-sign":  # torchvision's GTSRB is another archive, with a third fewer images
+        folder = "https://sid.erda.dk/public/archives/daaeac0d7ce1152aea9b61d9f1e19370"
+        return [Download(f"{folder}/GTSRB_Final_Training_Images.zip", None)]
+    if name == "quickdraw":
+        folder = "https://storage.googleapis.com/quickdraw_dataset/full/numpy_bitmap"
+        return [Download(f"{folder}/{quote(drawn)}.npy", None) for drawn in CATALOGUE[name].split_of_class]
+    if name == "mscoco":
+        return [
+            Download(
+                "http://images.cocodataset.org/zips/train2017.zip",
+                "69a8bb58ea5f8f99d24875f21416de2e9ded3178e903f1f7603e283b9e06d929",
+            ),
+            Download(
+                "http://images.cocodataset.org/annotations/annotations_trainval2017.zip",
+                "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268",
+            ),
+        ]
+    return _from_torchvision(name)
+
+
+def _from_torchvision(name: str) -> list[Download]:
+    """Only the addresses and checksums, since torchvision's own downloads do not resume."""
+    from torchvision.datasets import CIFAR10, CIFAR100, DTD, MNIST, FGVCAircraft, Flowers102, Omniglot
+
+    flowers = [Flowers102._file_dict[part] for part in ("image", "label")]
+    return {
+        "cifar10": [Download(CIFAR10.url, CIFAR10.tgz_md5)],
+        "cifar100": [Download(CIFAR100.url, CIFAR100.tgz_md5)],
+        "mnist": [Download(MNIST.mirrors[0] + file, md5) for file, md5 in MNIST.resources if file.startswith("t10k")],
+        "omniglot": [
+            Download(f"{Omniglot.download_url_prefix}/{part}.zip", md5) for part, md5 in Omniglot.zips_md5.items()
+        ],
+        "dtd": [Download(DTD._URL, DTD._MD5)],
+        "aircraft": [Download(FGVCAircraft._URL, "d4acdd33327262359767eeaa97a4f732")],
+        "vgg-flower": [Download(Flowers102._download_url_prefix + file, md5) for file, md5 in flowers],
+    }[name]
