@@ -60,7 +60,7 @@ def evaluate(
         for number, batch in enumerate(episodes.batches(batch_size)):
             with seeded(seed, "classify", number):
                 scores = _score(method, batch, inputs, adapts_each)
-            _check_scores(scores, batch, label)
+            check_scores(scores, [*batch.query.shape, batch.ways], label)
             counts += [batch.query.shape[1]] * len(batch)
             predicted.append(scores.argmax(dim=-1).cpu().numpy().astype(np.uint16).ravel())
             true.append(batch.query_labels.astype(np.uint16).ravel())
@@ -109,8 +109,7 @@ def _score(method: Method, batch: EpisodeBatch, inputs: Inputs, adapts_each: boo
     return torch.as_tensor(method.classify(support, labels, query)).detach()
 
 
-def _check_scores(scores: Tensor, batch: EpisodeBatch, label: str) -> None:
-    expected = [*batch.query.shape, batch.ways]
+def check_scores(scores: Tensor, expected: list[int], label: str) -> None:
     if list(scores.shape) != expected:
         raise InputError(
             f"{label}: the method returned scores of shape {list(scores.shape)}, not {expected} "

@@ -9,7 +9,9 @@ import numpy as np
 from fsbench.core.lineage import Lineage, Source
 from fsbench.core.names import some
 from fsbench.datasets.catalogue import CATALOGUE, WORDNET
-from fsbench.datasets.dataset import OWN_VOCABULARY, Split
+from fsbench.datasets.copies import find_copies
+from fsbench.datasets.scan import THUMBNAIL_SIDE, scan
+from fsbench.datasets.split import OWN_VOCABULARY, Split, SplitSource
 from fsbench.datasets.wordnet import lemmas, plain_name, related_imagenet_classes
 
 Status = Literal["clean", "overlap", "unknown", "leaked"]
@@ -21,23 +23,30 @@ SEVERITY: tuple[Status, ...] = ("clean", "overlap", "unknown", "leaked")
 _LEAKED_SHARE_OF_SPLIT = 0.01
 _LEAKED_SHARE_OF_CLASS = 0.2
 
+_DECLARING = "If you know the data, declare it with --backbone-trained-on or --checkpoint-trained-on."
 _WRITTEN_CHARACTERS = {"unicode", "omniglot", "omniglot-runs"}
 
-Finding = tuple[Status, str]
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    reason: str
+    details: tuple[str, ...] = ()  # the classes or files behind it
 
 
 @dataclass(frozen=True)
 class Verdict:
     status: Status
     reason: str
+    findings: tuple[Finding, ...] = ()
 
 
 def judge(lineage: Lineage, test: Split) -> Verdict:
     """The worst finding's status, with every finding as the reason, worst first."""
-    findings = [finding for source in lineage for finding in _findings(source, test)]
-    findings = sorted(dict.fromkeys(findings), key=lambda finding: -SEVERITY.index(finding[0]))
+    found = (finding for source in lineage for finding in _findings(source, test))
+    findings = sorted(dict.fromkeys(found), key=lambda finding: -SEVERITY.index(finding.status))
     if findings:
-        return Verdict(findings[0][0], "; ".join(reason for _, reason in findings))
+        return Verdict(findings[0].status, "; ".join(finding.reason for finding in findings), tuple(findings))
     if not lineage:
         return Verdict("clean", "the method is declared to use no training data")
     datasets = ", ".join(dict.fromkeys(source.dataset for source in lineage))
@@ -47,51 +56,81 @@ def judge(lineage: Lineage, test: Split) -> Verdict:
 def _findings(source: Source, test: Split) -> Iterator[Finding]:
     subject = f"{source.role} on {source.dataset}"
     if source.vocabulary is None:
-        yield "unknown", subject
+        yield Finding("unknown", subject, (_DECLARING,))
         return
-    yield from _shared_images(source, test, subject)
+    if source.packed_images:
+        yield from _shared_images(source, test, subject)
+    yield from _shared_classes(source, source.vocabulary, test, subject)
 
+
+def _shared_classes(source: Source, vocabulary: str, test: Split, subject: str) -> Iterator[Finding]:
     tested = sorted({_unrotated(name, test.vocabulary) for name in test.data.class_names})
-    seen = {_unrotated(name, source.vocabulary) for name in source.classes}
-    same_naming = source.vocabulary == test.vocabulary and (
-        source.vocabulary != OWN_VOCABULARY or source.dataset == test.dataset
-    )
-    if same_naming:
-        same, related = [name for name in tested if name in seen], []
+    seen = sorted({_unrotated(name, vocabulary) for name in source.classes})
+    same: list[str] = []
+    related: dict[str, str] = {}
+    if vocabulary == test.vocabulary and (vocabulary != OWN_VOCABULARY or source.dataset == test.dataset):
+        same = sorted(set(tested) & set(seen))
     else:
-        concepts = set().union(*(_concepts(source.vocabulary, name) for name in seen))
-        same, related = [], [name for name in tested if _concepts(test.vocabulary, name) & concepts]
-    if not same_naming and OWN_VOCABULARY in (source.vocabulary, test.vocabulary):
-        # A user's folder may be a copy of any dataset, so an equal name is the same class.
-        names = {plain_name(name) for name in seen if not name.isdigit()}
-        same = [name for name in tested if plain_name(name) in names]
-        if not same:
-            yield _by_name_only(subject, source, test)
+        bearers = {concept: name for name in reversed(seen) for concept in _concepts(vocabulary, name)}
+        for name in tested:
+            if matches := sorted({bearers[concept] for concept in _concepts(test.vocabulary, name) & bearers.keys()}):
+                related[name] = some([_readable(match) for match in matches])
+        if OWN_VOCABULARY in (vocabulary, test.vocabulary):
+            # A user's folder may be a copy of any dataset, so an equal name is the same class.
+            names = {plain_name(name) for name in seen if not name.isdigit()}
+            same = [name for name in tested if plain_name(name) in names]
+            if not same:
+                yield _by_name_only(subject, source, test)
 
     if same:
-        yield "leaked", f"{subject} includes {len(same)} of the {len(tested)} tested classes ({some(same)})"
+        reason = f"{subject} includes {len(same)} of the {len(tested)} tested classes ({some(same)})"
+        yield Finding("leaked", reason, tuple(map(_readable, same)))
     elif related:
-        yield (
-            "overlap",
-            f"{subject} has classes related to {len(related)} of the {len(tested)} tested ({some(related)})",
-        )
+        reason = f"{subject} has classes related to {len(related)} of the {len(tested)} tested ({some(list(related))})"
+        yield Finding("overlap", reason, tuple(f"{_readable(name)} ~ {others}" for name, others in related.items()))
 
 
 def _by_name_only(subject: str, source: Source, test: Split) -> Finding:
     """Different names prove little where they are numbers, or where one side is as broad as ImageNet."""
+    if len(source.classes) == 1 and source.vocabulary == OWN_VOCABULARY:
+        return Finding("unknown", f"{subject}, whose images are not sorted into classes")
     numbered = any(name.isdigit() for name in (*source.classes, *test.data.class_names))
     if numbered or WORDNET in (source.vocabulary, test.vocabulary):
-        return "unknown", f"{subject}, whose classes cannot be compared reliably with {test.dataset}'s"
-    return "clean", f"{subject} shares no class name with {test.dataset}"
+        return Finding("unknown", f"{subject}, whose classes cannot be compared reliably with {test.dataset}'s")
+    return Finding("clean", f"{subject} shares no class name with {test.dataset}")
 
 
 def _shared_images(source: Source, test: Split, subject: str) -> Iterator[Finding]:
-    shared = np.isin(test.data.images.ids, source.image_ids)
+    trained = scan(source.split.data.images) if isinstance(source, SplitSource) else None
+    thumbnails = trained.thumbnails if trained else source.thumbnails(THUMBNAIL_SIDE)
+    images, tested = test.data.images, scan(test.data.images)
+    copy_of = find_copies(tested.thumbnails, thumbnails, test.kind)[tested.file_of]
+    exact = np.isin(images.ids, source.image_ids)
+    shared = exact | (copy_of >= 0)
     if shared.any():
-        worst_class = (np.bincount(test.data.labels, weights=shared) / test.data.sizes).max()
+        worst_class = (np.bincount(test.data.labels, shared, len(test.data.sizes)) / test.data.sizes.clip(min=1)).max()
         leaked = shared.mean() >= _LEAKED_SHARE_OF_SPLIT or worst_class >= _LEAKED_SHARE_OF_CLASS
+        near = int((shared & ~exact).sum())
         reason = f"{subject} includes {shared.sum()} of the {len(shared)} tested images"
-        yield ("leaked", reason) if leaked else ("clean", f"{reason}, too few to count as a leak")
+        reason += f" ({near} as near copies)" * bool(near) + ", too few to count as a leak" * (not leaked)
+        details = []
+        for position in np.flatnonzero(shared):
+            twin = (
+                trained.files.names([copy_of[position]])[0]
+                if trained and copy_of[position] >= 0
+                else "a training image"
+            )
+            name, label = images.names([position])[0], test.data.class_names[test.data.labels[position]]
+            details.append(f"{name} ({label}) {'=' if exact[position] else '≈'} {twin}")
+        yield Finding("leaked" if leaked else "clean", reason, tuple(details))
+    if len(thumbnails) < source.files:
+        yield Finding(
+            "clean", f"near copies were sought in {len(thumbnails)} of {source.dataset}'s {source.files} files"
+        )
+
+
+def _readable(class_name: str) -> str:
+    return f"{class_name} ({lemmas()[class_name][0]})" if class_name in lemmas() else class_name
 
 
 def _unrotated(class_name: str, vocabulary: str) -> str:

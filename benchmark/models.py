@@ -11,11 +11,12 @@ import torch
 from fsbench.core.cache import cache_path, digest, file_digest, lock
 from fsbench.core.device import describe_hardware
 from fsbench.core.errors import InputError, TrainingDivergedError
-from fsbench.core.lineage import Lineage, undeclared
+from fsbench.core.lineage import Lineage
 from fsbench.core.memory import reuse_freed_memory
 from fsbench.core.names import some
 from fsbench.core.progress import notify, warn
 from fsbench.datasets.fixed_set import FixedSet
+from fsbench.datasets.split import for_storing
 from fsbench.evaluation import adapt_to, evaluate
 from fsbench.methods.base import FitContext, Method
 from fsbench.methods.checkpoint import CheckpointInfo, TrainingReport, read_info, write_checkpoint
@@ -31,7 +32,6 @@ from fsbench.plan.training_data import TrainingData
 @dataclass(frozen=True)
 class ReadyModel:
     method: Method
-    lineage: Lineage
     features_key: str | None
     report: TrainingReport | None = None
     file: Path | None = None
@@ -45,7 +45,7 @@ def obtain(recipe: Recipe, seed: int, device: torch.device) -> ReadyModel:
         return _load(configuration, recipe.checkpoint, seed, device)
     if recipe.training is None:
         method = configuration.build(device, seed)
-        return ReadyModel(method, configuration.lineage, _features_key(configuration, f"seed {seed}"))
+        return ReadyModel(method, _features_key(configuration, f"seed {seed}"))
 
     key = digest(configuration.training_recipe, recipe.training.names, recipe.training.digest, seed)
     path = cache_path("checkpoints", f"{key}.safetensors")
@@ -58,7 +58,7 @@ def obtain(recipe: Recipe, seed: int, device: torch.device) -> ReadyModel:
                 write_checkpoint(path, state, info)
             shutil.rmtree(cache_path("training", key), ignore_errors=True)
             if state is None:
-                return ReadyModel(method, info.lineage, _features_key(configuration, None), info.report)
+                return ReadyModel(method, _features_key(configuration, None), info.report)
             del method, state
     # Loaded even straight after training, so that a first run scores exactly what later runs will.
     return _load(configuration, GivenCheckpoint(path, info=info), seed, device)
@@ -70,7 +70,7 @@ def write_stripped(recipe: Recipe, fixed: FixedSet, device: torch.device, path: 
     info = read_info(model.file) if model.file else None
     if info is None:
         report = TrainingReport(0, "", selected_on=UNDECLARED)
-        info = _describe(recipe.configuration, seed, (UNDECLARED,), report, model.lineage)
+        info = _describe(recipe.configuration, seed, (UNDECLARED,), report, recipe.known_lineage())
     model.method._strip(adapt_to(model.method, fixed, seed))
     write_checkpoint(path, model.method.state_dict() or {}, replace(info, fixed_set=fixed.info))
 
@@ -97,9 +97,8 @@ def _load(configuration: Configuration, checkpoint: GivenCheckpoint, seed: int, 
     except (InputError, KeyError, RuntimeError) as error:
         cause = f"it lacks the key {error}" if isinstance(error, KeyError) else str(error)
         raise checkpoint_error(checkpoint.path, InputError(cause)) from error
-    lineage = info.lineage if info else (*configuration.lineage, undeclared("training"))
     features_key = _features_key(configuration, file_digest(checkpoint.path))
-    return ReadyModel(method, lineage, features_key, info.report if info else None, checkpoint.path)
+    return ReadyModel(method, features_key, info.report if info else None, checkpoint.path)
 
 
 def _features_key(configuration: Configuration, weights: str | None) -> str | None:
@@ -117,6 +116,7 @@ def _train(
 ) -> tuple[Method, CheckpointInfo]:
     name = configuration.method.name
     data, left_out = training.view(configuration)
+    training.require_readable(configuration)
     notify(
         f"Training {name} ({configuration.preset}, seed {seed}) on {len(data)} images of {', '.join(training.names)}."
     )
@@ -146,16 +146,15 @@ def _train(
         shutil.rmtree(folder, ignore_errors=True)
         raise TrainingDivergedError(f"Training {name} failed. {error}") from error
 
-    selection = [split for split, _ in training.validation(configuration)] if consulted.exists() else []
+    selection = training.selection(configuration) if consulted.exists() else ()
     report = TrainingReport(
         seconds=round(time.monotonic() - started, 1),
         hardware=describe_hardware(device),
-        selected_on=",".join(f"{split.dataset}:{split.name}" for split in selection),
+        selected_on=",".join(f"{source.dataset}:val" for source in selection),
         classes_left_out=left_out,
         curve=tuple(context._curve),
     )
-    selection_lineage = tuple(split.as_source("checkpoint selection") for split in selection)
-    lineage = configuration.lineage + training.lineage + selection_lineage
+    lineage = for_storing(configuration.lineage + training.lineage + selection)
     return method, _describe(configuration, seed, training.names, report, lineage)
 
 

@@ -17,7 +17,9 @@ from fsbench.core.cache import cache_root
 from fsbench.core.device import describe_hardware, select_device
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path, require_free, require_writable
+from fsbench.datasets.copies import copies_within_classes
 from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.scan import require_readable
 from fsbench.leakage import judge
 from fsbench.plan.applicability import obstacle
 from fsbench.plan.options import Options
@@ -101,16 +103,19 @@ def _compute(work: list[Job], device_name: str) -> Iterator[Result]:
 
 
 def _check_before_training(work: list[Job], device: torch.device) -> None:
-    """A later method's bad weights, or a broken test image, must not surface after hours of training."""
+    """A later method's bad weights, or a broken image, must not surface after hours of training."""
     recipes = list({id(recipe): recipe for recipe, _, _ in work}.values())
     for recipe in recipes[1:]:
         recipe.configuration.build(device, 0)
-    trials = dict.fromkeys(trial for recipe, _, trial in work if recipe.training)
-    for episodes in dict.fromkeys(trial.episodes for trial in trials):
-        episodes.data.images.select(episodes.used_images()).verify()
+    trials = dict.fromkeys(trial for _, _, trial in work)
+    for split in dict.fromkeys(trial.split for trial in trials):
+        require_readable(split.data.images)
     for fixed in dict.fromkeys(trial.fixed for trial in trials):
         if fixed and fixed.images:
-            fixed.images.verify()
+            require_readable(fixed.images)
+    for recipe in recipes:
+        if recipe.training:
+            recipe.training.require_readable(recipe.configuration)
 
 
 class _Scorer:
@@ -118,6 +123,7 @@ class _Scorer:
 
     def __init__(self, recipe: Recipe, model: ReadyModel, seed: int) -> None:
         self.recipe, self.model, self.seed = recipe, model, seed
+        self.lineage = recipe.lineage(selected=bool(model.report and model.report.selected_on))
         self._answers: dict[tuple[Episodes, str | None], Answers] = {}
 
     def score(self, trial: Trial) -> Result:
@@ -125,7 +131,7 @@ class _Scorer:
         started = time.monotonic()
         model.method._cross_domain = test.dataset not in described.train_on
         answers = self._answer(trial, f"{described.method} on {test.dataset}, {test.task}, {test.protocol}")
-        verdict = judge(model.lineage, trial.split)
+        verdict = judge(self.lineage, trial.split)
         return Result(
             described,
             test,
@@ -148,7 +154,8 @@ class _Scorer:
         return self._answers[key]
 
     def _provenance(self, trial: Trial, seconds: float) -> dict[str, Any]:
-        model = self.model
+        model, training = self.model, self.recipe.training
+        skipped = [item for split in (trial.split, *(training.splits if training else ())) for item in split.skipped]
         return {
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
             "seconds": round(seconds, 2),
@@ -158,7 +165,9 @@ class _Scorer:
             "classes": len(trial.split.data.sizes),
             "images": len(trial.split.data),
             "duplicates_left_out": trial.split.duplicates_left_out,
-            "lineage": [f"{source.role} on {source.dataset}" for source in model.lineage],
+            "near_copies": len(copies_within_classes(trial.split.data, trial.split.kind)),
+            "skipped": list(dict.fromkeys(skipped)),
+            "lineage": [f"{source.role} on {source.dataset}" for source in self.lineage],
             "training": asdict(model.report) if model.report else None,
             "fixed_set": asdict(trial.fixed.info) if trial.fixed else None,
         }

@@ -36,7 +36,8 @@ def cost(options: Options) -> Grid:
                     {**names, "part": part, "parameters": parameters, "seconds": seconds, "parameters saved (%)": saved}
                 )
     notes = [
-        f"Seconds for {options.episodes} episodes on {describe_hardware(whole.device)}; all includes decoding.",
+        f"Seconds for {subject.trial.episodes.count} episodes on {describe_hardware(whole.device)}.",
+        "The row named all includes decoding the images.",
         "whole adapts to each task's support. stripped holds 7,680 FiLM values, and embeds each distinct image once; "
         "no stored features are used.",
     ]

@@ -7,9 +7,11 @@ from typing import Any
 import click
 
 from fsbench.cli.analysing import analyse_command
+from fsbench.cli.data import data_command
+from fsbench.cli.episodes import episodes_command
 from fsbench.cli.listing import list_command
 from fsbench.cli.plotting import plot_command
-from fsbench.cli.running import run_command, strip_command, train_command
+from fsbench.cli.running import predict_command, run_command, strip_command, train_command
 from fsbench.cli.tables import table_command
 from fsbench.core.errors import FsbenchError
 
@@ -41,5 +43,16 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8")
 
 
-for command in (run_command, strip_command, train_command, table_command, analyse_command, plot_command, list_command):
+for command in (
+    run_command,
+    train_command,
+    strip_command,
+    predict_command,
+    table_command,
+    analyse_command,
+    plot_command,
+    data_command,
+    episodes_command,
+    list_command,
+):
     main.add_command(command)

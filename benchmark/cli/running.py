@@ -1,4 +1,4 @@
-"""`fsbench run`, `train` and `strip`."""
+"""`fsbench run`, `train`, `strip` and `predict`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,13 +7,16 @@ import click
 
 from fsbench.cli.shared import (
     checkpoint_option,
+    data_option,
     fixed_set_options,
     format_option,
+    method_options,
     model_options,
     overwrite_option,
     parse,
     results_option,
     scoring_options,
+    skip_option,
 )
 
 _one_method = click.option("--method", metavar="NAME", required=True, help="A name, or file.py:Class.")
@@ -69,3 +72,24 @@ def strip_command(output: Path, overwrite: bool, **options: Any) -> None:
 
     runner.strip(parse(options), output.expanduser(), overwrite)
     click.echo(output)
+
+
+@click.command("predict")
+@click.argument("examples", type=click.Path(exists=True, path_type=Path))
+@click.argument("images", type=click.Path(exists=True, path_type=Path))
+@click.option("--method", metavar="NAME", default="simpleshot", show_default=True, help="A name, or file.py:Class.")
+@_one_seed
+@method_options
+@checkpoint_option
+@data_option
+@skip_option
+@format_option
+def predict_command(examples: Path, images: Path, format_name: str, **options: Any) -> None:
+    """Name the class of each image in IMAGES, from the labelled EXAMPLES.
+
+    EXAMPLES is a folder of <class>/<image>, with two classes or more, of any sizes. IMAGES is a
+    folder of images, or one image.
+    """
+    from fsbench.prediction import predict
+
+    click.echo(predict(parse(options), examples, images).render(format_name))

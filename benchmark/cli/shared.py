@@ -22,7 +22,7 @@ def parse(options: dict[str, Any], **defaults: Any) -> "Options":
 
 def parse_analysis(options: dict[str, Any], **defaults: Any) -> "Options":
     """An analysis takes one number of shots, and no control."""
-    is_fixed = canonical(options["sampler"] or "fixed") == "fixed"
+    is_fixed = canonical(options["sampler"] or "fixed") == "fixed" and not options.get("episodes_from")
     return parse(options, no_control=True, shots=5 if is_fixed else None, **defaults)
 
 
@@ -50,8 +50,27 @@ data_option = click.option("--data", metavar="DIR", help="Where catalogue datase
 overwrite_option = click.option("--overwrite", is_flag=True, help="Let --output replace a file.")
 checkpoint_option = click.option("--checkpoint", metavar="FILE", help="Use these weights and train nothing.")
 
-model_options = together(
-    click.option("--ways", metavar="N", help="Classes in an episode.  [default: 5]"),
+ways_option = click.option("--ways", metavar="N", help="Classes in an episode.  [default: 5]")
+skip_option = click.option("--skip-unreadable", is_flag=True, help="Go on without broken and missing files.")
+class_split_options = together(
+    click.option(
+        "--class-split", metavar="T,V,T", help="Divide a folder's classes into train, val and test, as in 60,20,20."
+    ),
+    click.option("--class-split-seed", metavar="S", help="Chooses that division.  [default: 0]"),
+)
+data_options = together(data_option, class_split_options, skip_option)
+declaration_options = together(
+    click.option(
+        "--backbone-trained-on",
+        metavar="A,B",
+        multiple=True,
+        help="Declare your backbone's training data: names, paths or `nothing`.",
+    ),
+    click.option(
+        "--checkpoint-trained-on", metavar="A,B", multiple=True, help="Likewise for a checkpoint from other code."
+    ),
+)
+method_options = together(
     click.option(
         "--train-on", metavar="A,B", multiple=True, help="Training data.  [default: the first dataset's train classes]"
     ),
@@ -65,9 +84,9 @@ model_options = together(
     click.option(
         "--set", metavar="KEY=VALUE", multiple=True, help="Change a setting; METHOD.KEY changes it for one method."
     ),
-    data_option,
     click.option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.  [default: auto]"),
 )
+model_options = together(ways_option, method_options, data_options)
 fixed_set_options = together(
     click.option(
         "--fixed-from",
@@ -77,7 +96,7 @@ fixed_set_options = together(
     ),
     click.option("--fixed-size", metavar="N", help="Images in a fixed set.  [default: 25]"),
 )
-episode_options = together(
+dataset_options = together(
     click.option(
         "--dataset",
         metavar="A,B",
@@ -85,6 +104,9 @@ episode_options = together(
         help="Catalogue names, image folders or parquet files.  [default: glyphs,digits]",
     ),
     click.option("--split", metavar="NAME", help="train, val or test.  [default: test]"),
+)
+episode_options = together(
+    dataset_options,
     click.option("--shots", metavar="K,K", multiple=True, help="Support images a class.  [default: 1,5]"),
     click.option("--queries", metavar="N", help="Queries a class.  [default: 5]"),
     click.option("--episodes", metavar="N", help="Episodes a cell.  [default: 500]"),
@@ -97,6 +119,7 @@ episode_options = together(
 scoring_options = together(
     click.option("--method", metavar="A,B", multiple=True, required=True, help="Names, `all`, or file.py:Class."),
     episode_options,
+    click.option("--episodes-from", metavar="FILE", help="Score the episodes in this CSV file."),
     click.option(
         "--seeds", metavar="S,S", multiple=True, help="Training runs, all scored on the same episodes.  [default: 0]"
     ),
@@ -105,4 +128,5 @@ scoring_options = together(
     click.option("--fixed-seeds", metavar="S,S", multiple=True, help="A fixed set is drawn for each.  [default: 0]"),
     model_options,
     checkpoint_option,
+    declaration_options,
 )

@@ -1,5 +1,8 @@
 """Which methods can take which trials."""
 
+from math import inf
+
+from fsbench.datasets.episodes import Listed
 from fsbench.datasets.sampler import MetaDatasetSampler
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
@@ -13,6 +16,12 @@ def obstacle(recipe: Recipe, trial: Trial) -> str | None:
 
 def _sampler_obstacle(recipe: Recipe, trial: Trial) -> str | None:
     cls, sampler = recipe.configuration.method.cls, trial.episodes.sampler
+    if isinstance(sampler, Listed):
+        ways, shots, _ = sampler.shape
+        if cls.fixed_ways and len(ways) > 1:
+            return "a trained model serves a fixed number of ways, and the episode file varies them"
+        if max(ways) > (cls.max_ways or inf) or min(shots) < cls.min_shots or max(shots) > (cls.max_shots or inf):
+            return "the episode file is beyond its limits on ways or shots"
     if not isinstance(sampler, MetaDatasetSampler):
         return None
     if cls.fixed_ways:

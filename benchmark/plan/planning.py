@@ -1,6 +1,7 @@
 """Everything that a run will score: its recipes and its episode sets."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from fsbench.core.errors import InputError
@@ -13,6 +14,7 @@ from fsbench.methods import registry
 from fsbench.methods.registry import NamedMethod
 from fsbench.plan.applicability import obstacle
 from fsbench.plan.checkpoints import recipe_from_checkpoint
+from fsbench.plan.declarations import Declarations
 from fsbench.plan.fixed_sets import shared_fixed_sets
 from fsbench.plan.options import Options
 from fsbench.plan.overrides import share_overrides
@@ -25,11 +27,11 @@ DEFAULT_PRESET = "quick"
 
 
 def plan_run(options: Options) -> tuple[list[Recipe], list[Trial]]:
-    methods = _methods(options.methods)
-    library = Library(options.data)
+    methods = named_methods(options.methods)
+    library = options.library()
     datasets = _open(library, options.datasets)
-    sets = {dataset: episode_sets(dataset.split(options.split), options) for dataset in datasets}
-    recipes = _recipes(methods, options, library, datasets[0])
+    sets = {dataset: episode_sets(dataset, options) for dataset in datasets}
+    recipes = recipes_for(methods, options, library, datasets[0])
 
     protocols = options.protocols or (AZS_2 if any(recipe.built_in_set for recipe in recipes) else STANDARD,)
     shared = shared_fixed_sets(recipes, datasets[0], library, options) if AZS_2 in protocols else []
@@ -49,11 +51,11 @@ def plan_run(options: Options) -> tuple[list[Recipe], list[Trial]]:
 
 
 def plan_training(options: Options) -> Recipe:
-    return _one_model(options, Library(options.data))
+    return _one_model(options, options.library())
 
 
 def plan_stripping(options: Options) -> tuple[Recipe, FixedSet]:
-    library = Library(options.data)
+    library = options.library()
     recipe = _one_model(options, library)
     configuration = recipe.configuration
     name, cls = configuration.method.name, configuration.method.cls
@@ -70,22 +72,24 @@ def plan_stripping(options: Options) -> tuple[Recipe, FixedSet]:
 
 
 def _one_model(options: Options, library: Library) -> Recipe:
-    methods = _methods(options.methods)
+    methods = named_methods(options.methods)
     if len(methods) > 1:
         raise InputError("This command takes one method.")
     if not (methods[0].cls._overrides("fit") and methods[0].cls._overrides("state_dict")):
         raise InputError(f"{methods[0].name} has no weights to train and store. Score it with `fsbench run`.")
-    (recipe,) = _recipes(methods, options, library, library.open(options.datasets[0]))
+    (recipe,) = recipes_for(methods, options, library, library.open(options.datasets[0]))
     recipe.configuration.check([])
     return recipe
 
 
-def _methods(specs: Sequence[Any]) -> list[NamedMethod]:
+def named_methods(specs: Sequence[Any]) -> list[NamedMethod]:
     by_name: dict[str, NamedMethod] = {}
     for method in (method for spec in specs for method in registry.resolve(spec)):
         earlier = by_name.setdefault(method.name, method)
         if earlier.cls is not method.cls and earlier.version != method.version:
             raise InputError(f"Two methods are both named '{method.name}'. Give one another `name`.")
+    if not by_name:
+        raise InputError("Name a method with --method.")
     return list(by_name.values())
 
 
@@ -93,7 +97,8 @@ def _open(library: Library, specs: Sequence[Any]) -> list[Dataset]:
     return list(dict.fromkeys(library.open(spec) for spec in specs))
 
 
-def _recipes(methods: Sequence[NamedMethod], options: Options, library: Library, first: Dataset) -> list[Recipe]:
+def recipes_for(methods: Sequence[NamedMethod], options: Options, library: Library, first: Dataset) -> list[Recipe]:
+    declarations = Declarations.read(options.backbone_trained_on, options.checkpoint_trained_on, library)
     overrides = share_overrides(options.settings, methods)
     trained = [method for method in methods if method.cls._overrides("fit")]
     named = _open(library, options.train_on)
@@ -119,7 +124,13 @@ def _recipes(methods: Sequence[NamedMethod], options: Options, library: Library,
         raise InputError(f"--backbone has no effect on {', '.join(method.name for method in methods)}. Leave it out.")
     if options.train_on and not trained:
         warn("--train-on has no effect: none of these methods trains.")
-    return recipes
+    if options.class_split and not any(dataset.class_split for dataset in library.opened.values()):
+        raise InputError("--class-split is for class folders that have no split, and none is named. Leave it out.")
+    for split in training.splits if training else ():
+        split.warn_of_omissions()
+    if declarations.by_role:
+        declarations.require_use([recipe.known_lineage() for recipe in recipes])
+    return [replace(recipe, declarations=declarations) for recipe in recipes]
 
 
 def _controls(recipes: Sequence[Recipe], options: Options) -> list[Recipe]:
@@ -134,6 +145,7 @@ def _controls(recipes: Sequence[Recipe], options: Options) -> list[Recipe]:
         Recipe(
             configure(control, options, user.configuration.preset, "photos", {}, user.configuration.backbone),
             user.seeds,
+            declarations=user.declarations,
         )
         for user in first_users.values()
         if user.configuration.method.name != registry.CONTROL

@@ -1,20 +1,23 @@
 """A recipe: a configured method, and where its weights come from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fsbench.core.cache import file_digest
+from fsbench.core.lineage import Lineage, undeclared
 from fsbench.datasets.catalogue import Kind
 from fsbench.datasets.fixed_set import FixedSetInfo
 from fsbench.methods.backbones.backbone import Backbone
 from fsbench.methods.backbones.finding import find_backbone
+from fsbench.methods.backbones.pretraining import ROLE
 from fsbench.methods.base import ForeignLayout
 from fsbench.methods.checkpoint import CheckpointInfo
 from fsbench.methods.configuration import Configuration
 from fsbench.methods.registry import NamedMethod
 from fsbench.methods.settings import preset_settings, settings_to_json
+from fsbench.plan.declarations import CHECKPOINT_ROLE, Declarations
 from fsbench.plan.options import Options
 from fsbench.plan.training_data import TrainingData
 from fsbench.results.record import Model
@@ -37,6 +40,24 @@ class Recipe:
     seeds: tuple[int, ...]
     training: TrainingData | None = None
     checkpoint: GivenCheckpoint | None = None
+    declarations: Declarations = field(default_factory=Declarations)
+
+    def known_lineage(self, selected: bool = False) -> Lineage:
+        """What the model has seen, less the user's word. `selected` says that validation chose its weights."""
+        configuration, checkpoint = self.configuration, self.checkpoint
+        if checkpoint and checkpoint.info:
+            return checkpoint.info.lineage
+        if checkpoint:
+            holds_backbone = bool(checkpoint.layout and checkpoint.layout.is_whole_model)
+            return (*configuration.lineage, *[undeclared(ROLE)] * holds_backbone, undeclared(CHECKPOINT_ROLE))
+        if self.training is None:
+            return configuration.lineage
+        return (
+            configuration.lineage + self.training.lineage + (self.training.selection(configuration) if selected else ())
+        )
+
+    def lineage(self, selected: bool) -> Lineage:
+        return self.declarations.apply(self.known_lineage(selected))
 
     @property
     def built_in_set(self) -> FixedSetInfo | None:
@@ -52,6 +73,7 @@ class Recipe:
             train_on = checkpoint.info.train_on if checkpoint.info else (UNDECLARED,)
             if checkpoint.info and method.cls._adapts_backbone:
                 backbone_name = checkpoint.info.backbone
+        declared = self.declarations.describe(self.known_lineage()) if self.declarations.by_role else ("", "")
         return Model(
             method=method.name,
             title=method.title,
@@ -69,6 +91,8 @@ class Recipe:
             supervised=bool(method.cls.supervised),
             transductive=configuration.transductive,
             frozen_backbone=bool(method.cls.frozen_backbone),
+            declared=declared[0],
+            declared_digest=declared[1],
         )
 
 

@@ -9,11 +9,13 @@ from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage
 from fsbench.datasets.catalogue import CATALOGUE, Kind
-from fsbench.datasets.dataset import Dataset, Split
+from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.sampler import FixedSampler, MetaDatasetSampler
+from fsbench.datasets.scan import require_readable
+from fsbench.datasets.split import Split
 from fsbench.methods.configuration import Configuration
 
 _VALIDATION_EPISODES = 300
@@ -35,7 +37,8 @@ class TrainingData:
             if not whole and "train" not in dataset.split_names:
                 raise InputError(
                     f"{dataset.name} has no train classes to train on. Name other data with --train-on, "
-                    "for example --train-on glyphs or --train-on path/to/images."
+                    "for example --train-on glyphs or --train-on path/to/images"
+                    + (", or divide its classes with --class-split 60,20,20." if dataset.name not in CATALOGUE else ".")
                 )
             splits.append(dataset.split("test" if whole else "train"))
         return cls(datasets, tuple(splits))
@@ -66,6 +69,8 @@ class TrainingData:
                 images = data.images.in_content_order()
                 method._check_training_data(settings, ways, len(images), None)
                 return images, ()
+            for dataset in self.datasets:
+                dataset.require_labels("supervised training")
             usable = data.with_at_least(method._images_per_training_class(settings, ways))
             method._check_training_data(settings, ways, len(usable), len(usable.sizes))
             if sampler := method._training_sampler(settings):
@@ -101,6 +106,14 @@ class TrainingData:
                 "Train on other data, or without validation (--set validate_every=0 --set keep_best=false)."
             )
         return found if voting else found[:1]
+
+    def require_readable(self, configuration: Configuration) -> None:
+        validated = self.validation(configuration) if getattr(configuration.settings, "validate_every", 0) else []
+        for split in (*self.splits, *(split for split, _ in validated)):
+            require_readable(split.data.images)
+
+    def selection(self, configuration: Configuration) -> Lineage:
+        return tuple(split.as_source("checkpoint selection") for split, _ in self.validation(configuration))
 
     def _validation_splits(self) -> list[Split]:
         return [dataset.split("val") for dataset in self.datasets if "val" in dataset.split_names]

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsbench.core.errors import InputError
-from fsbench.core.progress import warn
-from fsbench.datasets.dataset import Dataset, Split
-from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.dataset import Dataset
+from fsbench.datasets.episodes import Episodes, Listed
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.sampler import FixedSampler, MetaDatasetSampler
+from fsbench.datasets.split import Split
 from fsbench.plan.options import Options
 from fsbench.results.record import AZS_1, AZS_2, STANDARD, Test
 
@@ -33,6 +33,10 @@ class Trial:
         fields: dict[str, Any] = {"ways": None, "shots": None, "queries": None, "fixed_from": ""}
         if isinstance(sampler, FixedSampler):
             fields |= {"sampler": "fixed", "ways": sampler.ways, "shots": sampler.shots, "queries": sampler.queries}
+        elif isinstance(sampler, Listed):
+            fields["sampler"] = "file"
+            if all(len(values) == 1 for values in sampler.shape):
+                fields |= dict(zip(("ways", "shots", "queries"), map(min, sampler.shape), strict=True))
         else:
             assert isinstance(sampler, MetaDatasetSampler)
             fields |= {
@@ -54,15 +58,19 @@ class Trial:
             subset=split.subset,
             protocol=self.protocol,
             episodes=self.episodes.count,
-            episode_seed=sampler.seed,
+            episode_seed=getattr(sampler, "seed", 0),
+            resized=split.resized,
             fingerprint=self.episodes.fingerprint,
             **fields,
         )
 
 
-def episode_sets(split: Split, options: Options) -> list[Episodes]:
-    if split.duplicates_left_out:
-        warn(f"Leaving out {split.duplicates_left_out} files of {split}: they are exact copies of others.")
+def episode_sets(dataset: Dataset, options: Options) -> list[Episodes]:
+    dataset.require_labels("evaluation")
+    split = dataset.split(options.split)
+    split.warn_of_omissions()
+    if options.episode_file:
+        return [options.episode_file.on(split)]
     max(options.samplers, key=lambda sampler: sampler.most_images).check(split.data, str(split))
     return [Episodes(split.data, sampler, options.episodes) for sampler in options.samplers]
 

@@ -24,10 +24,10 @@ def colour_and_marker(number: int) -> dict[str, Any]:
     return {"color": f"C{number % _COLOURS}", "marker": _MARKERS[(number + number // _COLOURS) % len(_MARKERS)]}
 
 
-def check_figure_path(path: Path, overwrite: bool) -> None:
+def check_figure_path(path: Path, overwrite: bool, option: str = "--output") -> None:
     if path.suffix.lower() not in _SUFFIXES:
-        raise InputError(f"--output must end in {', '.join(_SUFFIXES)}, and {path.name} does not.")
-    require_free(path, overwrite)
+        raise InputError(f"{option} must end in {', '.join(_SUFFIXES)}, and {path.name} does not.")
+    require_free(path, overwrite, option)
 
 
 def save_figure(figure: Figure, path: Path) -> None:

@@ -9,6 +9,7 @@ from tabulate import tabulate
 from fsbench.datasets.catalogue import CATALOGUE, Kind
 from fsbench.datasets.loading import Library
 from fsbench.datasets.readers.listing import SPLITS
+from fsbench.datasets.sources import manual_steps
 from fsbench.methods import registry
 from fsbench.methods.backbones.finding import PRESET_BACKBONES
 from fsbench.methods.registry import NamedMethod
@@ -43,7 +44,15 @@ def datasets(data_folder: str | None) -> str:
     rows = []
     for entry in CATALOGUE.values():
         classes = "/".join(str(len(entry.official["classes"][split])) for split in SPLITS) if entry.official else ""
-        place = "embedded" if entry.embedded else "found" if library.locate(entry) else "needs --data"
+        place = (
+            "embedded"
+            if entry.embedded
+            else "found"
+            if library.locate(entry)
+            else "by hand"
+            if manual_steps(entry.name)
+            else "data get"
+        )
         rows.append([entry.name, classes, place, entry.summary])
     return tabulate(rows, ["Dataset", "Train/val/test classes", "Data", "Content"])
 

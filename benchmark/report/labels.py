@@ -17,6 +17,7 @@ def model_facts(cell: Cell) -> Facts:
         "preset": model.preset,
         "backbone": model.backbone,
         "checkpoint": model.checkpoint,
+        "declared": model.declared and f"declared {model.declared}",
         "image size": f"{model.image_size} px",
     }
     if test.protocol != STANDARD:
@@ -27,6 +28,7 @@ def model_facts(cell: Cell) -> Facts:
         "backbone weights": f"backbone {model.backbone_digest[:6]}",
         "checkpoint weights": f"checkpoint {model.checkpoint_digest[:6]}",
         "training data": f"data {model.train_digest[:6]}",
+        "declared data": f"declared data {model.declared_digest[:6]}",
         "fixed set": f"fixed set {test.fixed_digest[:6]}" * (test.protocol == AZS_2),
     }
     return readable, hashes
@@ -35,13 +37,19 @@ def model_facts(cell: Cell) -> Facts:
 def test_facts(test: Test) -> Facts:
     readable = {
         "split": test.split,
-        "queries": f"{test.queries} queries",
-        "limits": f"limits {'/'.join(map(str, test.limits))}",
+        "sampler": f"{test.sampler} sampler",
+        "variant": test.variant,
+        "queries": f"{test.queries} queries" * bool(test.queries),
+        "limits": f"limits {'/'.join(map(str, test.limits))}" * bool(test.limits),
         "unscored": f"{test.unscored_queries} unscored" * bool(test.unscored_queries),
         "episodes": f"{test.episodes} episodes",
         "episode seed": f"episode seed {test.episode_seed}",
     }
-    return readable, {"data": f"data {test.dataset_digest[:6]}", "unscored": test.unscored_digest[:6]}
+    return readable, {
+        "data": f"data {test.dataset_digest[:6]}",
+        "unscored": test.unscored_digest[:6],
+        "episodes": test.fingerprint[:6],
+    }
 
 
 def distinguish(items: Sequence[Facts]) -> list[list[str]]:

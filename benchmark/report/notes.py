@@ -8,6 +8,8 @@ from fsbench.results.record import AZS_1, AZS_2
 
 LEAKAGE_MARKS = {"leaked": "†", "overlap": "‡", "unknown": "?", "clean": ""}
 
+_NOTABLE_SHARE_OF_COPIES = 0.01
+
 LabelledCells = Sequence[tuple[str, Cell]]
 
 
@@ -21,6 +23,14 @@ def notes_for(cells: LabelledCells) -> list[str]:
         *_by_fact(((label, _conditions(cell)) for label, cell in cells), "{names}: {fact}."),
         *_flag(
             cells, lambda cell: cell.model.transductive, "Transductive: a query's score depends on the other queries."
+        ),
+        *_by_fact(
+            (
+                (cell.test.dataset, str(len(skipped)))
+                for _, cell in cells
+                if (skipped := cell.runs[0].provenance.get("skipped"))
+            ),
+            "{names}: {fact} unreadable or missing test or training items were skipped; the results list them.",
         ),
         *_protocols(cells),
         *remarks,
@@ -42,16 +52,21 @@ def _flag(cells: LabelledCells, applies: Callable[[Cell], bool], note: str) -> l
 
 def _episodes(cell: Cell) -> str:
     test = cell.test
-    shape = f"{test.queries} queries a class"
+    facts = cell.runs[0].provenance
+    near_copies = facts.get("near_copies", 0)
+    shape = f"{test.queries} queries a class" * bool(test.queries)
     if test.limits:
         shape = "Meta-Dataset's sampler with at most {} ways, {} support images and {} queries a class".format(
             *test.limits
         )
     parts = [
-        f"{test.episodes} episodes",
+        f"{test.episodes} episodes" + " from a file" * (test.sampler == "file"),
         shape,
         test.variant,
         "a subset of the official images" * test.subset,
+        f"a resized or cropped copy (about {test.resized} pixels long)" * bool(test.resized),
+        f"{near_copies} of {facts.get('images')} images have a near copy in their class"
+        * (near_copies > _NOTABLE_SHARE_OF_COPIES * facts.get("images", 0)),
         f"{test.unscored_queries} queries unscored because a fixed set holds their images"
         * bool(test.unscored_queries),
     ]
@@ -75,6 +90,7 @@ def _conditions(cell: Cell) -> str:
         *(f"{key}={value}" for key, value in model.settings.items() if key in changed),
         model.checkpoint and f"checkpoint {model.checkpoint}",
         model.backbone,
+        model.declared and f"declared {model.declared}",
         f"{model.image_size} px",
         f"mean of {seeds} seeds" if seeds > 1 else "one training run" * bool(model.train_on),
         selected_on and f"weights selected on {selected_on}",

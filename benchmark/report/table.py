@@ -95,7 +95,8 @@ def _group(cell: Cell) -> str:
 
 
 def _column_key(cell: Cell) -> tuple[str, ...]:
-    return cell.test.dataset, cell.test.dataset_digest, cell.test.fingerprint, cell.test.unscored_digest
+    test = cell.test
+    return test.dataset, test.dataset_digest, test.sampler, test.fingerprint, test.unscored_digest
 
 
 def _columns(cells: Sequence[Cell]) -> dict[tuple[str, ...], Column]:

@@ -107,6 +107,9 @@ class Cell:
             "fixed_size": test.fixed_size,
             "unscored_queries": test.unscored_queries,
             "note": first.note,
+            "resized": test.resized is not None,
+            "skipped": len(first.provenance.get("skipped", ())),
+            "declared": model.declared,
         }
 
 

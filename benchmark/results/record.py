@@ -38,6 +38,8 @@ class Model:
     supervised: bool
     transductive: bool
     frozen_backbone: bool
+    declared: str = ""  # what the user says that its weights were trained on
+    declared_digest: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Test:
     fixed_digest: str = ""
     unscored_queries: int = 0
     unscored_digest: str = ""
+    resized: int | None = None  # the images' median longer side, if it is not the official one
 
     @property
     def task(self) -> str:
@@ -143,8 +146,12 @@ _ADAPTER = TypeAdapter(Result)
 
 def cell_key(model: Model, test: Test) -> str:
     """Equal for results that differ in nothing but the seed. Fields at their default add nothing to it."""
-    given = {field.name: value for field in fields(test) if (value := getattr(test, field.name)) != field.default}
-    return digest(vars(model), given)
+    return digest(
+        *(
+            {field.name: value for field in fields(part) if (value := getattr(part, field.name)) != field.default}
+            for part in (model, test)
+        )
+    )
 
 
 def parse_result(stored: bytes, name: str) -> Result:

@@ -16,7 +16,11 @@ _LARGE_IMAGENET = re.compile(r"in(12|21|22)k")
 
 
 def imagenet_1k(role: str) -> Source:
-    return Source(role, "ImageNet-1k", WORDNET, tuple(sorted(CATALOGUE["imagenet-pool"].split_of_class)))
+    return Source(role, "ImageNet-1k", WORDNET, tuple(sorted(CATALOGUE["imagenet-1k"].split_of_class)))
+
+
+def imagenet_21k(role: str) -> Source:
+    return Source(role, "ImageNet-21k", WORDNET, imagenet_21k_classes())
 
 
 def lineage_of_timm_model(name: str) -> Lineage:
@@ -26,7 +30,7 @@ def lineage_of_timm_model(name: str) -> Lineage:
     if "in1k" in tag or "lvd" in tag:  # DINOv2's LVD-142M contains ImageNet, and much else from the web
         sources.append(imagenet_1k(ROLE))
     if _LARGE_IMAGENET.search(tag):
-        sources.append(Source(ROLE, "ImageNet-21k", WORDNET, imagenet_21k_classes()))
+        sources.append(imagenet_21k(ROLE))
     before_tuning, tuned, _ = tag.partition("_ft_")
     unexplained_start = tuned and not re.search(r"in\d+k", before_tuning)
     if not sources or unexplained_start or _OTHER_DATA.search(tag):
@@ -40,9 +44,11 @@ def declared_lineage(names: Sequence[str] | None, role: str) -> Lineage:
         return (undeclared(role),)
     sources = []
     for name in map(canonical, names):
-        entry = CATALOGUE.get("imagenet-pool" if name == "imagenet-964" else name)
+        entry = CATALOGUE.get(name)
         if name in ("imagenet", "imagenet-1k"):
             sources.append(imagenet_1k(role))
+        elif name == "imagenet-21k":
+            sources.append(imagenet_21k(role))
         elif entry and entry.official:
             classes = entry.official["classes"]["train"] or entry.split_of_class
             sources.append(Source(role, name, entry.vocabulary, tuple(classes)))

@@ -2,13 +2,16 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 from torchvision import models
 
 import fsbench
+from fsbench.datasets import split
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.leakage import judge
 from fsbench.methods.backbones.pretraining import declared_lineage, lineage_of_timm_model
-from helpers import SHARED_DATA, Pixels, needs_shared_data, split_of, write_folder
+from helpers import SHARED_DATA, Pixels, cli, encode, needs_shared_data, split_of, write_folder
+from layouts import photo, photo_folders, write
 
 
 def official_classes(name, root):
@@ -98,3 +101,77 @@ def test_the_default_backbone_on_real_data():
         "simpleshot", dataset="mini-imagenet,cifar-fs", data=SHARED_DATA, preset="smoke", shots=1, episodes=2
     )
     assert table.leakage.tolist() == ["leaked", "overlap"]
+
+
+def plant_copies(root, kept=10):
+    photo_folders(root / "train", ["cats", "dogs", "owls", "hens"], first_seed=10_000)
+    photo_folders(root / "test", [f"kind{number}" for number in range(12)])
+    for number, path in enumerate(sorted((root / "test" / "kind3").iterdir())):
+        image = Image.open(path).resize((45, 37)) if number < kept else photo(20_000 + number)
+        write(root / "train" / "renamed" / f"{path.stem}.jpg", encode(image, "JPEG", quality=60))
+    return root
+
+
+@pytest.mark.parametrize(("kept", "status"), [(0, "clean"), (1, "clean"), (10, "leaked")])
+def test_re_encoded_copies_count_in_proportion(kept, status, tmp_path):
+    result = cli("data", "leakage", "--dataset", plant_copies(tmp_path / "data", kept))
+    assert result.stdout.splitlines()[0].endswith(status) and result.stdout.count(" ≈ ") == kept
+    assert ("test/kind3/0.png (kind3) ≈ train/renamed/0.jpg" in result.stdout) == bool(kept)
+
+
+def test_near_copies_are_found_in_a_run_and_from_a_checkpoint_without_its_data(tmp_path, monkeypatch):
+    root = plant_copies(tmp_path / "data")
+    options = {"dataset": root, "shots": 1, "episodes": 2}
+    assert "(10 as near copies)" in fsbench.run("protonet", preset="smoke", **options).leakage_reason[0]
+    cli("train", "--method", "protonet", "--preset", "smoke", "--train-on", root, "--output", "net.st")
+    monkeypatch.setattr(split, "_MOST_THUMBNAILS_STORED", 20)
+    cli("train", "--method", "protonet", "--preset", "smoke", "--train-on", root, "--seed", 1, "--output", "part.st")
+    shutil.rmtree(root / "train")
+    assert fsbench.run("centroid", backbone="net.st", **options).leakage[0] == "leaked"
+    assert "sought in 20 of data's 50" in fsbench.run("centroid", backbone="part.st", **options).leakage_reason[0]
+
+
+def test_near_copies_within_a_tested_class_are_noted(tmp_path):
+    root = photo_folders(tmp_path / "data", list("abcde"))
+    write(root / "a" / "again.jpg", encode(photo(0), "JPEG"))
+    fsbench.run(Pixels, dataset=root, episodes=2)
+    assert "2 of 51 images have a near copy in their class" in " ".join(cli("table").stdout.split())
+
+
+def test_imagenet_964_is_clean_for_mini_imagenet_and_leaked_for_meta_datasets_imagenet(tmp_path):
+    torch.save(models.resnet18().state_dict(), "mine.pth")
+    for name in ("mini-imagenet", "imagenet-md"):
+        write_folder(tmp_path / name, names=CATALOGUE[name].official["classes"]["test"], per_class=2)
+    options = {"dataset": "mini-imagenet,imagenet-md", "data": tmp_path, "backbone": "mine.pth", "image_size": 32}
+    options |= {"shots": 1, "queries": 1, "episodes": 2}
+    assert set(fsbench.run("centroid", **options).leakage) == {"unknown"}
+    table = fsbench.run("centroid", backbone_trained_on="ImageNet_964", **options)
+    assert table.leakage.tolist() == ["clean", "leaked"] * 2 and "125 of the 130" in table.leakage_reason[1]
+    assert "declared backbone pretraining on imagenet-964" in cli("table").stdout
+
+
+def test_a_declared_folder_is_compared_by_its_images(tmp_path):
+    root = plant_copies(tmp_path / "data")
+    torch.save(models.resnet18().state_dict(), "mine.pth")
+    options = {"dataset": root / "test", "checkpoint": "mine.pth", "image_size": 32, "shots": 1, "episodes": 2}
+    declared = (None, "nothing", root / "train")
+    assert [fsbench.run("simclr", checkpoint_trained_on=d, **options).leakage[0] for d in declared] == [
+        "unknown",
+        "clean",
+        "leaked",
+    ]
+
+
+def test_a_declaration_hides_nothing_that_is_known(tmp_path):
+    official_classes("mini-imagenet", tmp_path)
+    explain = ["data", "leakage", "--dataset", "mini-imagenet", "--data", tmp_path]
+    assert "has no effect" in cli(*explain, "--method", "centroid", "--backbone-trained-on", "nothing").stderr
+    assert "leaked" in cli(*explain, "--backbone", "dinov2-small", "--backbone-trained-on", "nothing").stdout
+    assert "Unknown dataset" in cli(*explain, "--backbone", "dinov2-small", "--backbone-trained-on", "imagnet").stderr
+
+
+@needs_shared_data
+def test_cifar_fs_stray_copy_is_reported_without_calling_it_leaked():
+    shown = cli("data", "leakage", "--dataset", "cifar-fs", "--data", SHARED_DATA).stdout
+    assert shown.splitlines()[0].endswith("clean") and "too few to count as a leak" in shown
+    assert shown.count(" = ") == 1 and "baby_s_000223" in shown

@@ -1,0 +1,133 @@
+"""`fsbench data`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from fsbench.cli.shared import (
+    checkpoint_option,
+    class_split_options,
+    data_option,
+    dataset_options,
+    declaration_options,
+    model_options,
+    overwrite_option,
+    parse,
+)
+from fsbench.core.errors import InputError
+from fsbench.core.names import choose
+
+_SHOWN = 10
+_all_option = click.option(
+    "--all", "show_all", is_flag=True, help=f"List every item, not the first {_SHOWN} of each kind."
+)
+
+
+@click.group("data")
+def data_command() -> None:
+    """Download datasets, look into them, and explain leakage."""
+
+
+@data_command.command()
+@click.argument("name")
+@click.option("--data", metavar="DIR", help="The folder to put it in.  [default: $FSBENCH_DATA]")
+@click.option("--mirror", metavar="URL", help="Fetch the same file names from this address.")
+def get(name: str, data: str | None, mirror: str | None) -> None:
+    """Download, check and unpack a catalogue dataset. An interrupted download resumes."""
+    from fsbench.core.files import require_writable
+    from fsbench.core.progress import notify
+    from fsbench.datasets import sources
+    from fsbench.datasets.catalogue import CATALOGUE
+    from fsbench.datasets.download import fetch_dataset
+    from fsbench.datasets.loading import Library
+
+    entry, library = CATALOGUE[choose("dataset", name, CATALOGUE)], Library(data)
+    if entry.embedded:
+        return notify(f"{entry.name} comes with fsbench. There is nothing to download.")
+    folder = library.data_folder
+    if folder and folder.exists() and (found := library.locate(entry)):
+        notify(f"{entry.name} is there already. `fsbench data inspect {entry.name}` says whether it is whole.")
+        return click.echo(found)
+    target = (folder or Path("DATA")) / sources.source_of(entry.name)
+    if steps := sources.manual_steps(entry.name):
+        listed = "\n".join(f"  {number}. {step.format(folder=target)}" for number, step in enumerate(steps, 1))
+        raise InputError(f"fsbench does not download {entry.name}. To get it:\n{listed}")
+    if folder is None:
+        raise InputError("Name a folder for the data with --data DIR, or set FSBENCH_DATA.")
+    if mirror and not mirror.lower().startswith(("http://", "https://")):
+        raise InputError(f"--mirror takes an http or https address, not '{mirror}'.")
+    require_writable(folder, "--data")
+    wanted = sources.downloads(entry.name)
+    if mirror:
+        wanted = [replace(item, url=f"{mirror.rstrip('/')}/{quote(item.file_name)}") for item in wanted]
+    fetch_dataset(wanted, target)
+    return click.echo(target)
+
+
+@data_command.command()
+@click.argument("dataset")
+@data_option
+@class_split_options
+@click.option(
+    "--sheet", type=click.Path(path_type=Path), metavar="FILE", help="Draw a contact sheet (PNG, PDF or SVG)."
+)
+@overwrite_option
+@_all_option
+def inspect(sheet: Path | None, overwrite: bool, show_all: bool, **options: Any) -> None:
+    """Count a dataset's classes and images, and list unreadable files and copies.
+
+    DATASET is a catalogue name or a path. The exit status is 1 if anything is unreadable or missing.
+    """
+    from fsbench.analyses import inspection
+    from fsbench.report.figures import check_figure_path, save_figure
+
+    parsed = parse(options | {"skip_unreadable": True}, method=None)
+    if sheet:
+        check_figure_path(sheet, overwrite, "--sheet")
+    dataset = parsed.library().open(options["dataset"])
+    grid, lists = inspection.inspect(dataset)
+    click.echo(grid.render("text"))
+    for heading, lines in lists.items():
+        click.echo(f"\n{heading}: {len(lines) or 'none'}{_listed(lines, show_all)}")
+    if sheet:
+        save_figure(inspection.contact_sheet(dataset), sheet)
+    if lists[inspection.UNREADABLE]:
+        raise click.exceptions.Exit(1)
+
+
+@data_command.command()
+@click.option("--method", metavar="A,B", multiple=True, help="Judge these methods as `run` would.")
+@dataset_options
+@model_options
+@checkpoint_option
+@declaration_options
+@_all_option
+def leakage(show_all: bool, **options: Any) -> None:
+    """Explain each leakage verdict with the classes and files behind it. Nothing is trained.
+
+    Without --method, it judges --train-on, --backbone and --checkpoint together, or else the first
+    dataset's own train classes.
+    """
+    from fsbench.analyses.leaks import explain
+    from fsbench.report.escaping import one_line
+
+    for found in explain(parse(options, method=None)):
+        click.echo(one_line(f"{found.subject}{' on ' * bool(found.subject)}{found.test}: {found.verdict.status}"))
+        for finding in found.verdict.findings:
+            click.echo(f"  {finding.status}: {one_line(finding.reason)}{_listed(finding.details, show_all)}")
+        if not found.verdict.findings:
+            click.echo(f"  {one_line(found.verdict.reason)}")
+        pairs = found.near_copies
+        click.echo(f"  Near copies within the tested classes: {len(pairs) or 'none'}{_listed(pairs, show_all)}\n")
+
+
+def _listed(lines: Sequence[str], show_all: bool) -> str:
+    from fsbench.report.escaping import one_line
+
+    shown = list(lines if show_all else lines[:_SHOWN])
+    more = [f"and {len(lines) - len(shown)} more; --all lists them"] * (len(shown) < len(lines))
+    return "".join(f"\n    {one_line(line)}" for line in shown + more)
