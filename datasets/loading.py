@@ -59,7 +59,8 @@ class Library:
         paths = [*sorted(self.data_folder.iterdir()), self.data_folder]
         for name in (entry.name, *entry.stored_as):
             for path in paths:
-                if _squeeze(path.name).removesuffix(".parquet") == _squeeze(name):
+                lacks_boxes = entry.cropped and name != entry.name and path.suffix == ".parquet"
+                if _squeeze(path.name).removesuffix(".parquet") == _squeeze(name) and not lacks_boxes:
                     return path
         caches = self.data_folder.glob(LEARN2LEARN_CACHES)
         return self.data_folder if any(path.name.startswith(f"{entry.name}-cache-") for path in caches) else None

@@ -32,4 +32,4 @@ def check_figure_path(path: Path, overwrite: bool, option: str = "--output") -> 
 
 def save_figure(figure: Figure, path: Path) -> None:
     with atomic_path(path) as partial:
-        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130, bbox_inches="tight")
