@@ -47,6 +47,7 @@ class Images:
 
     _stores: tuple[Store, ...]
     _records: NDArray[np.void]
+    _parts: tuple["Images", ...] = ()
 
     @classmethod
     def from_store(cls, store: Store, ids: ArrayLike) -> Self:
@@ -67,6 +68,17 @@ class Images:
             blocks.append(records)
         return cls(tuple(stores), np.concatenate(blocks))
 
+    @classmethod
+    def pool(cls, datasets: Sequence["Images"]) -> Self:
+        """All their images in content order. Which dataset an image is from is no label, and stays known."""
+        return replace(
+            cls.join(datasets).in_content_order(), _parts=tuple(part.in_content_order() for part in datasets)
+        )
+
+    @property
+    def parts(self) -> tuple["Images", ...]:
+        return self._parts or (self,)
+
     def __len__(self) -> int:
         return len(self._records)
 
@@ -79,7 +91,7 @@ class Images:
         return hashlib.sha256(self.ids.tobytes()).hexdigest()[:32]
 
     def select(self, positions: ArrayLike) -> Self:
-        return replace(self, _records=self._records[np.asarray(positions, dtype=np.int64)])
+        return replace(self, _records=self._records[np.asarray(positions, dtype=np.int64)], _parts=())
 
     def in_content_order(self) -> Self:
         """Each distinct image once, in an order that says nothing of its class or file name."""

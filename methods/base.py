@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from fsbench.datasets.images import Images
     from fsbench.datasets.sampler import MetaDatasetSampler
     from fsbench.methods.backbones.backbone import Backbone
+    from fsbench.methods.tasks.batch import Tasks
 
 
 @dataclass
@@ -62,7 +64,7 @@ class Method:
     frozen_backbone: ClassVar[bool] = False
     """Whether `embed` is the frozen `--backbone`. Such a method gets a control beside it."""
     fixed_ways: ClassVar[bool] = False
-    """Whether a trained model serves only the number of ways that it was trained for."""
+    """Whether it has weights for each class number, and so serves only the ways that it was trained for."""
     adapts_with_labels: ClassVar[bool] = False
     """Whether `classify` changes the features by the support's labels. The AZS protocols then do not apply."""
     max_ways: ClassVar[int | None] = None
@@ -85,6 +87,7 @@ class Method:
     backbone: Backbone | None
     _cross_domain: bool = False  # whether the episodes being scored come from a dataset not trained on
     _adapts_backbone: ClassVar[bool] = False  # whether `embed` is a modulated `--backbone`, which calls for a control
+    _draws_by_dataset: ClassVar[bool] = False  # whether each training dataset must fill a task by itself
     _stripped: bool = False  # whether one adaptation is built in
 
     def build(self) -> None:
@@ -124,6 +127,10 @@ class Method:
 
     def _strip(self, state: Any) -> None:
         """Build in the state from `adapt`, and drop the parts that made it."""
+        raise NotImplementedError
+
+    def _pseudo_tasks(self, data: Images) -> Tasks:
+        """The tasks that training makes from unlabelled images, in pixels."""
         raise NotImplementedError
 
     # Built-in methods override the hooks below where a declaration depends on the settings.

@@ -24,7 +24,7 @@ DEPARTURES = (
     "The paper uses ACAI on Omniglot and DeepCluster on miniImageNet, so scores are not comparable with its own.",
     "A small dataset gets fewer clusters, so that they average three times the images that a task's class needs.",
 )
-_SPARE_IMAGES_FACTOR = 3
+SPARE_IMAGES_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def clustered_sample(settings: Any, data: Images) -> Images:
 
 
 def cluster_count(settings: Any, images: int) -> int:
-    return int(min(settings.clusters, images // (_SPARE_IMAGES_FACTOR * settings.images_per_class)))
+    return int(min(settings.clusters, images // (SPARE_IMAGES_FACTOR * settings.images_per_class)))
 
 
 _CLUSTER_PRESETS: dict[str, dict[str, Any]] = {
@@ -78,7 +78,7 @@ class ClusteredMethod(NetworkMethod):
 
     @classmethod
     def _check_training_data(cls, settings: Any, ways: int, images: int, classes: int | None) -> None:
-        needed = settings.ways_in_training(ways) * _SPARE_IMAGES_FACTOR * settings.images_per_class
+        needed = settings.ways_in_training(ways) * SPARE_IMAGES_FACTOR * settings.images_per_class
         require_enough(images, needed, "images", "clusters that fill a task (see train_ways and train_queries)")
 
 

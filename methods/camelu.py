@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from fsbench.core.errors import InputError
 from fsbench.methods.base import FitContext
+from fsbench.methods.cactus import SPARE_IMAGES_FACTOR
 from fsbench.methods.in_context import (
     BACKBONE_DEPARTURE,
     CPU_DEPARTURE,
@@ -16,18 +17,20 @@ from fsbench.methods.in_context import (
     InContextMethod,
     InContextSettings,
 )
+from fsbench.methods.mixing import MixSettings
 from fsbench.methods.trainable import require_enough
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from fsbench.datasets.images import Images
-    from fsbench.methods.tasks.batch import TaskBatch
+    from fsbench.methods.tasks.batch import Tasks
 
 
 @dataclass(frozen=True)
-class CAMeLUSettings(InContextSettings):
-    augmentations_per_view: Annotated[int, Field(ge=0, le=7)] = 3
+class CAMeLUSettings(MixSettings, InContextSettings):
+    tasks: Literal["views", "kmeans"] = "views"  # a class is one image's views, or a cluster of features
+    clusters: PositiveInt = 500
     bank_images: NonNegativeInt = 0  # anchors whose views are embedded once; 0 makes every task afresh
     bank_views: PositiveInt = 6  # support views of each anchor
     bank_queries: PositiveInt = 4  # mixed queries of each anchor
@@ -53,31 +56,57 @@ class CAMeLU(InContextMethod):
     settings: CAMeLUSettings
 
     def fit(self, data: Images, context: FitContext) -> None:
-        from fsbench.methods.learners.in_context import fit_transformer
-        from fsbench.methods.tasks.mixed import MixedBank, MixedTasks, paper_augmentations
+        make = self._clustered if self.settings.tasks == "kmeans" else self._mixed
+        made = [make(part, self.settings.bank_images // len(data.parts), context) for part in data.parts]
+        self._fit_on([tasks for tasks, _ in made], [mean for _, mean in made if mean is not None], context)
 
-        settings = self.settings
-        tasks = MixedTasks(data, self.image_size, paper_augmentations(self.image_size), settings.augmentations_per_view)
+    def _pseudo_tasks(self, data: Images) -> Tasks:
+        if self.settings.tasks == "kmeans":
+            raise InputError("k-means tasks are made of plain images, and there is nothing to draw.")
+        return self.settings.mixed_tasks(data, self.image_size)
 
-        def embed(images: Tensor) -> Tensor:
-            return self.embed(images.to(self.device), None)
+    def _mixed(self, images: Images, bank_images: int, context: FitContext) -> tuple[Tasks, Tensor | None]:
+        from fsbench.methods.tasks.batch import Embedded
+        from fsbench.methods.tasks.mixed import MixedBank
 
-        def draw_fresh(count: int, ways: int, shots: int, queries: int) -> TaskBatch:
-            return tasks.draw(count, ways, shots, queries).embedded(embed)
+        def embed(pixels: Tensor) -> Tensor:
+            return self.embed(pixels.to(self.device), None)
 
+        settings, tasks = self.settings, self.settings.mixed_tasks(images, self.image_size)
         if not settings.bank_images:
-            fit_transformer(self.network, draw_fresh, settings, context)
-            return
-        sizes = (settings.bank_images, settings.bank_views, settings.bank_queries)
+            return Embedded(tasks, embed), None
+        sizes = (max(bank_images, self.ways), settings.bank_views, settings.bank_queries)
         bank = MixedBank.embed(tasks, embed, *sizes, context.seed, f"{self.version}/{self.backbone.features_key}")
-        if settings.standardise_features:
-            self.network.feature_mean.copy_(bank.mean())
-        fit_transformer(self.network, bank.draw, settings, context)
+        return bank, bank.mean()
+
+    def _clustered(self, images: Images, bank_images: int, context: FitContext) -> tuple[Tasks, Tensor]:
+        from fsbench.methods.tasks.clustered import ClusteredTasks, partition
+
+        settings, needed = self.settings, self.settings.images_per_class(self.ways)
+        # As many images as a mixed bank has views. They are in hash order, so the first ones are a fair sample.
+        wanted = max(
+            bank_images * (settings.bank_views + settings.bank_queries), _fewest_to_cluster(settings, self.ways)
+        )
+        features = self._features(images.select(range(min(wanted, len(images)))) if settings.bank_images else images)
+        clusters = min(settings.clusters, len(features) // (SPARE_IMAGES_FACTOR * needed))
+        labels = partition(
+            features.numpy(),
+            0,
+            clusters=clusters,
+            min_size=needed,
+            min_usable=self.ways,
+            seed=context.seed,
+            minibatch=False,
+        )
+        return ClusteredTasks.from_labels([labels], needed, features.__getitem__), features.mean(dim=0)
 
     @classmethod
     def _check(cls, settings: Any, ways: int, image_size: int) -> None:
         super()._check(settings, ways, image_size)
-        if not settings.bank_images:
+        if settings.tasks == "kmeans":
+            if settings.clusters < ways:
+                raise InputError(f"Its training tasks need clusters={ways} or more.")
+        elif not settings.bank_images:
             if settings.standardise_features:
                 raise InputError("standardise_features takes its mean from the bank. Turn it off, or set bank_images.")
         elif settings.bank_images < ways or settings.bank_views < max(settings.train_shots):
@@ -88,4 +117,10 @@ class CAMeLU(InContextMethod):
 
     @classmethod
     def _check_training_data(cls, settings: Any, ways: int, images: int, classes: int | None) -> None:
+        if settings.tasks == "kmeans":
+            require_enough(images, _fewest_to_cluster(settings, ways), "images", "clusters that fill a task")
         require_enough(images, ways + 1, "images", f"{ways} anchors and one image to mix in")
+
+
+def _fewest_to_cluster(settings: CAMeLUSettings, ways: int) -> int:
+    return ways * SPARE_IMAGES_FACTOR * settings.images_per_class(ways)

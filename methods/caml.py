@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pydantic import NonNegativeInt
@@ -51,24 +49,21 @@ class CAML(InContextMethod):
     def fit(self, data: LabelledImages, context: FitContext) -> None:
         import numpy as np
 
-        from fsbench.methods.features import embed_images
-        from fsbench.methods.learners.in_context import fit_transformer
         from fsbench.methods.tasks.labelled import LabelledTasks
 
-        settings = self.settings
-        share = settings.bank_images // len(data.sizes) if settings.bank_images else len(data)
-        sizes = np.minimum(data.sizes, max(share, self._images_per_training_class(settings, self.ways)))
-        # A class's images are in hash order, so its first ones are a fair sample.
-        positions = np.concatenate([start + np.arange(size) for start, size in zip(data.starts, sizes, strict=True)])
-        embed = partial(self.embed, state=None)
-        features = embed_images(embed, data.images, positions, self.image_size, self.device, self.backbone.features_key)
-        if settings.standardise_features:
-            self.network.feature_mean.copy_(features.mean(dim=0))
-        fit_transformer(self.network, LabelledTasks(sizes, features.__getitem__).draw, settings, context)
+        settings, banks, makers = self.settings, [], []
+        for part in data.parts:
+            share = settings.bank_images // len(data.parts) // len(part.sizes) if settings.bank_images else len(part)
+            sizes = np.minimum(part.sizes, max(share, self._images_per_training_class(settings, self.ways)))
+            # A class's images are in hash order, so its first ones are a fair sample.
+            firsts = [start + np.arange(size) for start, size in zip(part.starts, sizes, strict=True)]
+            banks.append(self._features(part.images.select(np.concatenate(firsts))))
+            makers.append(LabelledTasks(sizes, banks[-1].__getitem__))
+        self._fit_on(makers, [bank.mean(dim=0) for bank in banks], context)
 
     @classmethod
     def _images_per_training_class(cls, settings: Any, ways: int) -> int:
-        return int(max(settings.train_shots) + math.ceil(settings.queries_per_task / ways))
+        return int(settings.images_per_class(ways))
 
     @classmethod
     def _check_training_data(cls, settings: Any, ways: int, images: int, classes: int | None) -> None:

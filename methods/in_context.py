@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fsbench.core.errors import InputError
-from fsbench.methods.base import ForeignLayout
+from fsbench.methods.base import FitContext, ForeignLayout
 from fsbench.methods.trainable import Fraction, NetworkMethod, TrainingSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from fsbench.datasets.images import Images
     from fsbench.methods.backbones.backbone import Backbone
+    from fsbench.methods.tasks.batch import Tasks
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class InContextSettings(TrainingSettings):
     standardise_features: bool = False  # centre on the training mean, and scale to length √width
     attention_gain: NonNegativeFloat = 0.0  # above 0, queries and keys start as this × the image features
     label_gain: NonNegativeFloat = 0.0  # above 0, label codes start with entries of this size
+
+    def images_per_class(self, ways: int) -> int:
+        return max(self.train_shots) + math.ceil(self.queries_per_task / ways)
 
 
 # With minutes of training the transformer cannot learn from scratch that similar images share a
@@ -76,6 +82,7 @@ CPU_DEPARTURE = (
 class InContextMethod(NetworkMethod):
     frozen_backbone = True
     fixed_ways = True
+    _draws_by_dataset = True
     settings: InContextSettings
     backbone: Backbone
 
@@ -94,6 +101,26 @@ class InContextMethod(NetworkMethod):
         from fsbench.methods.learners.in_context import classify
 
         return classify(self.network, support, labels, query)
+
+    def _features(self, images: Images) -> Tensor:
+        """[len,D], through the feature cache."""
+        import numpy as np
+
+        from fsbench.methods.features import embed_images
+
+        extractor, key = self.backbone.extractor(self.device), self.backbone.features_key
+        return embed_images(extractor, images, np.arange(len(images)), self.image_size, self.device, key)
+
+    def _fit_on(self, makers: Sequence[Tasks], means: list[Tensor], context: FitContext) -> None:
+        """For each training dataset, a maker of tasks in features, and the mean of its features [D]."""
+        import torch
+
+        from fsbench.methods.learners.in_context import fit_transformer
+        from fsbench.methods.tasks.batch import by_dataset
+
+        if self.settings.standardise_features:
+            self.network.feature_mean.copy_(torch.stack(means).mean(dim=0))
+        fit_transformer(self.network, by_dataset(makers).draw, self.settings, context)
 
     @classmethod
     def _check(cls, settings: Any, ways: int, image_size: int) -> None:

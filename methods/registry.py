@@ -19,6 +19,7 @@ CONTROL = "simpleshot"
 BUILT_IN = {
     "camelu": "camelu:CAMeLU",
     "caml": "caml:CAML",
+    "camelu-maml": "camelu_maml:CAMeLUMAML",
     "psco": "psco:PsCo",
     "umtra": "umtra:UMTRA",
     "cactus-maml": "cactus:CactusMAML",

@@ -14,6 +14,7 @@ from fsbench.methods.trainable import Fraction, require_enough
 
 if TYPE_CHECKING:
     from fsbench.datasets.images import Images
+    from fsbench.methods.tasks.batch import Tasks
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,15 @@ class UMTRA(MAMLMethod):
     settings: UMTRASettings
 
     def fit(self, data: Images, context: FitContext) -> None:
+        self._fit_on(self._pseudo_tasks(data), context)
+
+    def _pseudo_tasks(self, data: Images) -> Tasks:
         from fsbench.methods.tasks.augmented import AugmentedTasks, auto_augment_and_shift, drop_and_shift
 
         augment = partial(auto_augment_and_shift, shift_share=self.settings.shift)
         if self.settings.ink:
             augment = partial(drop_and_shift, drop_chance=self.settings.drop_chance, shift_share=self.settings.shift)
-        self._fit_on(AugmentedTasks(len(data), self._inputs(data), augment), context)
+        return AugmentedTasks(len(data), self._inputs(data), augment)
 
     @classmethod
     def _check_training_data(cls, settings: Any, ways: int, images: int, classes: int | None) -> None:

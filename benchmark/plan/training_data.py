@@ -66,13 +66,15 @@ class TrainingData:
         data = LabelledImages.join([split.data for split in self.splits])
         try:
             if not method.supervised:
-                images = data.images.in_content_order()
-                method._check_training_data(settings, ways, len(images), None)
+                images = Images.pool([part.images for part in data.parts])
+                for unlabelled in images.parts if method._draws_by_dataset else [images]:
+                    method._check_training_data(settings, ways, len(unlabelled), None)
                 return images, ()
             for dataset in self.datasets:
                 dataset.require_labels("supervised training")
             usable = data.with_at_least(method._images_per_training_class(settings, ways))
-            method._check_training_data(settings, ways, len(usable), len(usable.sizes))
+            for labelled in usable.parts if method._draws_by_dataset else [usable]:
+                method._check_training_data(settings, ways, len(labelled), len(labelled.sizes))
             if sampler := method._training_sampler(settings):
                 for split, part in zip(self.splits, usable.parts, strict=True):
                     sampler.check(part, str(split))

@@ -1,5 +1,6 @@
 """CSV files that list images and their classes: Ravi's, LibFewShot's and EasyFSL's."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -64,4 +65,9 @@ def _fill(pattern: str, path: Path, row: dict[str, str]) -> str:
         name = Path(name).relative_to(path.parent).as_posix()
     elif Path(name).is_absolute():
         raise InputError(f"{path} lists {name}, outside its own folder. Give paths from {path.parent}.")
-    return pattern.format(name=name, label=row["label"], split=path.stem)
+    name = pattern.format(name=name, label=row["label"], split=path.stem)
+    if name.isascii():
+        return name
+    # A list and a disk may spell accents differently.
+    spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+    return next((spelling for spelling in spellings if (path.parent / spelling).exists()), name)

@@ -77,6 +77,13 @@ class Encoder(nn.Module):
             query, support = block(query, support, depth == len(self.layers))
         return self.ln(query[:, :, 0])
 
+    def every_output(self, query: Tensor, support: Tensor) -> Tensor:
+        """The same tokens -> each sequence's outputs [E,Q,1+S,W], the query's first."""
+        query, support = query[:, :, None], support[:, None]
+        for block in self.layers.values():
+            query, support = block(query, support, False)
+        return self.ln(torch.cat([query, support], dim=2))
+
 
 class ContextTransformer(nn.Module):
     """Classifies each query from its own sequence: the query and the labelled support, without positions."""
@@ -119,9 +126,12 @@ class ContextTransformer(nn.Module):
 
     def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         """Features of the support [E,S,D], its labels [E,S] and the queries [E,Q,D] -> logits [E,Q,N]."""
+        return self.output_proj(self.encoder(*self.tokens(support, labels, query)))
+
+    def tokens(self, support: Tensor, labels: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+        """-> the queries' tokens [E,Q,W] and the support's [E,S,W]."""
         support_tokens = self._tokens(support, functional.embedding(labels, self.label_elmes) * self.elmes_scale)
-        query_tokens = self._tokens(query, self.unk_emb.expand(*query.shape[:2], -1))
-        return self.output_proj(self.encoder(query_tokens, support_tokens))
+        return self._tokens(query, self.unk_emb.expand(*query.shape[:2], -1)), support_tokens
 
     def _tokens(self, features: Tensor, codes: Tensor) -> Tensor:
         if self.feature_mean is not None:

@@ -37,6 +37,31 @@ class Tasks(Protocol):
         """`count` tasks, each with `shots` support images a class and `queries` queries in all."""
 
 
+@dataclass(frozen=True)
+class OneOf:
+    """Each task comes from one of the `makers`, chosen uniformly."""
+
+    makers: Sequence[Tasks]
+
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        chosen = torch.randint(len(self.makers), (count,)).tolist()
+        return TaskBatch.join([self.makers[number].draw(1, ways, shots, queries) for number in chosen])
+
+
+@dataclass(frozen=True)
+class Embedded:
+    tasks: Tasks
+    embed: Callable[[Tensor], Tensor]
+
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        return self.tasks.draw(count, ways, shots, queries).embedded(self.embed)
+
+
+def by_dataset(makers: Sequence[Tasks]) -> Tasks:
+    """A maker for each training dataset. A single one draws all its tasks at once."""
+    return OneOf(makers) if len(makers) > 1 else makers[0]
+
+
 def grouped_labels(count: int, ways: int, per_class: int) -> Tensor:
     """[count,ways*per_class]: 0, 0, ..., 1, 1, ..."""
     return torch.arange(ways).repeat_interleave(per_class).expand(count, -1)

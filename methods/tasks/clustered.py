@@ -1,18 +1,16 @@
 """CACTUs's pseudo-tasks: classes are k-means clusters, from one of many partitions of an embedding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from sklearn.cluster import KMeans, MiniBatchKMeans
 from threadpoolctl import threadpool_limits
 
 from fsbench.core.errors import InputError
 from fsbench.core.seeds import derive_seed
-from fsbench.methods.tasks.batch import TaskBatch
+from fsbench.methods.tasks.batch import OneOf
 from fsbench.methods.tasks.labelled import Fetch, LabelledTasks
 
 _ATTEMPTS = 10
@@ -50,10 +48,7 @@ def partition(
     )
 
 
-@dataclass(frozen=True)
-class ClusteredTasks:
-    partitions: Sequence[LabelledTasks]
-
+class ClusteredTasks(OneOf):
     @classmethod
     def from_labels(cls, partitions: Sequence[NDArray[np.int64]], min_size: int, fetch: Fetch) -> Self:
         """`partitions` gives each image's cluster. Clusters below `min_size` are dropped."""
@@ -65,7 +60,3 @@ class ClusteredTasks:
             return LabelledTasks(sizes[sizes >= min_size], lambda places: fetch(members[places]))
 
         return cls([tasks(labels) for labels in partitions])
-
-    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
-        chosen = torch.randint(len(self.partitions), (count,)).tolist()
-        return TaskBatch.join([self.partitions[number].draw(1, ways, shots, queries) for number in chosen])

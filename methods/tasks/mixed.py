@@ -1,12 +1,13 @@
 """CAMeLU's pseudo-tasks: augmented views of an image as support, and mixtures with other images as queries."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from functools import partial
 from typing import Self
 
 import torch
 from PIL import Image
+from scipy import special
 from torch import Tensor
 from torchvision import transforms
 
@@ -39,6 +40,29 @@ def paper_augmentations(size: int) -> list[Augmentation]:
 
 
 @dataclass(frozen=True)
+class Mixer:
+    """Puts a share λ of another image into a view, by "pixel" or as a "patch"."""
+
+    how: str = "pixel"
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def share(self) -> Tensor:
+        """λ from Beta(alpha, beta), given that it is below one half."""
+        below = float(torch.rand(())) * special.betainc(self.alpha, self.beta, MAX_MIX)
+        return torch.tensor(special.betaincinv(self.alpha, self.beta, below), dtype=torch.float32)
+
+    def mix(self, view: Tensor, other: Tensor, share: Tensor) -> Tensor:
+        """Images [3,H,H] -> the same shape. A patch is a square at a random place, wholly inside the image."""
+        if self.how == "pixel":
+            return share * other + (1 - share) * view
+        mixed, side = view.clone(), round(view.shape[-1] * float(share.sqrt()))
+        top, left = torch.randint(view.shape[-1] - side + 1, (2,)).tolist()
+        mixed[:, top : top + side, left : left + side] = other[:, top : top + side, left : left + side]
+        return mixed
+
+
+@dataclass(frozen=True)
 class MixedTasks:
     """Tasks in pixels, made afresh for every draw."""
 
@@ -46,17 +70,18 @@ class MixedTasks:
     size: int
     augmentations: Sequence[Augmentation]
     per_view: int
+    mixer: Mixer = field(default_factory=Mixer)
 
     def view(self, image: Image.Image) -> Tensor:
         """[3,size,size]: `per_view` different augmentations of the full-size image, then resizing."""
         for choice in torch.randperm(len(self.augmentations))[: self.per_view].tolist():
             image = self.augmentations[choice](image)
-        return self._pixels(image)
+        return self.plain(image)
 
     def query(self, image: Image.Image, other: int) -> Tensor:
-        """λ·z + (1-λ)·view, where z is image `other`, unaugmented, and λ is uniform below one half."""
-        mix = MAX_MIX * torch.rand(())
-        return mix * self._pixels(self.images.open(other)) + (1 - mix) * self.view(image)
+        """A view, mixed with image `other`, which is not augmented."""
+        share, view = self.mixer.share(), self.view(image)
+        return view if self.mixer.how == "none" else self.mixer.mix(view, self.plain(self.images.open(other)), share)
 
     def others(self, anchors: Sequence[int], count: int) -> list[int]:
         """`count` random images to mix in, none of them an anchor."""
@@ -75,7 +100,7 @@ class MixedTasks:
             query.append(torch.stack([self.query(originals[label], other) for label, other in pairs]))
         return TaskBatch(torch.stack(support), grouped_labels(count, ways, shots), torch.stack(query), query_labels)
 
-    def _pixels(self, image: Image.Image) -> Tensor:
+    def plain(self, image: Image.Image) -> Tensor:
         return torch.tensor(squash(image, self.size)) / 255
 
 
@@ -107,7 +132,9 @@ class MixedBank:
         parts = []
         with progress(None, "Embedding views", "images", total=len(chosen)) as bar:
             for chunk in (part.tolist() for part in chosen.split(_BANK_CHUNK)):
-                chunk_key = digest(key, tasks.images.digest, tasks.per_view, views, queries, seed, chunk)
+                chunk_key = digest(
+                    key, tasks.images.digest, tasks.per_view, astuple(tasks.mixer), views, queries, seed, chunk
+                )
                 parts.append(cached_tensor("banks", chunk_key, partial(embed_chunk, chunk)))
                 bar.update(len(chunk))
         return cls(*torch.cat(parts).split([views, queries], dim=1))

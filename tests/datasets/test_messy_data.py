@@ -102,6 +102,12 @@ def test_a_bad_list_is_explained(text, message, folder):
         Library().open(write(folder / "list.csv", text))
 
 
+def test_a_list_finds_files_whose_accents_are_spelled_another_way(tmp_path):
+    write_folder(tmp_path, names=["\u00e9", "o\u0308"], per_class=1)
+    listed = write(tmp_path / "list.csv", "filename,label\ne\u0301/0.png,e\u0301\n\u00f6/0.png,\u00f6\n")
+    assert sorted(split_of(listed).data.class_names) == ["\u00e9", "\u00f6"]
+
+
 def huge_png():
     """A header that claims 10,000 × 9,000 pixels."""
     stored = bytearray(encode(picture(0, 0)))
