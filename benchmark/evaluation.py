@@ -59,13 +59,28 @@ def evaluate(
     with progress(None, label, "episodes", total=episodes.count) as bar:
         for number, batch in enumerate(episodes.batches(batch_size)):
             with seeded(seed, "classify", number):
-                scores = _score(method, batch, inputs, adapts_each)
+                if adapts_each:
+                    scores = score_from_pixels(method, batch, inputs)
+                else:
+                    scores = _classify(method, batch, inputs(batch.support), inputs(batch.query))
             check_scores(scores, [*batch.query.shape, batch.ways], label)
             counts += [batch.query.shape[1]] * len(batch)
             predicted.append(scores.argmax(dim=-1).cpu().numpy().astype(np.uint16).ravel())
             true.append(batch.query_labels.astype(np.uint16).ravel())
             bar.update(len(batch))
     return Answers(np.array(counts), np.concatenate(predicted), np.concatenate(true))
+
+
+def score_from_pixels(method: Method, batch: EpisodeBatch, pixels: Inputs) -> Tensor:
+    """Scores [E,Q,N] with nothing shared between episodes, or cached."""
+
+    def features(place: int) -> tuple[Tensor, ...]:
+        support, query = pixels(batch.support[place]), pixels(batch.query[place])
+        embed = partial(_embed, method, method.adapt(support.clone()) if adapts(method) else None)
+        return tuple(embed_in_batches(embed, images) for images in (support, query))
+
+    support, query = map(torch.stack, zip(*map(features, range(len(batch))), strict=True))
+    return _classify(method, batch, support, query)
 
 
 def adapts(method: Method) -> bool:
@@ -99,11 +114,7 @@ def _embed(method: Method, state: object, images: Tensor) -> Tensor:
     return torch.as_tensor(method.embed(images, state))
 
 
-def _score(method: Method, batch: EpisodeBatch, inputs: Inputs, adapts_each: bool) -> Tensor:
-    support, query = inputs(batch.support), inputs(batch.query)
-    if adapts_each:
-        embed = partial(_embed, method, method.adapt(support[0].clone()))
-        support, query = (embed_in_batches(embed, images[0])[None] for images in (support, query))
+def _classify(method: Method, batch: EpisodeBatch, support: Tensor, query: Tensor) -> Tensor:
     # A copy, so that the tensor shares no storage with anything that holds query labels.
     labels = torch.tensor(batch.support_labels, device=method.device)
     return torch.as_tensor(method.classify(support, labels, query)).detach()

@@ -45,7 +45,7 @@ def obtain(recipe: Recipe, seed: int, device: torch.device) -> ReadyModel:
         return _load(configuration, recipe.checkpoint, seed, device)
     if recipe.training is None:
         method = configuration.build(device, seed)
-        return ReadyModel(method, _features_key(configuration, f"seed {seed}"))
+        return ReadyModel(method, features_key(configuration, f"seed {seed}"))
 
     key = digest(configuration.training_recipe, recipe.training.names, recipe.training.digest, seed)
     path = cache_path("checkpoints", f"{key}.safetensors")
@@ -58,7 +58,7 @@ def obtain(recipe: Recipe, seed: int, device: torch.device) -> ReadyModel:
                 write_checkpoint(path, state, info)
             shutil.rmtree(cache_path("training", key), ignore_errors=True)
             if state is None:
-                return ReadyModel(method, _features_key(configuration, None), info.report)
+                return ReadyModel(method, features_key(configuration, None), info.report)
             del method, state
     # Loaded even straight after training, so that a first run scores exactly what later runs will.
     return _load(configuration, GivenCheckpoint(path, info=info), seed, device)
@@ -97,11 +97,11 @@ def _load(configuration: Configuration, checkpoint: GivenCheckpoint, seed: int, 
     except (InputError, KeyError, RuntimeError) as error:
         cause = f"it lacks the key {error}" if isinstance(error, KeyError) else str(error)
         raise checkpoint_error(checkpoint.path, InputError(cause)) from error
-    features_key = _features_key(configuration, file_digest(checkpoint.path))
-    return ReadyModel(method, features_key, info.report if info else None, checkpoint.path)
+    key = features_key(configuration, file_digest(checkpoint.path))
+    return ReadyModel(method, key, info.report if info else None, checkpoint.path)
 
 
-def _features_key(configuration: Configuration, weights: str | None) -> str | None:
+def features_key(configuration: Configuration, weights: str | None) -> str | None:
     """`weights` names the method's own state; with None, only a frozen backbone's features can be reused."""
     method, backbone = configuration.method, configuration.backbone
     if backbone and method.cls.frozen_backbone and not method.cls._overrides("embed"):
@@ -131,7 +131,7 @@ def _train(
     def validate_each(selects: bool) -> list[float]:
         if selects:
             consulted.touch()
-        key, label = _features_key(configuration, None), f"Validating {name}"
+        key, label = features_key(configuration, None), f"Validating {name}"
         return [
             evaluate(method, episodes, seed, key, label).accuracy for _, episodes in training.validation(configuration)
         ]

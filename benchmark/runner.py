@@ -25,6 +25,7 @@ from fsbench.plan.applicability import obstacle
 from fsbench.plan.options import Options
 from fsbench.plan.planning import plan_run, plan_stripping, plan_training
 from fsbench.plan.recipe import UNDECLARED, Recipe
+from fsbench.plan.request import request_for
 from fsbench.plan.trials import Trial
 from fsbench.results.record import Predictions, Result
 from fsbench.results.store import ResultStore
@@ -44,16 +45,26 @@ Job = tuple[Recipe, int, Trial]  # the number is the training seed
 def run(options: Options) -> list[Result]:
     """The results that `options` asks for, stored ones and new ones."""
     require_writable(cache_root(), "FSBENCH_CACHE")
-    recipes, trials = plan_run(options)
+    return complete(jobs_of(*plan_run(options)), options)
+
+
+def jobs_of(recipes: list[Recipe], trials: list[Trial]) -> list[Job]:
+    return [(recipe, seed, trial) for recipe in recipes for seed in recipe.seeds for trial in trials]
+
+
+def stored_results(jobs: list[Job], options: Options) -> list[Result | None]:
     store = ResultStore(options.results)
-    wanted = [(recipe, seed, trial) for recipe in recipes for seed in recipe.seeds for trial in trials]
-    results = [store.find(recipe.describe(), trial.describe(), seed) for recipe, seed, trial in wanted]
+    return [store.find(recipe.describe(), trial.describe(), seed) for recipe, seed, trial in jobs]
+
+
+def complete(jobs: list[Job], options: Options) -> list[Result]:
+    results = stored_results(jobs, options)
     missing = [place for place, result in enumerate(results) if result is None]
     if missing:
         require_writable(options.results, "--results")
-        for place, result in zip(missing, _compute([wanted[place] for place in missing], options.device), strict=True):
+        for place, result in zip(missing, compute([jobs[place] for place in missing], options), strict=True):
             results[place] = result
-            store.add(result)
+            ResultStore(options.results).add(result)
     return [result for result in results if result]
 
 
@@ -85,21 +96,25 @@ def strip(options: Options, output: Path, overwrite: bool) -> None:
     write_stripped(recipe, fixed, select_device(options.device), output)
 
 
-def _compute(work: list[Job], device_name: str) -> Iterator[Result]:
+def compute(work: list[Job], options: Options) -> Iterator[Result]:
     """A result for each job, in order. Jobs of one model lie together, so that it is loaded once."""
     from fsbench.models import obtain
 
-    device = select_device(device_name)
+    device = select_device(options.device)
     _check_before_training([job for job in work if not obstacle(job[0], job[2])], device)
     for _, jobs in groupby(work, key=lambda job: (id(job[0]), job[1])):
         scorer = None
         for recipe, seed, trial in jobs:
+            provenance = {
+                "changed_settings": sorted(recipe.configuration.replaced),
+                "request": request_for(recipe, trial, options),
+            }
             if reason := obstacle(recipe, trial):
                 note = f"Not applicable: {reason}."
-                yield Result(recipe.describe(), trial.describe(), seed, "", "", "", {}, None, note)
+                yield Result(recipe.describe(), trial.describe(), seed, "", "", "", provenance, None, note)
             else:
                 scorer = scorer or _Scorer(recipe, obtain(recipe, seed, device), seed)
-                yield scorer.score(trial)
+                yield scorer.score(trial, provenance)
 
 
 def _check_before_training(work: list[Job], device: torch.device) -> None:
@@ -126,7 +141,7 @@ class _Scorer:
         self.lineage = recipe.lineage(selected=bool(model.report and model.report.selected_on))
         self._answers: dict[tuple[Episodes, str | None], Answers] = {}
 
-    def score(self, trial: Trial) -> Result:
+    def score(self, trial: Trial, provenance: dict[str, Any]) -> Result:
         model, described, test = self.model, self.recipe.describe(), trial.describe()
         started = time.monotonic()
         model.method._cross_domain = test.dataset not in described.train_on
@@ -139,7 +154,7 @@ class _Scorer:
             model.report.selected_on if model.report else UNDECLARED if self.recipe.checkpoint else "",
             verdict.status,
             verdict.reason,
-            self._provenance(trial, time.monotonic() - started),
+            self._provenance(trial, time.monotonic() - started) | provenance,
             Predictions.pack(answers.counts, answers.predicted, answers.true, trial.unscored),
             _FIXED_FEATURES if trial.fixed and not self.recipe.configuration.adapts else "",
         )
@@ -161,7 +176,6 @@ class _Scorer:
             "seconds": round(seconds, 2),
             "hardware": describe_hardware(model.method.device),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in _RECORDED_PACKAGES},
-            "changed_settings": sorted(self.recipe.configuration.replaced),
             "classes": len(trial.split.data.sizes),
             "images": len(trial.split.data),
             "duplicates_left_out": trial.split.duplicates_left_out,

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,19 @@ from fsbench.core.files import write_text
 def cache_root() -> Path:
     moved = os.environ.get("FSBENCH_CACHE")
     return Path(moved).expanduser() if moved else platformdirs.user_cache_path("fsbench")
+
+
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    """Inside the block, nothing that was cached earlier is found, and nothing is kept afterwards."""
+    before = os.environ.get("FSBENCH_CACHE")
+    with tempfile.TemporaryDirectory(prefix="fsbench-") as folder:
+        os.environ["FSBENCH_CACHE"] = folder
+        try:
+            yield
+        finally:
+            del os.environ["FSBENCH_CACHE"]
+            os.environ.update({} if before is None else {"FSBENCH_CACHE": before})
 
 
 def cache_path(*parts: str) -> Path:

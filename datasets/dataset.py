@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,7 @@ class Dataset:
         listing: Listing,
         entry: Entry | None = None,
         *,
+        spec: Any = None,
         class_split: ClassSplit | None = None,
         skip_unreadable: bool = False,
     ) -> None:
@@ -39,6 +41,7 @@ class Dataset:
         if not listing.labels:
             raise InputError(f"{name} has no images.")
         self.name, self.entry, self._skip_unreadable = name, entry, skip_unreadable
+        self.spec = spec  # how the user named it
         self.kind: Kind = entry.kind if entry else "photos"
         self.is_labelled = listing.labels[0] != UNLABELLED
         self.listing = _with_official_names(listing, entry) if entry and entry.official else listing

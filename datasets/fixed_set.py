@@ -1,6 +1,6 @@
 """The fixed images that drive feature adaptation under the AZS protocols."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -41,6 +41,7 @@ class FixedSet:
 
     info: FixedSetInfo
     images: Images | None = None
+    dataset: Dataset | None = None  # the one that it was drawn from
 
     @classmethod
     def of(cls, images: Images, source: str, split: str, seed: int) -> Self:
@@ -59,7 +60,7 @@ class FixedSet:
             )
         pool = split.data.images.in_content_order()
         chosen = draw_distinct(counter_hash(seed, _STREAM, np.arange(size)), len(pool))
-        return cls.of(pool.select(chosen), dataset.name, split.name, seed)
+        return replace(cls.of(pool.select(chosen), dataset.name, split.name, seed), dataset=dataset)
 
     @classmethod
     def noise(cls, size: int, seed: int) -> Self:

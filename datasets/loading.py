@@ -45,7 +45,7 @@ class Library:
             else:
                 name, entry, listing = key, CATALOGUE[key], self._read(CATALOGUE[key])
             options: dict[str, Any] = {"class_split": self._class_split, "skip_unreadable": self._skip_unreadable}
-            self.opened[key] = Dataset(name, listing, entry, **options)
+            self.opened[key] = Dataset(name, listing, entry, spec=name if entry else spec, **options)
         return self.opened[key]
 
     def locate(self, entry: Entry) -> Path | None:

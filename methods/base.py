@@ -88,6 +88,7 @@ class Method:
     _cross_domain: bool = False  # whether the episodes being scored come from a dataset not trained on
     _adapts_backbone: ClassVar[bool] = False  # whether `embed` is a modulated `--backbone`, which calls for a control
     _draws_by_dataset: ClassVar[bool] = False  # whether each training dataset must fill a task by itself
+    _most_pseudo_shots: ClassVar[int | None] = None
     _stripped: bool = False  # whether one adaptation is built in
 
     def build(self) -> None:
@@ -131,6 +132,10 @@ class Method:
 
     def _pseudo_tasks(self, data: Images) -> Tasks:
         """The tasks that training makes from unlabelled images, in pixels."""
+        raise NotImplementedError
+
+    def _make_step_images(self, data: Images) -> Callable[[], object]:
+        """A function that makes the augmented images of one training task, so that it can be timed."""
         raise NotImplementedError
 
     # Built-in methods override the hooks below where a declaration depends on the settings.

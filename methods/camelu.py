@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -64,6 +66,12 @@ class CAMeLU(InContextMethod):
         if self.settings.tasks == "kmeans":
             raise InputError("k-means tasks are made of plain images, and there is nothing to draw.")
         return self.settings.mixed_tasks(data, self.image_size)
+
+    def _make_step_images(self, data: Images) -> Callable[[], object]:
+        settings = self.settings
+        return partial(
+            self._pseudo_tasks(data).draw, 1, self.ways, max(settings.train_shots), settings.queries_per_task
+        )
 
     def _mixed(self, images: Images, bank_images: int, context: FitContext) -> tuple[Tasks, Tensor | None]:
         from fsbench.methods.tasks.batch import Embedded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -69,6 +70,17 @@ class PsCo(TwoViewMethod):
         from fsbench.methods.learners.psco import PsCoLearner
 
         fit_on_batches(PsCoLearner(self.encoder, self.heads, self.settings), self._pixels(data), self.settings, context)
+
+    def _make_step_images(self, data: Images) -> Callable[[], object]:
+        from fsbench.methods.tasks.views import strong_view, weak_view
+
+        pixels, settings = self._pixels(data), self.settings
+
+        def two_views() -> object:
+            images = pixels.random_batch(min(settings.batch_size, len(pixels)))
+            return strong_view(images, settings), weak_view(images, settings)
+
+        return two_views
 
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         when = self.settings.adaptation

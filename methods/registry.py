@@ -52,6 +52,7 @@ class NamedMethod:
     name: str
     cls: type[Method]
     version: str
+    spec: MethodSpec  # how to name it again
 
     @property
     def title(self) -> str:
@@ -79,9 +80,9 @@ def method_names() -> list[str]:
 def resolve(spec: MethodSpec) -> list[NamedMethod]:
     """The methods that a name, a group's name, `file.py:Class` or a class stands for."""
     if not isinstance(spec, str):
-        return [_outside(_validated(spec, repr(spec)))]
+        return [_outside(_validated(spec, repr(spec)), spec)]
     if ":" in spec or spec.endswith(".py"):
-        return [_outside(_validated(load_class(spec), spec))]
+        return [_outside(_validated(load_class(spec), spec), spec)]
     names = method_names()
     groups = {"all": tuple(names), **_GROUPS}
     name = choose("method", spec, [*names, *groups])
@@ -92,10 +93,10 @@ def find(name: str) -> NamedMethod:
     if name in BUILT_IN:
         module, class_name = BUILT_IN[name].split(":")
         method = getattr(importlib.import_module(f"fsbench.methods.{module}"), class_name)
-        return NamedMethod(name, method, str(method.version))
+        return NamedMethod(name, method, str(method.version), name)
     points = {point.value: point for point in entry_points(group=ENTRY_POINT_GROUP) if canonical(point.name) == name}
     if not points:
-        return _outside(_registered[name], name)
+        return _outside(_registered[name], _registered[name], name)
     if len(points) > 1:
         raise InputError(f"Several packages provide the method '{name}': {', '.join(points)}. Uninstall one.")
     ((target, point),) = points.items()
@@ -103,11 +104,11 @@ def find(name: str) -> NamedMethod:
         method = point.load()
     except Exception as error:
         raise InputError(f"The method '{name}' ({target}) failed to load: {first_line(error)}") from error
-    return _outside(_validated(method, target), name)
+    return _outside(_validated(method, target), name, name)
 
 
-def _outside(method: type[Method], name: str | None = None) -> NamedMethod:
-    return NamedMethod(name or _name_outside_method(method), method, f"{method.version}+{source_digest(method)}")
+def _outside(method: type[Method], spec: MethodSpec, name: str | None = None) -> NamedMethod:
+    return NamedMethod(name or _name_outside_method(method), method, f"{method.version}+{source_digest(method)}", spec)
 
 
 def _name_outside_method(method: type[Method]) -> str:

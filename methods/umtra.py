@@ -51,6 +51,7 @@ class UMTRA(MAMLMethod):
         "quick": {"steps": 1000},
         "small": {"steps": 3000},
     }
+    _most_pseudo_shots = 1
     settings: UMTRASettings
 
     def fit(self, data: Images, context: FitContext) -> None:

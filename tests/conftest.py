@@ -12,7 +12,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
     """Tests never touch the user's cache or data, and share one cache so that smoke models train once."""
-    os.environ["FSBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    root = tmp_path_factory.getbasetemp()
+    os.environ["FSBENCH_CACHE"] = str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache")
     os.environ.pop("FSBENCH_DATA", None)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -21,14 +21,15 @@ from fsbench.report.grid import Grid
 _PARTS = ("set encoder", "generators", "backbone", "classifier")
 
 
-def cost(options: Options) -> Grid:
+def cost(options: Options, forms: Sequence[str] = ("whole", "stripped")) -> Grid:
     records = []
     for subject in subjects(options, _objection):
         whole: Any = subject.model.method
         assert subject.trial.fixed is not None
         stripped = copy.copy(whole)
         stripped._strip(adapt_to(whole, subject.trial.fixed, subject.seed))
-        for form, method in {"whole": whole, "stripped": stripped}.items():
+        for form in forms:
+            method = whole if form == "whole" else stripped
             names = {"method": subject.title, "dataset": subject.trial.split.dataset, "model": form}
             for part, (parameters, seconds) in _measure(subject, method).items():
                 saved = 100 * (1 - parameters / _count(whole.network)) if part == "all" else None

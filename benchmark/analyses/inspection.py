@@ -13,7 +13,7 @@ from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.readers.listing import SPLITS
 from fsbench.datasets.scan import scan
 from fsbench.datasets.split import Split
-from fsbench.report.escaping import plot_text
+from fsbench.report.figures import BACKGROUND, image_sheet
 from fsbench.report.grid import Grid
 
 UNREADABLE = "Unreadable or missing"
@@ -57,17 +57,14 @@ def contact_sheet(dataset: Dataset) -> Figure:
             shown = data.starts[label] + np.arange(min(data.sizes[label], _SHEET_COLUMNS))
             rows.append((f"{data.class_names[label][:40]} ({name}, {data.sizes[label]})", split, shown))
 
-    sheet = np.full((len(rows), _SHEET_SIDE + 4, _SHEET_COLUMNS, _SHEET_SIDE + 4, 3), 200, dtype=np.uint8)
-    for row, (_, split, positions) in enumerate(rows):
-        for column, position in enumerate(positions):
-            tile = ImageOps.pad(split.data.images.open(position), (_SHEET_SIDE, _SHEET_SIDE), color=(200,) * 3)
-            sheet[row, 2:-2, column, 2:-2] = np.asarray(tile)
-    figure = Figure(figsize=(10, 0.7 * len(rows) + 0.7), layout="constrained")
-    axes = figure.subplots()
-    axes.imshow(sheet.reshape(len(rows) * (_SHEET_SIDE + 4), -1, 3), extent=(0, _SHEET_COLUMNS, len(rows), 0))
-    axes.set_yticks(np.arange(len(rows)) + 0.5, [plot_text(label) for label, _, _ in rows])
-    axes.set(xticks=[], title=plot_text(dataset.name + ": class (split, images)" * dataset.is_labelled))
-    return figure
+    size, grey = (_SHEET_SIDE, _SHEET_SIDE), (BACKGROUND,) * 3
+    tiles = [
+        [np.asarray(ImageOps.pad(split.data.images.open(at), size, color=grey)) for at in places]
+        for _, split, places in rows
+    ]
+    return image_sheet(
+        dataset.name + ": class (split, images)" * dataset.is_labelled, [label for label, _, _ in rows], tiles
+    )
 
 
 def _describe(dataset: Dataset, split: Split) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """What stored AZS results say: the source-by-target matrix (Table C.8), and paired losses against the standard."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -12,9 +11,9 @@ from fsbench.core.errors import InputError
 from fsbench.report.grid import Grid
 from fsbench.report.labels import distinguish, model_facts, test_facts
 from fsbench.report.notes import LEAKAGE_MARKS
-from fsbench.results.cells import Cell
+from fsbench.results.cells import Cell, common_scores
 from fsbench.results.record import AZS_1, AZS_2, STANDARD, Test
-from fsbench.results.statistics import paired_difference
+from fsbench.results.statistics import Scores, difference
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -52,8 +51,7 @@ def protocol_losses(cells: Sequence[Cell]) -> Grid:
             if own.startswith(AZS_1) and name.startswith(AZS_2) and own_size[own] == own_size[name]
         ]
         for first, second in pairs:
-            difference = difference_between(scores[first], scores[second])
-            records.append(names | {"from": first, "to": second} | difference)
+            records.append(names | {"from": first, "to": second} | _loss(scores[first], scores[second]))
     if not records:
         raise InputError(
             "No adapting method has results under two protocols. Run with --protocol standard,azs-1,azs-2."
@@ -65,17 +63,10 @@ def protocol_losses(cells: Sequence[Cell]) -> Grid:
     return Grid(records, [note, _SAME_QUERIES, _MARKS])
 
 
-def difference_between(first: NDArray[np.float64], second: NDArray[np.float64]) -> dict[str, Any]:
-    """Scores [sets,E]. Fixed sets are independent draws, so any two can be paired; surplus ones are left out."""
-    sets = len(second) if len(first) == 1 else min(len(first), len(second))
-    difference = paired_difference(first[:sets] - second[:sets])
-    return {
-        "sets": sets,
-        "before": float(first[:sets].mean()),
-        "after": float(second[:sets].mean()),
-        "loss": difference.mean,
-        "ci95": None if math.isnan(difference.error) else difference.ci95,
-    }
+def _loss(first: Scores, second: Scores) -> dict[str, Any]:
+    found = difference(first, second)
+    means = {"before": float(first.mean()), "after": float(second.mean())}
+    return {"sets": len(second), **means, "loss": found.mean, "ci95": found.ci95}
 
 
 def _source(cell: Cell) -> str:
@@ -122,14 +113,10 @@ def _episodes(test: Test) -> Test:
 
 def _scores_by(family: Sequence[Cell], name_of: Callable[[Cell], str]) -> dict[str, NDArray[np.float64]]:
     """[sets,E] for each name. Results that differ only in their unscored queries count once."""
-    scored = np.all([cell.scored for cell in family], axis=0)
-    by_name = _group(sorted(family, key=lambda cell: (cell.test.protocol, cell.test.fixed_seed or 0)), name_of)
-    return {
-        name: np.stack(
-            [cell.scores_on(scored).mean(axis=0) for cell in {cell.test.fixed_digest: cell for cell in cells}.values()]
-        )
-        for name, cells in by_name.items()
-    }
+    by_name: dict[str, dict[str, NDArray[np.float64]]] = {}
+    for cell, scores in zip(family, common_scores(*family), strict=True):
+        by_name.setdefault(name_of(cell), {})[cell.test.fixed_digest] = scores.mean(axis=0)
+    return {name: np.stack(list(sets.values())) for name, sets in by_name.items()}
 
 
 def _group(cells: Iterable[Cell], key_of: Callable[[Cell], _Key]) -> dict[_Key, list[Cell]]:

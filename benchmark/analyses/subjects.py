@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from fsbench.evaluation import shared_features
 from fsbench.models import ReadyModel, obtain
 from fsbench.plan.applicability import obstacle
 from fsbench.plan.options import Options
-from fsbench.plan.planning import plan_run
+from fsbench.plan.planning import named_methods, plan_run, recipes_for
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
 
@@ -56,6 +57,18 @@ def subjects(options: Options, objection: Objection) -> Iterator[Subject]:
         for trial in trials:
             model.method._cross_domain = trial.split.dataset not in recipe.describe().train_on
             yield Subject(recipe, model, trial)
+
+
+def untrained_with_data(options: Options) -> list[tuple[Recipe, Any]]:
+    """Each recipe, with what its `fit` would receive. No episodes are needed."""
+    library, found = options.library(), []
+    for recipe in recipes_for(named_methods(options.methods), options, library, library.open(options.datasets[0])):
+        if recipe.training is None:
+            raise InputError(f"{recipe.configuration.method.name} does not train here, so it has no training tasks.")
+        recipe.configuration.check([])
+        recipe.training.require_readable(recipe.configuration)
+        found.append((recipe, recipe.training.view(recipe.configuration)[0]))
+    return found
 
 
 def needs_shared_features(recipe: Recipe, trial: Trial) -> str | None:

@@ -5,12 +5,12 @@ from typing import Any
 import click
 
 from fsbench.cli.shared import format_option, parse_analysis, results_option, scoring_options
-from fsbench.cli.tables import selection_options, stored_cells
+from fsbench.cli.tables import selected_cells, selection_options
 
 
 @click.group("analyse")
 def analyse_command() -> None:
-    """The CNAP-CMF paper's analyses of feature adaptation."""
+    """The papers' analyses that are not tables of accuracy."""
 
 
 @analyse_command.command()
@@ -18,7 +18,7 @@ def analyse_command() -> None:
 @click.option("--sets", type=click.IntRange(min=2), default=4, show_default=True, help="Support sets for each task.")
 @format_option
 def spread(sets: int, format_name: str, **options: Any) -> None:
-    """One task's accuracy over several support sets (Table 3).
+    """One task's accuracy over several support sets (CMF Table 3).
 
     Here the defaults are 3 episodes, of 5 shots.
     """
@@ -32,7 +32,7 @@ def spread(sets: int, format_name: str, **options: Any) -> None:
 @click.option("--components", type=click.IntRange(min=1), default=64, show_default=True, help="Dimensions after PCA.")
 @format_option
 def distances(components: int, format_name: str, **options: Any) -> None:
-    """Mahalanobis distances within and between classes (Table 5).
+    """Mahalanobis distances within and between classes (CMF Table 5).
 
     It measures the images of the episodes. Here the defaults are azs-2 and 5 shots.
     """
@@ -45,7 +45,7 @@ def distances(components: int, format_name: str, **options: Any) -> None:
 @scoring_options
 @format_option
 def cost(format_name: str, **options: Any) -> None:
-    """Each part's parameters and time, whole and stripped (Table 6).
+    """Each part's parameters and time, whole and stripped (CMF Table 6).
 
     Here the defaults are azs-2, for the stripped model, and 5 shots.
     """
@@ -59,13 +59,13 @@ def cost(format_name: str, **options: Any) -> None:
 @selection_options
 @format_option
 def matrix(format_name: str, **selection: Any) -> None:
-    """Stored azs-2 scores by the fixed set's source and the tested dataset (Table C.8).
+    """Stored azs-2 scores by the fixed set's source and the tested dataset (CMF Table C.8).
 
     Make them with `fsbench run --protocol azs-2 --dataset A,B --fixed-from A,B`.
     """
     from fsbench.analyses.protocols import source_matrix
 
-    click.echo(source_matrix(stored_cells(**selection)).render(format_name))
+    click.echo(source_matrix(selected_cells(**selection)).render(format_name))
 
 
 @analyse_command.command()
@@ -79,4 +79,35 @@ def azs(format_name: str, **selection: Any) -> None:
     """
     from fsbench.analyses.protocols import protocol_losses
 
-    click.echo(protocol_losses(stored_cells(**selection)).render(format_name))
+    click.echo(protocol_losses(selected_cells(**selection)).render(format_name))
+
+
+@analyse_command.command()
+@scoring_options
+@click.option(
+    "--share",
+    type=click.FloatRange(0, 1),
+    multiple=True,
+    default=[0.25, 0.49],
+    show_default=True,
+    help="λ; may be repeated.",
+)
+@format_option
+def mssim(share: tuple[float, ...], format_name: str, **options: Any) -> None:
+    """How much of its two images a mixed query keeps (CAMeLU Table 9).
+
+    --episodes counts the queries, which are made from the training data.
+    """
+    from fsbench.analyses.similarity import mssim
+
+    click.echo(mssim(parse_analysis(options), share).render(format_name))
+
+
+@analyse_command.command()
+@scoring_options
+@format_option
+def resources(format_name: str, **options: Any) -> None:
+    """Time and memory of CAMeLU and PsCo, in training and in testing (CAMeLU Table 11)."""
+    from fsbench.analyses.resources import resources
+
+    click.echo(resources(parse_analysis(options)).render(format_name))

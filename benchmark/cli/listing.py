@@ -7,11 +7,13 @@ from fsbench.core.errors import InputError
 
 
 @click.command("list")
-@click.argument("topic", type=click.Choice(["methods", "datasets", "backbones"], case_sensitive=False), required=False)
+@click.argument(
+    "topic", type=click.Choice(["methods", "datasets", "backbones", "tables"], case_sensitive=False), required=False
+)
 @click.argument("name", required=False)
 @data_option
 def list_command(topic: str | None, name: str | None, data: str | None) -> None:
-    """Show the methods, datasets and backbones on offer.
+    """Show the methods, datasets, backbones and papers' tables on offer.
 
     `list methods` adds where each preset departs from the paper, and `list methods NAME` shows
     every setting of one method.
@@ -24,5 +26,16 @@ def list_command(topic: str | None, name: str | None, data: str | None) -> None:
         "methods": lambda: inventory.describe_methods(name) if topic else inventory.method_overview(),
         "datasets": lambda: inventory.datasets(data),
         "backbones": inventory.backbones,
+        "tables": _tables,
     }
     click.echo("\n\n".join(section() for key, section in sections.items() if topic in (None, key)))
+
+
+def _tables() -> str:
+    from tabulate import tabulate
+
+    from fsbench.suites.catalogue import all_suites
+
+    return tabulate(
+        [[", ".join((suite.name, *suite.aliases)), suite.title] for suite in all_suites()], ["Table", "Content"]
+    )

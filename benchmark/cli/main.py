@@ -7,12 +7,14 @@ from typing import Any
 import click
 
 from fsbench.cli.analysing import analyse_command
+from fsbench.cli.checking import audit_command, check_command
 from fsbench.cli.data import data_command
 from fsbench.cli.episodes import episodes_command
 from fsbench.cli.listing import list_command
 from fsbench.cli.plotting import plot_command
+from fsbench.cli.reproducing import reproduce_command
 from fsbench.cli.running import predict_command, run_command, strip_command, train_command
-from fsbench.cli.tables import table_command
+from fsbench.cli.tables import compare_command, table_command
 from fsbench.core.errors import FsbenchError
 
 
@@ -49,6 +51,10 @@ for command in (
     strip_command,
     predict_command,
     table_command,
+    compare_command,
+    reproduce_command,
+    check_command,
+    audit_command,
     analyse_command,
     plot_command,
     data_command,

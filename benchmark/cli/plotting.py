@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fsbench.cli.shared import overwrite_option, parse_analysis, scoring_options
+from fsbench.cli.shared import (
+    episode_options,
+    model_options,
+    overwrite_option,
+    parse_analysis,
+    results_option,
+    scoring_options,
+)
+from fsbench.cli.tables import comparison, comparison_options, protocol_filter, selected_cells, selection_options
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,6 +39,72 @@ def _saved(draw: Callable[..., "Figure"]) -> Callable[..., None]:
         click.echo(output)
 
     return command
+
+
+_number_option = click.option(
+    "--number", type=click.IntRange(min=0), default=0, show_default=True, help="Which episode or task."
+)
+
+
+@plot_command.command()
+@results_option
+@selection_options
+@protocol_filter
+@_saved
+def shots(**selection: Any) -> "Figure":
+    """Stored accuracies by shots, with their intervals."""
+    from fsbench.report.charts import accuracy_chart
+
+    return accuracy_chart(selected_cells(**selection))
+
+
+@plot_command.command()
+@comparison_options
+@_saved
+def differences(**options: Any) -> "Figure":
+    """The paired differences of `fsbench compare A B`."""
+    from fsbench.report.charts import difference_chart
+
+    return difference_chart(comparison(**options))
+
+
+@plot_command.command()
+@click.option("--method", metavar="NAME", help="Show one of this method's training pseudo-tasks instead.")
+@episode_options
+@model_options
+@_number_option
+@_saved
+def episode(number: int, **options: Any) -> "Figure":
+    """The images of one episode or pseudo-task. Here the defaults are glyphs and 5 shots."""
+    from fsbench.analyses.one_task import plot_episode, plot_pseudo_task
+
+    parsed = parse_analysis(options, method=None, dataset="glyphs")
+    return (plot_pseudo_task if parsed.methods else plot_episode)(parsed, number)
+
+
+@plot_command.command()
+@scoring_options
+@_number_option
+@_saved
+def tsne(number: int, **options: Any) -> "Figure":
+    """One episode before and after the transformer (the CAMeLU paper's Figure 4). Here the default is 5 shots."""
+    from fsbench.analyses.one_task import plot_tsne
+
+    return plot_tsne(parse_analysis(options), number)
+
+
+@plot_command.command()
+@scoring_options
+@click.option("--points", type=click.IntRange(min=2), default=30, show_default=True, help="Points on each curve.")
+@_saved
+def curves(points: int, **options: Any) -> "Figure":
+    """Validation accuracy in training, with its logistic fit and phases (the CAMeLU paper's Figures 2 and 7).
+
+    The model is trained once more for this. Here the defaults are glyphs' val split, 5 shots and 100 episodes.
+    """
+    from fsbench.analyses.curves import plot_curves
+
+    return plot_curves(parse_analysis(options, dataset="glyphs", split="val", episodes=100), points)
 
 
 @plot_command.command("set-embeddings")

@@ -33,10 +33,10 @@ _one_seed = click.option(
 def run_command(format_name: str, **options: Any) -> None:
     """Train where needed, evaluate, store the results and print their table."""
     from fsbench import runner
-    from fsbench.report.formats import FORMATS
+    from fsbench.report.formats import render
     from fsbench.results.cells import gather
 
-    click.echo(FORMATS[format_name](gather(runner.run(parse(options)))))
+    click.echo(render(gather(runner.run(parse(options))), format_name))
 
 
 @click.command("train")

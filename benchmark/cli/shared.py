@@ -17,7 +17,11 @@ def parse(options: dict[str, Any], **defaults: Any) -> "Options":
     """Defaults live in `Options.parse`, which Python callers share, unless a command has `defaults` of its own."""
     from fsbench.plan.options import Options
 
-    return Options.parse(**(defaults | {name: value for name, value in options.items() if value not in (None, ())}))
+    return Options.parse(**(defaults | given(options)))
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value not in (None, ())}
 
 
 def parse_analysis(options: dict[str, Any], **defaults: Any) -> "Options":
@@ -38,7 +42,7 @@ def together(*options: Decorator) -> Decorator:
 format_option = click.option(
     "--format",
     "format_name",
-    type=click.Choice(["text", "markdown", "latex", "csv", "json"], case_sensitive=False),
+    type=click.Choice(["text", "markdown", "latex", "csv", "json", "html"], case_sensitive=False),
     default="text",
     show_default=True,
     help="How to print the table.",
@@ -47,6 +51,7 @@ results_option = click.option(
     "--results", metavar="DIR", default="results", show_default=True, help="The folder of result files."
 )
 data_option = click.option("--data", metavar="DIR", help="Where catalogue datasets are.  [default: $FSBENCH_DATA]")
+device_option = click.option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.  [default: auto]")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Let --output replace a file.")
 checkpoint_option = click.option("--checkpoint", metavar="FILE", help="Use these weights and train nothing.")
 
@@ -59,21 +64,19 @@ class_split_options = together(
     click.option("--class-split-seed", metavar="S", help="Chooses that division.  [default: 0]"),
 )
 data_options = together(data_option, class_split_options, skip_option)
+backbone_declaration = click.option(
+    "--backbone-trained-on",
+    metavar="A,B",
+    multiple=True,
+    help="Declare your backbone's training data: names, paths or `nothing`.",
+)
 declaration_options = together(
-    click.option(
-        "--backbone-trained-on",
-        metavar="A,B",
-        multiple=True,
-        help="Declare your backbone's training data: names, paths or `nothing`.",
-    ),
+    backbone_declaration,
     click.option(
         "--checkpoint-trained-on", metavar="A,B", multiple=True, help="Likewise for a checkpoint from other code."
     ),
 )
-method_options = together(
-    click.option(
-        "--train-on", metavar="A,B", multiple=True, help="Training data.  [default: the first dataset's train classes]"
-    ),
+setting_options = together(
     click.option("--preset", metavar="NAME", help="smoke, quick, small or paper.  [default: quick]"),
     click.option(
         "--backbone",
@@ -84,7 +87,13 @@ method_options = together(
     click.option(
         "--set", metavar="KEY=VALUE", multiple=True, help="Change a setting; METHOD.KEY changes it for one method."
     ),
-    click.option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.  [default: auto]"),
+    device_option,
+)
+method_options = together(
+    click.option(
+        "--train-on", metavar="A,B", multiple=True, help="Training data.  [default: the first dataset's train classes]"
+    ),
+    setting_options,
 )
 model_options = together(ways_option, method_options, data_options)
 fixed_set_options = together(
@@ -101,9 +110,14 @@ dataset_options = together(
         "--dataset",
         metavar="A,B",
         multiple=True,
-        help="Catalogue names, image folders or parquet files.  [default: glyphs,digits]",
+        help="Catalogue names, or paths.  [default: glyphs,digits]",
     ),
     click.option("--split", metavar="NAME", help="train, val or test.  [default: test]"),
+)
+limit_options = together(
+    click.option("--max-ways", metavar="N", help="The meta-dataset sampler's most ways.  [default: 50]"),
+    click.option("--max-support", metavar="N", help="Its most support images.  [default: 500]"),
+    click.option("--max-queries", metavar="N", help="Its most queries a class.  [default: 10]"),
 )
 episode_options = together(
     dataset_options,
@@ -112,9 +126,7 @@ episode_options = together(
     click.option("--episodes", metavar="N", help="Episodes a cell.  [default: 500]"),
     click.option("--episode-seed", metavar="S", help="Chooses the episodes.  [default: 0]"),
     click.option("--sampler", metavar="NAME", help="fixed, or meta-dataset to vary ways and shots.  [default: fixed]"),
-    click.option("--max-ways", metavar="N", help="The meta-dataset sampler's most ways.  [default: 50]"),
-    click.option("--max-support", metavar="N", help="Its most support images.  [default: 500]"),
-    click.option("--max-queries", metavar="N", help="Its most queries a class.  [default: 10]"),
+    limit_options,
 )
 scoring_options = together(
     click.option("--method", metavar="A,B", multiple=True, required=True, help="Names, `all`, or file.py:Class."),

@@ -1,62 +1,75 @@
-"""`fsbench table`."""
+"""`fsbench table` and `fsbench compare`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from fsbench.cli.shared import format_option, results_option, together
-from fsbench.core.names import choose
+from fsbench.core.errors import InputError
 
 if TYPE_CHECKING:
+    from fsbench.report.grid import Grid
     from fsbench.results.cells import Cell
 
-
+_dataset_option = click.option("--dataset", metavar="A,B", multiple=True, help="Only these datasets, in this order.")
 selection_options = together(
-    click.option("--method", metavar="A,B", multiple=True, help="Only these methods, in this order."),
-    click.option("--dataset", metavar="A,B", multiple=True, help="Only these datasets, in this order."),
+    click.option("--method", metavar="A,B", multiple=True, help="Only these methods, in this order."), _dataset_option
 )
+protocol_filter = click.option("--protocol", metavar="A,B", multiple=True, help="Only these protocols.")
+comparison_options = together(click.argument("a"), click.argument("b"), results_option, _dataset_option)
 
 
 @click.command("table")
 @results_option
 @format_option
 @selection_options
-@click.option("--protocol", metavar="A,B", multiple=True, help="Only these protocols.")
-def table_command(format_name: str, **selection: Any) -> None:
+@protocol_filter
+@click.option("--ranks", is_flag=True, help="Add each row's average rank.")
+@click.option("--paper", metavar="NAME", help="Lay them out as this table of a paper, beside its published figures.")
+def table_command(format_name: str, ranks: bool, paper: str | None, results: str, **selection: Any) -> None:
     """Print the stored results."""
-    from fsbench.report.formats import FORMATS
+    if paper is None:
+        from fsbench.report.formats import render
 
-    click.echo(FORMATS[format_name](stored_cells(**selection)))
-
-
-def stored_cells(
-    results: str, method: Sequence[str], dataset: Sequence[str], protocol: Sequence[str] = ()
-) -> list["Cell"]:
-    from fsbench.results.cells import gather
-    from fsbench.results.record import PROTOCOLS
-    from fsbench.results.store import ResultStore
-
-    stored = gather(ResultStore(Path(results).expanduser()).read_all())
-    stored.sort(
-        key=lambda cell: (
-            cell.model.method,
-            cell.test.dataset,
-            PROTOCOLS.index(cell.test.protocol),
-            cell.test.fixed_from,
-            cell.test.fixed_seed or 0,
+        return click.echo(render(selected_cells(results, **selection), format_name, ranks))
+    if ranks or any(selection.values()):
+        raise InputError(
+            "--paper sets the rows and columns, so it goes with no --method, --dataset, --protocol or --ranks."
         )
-    )
-    cells = _select(stored, "protocol", protocol, lambda cell: cell.test.protocol)
-    cells = _select(cells, "method", method, lambda cell: cell.model.method)
-    return _select(cells, "dataset", dataset, lambda cell: cell.test.dataset)
+    from fsbench.suites.catalogue import find_suite
+    from fsbench.suites.layout import paper_table
+    from fsbench.suites.matching import stored_figures
+
+    suite = find_suite(paper)
+    return click.echo(paper_table(suite, stored_figures(suite, Path(results).expanduser()), format_name))
 
 
-def _select(cells: list["Cell"], kind: str, typed: Sequence[str], name_of: Callable[["Cell"], str]) -> list["Cell"]:
-    if not typed:
-        return cells
-    stored = sorted(set(map(name_of, cells)))
-    parts = [part for text in typed for part in ([text] if text in stored else text.split(","))]
-    names = dict.fromkeys(part if part in stored else choose(f"stored {kind}", part, stored) for part in parts)
-    return [cell for name in names for cell in cells if name_of(cell) == name]
+@click.command("compare")
+@comparison_options
+@format_option
+def compare_command(format_name: str, **options: Any) -> None:
+    """The paired difference between A and B on identical episodes, with a verdict.
+
+    Each is a method in --results, with any conditions (camelu, or camelu:preset=small,mix=none), a
+    results folder or a result file.
+    """
+    click.echo(comparison(**options).render(format_name))
+
+
+def selected_cells(results: str, **selection: Sequence[str]) -> list["Cell"]:
+    from fsbench.results.selection import narrow, stored_cells
+
+    return narrow(stored_cells(Path(results)), **selection)
+
+
+def comparison(a: str, b: str, results: str, dataset: Sequence[str]) -> "Grid":
+    from fsbench.report.comparisons import comparison_grid
+    from fsbench.results.comparison import compare
+    from fsbench.results.selection import narrow, side, stored_cells
+
+    stored = cache(partial(stored_cells, Path(results)))
+    firsts, seconds = (narrow(side(spec, stored), dataset=dataset) for spec in (a, b))
+    return comparison_grid(*compare(firsts, seconds))

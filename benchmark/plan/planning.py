@@ -26,9 +26,12 @@ from fsbench.results.record import AZS_2, STANDARD
 DEFAULT_PRESET = "quick"
 
 
-def plan_run(options: Options) -> tuple[list[Recipe], list[Trial]]:
+def plan_run(
+    options: Options, library: Library | None = None, *, refuse_empty: bool = True
+) -> tuple[list[Recipe], list[Trial]]:
+    """`refuse_empty` makes it an error that no cell is applicable."""
     methods = named_methods(options.methods)
-    library = options.library()
+    library = library or options.library()
     datasets = _open(library, options.datasets)
     sets = {dataset: episode_sets(dataset, options) for dataset in datasets}
     recipes = recipes_for(methods, options, library, datasets[0])
@@ -38,7 +41,7 @@ def plan_run(options: Options) -> tuple[list[Recipe], list[Trial]]:
     if options.fixed_from and not shared:
         warn(f"--fixed-from has no effect without --protocol {AZS_2}.")
     trials = [trial for dataset in datasets for trial in trials_on(dataset, sets[dataset], protocols, shared, options)]
-    if all(obstacle(recipe, trial) for recipe in recipes for trial in trials):
+    if refuse_empty and all(obstacle(recipe, trial) for recipe in recipes for trial in trials):
         reasons = [f"{recipe.configuration.method.name}: {obstacle(recipe, trials[0])}" for recipe in recipes]
         raise InputError(f"No cell is applicable. {'; '.join(reasons)}. Change --method, --sampler or --protocol.")
 
@@ -146,6 +149,7 @@ def _controls(recipes: Sequence[Recipe], options: Options) -> list[Recipe]:
             configure(control, options, user.configuration.preset, "photos", {}, user.configuration.backbone),
             user.seeds,
             declarations=user.declarations,
+            is_control=True,
         )
         for user in first_users.values()
         if user.configuration.method.name != registry.CONTROL

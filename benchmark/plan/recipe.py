@@ -41,6 +41,7 @@ class Recipe:
     training: TrainingData | None = None
     checkpoint: GivenCheckpoint | None = None
     declarations: Declarations = field(default_factory=Declarations)
+    is_control: bool = False  # whether it was added beside another method
 
     def known_lineage(self, selected: bool = False) -> Lineage:
         """What the model has seen, less the user's word. `selected` says that validation chose its weights."""

@@ -22,11 +22,13 @@ from fsbench.results.record import AZS_1, AZS_2, STANDARD, Test
 class Trial:
     """`unscored` [total] marks the queries that count under no protocol, because a fixed set holds their images."""
 
+    dataset: Dataset
     split: Split
     episodes: Episodes
     protocol: str = STANDARD
     fixed: FixedSet | None = None
     unscored: NDArray[np.bool_] | None = None
+    sources: tuple[Dataset, ...] = ()  # of the run's AZS-II sets
 
     def describe(self) -> Test:
         split, sampler = self.split, self.episodes.sampler
@@ -84,10 +86,13 @@ def trials_on(
         fixed_sets[AZS_1] = [FixedSet.draw(dataset, options.fixed_size, seed) for seed in options.fixed_seeds]
     conditions = [(protocol, fixed) for protocol in protocols for fixed in fixed_sets[protocol]]
     fixed_ids = [fixed.info.ids for _, fixed in conditions if fixed]
+    sources = tuple(dict.fromkeys(fixed.dataset for fixed in shared if fixed.dataset))
     split, trials = dataset.split(options.split), []
     for episodes in sets:
         unscored = _unscored(split, episodes, np.concatenate(fixed_ids)) if fixed_ids else None
-        trials += [Trial(split, episodes, protocol, fixed, unscored) for protocol, fixed in conditions]
+        trials += [
+            Trial(dataset, split, episodes, protocol, fixed, unscored, sources) for protocol, fixed in conditions
+        ]
     return trials
 
 

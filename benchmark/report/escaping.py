@@ -1,6 +1,8 @@
 """Whatever a user named a dataset or a method, it stays text in every format."""
 
 import re
+from collections.abc import Callable
+from html import escape
 from typing import Any
 
 _LATEX_ESCAPES = {
@@ -17,6 +19,10 @@ _LATEX_ESCAPES = {
     "*": "{*}",
     "†": r"\dag{}",
     "‡": r"\ddag{}",
+    "×": r"$\times$",
+    "α": r"$\alpha$",
+    "β": r"$\beta$",
+    "λ": r"$\lambda$",
     "±": r"$\pm$",
 }
 
@@ -34,6 +40,14 @@ def latex(text: str) -> str:
     return "".join(_LATEX_ESCAPES.get(character, character) for character in one_line(text))
 
 
+def html(text: str) -> str:
+    return escape(one_line(text))
+
+
+def for_format(format_name: str) -> Callable[[str], str]:
+    return {"markdown": markdown, "latex": latex, "html": html}.get(format_name, one_line)
+
+
 def plot_text(text: str) -> str:
     """matplotlib reads text between dollar signs as a formula."""
     return one_line(text).replace("$", r"\$")
@@ -43,6 +57,6 @@ def csv_value(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        return f"{value:.4f}"
+        return f"{value:.4f}" if abs(value) >= 1e-3 or not value else f"{value:.3g}"
     # A spreadsheet would run such text as a formula.
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -1,22 +1,44 @@
 """What all plots share. They never touch pyplot, so they need no screen."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path, require_free
+from fsbench.report.escaping import plot_text
 
+BACKGROUND = 200
 _SUFFIXES = (".png", ".pdf", ".svg")
 _MARKERS = "os^Dv"
 _COLOURS = 10
 
 
 def panels(rows: int, columns: int) -> tuple[Figure, list[list[Axes]]]:
-    figure = Figure(figsize=(4.4 * columns + 2, 3.9 * rows + 0.3), layout="constrained")
+    figure = Figure(figsize=(4.4 * columns + 1.5, 3.9 * rows + 0.3), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False).tolist()
+
+
+def image_sheet(title: str, labels: Sequence[str], tiles: Sequence[Sequence[NDArray[np.uint8] | None]]) -> Figure:
+    """A labelled row of square images [H,H,3] for each label. None leaves a space."""
+    side = next(len(tile) for row in tiles for tile in row if tile is not None)
+    columns, margin = max(map(len, tiles)), max(1, side // 40)
+    sheet = np.full((len(tiles), side + 2 * margin, columns, side + 2 * margin, 3), BACKGROUND, dtype=np.uint8)
+    for row, images in enumerate(tiles):
+        for column, tile in enumerate(images):
+            if tile is not None:
+                sheet[row, margin:-margin, column, margin:-margin] = tile
+    figure = Figure(figsize=(0.72 * columns + 2.8, 0.72 * len(tiles) + 0.8), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(sheet.reshape(len(tiles) * (side + 2 * margin), -1, 3), extent=(0, columns, len(tiles), 0))
+    axes.set_yticks(np.arange(len(tiles)) + 0.5, [plot_text(label) for label in labels])
+    axes.set(xticks=[], title=plot_text(title))
+    return figure
 
 
 def colour_and_marker(number: int) -> dict[str, Any]:

@@ -5,27 +5,23 @@ from itertools import groupby
 
 from fsbench.report import frames
 from fsbench.report.escaping import latex, markdown, one_line
+from fsbench.report.page import results_page
 from fsbench.report.table import Entry, Table, lay_out
 from fsbench.results.cells import Cell
 
 
-def as_text(cells: Sequence[Cell]) -> str:
-    table = lay_out(cells)
-
+def as_text(table: Table) -> str:
     def show(entry: Entry) -> str:
-        return f"{_number(entry, ' ± ')}{entry.mark}{' *' * entry.best}"
+        return f"{entry.number(' ± ')}{entry.mark}{' *' * entry.best}"
 
     headers = ["\nMethod", *(f"{one_line(column.dataset)}\n{column.task}" for column in table.columns)]
     body = _body(table, one_line, lambda label: f"  {one_line(label)}", show)
-    notes = [f"{table.notes[0]} * marks a column's best.", *table.notes[1:]]
-    return frames.text(headers + ["Average\nrank"] * table.has_ranks, body, notes)
+    return frames.text(headers + ["Average\nrank"] * table.has_ranks, body, table.notes)
 
 
-def as_markdown(cells: Sequence[Cell]) -> str:
-    table = lay_out(cells)
-
+def as_markdown(table: Table) -> str:
     def show(entry: Entry) -> str:
-        number = _number(entry, " ± ")
+        number = entry.number(" ± ")
         return (f"**{number}**" if entry.best else number) + f" {entry.mark}".rstrip()
 
     headers = ["Method", *(markdown(f"{column.dataset} {column.task}") for column in table.columns)]
@@ -33,11 +29,9 @@ def as_markdown(cells: Sequence[Cell]) -> str:
     return frames.markdown(headers + ["Average rank"] * table.has_ranks, body, table.notes)
 
 
-def as_latex(cells: Sequence[Cell]) -> str:
-    table = lay_out(cells)
-
+def as_latex(table: Table) -> str:
     def show(entry: Entry) -> str:
-        number = _number(entry, r" $\pm$ ")
+        number = entry.number(r" $\pm$ ")
         mark = rf"\textsuperscript{{{latex(entry.mark)}}}" if entry.mark else ""
         return (rf"\textbf{{{number}}}" if entry.best else number) + mark
 
@@ -49,21 +43,13 @@ def as_latex(cells: Sequence[Cell]) -> str:
     return frames.latex([*headers, *body], table.notes)
 
 
-def as_csv(cells: Sequence[Cell]) -> str:
-    return frames.as_csv([cell.row() for cell in cells])
-
-
-def as_json(cells: Sequence[Cell]) -> str:
-    return frames.as_json([cell.row() | {"settings": cell.model.settings} for cell in cells])
-
-
-FORMATS: dict[str, Callable[[Sequence[Cell]], str]] = {
-    "text": as_text,
-    "markdown": as_markdown,
-    "latex": as_latex,
-    "csv": as_csv,
-    "json": as_json,
-}
+def render(cells: Sequence[Cell], format_name: str, ranks: bool = False) -> str:
+    if format_name == "csv":
+        return frames.as_csv([cell.row() for cell in cells])
+    if format_name == "json":
+        return frames.as_json([cell.row() | {"settings": cell.model.settings} for cell in cells])
+    laid_out = {"text": as_text, "markdown": as_markdown, "latex": as_latex, "html": results_page}
+    return laid_out[format_name](lay_out(cells, ranks))
 
 
 def _body(
@@ -73,12 +59,7 @@ def _body(
     for name, rows in table.groups.items():
         lines.append([heading(name), *[""] * (len(table.columns) + table.has_ranks)])
         for row in rows:
-            rank = [f"{row.rank:.2f}" if row.rank else "-"] * table.has_ranks
-            lines.append([label(row.label), *(show(entry) if entry else "-" for entry in row.entries), *rank])
+            lines.append(
+                [label(row.label), *(show(entry) if entry else "-" for entry in row.entries), *table.rank_of(row)]
+            )
     return lines
-
-
-def _number(entry: Entry, plus_minus: str) -> str:
-    if entry.accuracy is None:
-        return "n/a"
-    return f"{entry.accuracy:.2f}" + ("" if entry.ci95 is None else f"{plus_minus}{entry.ci95:.2f}")

@@ -16,15 +16,14 @@ class Grid:
     def render(self, format_name: str) -> str:
         if format_name in ("csv", "json"):
             return (frames.as_csv if format_name == "csv" else frames.as_json)(self.records)
-        escape = {"markdown": escaping.markdown, "latex": escaping.latex}.get(format_name, escaping.one_line)
-        headers = [escape(key) for key in self.records[0]]
-        rows = [[escape(_show(value)) for value in record.values()] for record in self.records]
-        if format_name == "latex":
-            return frames.latex([headers, [rf"\midrule {rows[0][0]}", *rows[0][1:]], *rows[1:]], self.notes)
-        return (frames.markdown if format_name == "markdown" else frames.text)(headers, rows, self.notes)
+        escape = escaping.for_format(format_name)
+        rows = [[escape(_show(key, value)) for key, value in record.items()] for record in self.records]
+        return frames.framed(format_name, [escape(key) for key in self.records[0]], {"": rows}, self.notes)
 
 
-def _show(value: Any) -> str:
+def _show(key: str, value: Any) -> str:
+    if key == "p":
+        return "<0.0001" if value < 0.0001 else f"{value:.4f}"
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int | float):

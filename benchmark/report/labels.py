@@ -1,9 +1,10 @@
 """The fewest words that tell similar rows, or similar columns, apart."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from fsbench.results.cells import Cell
-from fsbench.results.record import AZS_1, AZS_2, STANDARD, Test
+from fsbench.results.record import AZS_1, AZS_2, STANDARD, Model, Test
 
 # Facts that a reader understands, and hashes to fall back on where those are all equal.
 Facts = tuple[dict[str, str], dict[str, str]]
@@ -54,18 +55,52 @@ def test_facts(test: Test) -> Facts:
 
 def distinguish(items: Sequence[Facts]) -> list[list[str]]:
     """For each item, the readable facts on which the items differ, and hashes where those do not suffice."""
-    readable = [facts for facts, _ in items]
-    details = []
-    for own, own_hashes in items:
-        # A preset stands for its settings, so these are compared only within one.
-        same_preset = [other for other in readable if other.get("preset") == own.get("preset")]
-        twins = [hashes for other, hashes in items if other == own]
-        details.append(
-            [value for key, value in own.items() if _varies(key, same_preset if key.startswith("set ") else readable)]
-            + [value for key, value in own_hashes.items() if _varies(key, twins)]
-        )
-    return [[detail for detail in own if detail] for own in details]
+    by_preset: dict[str | None, list[dict[str, str]]] = {}
+    twins: dict[str, list[dict[str, str]]] = {}
+    for readable, hashes in items:
+        by_preset.setdefault(readable.get("preset"), []).append(readable)
+        twins.setdefault(repr(sorted(readable.items())), []).append(hashes)
+    # A preset stands for its settings, so these are compared only within one.
+    overall = {key for key in _varying([readable for readable, _ in items]) if not key.startswith("set ")}
+    shown = {preset: overall | _varying(group) for preset, group in by_preset.items()}
+    shown_hashes = {readable: _varying(group) for readable, group in twins.items()}
+    return [
+        [value for key, value in readable.items() if value and key in shown[readable.get("preset")]]
+        + [value for key, value in hashes.items() if value and key in shown_hashes[repr(sorted(readable.items()))]]
+        for readable, hashes in items
+    ]
 
 
-def _varies(key: str, items: Sequence[dict[str, str]]) -> bool:
-    return len({facts[key] for facts in items if key in facts}) > 1
+def cell_labels(cells: Sequence[Cell]) -> list[str]:
+    """A name for each cell's model, outside the table's groups."""
+    facts = [model_facts(cell) for cell in cells]
+    for cell, (readable, hashes) in zip(cells, facts, strict=True):
+        if cell.model.train_on == (cell.test.dataset,):
+            readable["trained on"], hashes["training data"] = "in-domain", ""
+    return label_models([cell.model for cell in cells], facts, [cell.model.title for cell in cells])
+
+
+def label_models(
+    models: Sequence[Model], facts: Sequence[Facts], families: Sequence[object], always: Sequence[str] = ()
+) -> list[str]:
+    """Models are told apart within their family. The facts named in `always` are given even where they do not vary."""
+    places: dict[object, list[int]] = {}
+    for place, family in enumerate(families):
+        places.setdefault(family, []).append(place)
+    labels = [""] * len(models)
+    for members in places.values():
+        for place, details in zip(members, distinguish([facts[place] for place in members]), strict=True):
+            model, readable = models[place], facts[place][0]
+            kinds = ["supervised" * model.supervised, "transductive" * model.transductive, readable["protocol"]]
+            words = [*(readable[key] for key in always), *kinds, *details]
+            labels[place] = with_details(model.title, list(dict.fromkeys(filter(None, words))))
+    return labels
+
+
+def with_details(name: str, details: Sequence[str]) -> str:
+    return f"{name} ({', '.join(details)})" if details else name
+
+
+def _varying(items: Sequence[dict[str, str]]) -> set[str]:
+    counts = Counter(key for key, _ in {pair for facts in items for pair in facts.items()})
+    return {key for key, count in counts.items() if count > 1}

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from fsbench.core.names import some
 from fsbench.methods.registry import CONTROL
 from fsbench.results.cells import Cell
 from fsbench.results.record import AZS_1, AZS_2
 
-LEAKAGE_MARKS = {"leaked": "†", "overlap": "‡", "unknown": "?", "clean": ""}
+LEAKAGE_MARKS = {"leaked": "†", "overlap": "‡", "unknown": "?", "clean": "", "": ""}
 
 _NOTABLE_SHARE_OF_COPIES = 0.01
 
@@ -14,17 +15,17 @@ LabelledCells = Sequence[tuple[str, Cell]]
 
 
 def notes_for(cells: LabelledCells) -> list[str]:
-    remarks = _by_fact(((label, cell.runs[0].note) for label, cell in cells if cell.runs[0].note), "{names}: {fact}")
+    remarks = by_fact(((label, cell.runs[0].note) for label, cell in cells if cell.runs[0].note), "{names}: {fact}")
     cells = [(label, cell) for label, cell in cells if cell.applicable]
     return [
         "Accuracy (%) ± the 95% interval over episodes."
         + " NwKs is N-way K-shot." * any(cell.test.ways for _, cell in cells),
-        *_by_fact(((cell.test.dataset, _episodes(cell)) for _, cell in cells), "{names}: {fact}."),
-        *_by_fact(((label, _conditions(cell)) for label, cell in cells), "{names}: {fact}."),
+        *by_fact(((cell.test.dataset, _episodes(cell)) for _, cell in cells), "{names}: {fact}."),
+        *by_fact(((label, _conditions(cell)) for label, cell in cells), "{names}: {fact}."),
         *_flag(
             cells, lambda cell: cell.model.transductive, "Transductive: a query's score depends on the other queries."
         ),
-        *_by_fact(
+        *by_fact(
             (
                 (cell.test.dataset, str(len(skipped)))
                 for _, cell in cells
@@ -34,16 +35,19 @@ def notes_for(cells: LabelledCells) -> list[str]:
         ),
         *_protocols(cells),
         *remarks,
-        *_leakage(cells),
+        *leakage_notes(cells),
         *_control_wins(cells),
     ]
 
 
-def _by_fact(named_facts: Iterable[tuple[str, str]], template: str) -> list[str]:
+def by_fact(named_facts: Iterable[tuple[str, str]], template: str, limit: int | None = None) -> list[str]:
+    """A note for each distinct fact, naming all that share it, or at most `limit` of them."""
     names: dict[str, dict[str, None]] = {}
     for name, fact in named_facts:
         names.setdefault(fact, {})[name] = None
-    return [template.format(names=", ".join(sharing), fact=fact) for fact, sharing in names.items()]
+    return [
+        template.format(names=some(list(sharing), limit or len(sharing)), fact=fact) for fact, sharing in names.items()
+    ]
 
 
 def _flag(cells: LabelledCells, applies: Callable[[Cell], bool], note: str) -> list[str]:
@@ -98,7 +102,7 @@ def _conditions(cell: Cell) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _leakage(cells: LabelledCells) -> list[str]:
+def leakage_notes(cells: LabelledCells) -> list[str]:
     notes = []
     for status, mark in LEAKAGE_MARKS.items():
         marked = [(label, cell) for label, cell in cells if mark and cell.runs[0].leakage == status]
@@ -106,7 +110,7 @@ def _leakage(cells: LabelledCells) -> list[str]:
             reasons = ((label, cell.runs[0].leakage_reason) for label, cell in marked if cell.test.dataset == dataset)
             notes += [
                 f"{mark} {status.capitalize()} on {dataset}, {note}"
-                for note in _by_fact(reasons, "for {names}: {fact}.")
+                for note in by_fact(reasons, "for {names}: {fact}.")
             ]
     return notes
 

@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 
-from fsbench.report.labels import distinguish, model_facts, test_facts
+from fsbench.report.labels import distinguish, label_models, model_facts, test_facts, with_details
 from fsbench.report.notes import LEAKAGE_MARKS, notes_for
 from fsbench.results.cells import Cell
-from fsbench.results.statistics import tied_ranks
+from fsbench.results.statistics import ALPHA, difference, holm, tied_ranks
 
 IN_DOMAIN, CROSS_DOMAIN, UNTRAINED = "In-domain", "Cross-domain", "No meta-training"
+_BEST_NOTE = (
+    "Bold, or *, marks a column's best and all that are not significantly worse (paired, 5%, Holm). Leaked and "
+    "transductive cells compete only where there are no others."
+)
 _RANK_NOTE = (
     "The average rank is Meta-Dataset's, over the rows that fill every column: scores within their joint interval "
     "of the best remaining one share a rank."
@@ -18,10 +23,18 @@ _RANK_NOTE = (
 
 @dataclass(frozen=True)
 class Entry:
-    accuracy: float | None  # None where the cell is not applicable
-    ci95: float | None
-    mark: str
-    best: bool
+    cell: Cell
+    best: bool = False
+
+    @property
+    def mark(self) -> str:
+        return LEAKAGE_MARKS[self.cell.runs[0].leakage]
+
+    def number(self, plus_minus: str) -> str:
+        cell = self.cell
+        if not cell.applicable:
+            return "n/a"
+        return f"{cell.accuracy:.2f}" + ("" if cell.ci95 is None else f"{plus_minus}{cell.ci95:.2f}")
 
 
 @dataclass(frozen=True)
@@ -43,36 +56,47 @@ class Table:
     groups: dict[str, list[Row]]
     notes: list[str]
 
-    @property
+    @cached_property
     def has_ranks(self) -> bool:
         return any(row.rank for rows in self.groups.values() for row in rows)
 
+    def rank_of(self, row: Row) -> list[str]:
+        """The rank column's text, or nothing if there is no such column."""
+        return [f"{row.rank:.2f}" if row.rank else "-"] * self.has_ranks
 
-def lay_out(cells: Sequence[Cell]) -> Table:
+
+def lay_out(cells: Sequence[Cell], ranks: bool = False) -> Table:
     """Cells share a column only if they share their episodes, and a row only if they share their model."""
-    columns = _columns(cells)
-    rows = _rows(cells)
-    grid = [[next((cell for cell in row if _column_key(cell) == key), None) for key in columns] for row in rows]
-    best = [
-        max((round(cell.accuracy, 2) for cell in column if cell and cell.applicable), default=None)
-        for column in zip(*grid, strict=True)
-    ]
-    ranks = _average_ranks(grid) if all(cell.test.ways is None for cell in cells) else {}
+    columns, rows = _columns(cells), _rows(cells)
+    grid = [list(map({_column_key(cell): cell for cell in row}.get, columns)) for row in rows]
+    best = {id(cell) for column in zip(*grid, strict=True) for cell in _leaders(column)}
+    average_ranks = _average_ranks(grid) if ranks or all(cell.test.ways is None for cell in cells) else {}
 
     groups: dict[str, list[Row]] = {IN_DOMAIN: [], CROSS_DOMAIN: []}
     labelled_cells = []
     for place, (row, label) in enumerate(zip(rows, _row_labels(rows), strict=True)):
-        entries = [_entry(cell, top) if cell else None for cell, top in zip(grid[place], best, strict=True)]
-        groups.setdefault(_group(row[0]), []).append(Row(label, entries, ranks.get(place)))
+        entries = [Entry(cell, id(cell) in best) if cell else None for cell in grid[place]]
+        groups.setdefault(_group(row[0]), []).append(Row(label, entries, average_ranks.get(place)))
         labelled_cells += [(label, cell) for cell in row]
     filled = {name: groups[name] for name in sorted(groups, key=UNTRAINED.__eq__) if groups[name]}
-    return Table(list(columns.values()), filled, notes_for(labelled_cells) + [_RANK_NOTE] * bool(ranks))
+    opening, *notes = notes_for(labelled_cells)
+    notes += [_RANK_NOTE] if average_ranks else ["No ranks: fewer than two rows fill every column."] * ranks
+    return Table(list(columns.values()), filled, [opening, _BEST_NOTE, *notes])
 
 
-def _entry(cell: Cell, best: float | None) -> Entry:
-    if not cell.applicable:
-        return Entry(None, None, "", False)
-    return Entry(cell.accuracy, cell.ci95, LEAKAGE_MARKS[cell.runs[0].leakage], round(cell.accuracy, 2) == best)
+def _leaders(column: Sequence[Cell | None]) -> list[Cell]:
+    """The best cell and those not significantly worse, among the cells with the fewest unfair advantages."""
+
+    def advantages(cell: Cell) -> tuple[bool, bool]:
+        return cell.runs[0].leakage == "leaked", cell.model.transductive
+
+    scored = [cell for cell in column if cell and cell.applicable]
+    if not scored:
+        return []
+    fewest = min(map(advantages, scored))
+    best, *others = sorted((cell for cell in scored if advantages(cell) == fewest), key=lambda cell: -cell.accuracy)
+    adjusted = holm([difference(best.scores, cell.scores).p_value for cell in others])
+    return [best, *(cell for cell, p_value in zip(others, adjusted, strict=True) if p_value >= ALPHA)]
 
 
 def _average_ranks(grid: list[list[Cell | None]]) -> dict[int, float]:
@@ -111,7 +135,7 @@ def _columns(cells: Sequence[Cell]) -> dict[tuple[str, ...], Column]:
             for key, details in zip(alike, distinguish([test_facts(tests[key]) for key in alike]), strict=True):
                 test = tests[key]
                 name = dataset if test.split == "test" else f"{dataset} ({test.split})"
-                columns[key] = Column(name, _with_details(test.task, details))
+                columns[key] = Column(name, with_details(test.task, details))
     return columns
 
 
@@ -143,17 +167,7 @@ def _row_facts(cell: Cell) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _row_labels(rows: list[list[Cell]]) -> list[str]:
-    labels = [""] * len(rows)
-    for family in {(_group(row[0]), row[0].model.title) for row in rows}:
-        places = [place for place, row in enumerate(rows) if (_group(row[0]), row[0].model.title) == family]
-        facts = [(_row_facts(rows[place][0])[0], model_facts(rows[place][0])[1]) for place in places]
-        for place, (readable, _), details in zip(places, facts, distinguish(facts), strict=True):
-            model = rows[place][0].model
-            always = [readable["trained on"], "supervised" * model.supervised, "transductive" * model.transductive]
-            always.append(readable["protocol"])
-            labels[place] = _with_details(model.title, list(dict.fromkeys(filter(None, always + details))))
-    return labels
-
-
-def _with_details(name: str, details: Sequence[str]) -> str:
-    return f"{name} ({', '.join(details)})" if details else name
+    firsts = [row[0] for row in rows]
+    facts = [(_row_facts(cell)[0], model_facts(cell)[1]) for cell in firsts]
+    families = [(_group(cell), cell.model.title) for cell in firsts]
+    return label_models([cell.model for cell in firsts], facts, families, always=["trained on"])

@@ -113,6 +113,14 @@ class Cell:
         }
 
 
+def common_scores(*cells: Cell) -> list[NDArray[np.float64]]:
+    """Each cell's scores [seeds,E], on the queries that all of them score."""
+    if len({cell.test.unscored_digest for cell in cells}) == 1:
+        return [cell.scores for cell in cells]
+    scored = np.all([cell.scored for cell in cells], axis=0)
+    return [cell.scores_on(scored) for cell in cells]
+
+
 def gather(results: Iterable[Result]) -> list[Cell]:
     """Cells in order of first appearance. A copied file counts once, not as another seed."""
     by_cell: dict[tuple[str, str, str], dict[int, Result]] = {}

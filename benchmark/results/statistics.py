@@ -1,4 +1,4 @@
-"""Ranks and paired differences."""
+"""Paired differences, Holm's correction and ranks."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,81 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import special
+
+ALPHA = 0.05
+_BISECTIONS = 48
+
+Scores = NDArray[np.float64]  # [R,E]: R repeats, such as training seeds or fixed sets, each on the same E episodes
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A mean difference. Each of its `parts` is one source's variance of that mean, and its degrees of freedom.
+
+    Every source gets its own t quantile, and the half-widths add in squares (Banerjee, 1961). Welch's
+    pooled degrees of freedom would raise too many false alarms with two or three seeds.
+    """
+
+    mean: float
+    parts: tuple[tuple[float, int], ...]
+
+    @property
+    def ci95(self) -> float | None:
+        """None with a single episode."""
+        return self._half_width(ALPHA) if self.parts else None
+
+    @property
+    def p_value(self) -> float:
+        return self._level_that_reaches(abs(self.mean))
+
+    def p_below(self, bound: float) -> float:
+        """One-sided: small if the true difference is below `bound`."""
+        tail = self._level_that_reaches(abs(self.mean - bound)) / 2
+        return tail if self.mean < bound else 1 - tail
+
+    def _half_width(self, level: float) -> float:
+        return math.hypot(*(special.stdtrit(count, level / 2) * math.sqrt(part) for part, count in self.parts if part))
+
+    def _level_that_reaches(self, distance: float) -> float:
+        """The two-sided level whose interval has this half-width."""
+        parts = [(part, count) for part, count in self.parts if part]
+        if not (distance and self.parts):
+            return 1.0
+        if not parts:
+            return 0.0
+        # The answer lies between the t tests that give all the variance the most and the fewest degrees of freedom.
+        t = distance / math.sqrt(sum(part for part, _ in parts))
+        levels = [max(2 * float(special.stdtr(count, -t)), 1e-100) for _, count in parts]
+        low, high = min(levels), max(levels)
+        for _ in range(_BISECTIONS if low < high else 0):
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if self._half_width(middle) > distance else (low, middle)
+        return high
+
+
+def difference(first: Scores, second: Scores) -> Difference:
+    """`first` less `second`, paired by episode. Their repeats are independent, and may differ in number."""
+    return _from_means(first.mean(axis=0) - second.mean(axis=0), first.mean(axis=1), second.mean(axis=1))
+
+
+def matched_difference(first: Scores, second: Scores) -> Difference:
+    """The same where the repeats are paired too, as the seeds of two versions of one method are."""
+    return _from_means((first - second).mean(axis=0), (first - second).mean(axis=1))
+
+
+def _from_means(by_episode: NDArray[np.float64], *by_repeat: NDArray[np.float64]) -> Difference:
+    sources = [means for means in (by_episode, *by_repeat) if len(means) > 1 and len(by_episode) > 1]
+    parts = tuple((float(means.var(ddof=1)) / len(means), len(means) - 1) for means in sources)
+    return Difference(round(float(by_episode.mean()), 10), parts)  # equal scores must not differ by rounding
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted so that, below a level, the chance of any false alarm among them all is at most that level."""
+    adjusted, highest = [0.0] * len(p_values), 0.0
+    for rank, place in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        adjusted[place] = highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[place]))
+    return adjusted
 
 
 def tied_ranks(means: Sequence[float], intervals: Sequence[float]) -> list[float]:
@@ -19,29 +94,3 @@ def tied_ranks(means: Sequence[float], intervals: Sequence[float]) -> list[float
         ]
         ranks |= dict.fromkeys(tied, len(ranks) + (len(tied) + 1) / 2)
     return [ranks[entry] for entry in range(len(means))]
-
-
-@dataclass(frozen=True)
-class Difference:
-    mean: float
-    error: float  # the standard error
-    freedom: float  # its degrees of freedom
-
-    @property
-    def ci95(self) -> float:
-        from scipy import special
-
-        return float(special.stdtrit(self.freedom, 0.975)) * self.error
-
-
-def paired_difference(differences: NDArray[np.float64]) -> Difference:
-    """differences [R,E]: R repeats, such as fixed sets, each on the same E episodes.
-
-    Repeats and episodes both count as samples: the variances of their means add, with Welch and
-    Satterthwaite's degrees of freedom. That counts the residual twice, so the interval errs wide.
-    """
-    means = [differences.mean(axis=axis) for axis in (0, 1)]
-    parts = [(float(values.var(ddof=1)) / len(values), len(values) - 1) for values in means if len(values) > 1]
-    variance = sum(part for part, _ in parts) if differences.shape[1] > 1 else math.nan
-    freedom = variance**2 / sum(part**2 / count for part, count in parts) if variance > 0 else math.inf
-    return Difference(float(differences.mean()), math.sqrt(variance), freedom)

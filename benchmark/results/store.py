@@ -9,8 +9,8 @@ from fsbench.results.record import Model, Result, Test, cell_key, parse_result
 
 
 class ResultStore:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, option: str = "--results") -> None:
+        self.folder, self._option = folder, option
 
     def path(self, model: Model, test: Test, seed: int) -> Path:
         method, dataset = (re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] for name in (model.method, test.dataset))
@@ -19,24 +19,31 @@ class ResultStore:
 
     def find(self, model: Model, test: Test, seed: int) -> Result | None:
         path = self.path(model, test, seed)
-        return _read(path) if path.exists() else None
+        return read_result(path) if path.exists() else None
 
-    def add(self, result: Result) -> None:
-        write_text(self.path(result.model, result.test, result.seed), result.to_json())
+    def add(self, result: Result) -> Path:
+        path = self.path(result.model, result.test, result.seed)
+        write_text(path, result.to_json())
+        return path
 
     def read_all(self) -> list[Result]:
+        return [result for _, result in self.read_files()]
+
+    def read_files(self) -> list[tuple[Path, Result]]:
         """Subfolders are other collections, and are not read."""
         if not self.folder.is_dir():
-            raise InputError(f"The results folder {self.folder} does not exist. Run `fsbench run`, or set --results.")
+            raise InputError(
+                f"The results folder {self.folder} does not exist. Run `fsbench run`, or set {self._option}."
+            )
         paths = [path for path in sorted(self.folder.glob("*.json")) if not path.name.startswith(".")]
         if not paths:
             inner = sorted({path.parent for path in self.folder.glob("*/*.json")})
-            remedy = f"Try --results {inner[0]}." if inner else "Run `fsbench run` first."
+            remedy = f"Try {self._option} {inner[0]}." if inner else "Run `fsbench run` first."
             raise InputError(f"{self.folder} holds no results. {remedy}")
-        return [_read(path) for path in paths]
+        return [(path, read_result(path)) for path in paths]
 
 
-def _read(path: Path) -> Result:
+def read_result(path: Path) -> Result:
     try:
         return parse_result(path.read_bytes(), str(path))
     except OSError as error:

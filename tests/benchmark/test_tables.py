@@ -1,36 +1,15 @@
 import csv
 import io
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from fsbench.report.formats import FORMATS
+from fsbench.report.formats import render
 from fsbench.report.table import lay_out
 from fsbench.results.cells import gather
-from fsbench.results.record import Predictions, parse_result
-from helpers import FIXTURES
-
-SAMPLE = parse_result((FIXTURES / "result-v1.json").read_bytes(), "the fixture")
-HOSTILE = "=a_b & <i>50%| *[x](y)* `\\z` #{$^~}"
-
-
-def result(method, dataset, correct, train_on=(), shots=1, seed=0, leakage="clean", test=None, **model):
-    """Two episodes of ten queries, with `correct` right answers in each."""
-    predicted = (np.arange(10) >= np.array(correct)[:, None]).astype(np.uint16)
-    model = {"settings": {}, "supervised": False, "transductive": False, "frozen_backbone": True} | model
-    test = {"fingerprint": f"{dataset}{shots}", "episodes": 2, "queries": 2} | (test or {})
-    return replace(
-        SAMPLE,
-        model=replace(SAMPLE.model, method=method, title=method, train_on=train_on, **model),
-        test=replace(SAMPLE.test, dataset=dataset, shots=shots, **test),
-        seed=seed,
-        leakage=leakage,
-        leakage_reason="it saw them",
-        predictions=Predictions.pack([predicted.shape[1]] * len(predicted), predicted, np.zeros_like(predicted)),
-    )
+from made_up import HOSTILE, result
 
 
 def labels(*results):
@@ -52,13 +31,13 @@ def cells():
 
 def test_the_layout_is_the_papers(cells):
     """The interval of scores 10 either side of their mean, over two episodes, is 1.96 × 10."""
-    lines = FORMATS["markdown"](cells).splitlines()
+    lines = render(cells, "markdown").splitlines()
     assert [[part.strip() for part in line.strip("|").split("|")] for line in [lines[0], *lines[2:8]]] == [
         ["Method", "birds 5w1s", "cars 5w1s"],
         ["**In-domain**", "", ""],
-        ["psco", "50.00 ± 19.60", "**90.00 ± 0.00**"],
+        ["psco", "**50.00 ± 19.60**", "**90.00 ± 0.00**"],
         ["**Cross-domain**", "", ""],
-        ["camelu (photos)", "**70.00 ± 19.60** †", "50.00 ± 0.00 ‡"],
+        ["camelu (photos)", "70.00 ± 19.60 †", "50.00 ± 0.00 ‡"],
         ["**No meta-training**", "", ""],
         ["simpleshot", "-", "60.00 ± 0.00 ?"],
     ]
@@ -67,17 +46,18 @@ def test_the_layout_is_the_papers(cells):
 
 
 def test_text_and_latex_carry_the_same_marks(cells):
-    assert "70.00 ± 19.60† *" in FORMATS["text"](cells)
-    assert r"camelu (photos) & \textbf{70.00 $\pm$ 19.60}\textsuperscript{\dag{}} & 50.00" in FORMATS["latex"](cells)
+    cells = [cell for cell in cells if cell.model.method != "psco"]
+    assert "70.00 ± 19.60† *" in render(cells, "text")
+    assert r"camelu (photos) & \textbf{70.00 $\pm$ 19.60}\textsuperscript{\dag{}} & 50.00" in render(cells, "latex")
 
 
 def test_csv_has_the_promised_columns_and_json_the_same_values(cells):
     promised = "method dataset split subset sampler protocol fixed_from ways shots queries episodes seeds preset"
     promised += " settings backbone image_size train_on selected_on accuracy ci95 std leakage transductive fingerprint"
-    row = next(csv.DictReader(io.StringIO(FORMATS["csv"](cells))))
+    row = next(csv.DictReader(io.StringIO(render(cells, "csv"))))
     assert list(row)[:24] == promised.split()
     assert (row["accuracy"], row["std"], row["transductive"], row["seeds"]) == ("50.0000", "", "false", "1")
-    record = json.loads(FORMATS["json"](cells))[0]
+    record = json.loads(render(cells, "json"))[0]
     assert list(record) == list(row) and (record["accuracy"], record["std"], record["transductive"]) == (
         50,
         None,
@@ -114,17 +94,50 @@ def test_other_episodes_get_another_column():
 
 def test_transductive_methods_are_marked_in_every_format():
     cells = gather([result("m", "d", [5, 5], transductive=True)])
-    assert all("m (transductive)" in FORMATS[name](cells) for name in ("text", "markdown", "latex"))
-    assert ",true," in FORMATS["csv"](cells) and '"transductive": true' in FORMATS["json"](cells)
+    assert all("m (transductive)" in render(cells, name) for name in ("text", "markdown", "latex"))
+    assert ",true," in render(cells, "csv") and '"transductive": true' in render(cells, "json")
 
 
 def test_a_users_names_stay_text():
     cells = gather([result(HOSTILE, HOSTILE, [5, 5], leakage="leaked")])
     parser = MarkdownIt("commonmark").enable(["table", "strikethrough"])
-    texts = [child.content for token in parser.parse(FORMATS["markdown"](cells)) for child in token.children or ()]
+    texts = [child.content for token in parser.parse(render(cells, "markdown")) for child in token.children or ()]
     assert HOSTILE in texts and f"{HOSTILE} 5w1s" in texts
-    assert next(csv.DictReader(io.StringIO(FORMATS["csv"](cells))))["dataset"] == f"'{HOSTILE}"
-    assert json.loads(FORMATS["json"](cells))[0]["dataset"] == HOSTILE
+    assert next(csv.DictReader(io.StringIO(render(cells, "csv"))))["dataset"] == f"'{HOSTILE}"
+    assert json.loads(render(cells, "json"))[0]["dataset"] == HOSTILE
     escaped = r"=a\_b \& \textless{}i\textgreater{}50\%\textbar{} {*}{[}x{]}(y){*} "
     escaped += r"`\textbackslash{}z` \#\{\$\textasciicircum{}"
-    assert escaped in FORMATS["latex"](cells) and "a_b" not in FORMATS["latex"](cells)
+    assert escaped in render(cells, "latex") and "a_b" not in render(cells, "latex")
+
+
+def highlighted(*results):
+    rows = [row for rows in lay_out(gather(results)).groups.values() for row in rows]
+    return [row.label for row in rows if row.entries[0].best]
+
+
+def test_all_that_are_not_significantly_worse_are_bold_with_the_best():
+    """Each row's own interval is wide, and only the pairing shows that `steady` is always a little worse."""
+    best = np.tile([2, 9], 50)
+    noisy = np.roll(best, 1) - np.tile([0, 0, 0, 1], 25)
+    steady = best - np.tile([0, 0, 0, 0, 1], 20)
+    assert highlighted(result("best", "d", best), result("noisy", "d", noisy), result("steady", "d", steady)) == [
+        "best",
+        "noisy",
+    ]
+
+
+def test_leaked_and_transductive_rows_win_only_among_themselves():
+    fair, leaked = result("fair", "d", [5, 5]), result("leaked", "d", [9, 9], leakage="leaked")
+    transductive = result("em", "d", [8, 8], transductive=True)
+    assert highlighted(fair, leaked, transductive) == ["fair"]
+    assert highlighted(leaked, transductive) == ["em (transductive)"]
+    assert highlighted(leaked) == ["leaked"]
+
+
+def test_ranks_can_be_added():
+    scores = {"a": (9, 5), "b": (7, 5), "c": (5, 8)}
+    cells = gather(
+        result(name, dataset, [score] * 2) for name in scores for dataset, score in zip("xy", scores[name], strict=True)
+    )
+    assert [row.rank for row in lay_out(cells, ranks=True).groups["No meta-training"]] == [1.75, 2.25, 2]
+    assert "rank" not in render(cells, "text")

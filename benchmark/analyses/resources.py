@@ -1,0 +1,115 @@
+"""The CAMeLU paper's Table 11: time and memory, in training and in testing."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fsbench.analyses.subjects import untrained_with_data
+from fsbench.core.device import describe_hardware, select_device
+from fsbench.core.errors import InputError
+from fsbench.core.memory import reuse_freed_memory
+from fsbench.core.processes import in_new_process
+from fsbench.evaluation import score_from_pixels
+from fsbench.methods.base import FitContext, Method
+from fsbench.methods.pixels import PixelSource
+from fsbench.methods.seeding import seeded
+from fsbench.plan.options import Options
+from fsbench.plan.planning import plan_run
+from fsbench.report.grid import Grid
+
+_STEPS_IN_AN_EPOCH = 500
+_TIMED_STEPS = 10
+_TIMED_TASKS = 5
+_NOTES = [
+    f"An epoch is {_STEPS_IN_AN_EPOCH} steps, timed from {_TIMED_STEPS}. Work done once, such as a bank, is left out.",
+    "Task construction makes the augmented images of one task, or the two views of one batch.",
+    "Inference starts from decoded pixels, with nothing cached. Memory is the peak of a process of its own.",
+]
+
+
+def resources(options: Options) -> Grid:
+    records = []
+    for place, (recipe, _) in enumerate(untrained_with_data(options)):
+        method = recipe.configuration.method
+        if not method.cls._overrides("_make_step_images"):
+            raise InputError(f"{method.name} makes no tasks of augmented images to time. Use camelu or psco.")
+        training, testing = (in_new_process(stage, options, place) for stage in (_training, _inference))
+        hardware = describe_hardware(select_device(options.device))
+        records.append({"method": method.title, **training, **testing, "hardware": hardware})
+    return Grid(records, _NOTES)
+
+
+def _training(options: Options, place: int) -> dict[str, float | None]:
+    recipe, data = untrained_with_data(options)[place]
+    settings = replace(recipe.configuration.settings, steps=_TIMED_STEPS + 1, validate_every=1, keep_best=False)
+    method, ends = _build(replace(recipe.configuration, settings=settings), options), []
+
+    def note_the_time(selects: bool) -> list[float]:
+        ends.append(_now(method.device))
+        return [0.0]
+
+    with tempfile.TemporaryDirectory() as folder, seeded(0, "fit"):
+        method.fit(data, FitContext(0, method.device, Path(folder), float, note_the_time))
+    construction = _seconds_each(method._make_step_images(data), method.device)
+    epoch = (ends[-1] - ends[0]) / _TIMED_STEPS * _STEPS_IN_AN_EPOCH
+    return {
+        "task construction (ms)": 1000 * construction,
+        "training (ms/epoch)": 1000 * epoch,
+        **_peaks("training", method.device),
+    }
+
+
+def _inference(options: Options, place: int) -> dict[str, float | None]:
+    """The time does not depend on the weights' values, so they are left untrained."""
+    recipes, trials = plan_run(replace(options, episodes=1))
+    method: Any = _build(recipes[place].configuration, options)
+    method.network.eval()
+    method._cross_domain = True
+    (episode,), pixels = (
+        trials[0].episodes.batches(),
+        PixelSource(trials[0].split.data.images, method.image_size, method.device),
+    )
+    seconds = _seconds_each(lambda: score_from_pixels(method, episode, pixels), method.device)
+    return {"inference (ms/task)": 1000 * seconds, **_peaks("inference", method.device)}
+
+
+def _build(configuration: Any, options: Options) -> Method:
+    reuse_freed_memory()
+    return configuration.build(select_device(options.device), 0)
+
+
+def _seconds_each(work: Callable[[], object], device: torch.device) -> float:
+    work()
+    started = _now(device)
+    for _ in range(_TIMED_TASKS):
+        work()
+    return (_now(device) - started) / _TIMED_TASKS
+
+
+def _now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def _peaks(stage: str, device: torch.device) -> dict[str, float | None]:
+    gpu = torch.cuda.max_memory_allocated(device) / 2**20 if device.type == "cuda" else None
+    return {f"GPU {stage} (MiB)": gpu, f"CPU {stage} (MiB)": _peak_mebibytes()}
+
+
+def _peak_mebibytes() -> float | None:
+    """Linux's `ru_maxrss` starts at the parent's, so its own counter is read instead."""
+    if sys.platform == "linux":
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM"))
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return None

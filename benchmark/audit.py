@@ -1,0 +1,164 @@
+"""Finding out by experiment whether a method is what it declares."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fsbench.core.cache import empty_cache
+from fsbench.core.device import select_device
+from fsbench.core.errors import InputError
+from fsbench.core.processes import in_new_process
+from fsbench.datasets.episodes import EpisodeBatch
+from fsbench.evaluation import Inputs, check_scores, score_from_pixels
+from fsbench.methods.base import Method
+from fsbench.methods.pixels import PixelSource
+from fsbench.methods.seeding import seeded
+from fsbench.models import obtain
+from fsbench.plan.options import Options
+from fsbench.plan.planning import plan_run
+from fsbench.plan.recipe import Recipe
+from fsbench.plan.trials import Trial
+from fsbench.report.grid import Grid
+
+FAULT = "FAULT"
+_EPISODES = 4
+_ROUNDING = 1e-3  # a relative change below this is put down to the order of sums
+_NOISE_MARGIN = 2.5  # times the change from another seed and an invisible change of the pixels
+_JITTER = 1e-5
+
+Scores = NDArray[np.float64]  # [E,Q,N]
+Finding = tuple[str, str, str]  # the property, the outcome and the evidence
+
+
+def audit(options: Options) -> Grid:
+    recipes, trials = _plan(options)
+    records = [
+        {"method": recipe.configuration.method.name, "property": name, "outcome": outcome, "evidence": evidence}
+        for place, recipe in enumerate(recipes)
+        for name, outcome, evidence in _findings(options, place, recipe, trials[0])
+    ]
+    note = (
+        f"Changes are in the scores of {_EPISODES} episodes, as a share of their spread. A pass is evidence, not proof."
+    )
+    return Grid(records, [note])
+
+
+def _plan(options: Options) -> tuple[list[Recipe], list[Trial]]:
+    recipes, trials = plan_run(replace(options, episodes=2 * _EPISODES))
+    if len(trials) > 1:
+        raise InputError("An audit takes one dataset and one number of shots.")
+    return recipes, trials
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """A model, trained from an empty cache, and the means to score any episodes with it."""
+
+    method: Method
+    pixels: Inputs
+    label: str
+
+    @classmethod
+    def make(cls, recipe: Recipe, trial: Trial, options: Options) -> "_Probe":
+        with empty_cache():
+            method = obtain(recipe, recipe.seeds[0], select_device(options.device)).method
+        method._cross_domain = trial.split.dataset not in recipe.describe().train_on
+        return cls(
+            method,
+            PixelSource(trial.split.data.images, method.image_size, method.device),
+            recipe.configuration.method.name,
+        )
+
+    def together(self, batch: EpisodeBatch, seed: int = 0) -> Scores:
+        with seeded(seed, "audit"):
+            scores = score_from_pixels(self.method, batch, self.pixels)
+        check_scores(scores, [*batch.query.shape, batch.ways], self.label)
+        return scores.cpu().double().numpy()
+
+    def each(self, batch: EpisodeBatch, seed: int = 0) -> Scores:
+        return np.concatenate([self.together(_part(batch, [place]), seed) for place in range(len(batch))])
+
+
+def _findings(options: Options, place: int, recipe: Recipe, trial: Trial) -> Iterator[Finding]:
+    (drawn,) = trial.episodes.batches()
+    batch, others = _part(drawn, range(_EPISODES)), _part(drawn, range(_EPISODES, 2 * _EPISODES))
+    probe, twin = (_Probe.make(recipe, trial, options) for _ in range(2))
+    first = probe.each(batch)
+    repeated = _change(first, twin.each(batch))
+    # What a class or a module remembers looks like chance, until each run has a process to itself.
+    unstable = (
+        repeated > _ROUNDING and _change(*(in_new_process(_first_scores, options, place) for _ in range(2))) > _ROUNDING
+    )
+    yield _finding("deterministic", unstable * repeated, _ROUNDING, "training and scoring again with the same seed")
+
+    probe.each(others)
+    swapped = _part(drawn, [_EPISODES, *range(1, _EPISODES)])
+    carried = max(
+        repeated,
+        _change(first, probe.each(_part(batch, range(_EPISODES)[::-1]))[::-1]),
+        _change(probe.together(batch)[1:], probe.together(swapped)[1:]),
+    )
+    later = ["independent of other queries", "independent of query order", "independent of class numbering"]
+    if unstable:
+        yield from ((name, "not tested", "the scores do not repeat") for name in ("no state between episodes", *later))
+        return
+    yield _finding("no state between episodes", carried, _ROUNDING, "other episodes before or beside it")
+    if carried > _ROUNDING:
+        yield from ((name, "not tested", "the scores do not repeat") for name in later)
+        return
+
+    kept = batch.query.shape[1] // 2
+    company = replace(batch, query=np.hstack([batch.query[:, :kept], others.query[:, kept:]]))
+    mirrored = replace(batch, query=np.hstack([others.query[:, :kept], batch.query[:, kept:]]))
+    moved = max(
+        _change(first[:, :kept], probe.each(company)[:, :kept]),
+        _change(first[:, kept:], probe.each(mirrored)[:, kept:]),
+    )
+    declared = "transductive" * recipe.configuration.transductive
+    yield _finding(later[0], moved, _ROUNDING, "replacing the other queries", declared)
+
+    # At another position a method draws other random numbers and rounds otherwise, so its own noise is allowed for.
+    jittered = replace(probe, pixels=lambda positions: _jitter(probe.pixels(positions)))
+    limit = max(_ROUNDING, _NOISE_MARGIN * _change(first, jittered.each(batch, seed=1)))
+    shifted = probe.each(replace(batch, query=np.roll(batch.query, 1, axis=1)[:, ::-1]))
+    yield _finding(later[1], _change(first, np.roll(shifted[:, ::-1], -1, axis=1)), limit, "reordering the queries")
+    renumbered = probe.each(replace(batch, support_labels=(batch.support_labels + 1) % batch.ways))
+    declared = "fixed_ways" * recipe.configuration.method.cls.fixed_ways
+    yield _finding(
+        later[2], _change(first, np.roll(renumbered, -1, axis=2)), limit, "renumbering the classes", declared
+    )
+
+
+def _finding(name: str, change: float, limit: float, experiment: str, declaration: str = "") -> Finding:
+    if change <= limit:
+        return name, "pass", f"no change from {experiment}" + " beyond its own noise" * (change > _ROUNDING)
+    return name, f"declared: {declaration}" if declaration else FAULT, f"a change of {change:.1%} from {experiment}"
+
+
+def _change(first: Scores, second: Scores) -> float:
+    """The root mean square difference over the spread. Adding a constant to a query's scores changes nothing."""
+    finite = np.concatenate([scores[np.isfinite(scores)] for scores in (first, second)])
+    first, second = (scores.clip(finite.min(), finite.max()) for scores in (first, second))
+    first, second = (scores - scores.mean(axis=2, keepdims=True) for scores in (first, second))
+    return float((first - second).std() / (max(first.std(), second.std()) or 1))
+
+
+def _jitter(images: Tensor) -> Tensor:
+    return images + _JITTER * torch.randn_like(images)
+
+
+def _part(batch: EpisodeBatch, episodes: Any) -> EpisodeBatch:
+    rows = list(episodes)
+    parts = (batch.support, batch.support_labels, batch.query, batch.query_labels)
+    return EpisodeBatch(batch.ways, *(part[rows] for part in parts))
+
+
+def _first_scores(options: Options, place: int) -> Scores:
+    recipes, (trial,) = _plan(options)
+    (drawn,) = trial.episodes.batches()
+    return _Probe.make(recipes[place], trial, options).each(_part(drawn, range(_EPISODES)))

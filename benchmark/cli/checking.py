@@ -1,0 +1,122 @@
+"""`fsbench check` and `fsbench audit`."""
+
+import math
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fsbench.cli.shared import (
+    checkpoint_option,
+    data_option,
+    dataset_options,
+    device_option,
+    format_option,
+    model_options,
+    parse,
+)
+from fsbench.core.errors import InputError
+from fsbench.core.names import choose
+
+_DEFAULT_TOLERANCE = 0.5
+_PATH = click.Path(path_type=Path)
+
+
+@click.command("check")
+@click.option("--baseline", type=_PATH, metavar="DIR", required=True, help="The results to hold today's against.")
+@click.option("--results", type=_PATH, metavar="DIR", help="Read today's results from here, and run nothing.")
+@click.option(
+    "--tolerance", metavar="[METHOD=]POINTS", multiple=True, help="The drop that is let pass.  [default: 0.5]"
+)
+@click.option("--markdown", type=_PATH, metavar="FILE", help="Also write the table as Markdown.")
+@click.option("--junit", type=_PATH, metavar="FILE", help="Also write JUnit XML.")
+@click.option("--update", is_flag=True, help="Accept today's values into the baseline.")
+@data_option
+@device_option
+@format_option
+def check_command(
+    baseline: Path,
+    results: Path | None,
+    tolerance: Sequence[str],
+    markdown: Path | None,
+    junit: Path | None,
+    update: bool,
+    data: str | None,
+    device: str | None,
+    format_name: str,
+) -> None:
+    """Run a baseline's cells again, from an empty cache, and fail on a regression.
+
+    Make a baseline with `fsbench run --results DIR`. The exit status is 1 on a significant drop, a
+    missing cell, changed episodes or worse leakage.
+    """
+    from fsbench.core.device import check_device_name
+    from fsbench.core.files import require_free, require_writable, write_text
+    from fsbench.core.progress import notify
+    from fsbench.gate import reports
+    from fsbench.gate.rerun import rerun
+    from fsbench.gate.update import update_baseline
+    from fsbench.gate.verdicts import judge_cells, match_cells
+    from fsbench.results.selection import stored_cells
+    from fsbench.results.store import ResultStore
+
+    baseline = baseline.expanduser()
+    old = stored_cells(baseline, "--baseline")
+    tolerances = _tolerances(tolerance, {cell.model.method for cell in old})
+    for path, option in ((markdown, "--markdown"), (junit, "--junit")):
+        if path:
+            require_free(path, True, option)
+    if update:
+        require_writable(baseline, "--baseline")
+    if results and results.expanduser().resolve() == baseline.resolve():
+        raise InputError("--results is the baseline itself, so the check could not fail. Name another folder.")
+
+    new = match_cells(old, stored_cells(results)) if results else rerun(old, data, check_device_name(device or "auto"))
+    outcomes = judge_cells(old, new, tolerances)
+    grid = reports.outcome_grid(outcomes)
+    click.echo(grid.render(format_name))
+    if markdown:
+        write_text(markdown, grid.render("markdown") + "\n")
+    if junit:
+        write_text(junit, reports.as_junit(grid))
+    if update:
+        notify(f"Updated {update_baseline(ResultStore(baseline), outcomes)} cells in {baseline}.")
+    if any(outcome.current is None if update else outcome.failures for outcome in outcomes):
+        raise click.exceptions.Exit(1)
+
+
+def _tolerances(typed: Sequence[str], methods: Collection[str]) -> dict[str, float]:
+    tolerances = {"": _DEFAULT_TOLERANCE}
+    for text in typed:
+        method, _, points = text.rpartition("=")
+        try:
+            value = float(points)
+        except ValueError:
+            value = math.nan
+        if not 0 <= value < 100:
+            raise InputError(f"--tolerance takes points from 0 to below 100, such as 0.5 or camelu=2, not '{text}'.")
+        tolerances[method and choose("method in the baseline", method, sorted(methods))] = value
+    return tolerances
+
+
+@click.command("audit")
+@click.option("--method", metavar="A,B", multiple=True, required=True, help="Names, `all`, or file.py:Class.")
+@dataset_options
+@click.option("--shots", metavar="K", help="Support images a class.  [default: 2]")
+@model_options
+@checkpoint_option
+@format_option
+def audit_command(format_name: str, **options: Any) -> None:
+    """Test a method's declared properties by experiment. The exit status is 1 if it has a fault.
+
+    It looks for undeclared use of other queries, dependence on query order or class numbering, state
+    carried between episodes, and nondeterminism. Here the defaults are glyphs and the smoke preset.
+    """
+    from fsbench.audit import FAULT, audit
+
+    preset = None if options["checkpoint"] else "smoke"
+    grid = audit(parse(options, dataset="glyphs", preset=preset, shots=2, queries=3, no_control=True))
+    click.echo(grid.render(format_name))
+    if any(record["outcome"] == FAULT for record in grid.records):
+        raise click.exceptions.Exit(1)

@@ -1,0 +1,57 @@
+"""`fsbench reproduce`."""
+
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from fsbench.cli.shared import (
+    backbone_declaration,
+    data_option,
+    format_option,
+    given,
+    limit_options,
+    results_option,
+    setting_options,
+    skip_option,
+)
+
+
+@click.command("reproduce")
+@click.argument("name")
+@click.option("--dry-run", is_flag=True, help="List the cells, and what is missing, and run nothing.")
+@click.option("--stand-ins", is_flag=True, help="Let smaller datasets take the place of missing ones.")
+@click.option(
+    "--seeds", metavar="S,S", multiple=True, help="Training runs.  [default: 0, or the paper's under --preset paper]"
+)
+@click.option("--episodes", metavar="N", help="Episodes a cell.  [default: the paper's]")
+@limit_options
+@setting_options
+@backbone_declaration
+@data_option
+@skip_option
+@results_option
+@format_option
+def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: str, **options: Any) -> None:
+    """Run the missing cells of a paper's table, and print it beside the published figures.
+
+    `fsbench list tables` gives the names. Missing data leaves a marked gap, and stops nothing else.
+    """
+    from fsbench.suites.catalogue import find_suite
+    from fsbench.suites.layout import paper_table
+    from fsbench.suites.reproduction import Reproduction
+
+    suite = find_suite(name)
+    reproduction = Reproduction(suite, given(options), stand_ins)
+    if not dry_run:
+        return click.echo(paper_table(suite, reproduction.run(), format_name))
+    listing = reproduction.listing()
+    if format_name not in ("csv", "json"):  # each reason once, under the list
+        reasons = list(dict.fromkeys(record["reason"] for record in listing.records if record["reason"]))
+        numbered = [
+            record | {"reason": record["reason"] and f"[{reasons.index(record['reason']) + 1}]"}
+            for record in listing.records
+        ]
+        notes = [f"[{number}] {reason}" for number, reason in enumerate(reasons, 1)]
+        listing = replace(listing, records=numbered, notes=listing.notes + notes)
+    return click.echo(listing.render(format_name))

@@ -1,0 +1,1 @@
+"""`fsbench check`: holding today's results against a committed baseline."""

@@ -1,0 +1,51 @@
+"""The gate's outcome as a table and as JUnit XML."""
+
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from fsbench.gate.verdicts import Outcome
+from fsbench.report.escaping import one_line
+from fsbench.report.grid import Grid
+from fsbench.report.labels import cell_labels
+
+_RULE = (
+    "A cell fails if its drop is significantly beyond its tolerance (one-sided, 5%, with Holm's correction over the "
+    "cells), if it is missing, or if its episodes changed or its leakage grew worse."
+)
+
+
+def outcome_grid(outcomes: Sequence[Outcome]) -> Grid:
+    records = [
+        {
+            "method": label,
+            "dataset": outcome.baseline.test.dataset,
+            "task": outcome.baseline.test.task,
+            "baseline": outcome.baseline.row()["accuracy"],
+            "now": outcome.current.row()["accuracy"] if outcome.current else None,
+            "change": outcome.change.mean if outcome.change else None,
+            "ci95": outcome.change.ci95 if outcome.change else None,
+            "tolerance": outcome.tolerance,
+            "outcome": f"FAIL: {'; '.join(outcome.failures)}" if outcome.failures else "pass",
+        }
+        for outcome, label in zip(outcomes, cell_labels([outcome.baseline for outcome in outcomes]), strict=True)
+    ]
+    failed = sum(bool(outcome.failures) for outcome in outcomes)
+    return Grid(
+        records,
+        [f"{failed} of {len(outcomes)} cells failed." if failed else f"All {len(outcomes)} cells passed.", _RULE],
+    )
+
+
+def as_junit(grid: Grid) -> str:
+    failed = [record for record in grid.records if record["outcome"] != "pass"]
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", name="fsbench check", tests=str(len(grid.records)), failures=str(len(failed))
+    )
+    for record in grid.records:
+        names = {"classname": record["method"], "name": f"{record['dataset']} {record['task']}"}
+        case = ElementTree.SubElement(suite, "testcase", {key: one_line(name) for key, name in names.items()})
+        if record["outcome"] != "pass":
+            ElementTree.SubElement(case, "failure", message=one_line(record["outcome"].removeprefix("FAIL: ")))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"

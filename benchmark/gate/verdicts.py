@@ -1,0 +1,99 @@
+"""Judging each baseline cell against today's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fsbench.leakage import SEVERITY
+from fsbench.results.cells import Cell
+from fsbench.results.comparison import Facet, most_like
+from fsbench.results.statistics import ALPHA, Difference, holm, matched_difference
+
+# Among today's cells of one identity, the match is the one most like the baseline's, in this order.
+_LIKENESS: tuple[Facet, ...] = (
+    lambda cell: cell.test.fingerprint,
+    lambda cell: cell.test.unscored_digest,
+    lambda cell: cell.model.image_size,
+    lambda cell: cell.model.declared,
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    baseline: Cell
+    current: Cell | None
+    tolerance: float
+    change: Difference | None = None
+    failures: tuple[str, ...] = ()
+
+
+def identity(cell: Cell) -> tuple[Any, ...]:
+    """What was asked for. Versions, hashes and a preset's own values are left out, since those are being checked."""
+    model, test = cell.model, cell.test
+    changed = sorted(
+        (key, repr(model.settings.get(key))) for key in cell.runs[0].provenance.get("changed_settings", ())
+    )
+    asked = model.method, model.preset, *changed, model.backbone, model.checkpoint, model.train_on
+    return *asked, test.dataset, test.split, test.task, test.protocol, test.fixed_from, test.fixed_seed, test.fixed_size
+
+
+def judge_cells(
+    baseline: Sequence[Cell], current: Sequence[Cell | str], tolerances: Mapping[str, float]
+) -> list[Outcome]:
+    """`current` has each cell's match, or the reason that there is none. The default tolerance is under ""."""
+    outcomes = [
+        _judge(old, new, tolerances.get(old.model.method, tolerances[""]))
+        for old, new in zip(baseline, current, strict=True)
+    ]
+    tested = {place: outcome.change for place, outcome in enumerate(outcomes) if outcome.change}
+    p_values = [change.p_below(-outcomes[place].tolerance) for place, change in tested.items()]
+    for (place, change), p_value in zip(tested.items(), holm(p_values), strict=True):
+        if p_value < ALPHA:
+            drop = f"dropped {-change.mean:.2f} points (p = {p_value:.2g})"
+            outcomes[place] = replace(outcomes[place], failures=(drop, *outcomes[place].failures))
+    return outcomes
+
+
+def match_cells(baseline: Sequence[Cell], stored: Sequence[Cell]) -> list[Cell | str]:
+    """For each baseline cell, the stored one that answers it: the newest, if older code left others."""
+    by_identity: dict[tuple[Any, ...], list[Cell]] = {}
+    for cell in stored:
+        by_identity.setdefault(identity(cell), []).append(cell)
+    matches: list[Cell | str] = []
+    for old in baseline:
+        candidates = most_like(old, by_identity.get(identity(old), []), _LIKENESS)
+        # Within one second, a changed model is the later one.
+        newest = max(candidates, key=lambda cell: (_created(cell), cell.model != old.model), default=None)
+        matches.append(newest or "no such result")
+    return matches
+
+
+def _created(cell: Cell) -> str:
+    return max(str(run.provenance.get("created", "")) for run in cell.runs)
+
+
+def _judge(old: Cell, new: Cell | str, tolerance: float) -> Outcome:
+    if isinstance(new, str):
+        return Outcome(old, None, tolerance, failures=(f"missing: {new}",))
+    if not old.applicable:
+        return Outcome(old, new, tolerance)
+    if not new.applicable:
+        return Outcome(old, new, tolerance, failures=(f"missing: {new.runs[0].note}",))
+    runs = {run.seed: run for run in new.runs}
+    absent = [str(run.seed) for run in old.runs if run.seed not in runs]
+    if absent:
+        return Outcome(old, None, tolerance, failures=(f"missing: seed {', '.join(absent)}",))
+
+    failures, change = [], None
+    new = Cell(tuple(runs[run.seed] for run in old.runs))
+    before, after = ((cell.test.fingerprint, cell.test.unscored_digest, cell.test.fixed_digest) for cell in (old, new))
+    if before == after:
+        change = matched_difference(new.scores, old.scores)
+    else:
+        failures.append(f"episodes changed from {' '.join(before).strip()} to {' '.join(after).strip()}")
+    statuses = [cell.runs[0].leakage or "clean" for cell in (old, new)]
+    if SEVERITY.index(statuses[1]) > SEVERITY.index(statuses[0]):
+        failures.append(f"leakage went from {statuses[0]} to {statuses[1]}: {new.runs[0].leakage_reason}")
+    if new.model.transductive and not old.model.transductive:
+        failures.append("became transductive")
+    return Outcome(old, new, tolerance, change, tuple(failures))

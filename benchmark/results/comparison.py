@@ -1,0 +1,99 @@
+"""Pairing two sets of cells on identical episodes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fsbench.core.errors import InputError
+from fsbench.results.cells import Cell, common_scores
+from fsbench.results.statistics import ALPHA, Difference, difference, holm
+
+Facet = Callable[[Cell], Any]
+
+# Where a cell has several possible partners, it takes those most like itself, in this order.
+_LIKENESS: tuple[Facet, ...] = (
+    lambda cell: cell.model.method,
+    lambda cell: cell.model.backbone_digest,
+    lambda cell: (cell.test.protocol, cell.test.fixed_digest),
+    lambda cell: cell.model.train_on,
+    lambda cell: cell.model.preset,
+    lambda cell: cell.model.settings,
+    lambda cell: cell.test.unscored_digest,
+)
+
+
+@dataclass(frozen=True)
+class Pair:
+    first: Cell
+    second: Cell
+    means: tuple[float, float]  # on the queries that both score
+    difference: Difference
+    p_value: float  # after Holm's correction over all the pairs
+
+    @property
+    def is_significant(self) -> bool:
+        return self.p_value < ALPHA
+
+    @property
+    def covers_training(self) -> bool:
+        """Whether the variation between training runs is known on each side that has any."""
+        return all(len(cell.runs) > 1 or not cell.model.train_on for cell in (self.first, self.second))
+
+
+def compare(firsts: Sequence[Cell], seconds: Sequence[Cell]) -> tuple[list[Pair], list[Cell]]:
+    """The pairs, and the cells whose dataset and task the other side lacks."""
+    # The broader side gives up the cells that both name, as in `camelu` against `camelu:mix=none`.
+    narrower = min(firsts, seconds, key=len)
+    taken = {id(cell) for cell in narrower}
+    firsts, seconds = (
+        [cell for cell in side if cell.applicable and (side is narrower or id(cell) not in taken)]
+        for side in (firsts, seconds)
+    )
+    matches, alone = [], []
+    for first in firsts:
+        rivals = [cell for cell in seconds if _task(cell) == _task(first)]
+        same_episodes = [cell for cell in rivals if cell.test.fingerprint == first.test.fingerprint]
+        matches += [(first, second) for second in most_like(first, same_episodes, _LIKENESS)]
+        if not same_episodes:
+            alone.append((first, rivals))
+    paired_tasks = {_task(first) for first, _ in matches}
+    for first, rivals in alone:
+        if rivals and _task(first) not in paired_tasks:
+            raise InputError(_refusal(first, rivals[0]))
+    if not matches:
+        raise InputError("The two sides have no dataset and task in common, or are the same results.")
+
+    scores = [common_scores(*match) for match in matches]
+    differences = [difference(*both) for both in scores]
+    adjusted = holm([found.p_value for found in differences])
+    pairs = [
+        Pair(*match, (float(both[0].mean()), float(both[1].mean())), found, p_value)
+        for match, both, found, p_value in zip(matches, scores, differences, adjusted, strict=True)
+    ]
+    used = {id(cell) for match in matches for cell in match}
+    return pairs, [cell for cell in (*firsts, *seconds) if id(cell) not in used]
+
+
+def most_like(cell: Cell, candidates: list[Cell], facets: Sequence[Facet]) -> list[Cell]:
+    for facet in facets:
+        candidates = [other for other in candidates if facet(other) == facet(cell)] or candidates
+    return candidates
+
+
+def _task(cell: Cell) -> tuple[str, ...]:
+    return cell.test.dataset, cell.test.split, cell.test.task
+
+
+def _refusal(first: Cell, second: Cell) -> str:
+    options = {
+        "episodes": "--episodes",
+        "episode_seed": "--episode-seed",
+        "queries": "--queries",
+        "limits": "the limits",
+    }
+    causes = [option for key, option in options.items() if getattr(first.test, key) != getattr(second.test, key)]
+    return (
+        f"{first.model.method} and {second.model.method} were scored on different episodes of {first.test.dataset}, "
+        f"{first.test.task} (fingerprints {first.test.fingerprint} and {second.test.fingerprint}), so they cannot be "
+        f"paired. They differ in {' and '.join(causes) or 'the images'}. Run both on the same episodes."
+    )

@@ -1,0 +1,140 @@
+"""`fsbench reproduce`: measuring what a suite lacks."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from fsbench import runner
+from fsbench.core.cache import cache_root, digest
+from fsbench.core.errors import InputError
+from fsbench.core.files import require_writable
+from fsbench.core.progress import warn
+from fsbench.plan.options import Options
+from fsbench.plan.planning import plan_run
+from fsbench.report.grid import Grid
+from fsbench.report.notes import by_fact
+from fsbench.results.cells import gather
+from fsbench.results.record import AZS_2, cell_key
+from fsbench.runner import Job
+from fsbench.suites.catalogue import Suite
+from fsbench.suites.figures import (
+    Figures,
+    Measurement,
+    Place,
+    enter,
+    measurement_path,
+    read_measurement,
+    write_measurement,
+)
+from fsbench.suites.runs import Resolver, Run
+
+
+class Reproduction:
+    """Planning happens on construction, so every gap is known before any long work."""
+
+    def __init__(self, suite: Suite, given: Mapping[str, Any], stand_ins: bool) -> None:
+        require_writable(cache_root(), "FSBENCH_CACHE")
+        self.suite, self.gaps = suite, dict[Place, str]()
+        self._planned: list[tuple[Run, Options, dict[Place, list[Job]]]] = []
+        resolver = Resolver(suite, given, stand_ins)
+        for run in resolver.runs(self.gaps):
+            one_shot_count: dict[str, Any] = {"shots": 5} if suite.analysis and suite.source.sampler == "fixed" else {}
+            options = Options.parse(**run.keywords | one_shot_count)
+            try:
+                jobs = runner.jobs_of(*plan_run(options, resolver.library))
+            except InputError as error:
+                self.gaps |= dict.fromkeys(run.places, str(error))
+            else:
+                self._planned.append((run, options, {place: self._jobs_at(place, run, jobs) for place in run.places}))
+
+    def listing(self) -> Grid:
+        states = dict.fromkeys(self.gaps, "gap")
+        for _, options, jobs_at in self._planned:
+            for place, jobs in jobs_at.items():
+                is_stored = (
+                    self._path(options, jobs_at).exists()
+                    if self.suite.analysis
+                    else all(runner.stored_results(jobs, options))
+                )
+                states[place] = "stored" if is_stored else "to run"
+        records = []
+        for row, column in self.suite.places:
+            names = {
+                "group": self.suite.rows[row].group,
+                "row": self.suite.rows[row].label,
+                "column": self.suite.columns[column].heading,
+            }
+            records.append(names | {"state": states[row, column], "reason": self.gaps.get((row, column), "")})
+        counts = [f"{list(states.values()).count(state)} {state}" for state in ("to run", "stored", "gap")]
+        return Grid(records, [f"{self.suite.name} has {len(records)} cells: {', '.join(counts)}."])
+
+    def run(self) -> Figures:
+        figures = Figures(gaps=dict(self.gaps))
+        for note in by_fact(
+            ((self.suite.rows[row].label, reason) for (row, _), reason in self.gaps.items()), "A gap in {names}: {fact}"
+        ):
+            warn(note)
+        for _, options, jobs_at in self._planned:
+            require_writable(options.results, "--results")
+            try:
+                (self._analyse if self.suite.analysis else self._score)(options, jobs_at, figures)
+            except InputError as error:
+                warn(str(error))
+                figures.gaps |= dict.fromkeys(jobs_at, str(error))
+        return figures
+
+    def _jobs_at(self, place: Place, run: Run, jobs: list[Job]) -> list[Job]:
+        row, column = self.suite.rows[place[0]], self.suite.columns[place[1]]
+        tests = [trial.describe() for _, _, trial in jobs]
+        return [
+            job
+            for job, test in zip(jobs, tests, strict=True)
+            if test.protocol == row.protocol
+            and column.shots in (None, test.shots)
+            and (test.protocol != AZS_2 or test.fixed_from == run.places[place])
+        ]
+
+    def _score(self, options: Options, jobs_at: dict[Place, list[Job]], figures: Figures) -> None:
+        # By seed, so that each model is loaded once.
+        ordered = sorted(((place, job) for place, jobs in jobs_at.items() for job in jobs), key=lambda pair: pair[1][1])
+        results = runner.complete([job for _, job in ordered], options)
+        for place in jobs_at:
+            (figures.cells[place],) = gather(
+                result for (at, _), result in zip(ordered, results, strict=True) if at == place
+            )
+
+    def _analyse(self, options: Options, jobs_at: dict[Place, list[Job]], figures: Figures) -> None:
+        path = self._path(options, jobs_at)
+        if not path.exists():
+            from fsbench.suites.measurements import measure
+
+            recipe, _, trial = next(iter(jobs_at.values()))[0]
+            found, conditions = measure(self.suite, list(jobs_at), replace(options, seeds=recipe.seeds[:1]))
+            values: dict[str, dict[str, float | None]] = {}
+            for (row, column), value in found.items():
+                values.setdefault(self.suite.rows[row].label, {})[self.suite.columns[column].heading] = value
+            model, created = recipe.describe(), datetime.now(UTC).isoformat(timespec="seconds")
+            facts = [
+                f"preset {model.preset}",
+                model.backbone,
+                f"{model.image_size} px",
+                f"training data {' + '.join(model.train_on)}",
+            ]
+            facts += [f"{key}={model.settings[key]}" for key in recipe.configuration.replaced]
+            facts += [
+                f"tested on {trial.split.dataset}" * any(column.dataset for column in self.suite.columns),
+                conditions,
+            ]
+            note = f"Measured for {model.title}: {', '.join(filter(None, facts))}."
+            write_measurement(path, Measurement(self.suite.name, model.preset, created, note, values))
+        enter(read_measurement(path), self.suite, figures)
+
+    def _path(self, options: Options, jobs_at: dict[Place, list[Job]]) -> Path:
+        keys = [
+            (cell_key(recipe.describe(), trial.describe()), seed)
+            for jobs in jobs_at.values()
+            for recipe, seed, trial in jobs
+        ]
+        return measurement_path(options.results, self.suite, digest(keys))

@@ -1,0 +1,14 @@
+"""Work that needs a process to itself."""
+
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any, TypeVar
+
+_Value = TypeVar("_Value")
+
+
+def in_new_process(function: Callable[..., _Value], *arguments: Any) -> _Value:
+    """It starts afresh, and inherits neither memory nor the state of any module."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()

@@ -1,0 +1,127 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+
+import fsbench
+from fsbench.methods import registry
+from fsbench.methods.learners import heads, prototypes
+from fsbench.results.record import Predictions
+from fsbench.results.store import ResultStore
+from helpers import PIXELS_SOURCE, REPOSITORY, Pixels, cli, write_folder
+from made_up import HOSTILE, result
+
+CHECK = ["check", "--baseline", "baseline"]
+
+
+def pixels_baseline(episodes=500):
+    Path("pixels.py").write_text(PIXELS_SOURCE + "\n    pretrained_on = ()\n")
+    fsbench.run("pixels.py:Pixels", dataset="digits", shots=1, episodes=episodes, results="baseline")
+    return ResultStore(Path("baseline")).read_all()[0]
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_unchanged_code_passes_whatever_the_cells_were_run_with(tmp_path):
+    folder, small = (
+        write_folder(tmp_path / "mine", classes=12),
+        {"preset": "smoke", "episodes": 4, "results": "baseline"},
+    )
+    fsbench.run("protonet", dataset=folder, class_split="1,0,1", seeds="0,2", set={"steps": 3}, shots=2, **small)
+    fsbench.run("cnaps,maml", dataset="digits", train_on="glyphs", set={"steps": 2}, protocol="standard,azs-1,azs-2",
+                sampler="meta-dataset", max_ways=5, max_support=8, fixed_seeds=3, **small)  # fmt: skip
+    cli("episodes", "export", "--episodes", 3, "--output", "e.csv")
+    fsbench.run("centroid", dataset="glyphs", episodes_from="e.csv", preset="smoke", results="baseline")
+    before = files("baseline")
+    checked = cli(*CHECK, "--tolerance", 0, "--format", "json")
+    records = json.loads(checked.stdout)
+    assert checked.exit_code == 0 and len(records) == 12 and {record["change"] for record in records} == {0, None}
+    assert "Training protonet" in checked.stderr and files("baseline") == before and not Path("results").exists()
+
+
+def test_damaged_logits_fail_even_though_no_version_changed(monkeypatch):
+    fsbench.run("centroid", preset="smoke", dataset="digits", shots=1, episodes=40, results="baseline")
+    intact = heads.nearest_centroid
+    monkeypatch.setattr(heads, "nearest_centroid", lambda *episode: intact(*episode).roll(1, dims=2))
+    checked = cli(*CHECK, "--junit", "out/junit.xml", "--markdown", "out/report.md")
+    assert checked.exit_code == 1 and "FAIL: dropped" in Path("out/report.md").read_text()
+    suite = ElementTree.parse("out/junit.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("2", "2")
+
+
+def test_damaged_training_is_not_hidden_by_a_cached_checkpoint(monkeypatch):
+    fsbench.run("protonet", preset="smoke", dataset="glyphs", shots=1, episodes=60, results="baseline")
+    monkeypatch.setattr(
+        prototypes, "train", lambda encoder, *_: [torch.nn.init.zeros_(p) for p in encoder.parameters()]
+    )
+    assert cli(*CHECK).exit_code == 1
+
+
+@pytest.mark.parametrize(("points", "tolerance", "status"), [(2, 0.5, 1), (2, 2.5, 0), (0.4, 0.5, 0), (0.4, 0, 1)])
+def test_a_planted_drop_in_500_episodes(points, tolerance, status):
+    old = pixels_baseline()
+    counts, predicted, true = old.predictions.unpack()
+    spoiled = np.random.default_rng(0).choice(np.flatnonzero(predicted == true), int(125 * points), replace=False)
+    predicted = predicted.copy()
+    predicted[spoiled] = (true[spoiled] + 1) % 5
+    ResultStore(Path("new")).add(replace(old, predictions=Predictions.pack(counts, predicted, true)))
+    checked = cli(*CHECK, "--results", "new", "--tolerance", f"pixels={tolerance}")
+    assert checked.exit_code == status and f"-{points:.2f}" in checked.stdout
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"dataset": "elsewhere"}, "missing: no such result"),
+        ({"seed": 1}, "missing: seed 0"),
+        ({"test": {"fingerprint": "other"}}, "episodes changed"),
+        ({"leakage": "unknown"}, "leakage went from overlap to unknown"),
+        ({"transductive": True}, "became transductive"),
+        ({"leakage": "clean", "method_version": "2", "correct": [9, 9]}, None),
+    ],
+)
+def test_what_else_fails(change, message):
+    made = {"method": HOSTILE, "dataset": HOSTILE, "correct": [5, 5], "leakage": "overlap"}
+    ResultStore(Path("baseline")).add(result(**made))
+    ResultStore(Path("new")).add(result(**made | change))
+    checked = cli(*CHECK, "--results", "new", "--junit", "junit.xml")
+    case = ElementTree.parse("junit.xml").find("testsuite/testcase")
+    assert checked.exit_code == bool(message) == len(case) and case.get("classname") == HOSTILE
+    assert message is None or message in case[0].get("message")
+
+
+def test_update_accepts_new_values_and_keeps_missing_cells():
+    pixels_baseline(40)
+    Path("pixels.py").write_text(Path("pixels.py").read_text().replace("-torch.cdist", "torch.cdist"))
+    assert cli(*CHECK).exit_code == 1 and cli(*CHECK, "--update").exit_code == 0
+    updated = files("baseline")
+    assert len(updated) == 1 and fsbench.load_results("baseline").accuracy[0] < 10
+    assert cli(*CHECK).exit_code == cli(*CHECK, "--update").exit_code == 0 and files("baseline") == updated
+    Path("pixels.py").unlink()
+    assert cli(*CHECK, "--update").exit_code == 1 and files("baseline") == updated
+
+
+def test_a_check_that_could_not_fail_is_refused():
+    Path("baseline").mkdir()
+    assert "holds no results" in cli(*CHECK).stderr
+    fsbench.run(Pixels, dataset="digits", episodes=2, results="baseline")
+    shutil.copytree("baseline", "new")
+    for arguments, message in (
+        ([], "Python objects"),
+        (["--results", "./baseline"], "could not fail"),
+        (["--results", "new", "--tolerance", "nan"], "takes points"),
+        (["--results", "new", "--tolerance", "pixel=1"], "Did you mean 'pixels'"),
+    ):
+        refused = cli(*CHECK, *arguments)
+        assert refused.exit_code == 2 and message in refused.stderr
+
+
+def test_the_committed_baseline_covers_every_method():
+    assert set(fsbench.load_results(REPOSITORY / ".ci" / "baseline").method) == set(registry.BUILT_IN)
