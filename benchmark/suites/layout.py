@@ -93,15 +93,18 @@ def _record(suite: Suite, figures: Figures, place: Place) -> dict[str, Any]:
 
 def _notes(suite: Suite, figures: Figures) -> list[str]:
     cells = [(suite.rows[row], suite.columns[column], cell) for (row, column), cell in figures.cells.items()]
-    differences = [(_name(row), text) for row, column, cell in cells for text in _differences(suite, row, column, cell)]
-    gaps = [(f"{_name(suite.rows[row])}", reason) for (row, _), reason in sorted(figures.gaps.items())]
+    by_row: dict[str, dict[str, None]] = {}
+    for row, column, cell in cells:
+        by_row.setdefault(_name(row), {}).update(dict.fromkeys(_differences(suite, row, column, cell)))
+    differences = [(name, "; ".join(found)) for name, found in by_row.items() if found]
+    gaps = [(_name(suite.rows[row]), reason) for (row, _), reason in sorted(figures.gaps.items())]
     transductive = dict.fromkeys(_name(row) for row, _, cell in cells if cell.model.transductive)
     return [
         f"{suite.name}: {suite.title}. Published figures were not measured here. From {suite.source.citation}.",
         f"The paper's conditions: {suite.source.conditions}.",
         *suite.notes,
         *["Brackets hold the standard deviation over training runs."] * any(row.deviations for row in suite.rows),
-        *by_fact(differences, "Unlike the paper, {fact}: {names}.", limit=4),
+        *by_fact(differences, "Unlike the paper, for {names}: {fact}.", limit=4),
         *by_fact(gaps, f"{_GAP} in {{names}}: {{fact}}", limit=4),
         *[f"Transductive as measured here: {', '.join(transductive)}."] * bool(transductive),
         *figures.notes,

@@ -74,29 +74,35 @@ class Resolver:
         }
         if row.checkpoint:
             return keywords | {"preset": None, "seeds": None, **self._weights(row.checkpoint, "checkpoint")}
-        keywords["train_on"] = list(self._training(training))
+        keywords["train_on"] = self._training(training)
         if row.weights:
             return keywords | self._weights(row.weights, "backbone")
         if row.backbone:
             return keywords | {"backbone": row.backbone}
         return keywords | (self._backbone if cls.frozen_backbone or cls._adapts_backbone else {})
 
-    def _training(self, names: Sequence[str]) -> Iterator[str]:
+    def _training(self, names: Sequence[str]) -> list[str]:
         """With stand-ins, several datasets may shrink to the two or more that can be trained on."""
-        usable = [name for name in names if self._stand_ins and len(names) > 1 and self._has_train_classes(name)]
-        return map(self._dataset, usable if len(usable) > 1 else names)
+        usable, problems = [], []
+        for name in names:
+            try:
+                usable.append(self._with_train_classes(self._dataset(name)))
+            except InputError as error:
+                problems.append(str(error))
+        if problems and not (self._stand_ins and len(usable) > 1):
+            raise InputError(" ".join(problems))
+        return usable
 
-    def _has_train_classes(self, name: str) -> bool:
-        try:
-            return "train" in self.library.open(self._dataset(name)).split_names
-        except InputError:
-            return False
+    def _with_train_classes(self, name: str) -> str:
+        if "train" not in self.library.open(name).split_names:
+            raise InputError(f"The copy of {name} lacks its train classes. Move it away; then {_remedy(name)}.")
+        return name
 
     def _dataset(self, name: str) -> str:
         stand_in = STAND_INS.get(name)
         if self.library.locate(CATALOGUE[name]):
             return name
-        remedy = f"`fsbench data get {name}` {'prints the steps' if manual_steps(name) else 'downloads it'}"
+        remedy = _remedy(name)
         if stand_in and self.library.locate(CATALOGUE[stand_in]):
             if self._stand_ins:
                 return stand_in
@@ -109,6 +115,10 @@ class Resolver:
         if path is None:
             raise InputError(f"{folder / name}.pth (or .safetensors) is missing. {WEIGHTS[name].how_to_get}.")
         return {option: path} | ({} if read_info(path) else {f"{option}_trained_on": WEIGHTS[name].trained_on})
+
+
+def _remedy(name: str) -> str:
+    return f"`fsbench data get {name}` {'prints the steps' if manual_steps(name) else 'downloads it'}"
 
 
 def _weights_folder(library: Library) -> Path:
