@@ -9,12 +9,13 @@ from matplotlib.figure import Figure
 
 from fsbench.core.errors import InputError
 from fsbench.report.escaping import plot_text
-from fsbench.report.figures import colour_and_marker, panels
+from fsbench.report.figures import COLOURS, colour_and_marker, panels
 from fsbench.report.grid import Grid
 from fsbench.report.labels import cell_labels, distinguish, test_facts
 from fsbench.report.notes import LEAKAGE_MARKS
 from fsbench.results.cells import Cell
 
+_LINES = ("-", "--", ":", "-.")  # one for each round of the colours
 _PANELS_IN_A_ROW = 3
 _LEGEND_LINE_INCHES = 0.17
 
@@ -25,7 +26,7 @@ def accuracy_chart(cells: Sequence[Cell]) -> Figure:
     if not cells:
         raise InputError("None of these cells has a score to plot.")
     labels = cell_labels(cells)
-    styles = {label: colour_and_marker(number) for number, label in enumerate(dict.fromkeys(labels))}
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
     grouped: dict[tuple[object, ...], dict[str, list[Cell]]] = {}
     for label, cell in zip(labels, cells, strict=True):
         test = cell.test
@@ -35,7 +36,7 @@ def accuracy_chart(cells: Sequence[Cell]) -> Figure:
 
     columns = min(len(grouped), _PANELS_IN_A_ROW)
     figure, grid = panels(math.ceil(len(grouped) / columns), columns)
-    figure.set_figheight(figure.get_figheight() + _LEGEND_LINE_INCHES * len(styles) / columns)
+    figure.set_figheight(figure.get_figheight() + _LEGEND_LINE_INCHES * len(numbers) / columns)
     spare = [axes for row in grid for axes in row]
     tests = [next(iter(series.values()))[0].test for series in grouped.values()]
     handles = {}
@@ -45,7 +46,7 @@ def accuracy_chart(cells: Sequence[Cell]) -> Figure:
         details = distinguish([test_facts(other) for other in alike])[alike.index(test)]
         axes.set_title(plot_text(", ".join([test.dataset, f"{test.ways}-way" if test.ways else test.task, *details])))
         for place, (label, points) in enumerate(series.items()):
-            handles[label] = _series(axes, sorted(points, key=lambda cell: cell.test.shots or 0), place, styles[label])
+            handles[label] = _series(axes, sorted(points, key=lambda cell: cell.test.shots or 0), place, numbers[label])
         shots = sorted({cell.test.shots for points in series.values() for cell in points if cell.test.shots})
         axes.set(xticks=shots, xlabel="Shots" * bool(shots), ylabel="Accuracy (%)")
         axes.margins(x=0.12)
@@ -75,19 +76,11 @@ def difference_chart(comparison: Grid) -> Figure:
     return figure
 
 
-def _series(axes: Axes, cells: list[Cell], place: int, style: dict[str, str]) -> Any:
+def _series(axes: Axes, cells: list[Cell], place: int, number: int) -> Any:
+    style = colour_and_marker(number) | {"linestyle": _LINES[number // COLOURS % len(_LINES)]}
     across = [cell.test.shots or place for cell in cells]
     for position, cell in zip(across, cells, strict=True):
         mark = LEAKAGE_MARKS[cell.runs[0].leakage]
         axes.annotate(mark, (position, cell.accuracy), (5, 2), textcoords="offset points", color=style["color"])
     accuracies, intervals = [cell.accuracy for cell in cells], [cell.ci95 or 0 for cell in cells]
-    return axes.errorbar(
-        across,
-        accuracies,
-        intervals,
-        capsize=2,
-        markersize=4,
-        linewidth=1.2,
-        color=style["color"],
-        marker=style["marker"],
-    )
+    return axes.errorbar(across, accuracies, intervals, capsize=2, markersize=4, linewidth=1.2, **style)

@@ -16,7 +16,7 @@ from fsbench.report.escaping import plot_text
 BACKGROUND = 200
 _SUFFIXES = (".png", ".pdf", ".svg")
 _MARKERS = "os^Dv"
-_COLOURS = 10
+COLOURS = 10
 
 
 def panels(rows: int, columns: int) -> tuple[Figure, list[list[Axes]]]:
@@ -43,7 +43,7 @@ def image_sheet(title: str, labels: Sequence[str], tiles: Sequence[Sequence[NDAr
 
 def colour_and_marker(number: int) -> dict[str, Any]:
     """Both change, so that series stay apart in grey and beyond ten."""
-    return {"color": f"C{number % _COLOURS}", "marker": _MARKERS[(number + number // _COLOURS) % len(_MARKERS)]}
+    return {"color": f"C{number % COLOURS}", "marker": _MARKERS[(number + number // COLOURS) % len(_MARKERS)]}
 
 
 def check_figure_path(path: Path, overwrite: bool, option: str = "--output") -> None:

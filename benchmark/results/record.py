@@ -97,16 +97,18 @@ class Predictions:
     def episode_accuracies(self, scored: NDArray[np.bool_] | None = None) -> NDArray[np.float64]:
         """[E], in percent, over the `scored` queries: by default, its own."""
         counts, predicted, true = self.unpack()
-        scored = self.scored() if scored is None else scored
-        if not counts.all() or not counts.sum() == len(predicted) == len(true) == len(scored):
+        if scored is None and self.unscored:
+            scored = self.scored()
+        if not counts.all() or not counts.sum() == len(predicted) == len(true) == len(
+            true if scored is None else scored
+        ):
             raise ValueError("the predictions do not match the number of queries")
-        starts = np.cumsum(counts) - counts
-        correct, total = (
-            np.add.reduceat(hits, starts, dtype=np.int64) for hits in ((predicted == true) & scored, scored)
-        )
+        starts, hits, total = np.cumsum(counts) - counts, predicted == true, counts
+        if scored is not None:
+            hits, total = hits & scored, np.add.reduceat(scored, starts, dtype=np.int64)
         if not total.all():
             raise ValueError("an episode has no scored query")
-        return 100 * correct / total
+        return 100 * np.add.reduceat(hits, starts, dtype=np.int64) / total
 
 
 @dataclass(frozen=True)

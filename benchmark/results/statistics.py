@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from scipy import special
 
 ALPHA = 0.05
-_BISECTIONS = 48
 
 Scores = NDArray[np.float64]  # [R,E]: R repeats, such as training seeds or fixed sets, each on the same E episodes
 
@@ -53,10 +52,17 @@ class Difference:
         t = distance / math.sqrt(sum(part for part, _ in parts))
         levels = [max(2 * float(special.stdtr(count, -t)), 1e-100) for _, count in parts]
         low, high = min(levels), max(levels)
-        for _ in range(_BISECTIONS if low < high else 0):
-            middle = math.sqrt(low * high)
-            low, high = (middle, high) if self._half_width(middle) > distance else (low, middle)
-        return high
+        if self._half_width(high) >= distance:
+            return high
+        if self._half_width(low) <= distance:
+            return low
+        from scipy.optimize import brentq
+
+        def excess(log_level: float) -> float:
+            return math.log(self._half_width(math.exp(log_level)) / distance)
+
+        # A little wider, so that rounding in exp cannot put both ends on one side.
+        return math.exp(brentq(excess, math.log(low) - 1e-6, min(math.log(high) + 1e-6, -1e-15), xtol=1e-8))
 
 
 def difference(first: Scores, second: Scores) -> Difference:

@@ -42,7 +42,7 @@ def _read_file(path: Path) -> Listing:
 def _read_folder(path: Path, cropped: bool) -> Listing:
     for root in _unwrapped(path):
         for markers, read in _archives(cropped):
-            if all(next(root.glob(marker), None) for marker in markers):
+            if all(any(found.is_dir() == marker.endswith("/") for found in root.glob(marker)) for marker in markers):
                 return read(root)
         if caches := sorted(root.glob(f"[!.]{arrays.LEARN2LEARN_CACHES}")):
             return arrays.read_learn2learn(caches)
@@ -56,7 +56,7 @@ def _read_folder(path: Path, cropped: bool) -> Listing:
 
 
 def _archives(cropped: bool) -> list[tuple[tuple[str, ...], Reader]]:
-    """For each official archive, the paths that only its root has, and its reader."""
+    """For each official archive, the files and folders/ that only its root has, and its reader."""
     folders = archives.class_folders
     return [
         (("images.txt", "image_class_labels.txt"), partial(archives.read_cub, cropped=cropped)),

@@ -108,6 +108,11 @@ def test_a_list_finds_files_whose_accents_are_spelled_another_way(tmp_path):
     assert sorted(split_of(listed).data.class_names) == ["\u00e9", "\u00f6"]
 
 
+def test_folders_named_like_an_archives_files_are_only_folders(tmp_path):
+    write_folder(tmp_path / "mine", names=["meta", "train", "test"])
+    assert sorted(split_of(tmp_path / "mine").data.class_names) == ["meta", "test", "train"]
+
+
 def huge_png():
     """A header that claims 10,000 × 9,000 pixels."""
     stored = bytearray(encode(picture(0, 0)))

@@ -1,0 +1,43 @@
+"""Time `fsbench table` over 5,000 result files: 50 models, 10 datasets, 2 shots and 5 seeds, of 500 episodes each.
+
+Usage: python scripts/benchmark_table.py
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from fsbench.results.record import Predictions
+from fsbench.results.store import ResultStore
+
+REFERENCE = Path(__file__).parents[1] / "results" / "reference"
+EPISODES, QUERIES = 500, 25
+
+
+def write_results(folder: Path) -> None:
+    sample = next(result for result in ResultStore(REFERENCE).read_all() if result.model.method == "camelu")
+    generator, store = np.random.default_rng(0), ResultStore(folder)
+    for number, dataset, shots, seed in product(range(50), range(10), (1, 5), range(5)):
+        true, guessed = generator.integers(5, size=(2, EPISODES * QUERIES))
+        predicted = np.where(generator.random(len(true)) < 0.5 + number / 200, true, guessed)
+        settings = sample.model.settings | {"steps": number % 5}
+        model = replace(sample.model, method=f"method-{number // 5}", title=f"Method {number // 5}", settings=settings)
+        test = replace(sample.test, dataset=f"dataset-{dataset}", shots=shots, fingerprint=f"{dataset}-{shots}")
+        predictions = Predictions.pack([QUERIES] * EPISODES, predicted, true)
+        store.add(replace(sample, model=model, test=test, seed=seed, predictions=predictions))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        write_results(Path(scratch))
+        for name in ("text", "latex", "csv", "html"):
+            command = [sys.executable, "-m", "fsbench", "table", "--results", scratch, "--format", name]
+            started = time.perf_counter()
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            print(f"{name}: {time.perf_counter() - started:.1f} s")
