@@ -17,7 +17,7 @@ SEEDS = range(5)
 FROZEN_TOLERANCE = 0.1
 CELL = {"dataset": "glyphs", "preset": "smoke", "shots": 2, "queries": 3, "no_control": True}
 # With smoke's own steps these score near chance, where no damage could show.
-LONGER = {"psco.steps": 40, "meta-gmvae.steps": 60}
+LONGER = {"camelu-maml.steps": 60, "psco.steps": 40, "meta-gmvae.steps": 60}
 
 if __name__ == "__main__":
     trained = [name for name in registry.BUILT_IN if registry.find(name).cls._overrides("fit")]
