@@ -38,4 +38,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             os.environ["FSBENCH_CACHE"] = f"{folder}/cache"
             write_files(Path(folder, "images"), count)
+            os.sync()
             print(f"{count} files: index {measure(Path(folder, 'images'))}; reopen {measure(Path(folder, 'images'))}")

@@ -3,11 +3,14 @@
 Usage: python scripts/benchmark_table.py
 """
 
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
+import timeit
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -24,7 +27,8 @@ def write_results(folder: Path) -> None:
     sample = next(result for result in ResultStore(REFERENCE).read_all() if result.model.method == "camelu")
     generator, store = np.random.default_rng(0), ResultStore(folder)
     for number, dataset, shots, seed in product(range(50), range(10), (1, 5), range(5)):
-        true, guessed = generator.integers(5, size=(2, EPISODES * QUERIES))
+        true = np.random.default_rng([dataset, shots]).integers(5, size=EPISODES * QUERIES)  # as the episodes fix it
+        guessed = generator.integers(5, size=len(true))
         predicted = np.where(generator.random(len(true)) < 0.5 + number / 200, true, guessed)
         settings = sample.model.settings | {"steps": number % 5}
         model = replace(sample.model, method=f"method-{number // 5}", title=f"Method {number // 5}", settings=settings)
@@ -36,8 +40,8 @@ def write_results(folder: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         write_results(Path(scratch))
-        for name in ("text", "latex", "csv", "html"):
+        os.sync()
+        for name in ("text", "csv", "html"):
             command = [sys.executable, "-m", "fsbench", "table", "--results", scratch, "--format", name]
-            started = time.perf_counter()
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            print(f"{name}: {time.perf_counter() - started:.1f} s")
+            seconds = timeit.repeat(partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL), number=1)
+            print(f"{name}: median {statistics.median(seconds):.1f} s, from {min(seconds):.1f} to {max(seconds):.1f}")

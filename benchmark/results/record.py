@@ -4,6 +4,7 @@ import base64
 import json
 import zlib
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -88,11 +89,15 @@ class Predictions:
 
     def unpack(self) -> tuple[NDArray[np.int64], NDArray[np.uint16], NDArray[np.uint16]]:
         """Queries in each episode [E], and the predicted and true class of every query [total]."""
-        return _unpack(self.queries_per_episode).astype(np.int64), _unpack(self.predicted), _unpack(self.true)
+        return (
+            _unpack_shared(self.queries_per_episode).astype(np.int64),
+            _unpack(self.predicted),
+            _unpack_shared(self.true),
+        )
 
     def scored(self) -> NDArray[np.bool_]:
         """[total]: whether each query counts."""
-        return _unpack(self.unscored) == 0 if self.unscored else np.ones(len(_unpack(self.true)), dtype=bool)
+        return _unpack(self.unscored) == 0 if self.unscored else np.ones(len(_unpack_shared(self.true)), dtype=bool)
 
     def episode_accuracies(self, scored: NDArray[np.bool_] | None = None) -> NDArray[np.float64]:
         """[E], in percent, over the `scored` queries: by default, its own."""
@@ -184,3 +189,7 @@ def _pack(values: ArrayLike) -> str:
 
 def _unpack(text: str) -> NDArray[np.uint16]:
     return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype="<u2")
+
+
+# Results on the same episodes have the same counts and true classes. The arrays are read-only.
+_unpack_shared = lru_cache(maxsize=256)(_unpack)

@@ -46,6 +46,24 @@ def test_every_baseline_beats_its_untrained_network(table):
     assert (gains.gain > gains.ci95).all()
 
 
+def test_cnaps_results_are_whole_current_and_quoted():
+    cells, manual = fsbench.load_results(REFERENCE / "meta-dataset"), (REPOSITORY / "docs" / "results.md").read_text()
+    assert len(cells) == 3 * 11 * 11 and cells.fingerprint.nunique() == 11
+    for name in ("cnaps", "cnap-cmf"):
+        today = settings_to_json(preset_settings(registry.find(name).cls, name, "small", "photos", {})[0])
+        assert [json.loads(settings) for settings in set(cells[cells.method == name].settings)] == [today]
+    assert all(f"{accuracy:.2f}" in manual for accuracy in cells[cells.protocol == "standard"].accuracy)
+    losses = [
+        row for row in cli_rows("analyse", "azs", "--results", REFERENCE / "meta-dataset") if row["from"] == "standard"
+    ]
+    assert all(f"{float(row['loss']):.1f} ± {float(row['ci95']):.1f}".lstrip("-") in manual for row in losses)
+
+
+def test_film_helps_cnaps_on_omniglot_and_quick_draw():
+    rows = cli_rows("compare", REFERENCE / "no-film", REFERENCE / "meta-dataset")
+    assert len(rows) == 4 and {row["verdict"] for row in rows} == {"B is better"}
+
+
 def test_the_manuals_example_method_runs(tmp_path):
     source = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs" / "adding-a-method.md").read_text(), re.DOTALL)[1]
     (tmp_path / "pixels.py").write_text(source)
