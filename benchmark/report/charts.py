@@ -77,7 +77,8 @@ def difference_chart(comparison: Grid) -> Figure:
 
 
 def _series(axes: Axes, cells: list[Cell], place: int, number: int) -> Any:
-    style = colour_and_marker(number) | {"linestyle": _LINES[number // COLOURS % len(_LINES)]}
+    style: dict[str, Any] = colour_and_marker(number)
+    style |= {"linestyle": _LINES[number // COLOURS % len(_LINES)]}
     across = [cell.test.shots or place for cell in cells]
     for position, cell in zip(across, cells, strict=True):
         mark = LEAKAGE_MARKS[cell.runs[0].leakage]
