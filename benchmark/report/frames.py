@@ -20,7 +20,9 @@ Records = Sequence[Mapping[str, Any]]
 
 def text(headers: Sequence[str], rows: Rows, notes: Sequence[str]) -> str:
     wrapped = [
-        textwrap.fill(escaping.one_line(note), _NOTE_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+        textwrap.fill(
+            escaping.one_line(note), _NOTE_WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+        )
         for note in notes
     ]
     return "\n".join([tabulate(rows, headers, disable_numparse=True, preserve_whitespace=True), "", *wrapped])

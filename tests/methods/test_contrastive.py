@@ -78,12 +78,14 @@ def test_pscos_adaptation_fits_the_support_and_leaves_the_model_intact():
 
 
 def test_psco_adapts_across_domains_only():
-    def accuracies(when):
-        return fsbench.run("psco", preset="smoke", shots=5, episodes=10, set={"adaptation": when}).accuracy.tolist()
+    def predictions(when):
+        fsbench.run("psco", preset="smoke", shots=5, episodes=10, set={"adaptation": when}, results=when)
+        by_dataset = fsbench.load_results(when, level="query").groupby("dataset").predicted
+        return [by_dataset.get_group(name).tolist() for name in ("glyphs", "digits")]
 
-    never, always = accuracies("never"), accuracies("always")
+    never, always = predictions("never"), predictions("always")
     assert never[0] != always[0] and never[1] != always[1]
-    assert accuracies("cross-domain") == [never[0], always[1]]
+    assert predictions("cross-domain") == [never[0], always[1]]
 
 
 def test_pscos_paper_preset_has_the_published_shapes():
