@@ -24,7 +24,7 @@ from fsbench.models import obtain
 from fsbench.plan.options import Options
 from fsbench.plan.planning import plan_training
 
-MEMORY_VARIANTS = ("norm=basic", "norm=task-norm", "autoregressive=true", "head=mahalanobis")
+MEMORY_VARIANTS = ("norm=basic", "norm=task-norm", "autoregressive=true")
 UNTRAINED = ["steps=0", "validate_every=0", "keep_best=false"]
 
 

@@ -42,17 +42,18 @@ class TaskNorm(FrozenNorm):
 
     def normalise(self, maps: Tensor, film: Tensor | None, support: Moments | None) -> tuple[Tensor, Moments]:
         """Without `support`, `maps` are the support's."""
-        if support is None:
-            variance, mean = torch.var_mean(maps, dim=(0, 2, 3))
-            support = Moments(mean[:, None, None], variance[:, None, None], len(maps))
-        # A single position has no unbiased variance; its own spread is then zero.
-        has_spread = maps.shape[2] * maps.shape[3] > 1
-        own_variance, own_mean = torch.var_mean(maps, dim=(2, 3), keepdim=True, correction=int(has_spread))
+        positions = maps.shape[2] * maps.shape[3]
+        spread, own_mean = torch.var_mean(maps, dim=(2, 3), keepdim=True, correction=0)
+        own_variance = spread * positions / max(positions - 1, 1)
+        if support is None:  # from the images' own moments, since a second pass would double the gradient's memory
+            between, mean = torch.var_mean(own_mean, dim=0, correction=0)
+            values = len(maps) * positions
+            support = Moments(mean, (spread.mean(dim=0) + between) * values / max(values - 1, 1), len(maps))
         share = torch.sigmoid(self.a * support.size + self.b)
         mean = torch.lerp(own_mean, support.mean, share)
         variance = torch.lerp(
             own_variance + (own_mean - mean).square(), support.variance + (support.mean - mean).square(), share
         )
-        scale, shift = (values[:, None, None] for values in self._affine(film))
+        scale, shift = (part[:, None, None] for part in self._affine(film))
         scale = scale * torch.rsqrt(variance + EPSILON)
         return torch.addcmul(shift - mean * scale, maps, scale), support
