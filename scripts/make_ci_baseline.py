@@ -1,4 +1,4 @@
-"""Measure .ci/baseline afresh, with a tolerance for each trained method.
+"""Measure .ci/baseline afresh, with a tolerance for each trained method. Run it with OMP_NUM_THREADS=1.
 
 Another CPU model trains to other weights, which at worst is like another seed. So a trained method may drop by
 twice the standard deviation of the difference between two seeds. The frozen-feature methods get 0.1 points.

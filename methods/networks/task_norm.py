@@ -1,6 +1,7 @@
 """CNAPs' two ways to normalise. Neither lets one query bear on another."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,25 @@ class Moments:
     mean: Tensor  # [C,1,1]
     variance: Tensor  # [C,1,1]
     size: int
+
+
+class ImageMoments(torch.autograd.Function):
+    """maps [B,C,H,W] -> each map's biased variance and mean [B,C,1,1].
+
+    torch's own gradient takes four tensors of the input's size, and this takes one.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor) -> tuple[Tensor, Tensor]:
+        variance, mean = torch.var_mean(maps, dim=(2, 3), keepdim=True, correction=0)
+        ctx.save_for_backward(maps, mean)
+        return variance, mean
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        maps, mean = ctx.saved_tensors
+        of_variance, of_mean = (gradient / (maps.shape[2] * maps.shape[3]) for gradient in gradients)
+        return (maps - mean).mul_(2 * of_variance).add_(of_mean)
 
 
 class FrozenNorm(nn.BatchNorm2d):
@@ -43,7 +63,7 @@ class TaskNorm(FrozenNorm):
     def normalise(self, maps: Tensor, film: Tensor | None, support: Moments | None) -> tuple[Tensor, Moments]:
         """Without `support`, `maps` are the support's."""
         positions = maps.shape[2] * maps.shape[3]
-        spread, own_mean = torch.var_mean(maps, dim=(2, 3), keepdim=True, correction=0)
+        spread, own_mean = ImageMoments.apply(maps)
         own_variance = spread * positions / max(positions - 1, 1)
         if support is None:  # from the images' own moments, since a second pass would double the gradient's memory
             between, mean = torch.var_mean(own_mean, dim=0, correction=0)
@@ -56,4 +76,4 @@ class TaskNorm(FrozenNorm):
         )
         scale, shift = (part[:, None, None] for part in self._affine(film))
         scale = scale * torch.rsqrt(variance + EPSILON)
-        return torch.addcmul(shift - mean * scale, maps, scale), support
+        return (maps * scale).add_(shift - mean * scale), support

@@ -132,6 +132,11 @@ def test_task_norm_pools_the_supports_moments_with_each_images_own():
         assert found[image, channel].detach().numpy() == pytest.approx(expected, abs=1e-5)
 
 
+def test_task_norms_gradient_is_the_numerical_one():
+    norm, maps = TaskNorm(2).double(), torch.randn(3, 2, 4, 4, dtype=torch.double, requires_grad=True)
+    assert torch.autograd.gradcheck(norm, maps)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 @torch.no_grad()
 def test_a_query_scores_the_same_alone_and_after_any_episode(variant):
