@@ -40,8 +40,8 @@ def test_the_p_value_is_the_level_at_which_the_interval_reaches_zero():
     assert difference(first - found.mean + found.ci95, second).p_value == pytest.approx(0.05)
 
 
-def test_holms_correction_is_rs():
-    """p.adjust(c(0.01, 0.04, 0.03, 0.005, 0.6), "holm"), which is also easy by hand."""
+def test_holms_correction_is_that_of_statsmodels():
+    """The expected values are from its multipletests(method="holm")."""
     assert holm([0.01, 0.04, 0.03, 0.005, 0.6]) == pytest.approx([0.04, 0.09, 0.09, 0.025, 0.6])
 
 
