@@ -1,6 +1,7 @@
 """CAML's and CAMeLU's transformer. Parameters have the authors' names, so their state dicts load."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,11 @@ def elmes_table(ways: int, width: int) -> Tensor:
     """[ways,width]: unit vectors in a random orientation, every pair with cosine -1/(ways-1)."""
     basis = torch.linalg.qr(torch.randn(width, ways)).Q
     return (basis @ (torch.eye(ways) - 1 / ways)).T.contiguous() * math.sqrt(ways / (ways - 1))
+
+
+def _join(query: Tensor, support: Tensor) -> Tensor:
+    """[E,Q,1,W] and [E,Q or 1,S,W] -> the sequences [E,Q,1+S,W]."""
+    return torch.cat([query, support.expand(*query.shape[:2], -1, -1)], dim=2)
 
 
 class Block(nn.Module):
@@ -30,26 +36,34 @@ class Block(nn.Module):
         # The authors have a dropout of 0 in the third place, which numbers the second layer 3.
         self.mlp = nn.Sequential(hidden, nn.GELU(), nn.Identity(), output)
 
-    def forward(self, query: Tensor, support: Tensor, last: bool) -> tuple[Tensor, Tensor]:
-        """query [E,Q,1,W] and support [E,Q,S,W] -> the same shapes.
-
-        The support may be [E,1,S,W] while all sequences still share it. The last block leaves it as it
-        is, because only the query's token is read afterwards.
-        """
-        shape = (*query.shape[:2], -1, -1)
-        width = query.shape[-1]
+    def forward(self, query: Tensor, support: Tensor) -> tuple[Tensor, Tensor]:
+        """query [E,Q,1,W] and support [E,Q,S,W] -> the same shapes. A shared support may be [E,1,S,W]."""
         weight, bias = self.self_attention.in_proj_weight, self.self_attention.in_proj_bias
-        skipped = width if last else 0
-        from_query = functional.linear(self.ln_1(query), weight, bias)
-        from_support = functional.linear(self.ln_1(support), weight[skipped:], bias[skipped:]).expand(shape)
-        projected = torch.cat([from_query[..., skipped:], from_support], dim=2)
-        asking = (from_query if last else projected)[..., :width]
-        keys, values = map(self._split_heads, projected[..., -2 * width :].chunk(2, dim=-1))
-        attended = functional.scaled_dot_product_attention(self._split_heads(asking), keys, values)
-        tokens = query if last else torch.cat([query, support.expand(shape)], dim=2)
-        tokens = tokens + self.self_attention.out_proj(attended.transpose(1, 2).reshape(tokens.shape))
-        tokens = tokens + self.mlp(self.ln_2(tokens))
-        return tokens[:, :, :1], support if last else tokens[:, :, 1:]
+        projected = _join(*(functional.linear(self.ln_1(tokens), weight, bias) for tokens in (query, support)))
+        attended = functional.scaled_dot_product_attention(*map(self._split_heads, projected.chunk(3, dim=-1)))
+        tokens = _join(query, support)
+        tokens = self._finish(tokens, attended.transpose(1, 2).reshape(tokens.shape))
+        return tokens[:, :, :1], tokens[:, :, 1:]
+
+    def query_output(self, query: Tensor, support: Tensor) -> Tensor:
+        """What `forward` gives for the query [E,Q,W], without projecting any support token.
+
+        The key weights are moved onto the query, and the value weights are applied after the weighted
+        mean. The keys' bias adds one number to all of a query's scores, so the softmax drops it.
+        """
+        heads = self.self_attention.num_heads
+        asks, keys, values = self.self_attention.in_proj_weight.chunk(3)
+        ask_bias, _, value_bias = self.self_attention.in_proj_bias.chunk(3)
+        normed = self.ln_1(_join(query, support))
+        asking = functional.linear(normed[:, :, 0], asks, ask_bias).unflatten(-1, (heads, -1))
+        probes = torch.einsum("eqhd,hdw->eqhw", asking * asking.shape[-1] ** -0.5, keys.unflatten(0, (heads, -1)))
+        means = (probes @ normed.mT).softmax(dim=-1) @ normed
+        attended = torch.einsum("eqhw,hdw->eqhd", means, values.unflatten(0, (heads, -1))).flatten(2) + value_bias
+        return self._finish(query[:, :, 0], attended)
+
+    def _finish(self, tokens: Tensor, attended: Tensor) -> Tensor:
+        tokens = tokens + self.self_attention.out_proj(attended)
+        return tokens + self.mlp(self.ln_2(tokens))
 
     def _split_heads(self, tokens: Tensor) -> Tensor:
         """[E,Q,T,W] -> [E*Q,heads,T,W/heads]."""
@@ -73,15 +87,16 @@ class Encoder(nn.Module):
     def forward(self, query: Tensor, support: Tensor) -> Tensor:
         """Tokens of the queries [E,Q,W] and the support [E,S,W] -> each query's output [E,Q,W]."""
         query, support = query[:, :, None], support[:, None]
-        for depth, block in enumerate(self.layers.values(), start=1):
-            query, support = block(query, support, depth == len(self.layers))
-        return self.ln(query[:, :, 0])
+        blocks: list[Any] = list(self.layers.values())
+        for block in blocks[:-1]:
+            query, support = block(query, support)
+        return self.ln(blocks[-1].query_output(query, support))
 
     def every_output(self, query: Tensor, support: Tensor) -> Tensor:
         """The same tokens -> each sequence's outputs [E,Q,1+S,W], the query's first."""
         query, support = query[:, :, None], support[:, None]
         for block in self.layers.values():
-            query, support = block(query, support, False)
+            query, support = block(query, support)
         return self.ln(torch.cat([query, support], dim=2))
 
 
