@@ -55,13 +55,19 @@ def run(
     skip_unreadable: bool = False,
     results: PathLike = "results",
     device: str = "auto",
+    jobs: int | None = None,
+    launcher: str = "local",
+    slurm: Mapping[str, Any] | Sequence[str] | None = None,
 ) -> pd.DataFrame:
     """Train where needed, evaluate and store, as `fsbench run` does with the same options and defaults.
 
     Lists may be Python lists or text with commas. Returns a row for each cell, with the columns of
-    `fsbench table --format csv`. Bad input raises `FsbenchError`.
+    `fsbench table --format csv`. Bad input raises `FsbenchError`. So does a cell that fails, once all
+    the others are stored.
     """
-    return _cell_frame(gather(runner.run(Options.parse(**locals()))))
+    outcome = runner.run(Options.parse(**locals()))
+    outcome.raise_failures()
+    return _cell_frame(gather(outcome.results.values()))
 
 
 def load_results(results: PathLike = "results", *, level: str = "cell") -> pd.DataFrame:

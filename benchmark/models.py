@@ -2,12 +2,16 @@
 
 import shutil
 import time
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
+from fsbench.core import team
 from fsbench.core.cache import cache_path, digest, file_digest, lock
 from fsbench.core.device import describe_hardware
 from fsbench.core.errors import InputError, TrainingDivergedError
@@ -23,6 +27,7 @@ from fsbench.methods.checkpoint import CheckpointInfo, TrainingReport, read_info
 from fsbench.methods.configuration import Configuration
 from fsbench.methods.seeding import seeded
 from fsbench.methods.settings import settings_to_json
+from fsbench.methods.trainable import NetworkMethod
 from fsbench.methods.weights import read_weights, under
 from fsbench.plan.checkpoints import checkpoint_error
 from fsbench.plan.recipe import UNDECLARED, GivenCheckpoint, Recipe
@@ -47,21 +52,42 @@ def obtain(recipe: Recipe, seed: int, device: torch.device) -> ReadyModel:
         method = configuration.build(device, seed)
         return ReadyModel(method, features_key(configuration, f"seed {seed}"))
 
-    key = digest(configuration.training_recipe, recipe.training.names, recipe.training.digest, seed)
-    path = cache_path("checkpoints", f"{key}.safetensors")
-    with lock(path):
-        info = _cached_info(path)
-        if info is None:
-            method, info = _train(configuration, recipe.training, seed, device, cache_path("training", key))
-            state = method.state_dict()
+    info, unstored = _train_once(recipe, seed, device)
+    if unstored is not None:
+        return ReadyModel(unstored, features_key(configuration, None), info.report)
+    # Loaded even straight after training, so that a first run scores exactly what later runs will.
+    return _load(configuration, GivenCheckpoint(recipe.cached_checkpoint(seed), info=info), seed, device)
+
+
+def train_as_team(models: Sequence[tuple[Recipe, int]], needed: Sequence[bool], device: torch.device) -> None:
+    """Under torchrun, every process calls this with the same recipes and seeds. The leader says which are `needed`."""
+    if device.type == "cpu":
+        reuse_freed_memory()
+    with team.joined(device.type):
+        for recipe, seed in compress(models, team.from_leader(needed)):
+            method = recipe.configuration.method
+            if issubclass(method.cls, NetworkMethod):
+                _train_once(recipe, seed, device)
+            elif not recipe.cached_checkpoint(seed).exists():
+                warn(f"{method.name} has a training loop of its own, so one process will train it.")
+
+
+def _train_once(recipe: Recipe, seed: int, device: torch.device) -> tuple[CheckpointInfo, Method | None]:
+    """Also the trained method itself, if it has no state for the cache."""
+    assert recipe.training is not None
+    path, name = recipe.cached_checkpoint(seed), recipe.configuration.method.name
+    with lock(path, f"training {name} (seed {seed})") if team.leads() else nullcontext():
+        if info := team.from_leader(_cached_info(path) if team.leads() else None):
+            return info, None
+        folder = cache_path("training", path.stem)
+        method, info = _train(recipe.configuration, recipe.training, seed, device, folder)
+        state = method.state_dict()
+        team.wait_for_all()
+        if team.leads():
             if state is not None:
                 write_checkpoint(path, state, info)
-            shutil.rmtree(cache_path("training", key), ignore_errors=True)
-            if state is None:
-                return ReadyModel(method, features_key(configuration, None), info.report)
-            del method, state
-    # Loaded even straight after training, so that a first run scores exactly what later runs will.
-    return _load(configuration, GivenCheckpoint(path, info=info), seed, device)
+            shutil.rmtree(folder, ignore_errors=True)
+    return info, method if state is None else None
 
 
 def write_stripped(recipe: Recipe, fixed: FixedSet, device: torch.device, path: Path) -> None:
@@ -153,6 +179,8 @@ def _train(
         selected_on=",".join(f"{source.dataset}:val" for source in selection),
         classes_left_out=left_out,
         curve=tuple(context._curve),
+        precision=configuration.precision(device),
+        processes=team.size(),
     )
     lineage = for_storing(configuration.lineage + training.lineage + selection)
     return method, _describe(configuration, seed, training.names, report, lineage)

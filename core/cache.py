@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from fsbench.core.files import write_text
+from fsbench.core.progress import notify
+
+_SILENT_WAIT_SECONDS = 5
 
 
 def cache_root() -> Path:
@@ -42,10 +45,23 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def lock(path: Path) -> FileLock:
-    """Held while `path` is computed, so that two runs sharing a cache do the work once."""
+@contextmanager
+def lock(path: Path, work: str = "") -> Iterator[None]:
+    """Held while `path` is computed, so that two runs do it once. A killed process loses its locks at once.
+
+    `work` completes "Waiting for another process that is ...".
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(path.with_name(f".{path.name}.lock"))
+    held = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        held.acquire(timeout=_SILENT_WAIT_SECONDS if work else -1)
+    except Timeout:
+        notify(f"Waiting for another process that is {work}.")
+        held.acquire()
+    try:
+        yield
+    finally:
+        held.release()
 
 
 def remembered(kind: str, key: str, compute: Callable[[], Any]) -> Any:

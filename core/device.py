@@ -5,12 +5,18 @@ from __future__ import annotations
 import os
 import platform
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from fsbench.core import team
 from fsbench.core.errors import InputError
+from fsbench.core.names import choose
 
 if TYPE_CHECKING:
     import torch
+    from torch import Tensor
+
+FULL_PRECISION, MIXED_PRECISION = "float32", "bfloat16"
 
 
 def check_device_name(name: str) -> str:
@@ -24,7 +30,9 @@ def select_device(name: str) -> torch.device:
     import torch
 
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and team.under_torchrun():
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     device = torch.device(name)
     present = {
         "cpu": True,
@@ -33,7 +41,41 @@ def select_device(name: str) -> torch.device:
     }
     if not present[device.type]:
         raise InputError(f"torch finds no device '{name}' on this machine. Use --device auto or cpu.")
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
     return device
+
+
+def devices_in_turn(name: str, count: int) -> list[str]:
+    """A device for each of `count` processes. Unless `name` says which GPU, they take the GPUs in turn."""
+    import torch
+
+    gpus = torch.cuda.device_count() if name in ("auto", "cuda") else 0
+    return [f"cuda:{number % gpus}" if gpus else name for number in range(count)]
+
+
+def chosen_precision() -> str | None:
+    chosen = os.environ.get("FSBENCH_PRECISION")
+    return choose("FSBENCH_PRECISION", chosen, [FULL_PRECISION, MIXED_PRECISION]) if chosen else None
+
+
+def precision_on(device: torch.device) -> str:
+    """GPUs from before bfloat16 stay in float32, since float16 can overflow."""
+    import torch
+
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return chosen_precision() or (MIXED_PRECISION if has_bfloat16 else FULL_PRECISION)
+
+
+def in_mixed_precision(network: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`network(*inputs)`. The result is float32, since scores in bfloat16 would often tie."""
+    import torch
+
+    device = inputs[0].device
+    if precision_on(device) == FULL_PRECISION:
+        return network(*inputs)
+    with torch.autocast(device.type, torch.bfloat16):
+        return network(*inputs).float()
 
 
 def describe_hardware(device: torch.device) -> str:

@@ -13,8 +13,20 @@ class UnreadableImageError(InputError):
     """An image file whose content cannot be used, which `--skip-unreadable` may leave out."""
 
 
+class FullDiskError(FsbenchError):
+    """A write found no room."""
+
+
 class TrainingDivergedError(FsbenchError):
     """Training reached a loss or weights that are not finite."""
+
+
+class FailedJobsError(FsbenchError):
+    """Some of a run's results could not be computed. The others are stored."""
+
+    def __init__(self, message: str, has_crash: bool = False) -> None:
+        super().__init__(message)
+        self.has_crash = has_crash  # and not only bad input
 
 
 def first_line(error: BaseException) -> str:

@@ -1,27 +1,58 @@
 """Writes that a reader sees whole or not at all."""
 
+import errno
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fsbench.core.errors import InputError
+from fsbench.core.errors import FullDiskError, InputError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def reporting_full_disk(what: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        code = _no_room(error)
+        if code is None:
+            raise
+        raise FullDiskError(
+            f"Cannot write {what}: {os.strerror(code)}. What was finished is kept. "
+            "Make room (see `fsbench cache`), and run the command again."
+        ) from error
+
+
+def _no_room(error: BaseException | None) -> int | None:
+    """The system's error number. torch hides it behind another error, safetensors quotes it, and NumPy drops it."""
+    if error is None or isinstance(error, FullDiskError):
+        return None
+    code = getattr(error, "errno", None)
+    if quoted := re.search(r"\(os error (\d+)\)", str(error)):
+        code = int(quoted[1])
+    elif isinstance(error, OSError) and re.search(r"\d+ requested and \d+ written", str(error)):
+        code = errno.ENOSPC
+    return code if code in _NO_ROOM else _no_room(error.__context__)
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a hidden sibling to write to, and move it to `path` once the block ends without error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with reporting_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -6,6 +6,16 @@ from typing import Any
 
 from tqdm import tqdm
 
+from fsbench.core.team import speaks_for_all
+
+_shows_bars = True
+
+
+def hide_bars() -> None:
+    """For one of several processes that share a terminal."""
+    global _shows_bars
+    _shows_bars = False
+
 
 def progress(items: Iterable[Any] | None, description: str, unit: str, **options: Any) -> "tqdm[Any]":
     """A bar for work that lasts; in a log file it is redrawn rarely and kept."""
@@ -19,12 +29,14 @@ def progress(items: Iterable[Any] | None, description: str, unit: str, **options
         maxinterval=60,
         leave=not in_terminal,
         dynamic_ncols=True,
+        disable=not (_shows_bars and speaks_for_all()),
         **options,
     )
 
 
 def notify(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    if speaks_for_all():
+        tqdm.write(message, file=sys.stderr)
 
 
 def warn(message: str) -> None:

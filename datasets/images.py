@@ -1,15 +1,19 @@
 """Collections of images that are decoded only when they are used."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol, Self
+from itertools import chain, islice
+from typing import Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
+from fsbench.core.processes import usable_cores
 from fsbench.core.progress import progress
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.decoding import decode, squash
@@ -19,6 +23,12 @@ from fsbench.datasets.decoding import decode, squash
 RECORD = np.dtype(
     [("id", "<u8"), ("stored_id", "<u8"), ("store", "<u2"), ("row", "<i8"), ("turns", "u1"), ("inverted", "?")]
 )
+
+_MOST_WORKERS = 16
+_FILES_PER_WORKER = 32
+_LEAST_THREADED_BYTES = 2048  # smaller files take mostly Python's own time, which threads cannot share
+
+_Value = TypeVar("_Value")
 
 
 class Store(Protocol):
@@ -108,8 +118,11 @@ class Images:
 
     def open(self, position: int) -> Image.Image:
         """One image in RGB, at its stored size."""
+        return self._decode(position, self._read(position))
+
+    def _decode(self, position: int, stored: bytes) -> Image.Image:
         *_, turns, inverted = self._records[position].item()
-        image = decode(self._read(position), self._describe(position))
+        image = decode(stored, self._describe(position))
         if turns:
             image = image.rotate(90 * turns, expand=True)
         return ImageOps.invert(image) if inverted else image
@@ -119,9 +132,32 @@ class Images:
         wanted = np.asarray(positions, dtype=np.int64)
         distinct, inverse = np.unique(wanted, return_inverse=True)
         decoded = np.empty((len(distinct), 3, size, size), dtype=np.uint8)
-        for slot in progress(self.storage_order(distinct), "Decoding", "images"):
-            decoded[slot] = squash(self.open(distinct[slot]), size)
+        order = self.storage_order(distinct)
+        squashed = self.map_files(
+            lambda position, stored: squash(self._decode(position, stored), size), distinct[order]
+        )
+        for slot, pixels in zip(order, progress(squashed, "Decoding", "images", total=len(order)), strict=True):
+            decoded[slot] = pixels
         return decoded[inverse.reshape(wanted.shape)]
+
+    def map_files(
+        self, work: Callable[[int, bytes], _Value], positions: Iterable[int], read: Callable[[int], bytes] | None = None
+    ) -> Iterator[_Value]:
+        """`work(position, stored bytes)` for each, in order. Workers do it; stores are read from this thread alone."""
+
+        def do_share(share: list[tuple[int, bytes]]) -> list[_Value]:
+            return [work(position, stored) for position, stored in share]
+
+        workers, remaining = min(usable_cores(), _MOST_WORKERS), iter(positions)
+        with ThreadPoolExecutor(workers) as pool:
+            while chosen := list(islice(remaining, workers * _FILES_PER_WORKER)):
+                files = [(position, (read or self._read)(position)) for position in chosen]
+                if workers == 1 or sum(len(stored) for _, stored in files) < _LEAST_THREADED_BYTES * len(files):
+                    yield from do_share(files)
+                else:
+                    length = math.ceil(len(files) / workers)
+                    shares = [files[start : start + length] for start in range(0, len(files), length)]
+                    yield from chain.from_iterable(pool.map(do_share, shares))
 
     def names(self, positions: ArrayLike) -> list[str]:
         """Each image's path within its dataset."""

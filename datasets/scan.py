@@ -1,10 +1,10 @@
 """One look at every stored file: whether it decodes, its size, and a thumbnail to find its copies by."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from fsbench.core.cache import cache_path
@@ -20,8 +20,6 @@ SKIP_REMEDY = "Replace or remove it, or go on without it with --skip-unreadable.
 # An unreadable file has the size 0 by 0.
 _FACTS = np.dtype([("size", "<u4", 2), ("thumbnail", "u1", (THUMBNAIL_SIDE, THUMBNAIL_SIDE))])
 _FILES_PER_SHARD = 8192
-_FILES_IN_MEMORY = 64
-_THREADS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,17 +67,9 @@ def _cached_facts(files: Images) -> NDArray[np.void]:
     try:
         return np.load(path, allow_pickle=False)
     except (FileNotFoundError, ValueError, EOFError):
-        facts = np.zeros(len(files), dtype=_FACTS)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for start in range(0, len(files), _FILES_IN_MEMORY):
-            # Stores are read from this thread alone.
-            stored = [_read(files, position) for position in range(start, min(start + _FILES_IN_MEMORY, len(files)))]
-            shares = [
-                stored[first : first + _FILES_IN_MEMORY // _THREADS]
-                for first in range(0, len(stored), _FILES_IN_MEMORY // _THREADS)
-            ]
-            facts[start : start + len(stored)] = np.concatenate(list(pool.map(_facts, shares)))
-    with atomic_path(path) as partial, partial.open("wb") as file:
+        found = files.map_files(_facts, range(len(files)), partial(_read, files))
+        facts = np.fromiter(found, _FACTS, len(files))
+    with atomic_path(path) as unfinished, unfinished.open("wb") as file:
         np.save(file, facts)
     return facts
 
@@ -91,12 +81,9 @@ def _read(files: Images, position: int) -> bytes:
         return b""
 
 
-def _facts(files: list[bytes]) -> NDArray[np.void]:
-    facts = np.zeros(len(files), dtype=_FACTS)
-    for place, stored in enumerate(files):
-        try:
-            image, size = decode_sized(stored, "", least_side=8 * THUMBNAIL_SIDE)
-        except UnreadableImageError:
-            continue
-        facts[place] = size, np.asarray(image.convert("L").resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR))
-    return facts
+def _facts(position: int, stored: bytes) -> tuple[ArrayLike, ArrayLike]:
+    try:
+        image, size = decode_sized(stored, "", least_side=8 * THUMBNAIL_SIDE)
+    except UnreadableImageError:
+        return 0, 0
+    return size, np.asarray(image.convert("L").resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR))

@@ -88,6 +88,7 @@ class Method:
     _cross_domain: bool = False  # whether the episodes being scored come from a dataset not trained on
     _adapts_backbone: ClassVar[bool] = False  # whether `embed` is a modulated `--backbone`, which calls for a control
     _draws_by_dataset: ClassVar[bool] = False  # whether each training dataset must fill a task by itself
+    _mixes_precision: ClassVar[bool] = False  # whether its own network may run in bfloat16, as backbones do
     _most_pseudo_shots: ClassVar[int | None] = None
     _stripped: bool = False  # whether one adaptation is built in
 

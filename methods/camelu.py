@@ -74,6 +74,8 @@ class CAMeLU(InContextMethod):
         )
 
     def _mixed(self, images: Images, bank_images: int, context: FitContext) -> tuple[Tasks, Tensor | None]:
+        from fsbench.methods.distributed import divided
+        from fsbench.methods.features import key_on
         from fsbench.methods.tasks.batch import Embedded
         from fsbench.methods.tasks.mixed import MixedBank
 
@@ -82,9 +84,10 @@ class CAMeLU(InContextMethod):
 
         settings, tasks = self.settings, self.settings.mixed_tasks(images, self.image_size)
         if not settings.bank_images:
-            return Embedded(tasks, embed), None
+            return Embedded(tasks, partial(divided, embed)), None
         sizes = (max(bank_images, self.ways), settings.bank_views, settings.bank_queries)
-        bank = MixedBank.embed(tasks, embed, *sizes, context.seed, f"{self.version}/{self.backbone.features_key}")
+        key = key_on(self.device, f"{self.version}/{self.backbone.features_key}")
+        bank = MixedBank.embed(tasks, embed, *sizes, context.seed, key)
         return bank, bank.mean()
 
     def _clustered(self, images: Images, bank_images: int, context: FitContext) -> tuple[Tasks, Tensor]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from fsbench.core.device import FULL_PRECISION
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import atomic_path
 from fsbench.core.lineage import Source
@@ -30,6 +31,8 @@ class TrainingReport:
     selected_on: str = ""  # the labelled validation data that the method consulted
     classes_left_out: tuple[str, ...] = ()  # too small for a task
     curve: tuple[tuple[int, float], ...] = ()  # (step, validation accuracy)
+    precision: str = FULL_PRECISION
+    processes: int = 1
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ class CNAPs(VariableEpisodes):
         "Images are resized with antialiasing, which Meta-Dataset does not use.",
         "Under head=mahalanobis, a class of one image has zero covariance.",
     )
+    _mixes_precision = True
     Settings: ClassVar[type] = CNAPsSettings
     presets = {
         "cpu": {"stem": "imagenet", "tasks_per_step": 1, "scale_std": 0.05, "logit_scale": 0.03}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from fsbench.core.device import FULL_PRECISION, precision_on
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage
 from fsbench.methods.backbones.backbone import Backbone
@@ -43,6 +44,9 @@ class Configuration:
     @property
     def has_control(self) -> bool:
         return self.backbone is not None and (self.method.cls.frozen_backbone or self.method.cls._adapts_backbone)
+
+    def precision(self, device: torch.device) -> str:
+        return precision_on(device) if self.backbone or self.method.cls._mixes_precision else FULL_PRECISION
 
     @property
     def lineage(self) -> Lineage:

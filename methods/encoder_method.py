@@ -49,6 +49,7 @@ def check_image_size(architecture: str, image_size: int) -> None:
 class EncoderMethod(NetworkMethod):
     """`network["encoder"]` gives the features. Parts that only training needs are not stored."""
 
+    _mixes_precision = True
     settings: Any
 
     def build(self) -> None:

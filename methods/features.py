@@ -12,25 +12,19 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fsbench.core.cache import cache_path, lock
+from fsbench.core import team
+from fsbench.core.cache import cache_path, digest, lock
+from fsbench.core.device import FULL_PRECISION, precision_on
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
 from fsbench.core.progress import progress
 from fsbench.datasets.images import Images
+from fsbench.methods.loading import batch_size, one_ahead, to_unit_range
 
 Embed = Callable[[Tensor], Tensor]
 
 _SHARD_IMAGES = 2048
-# Small batches stay in a CPU's cache, which is faster; a GPU needs large ones.
-_BATCH_PIXELS = {"cpu": 32 * 96 * 96, "other": 128 * 224 * 224}
-
-
-def to_unit_range(pixels: NDArray[np.uint8] | Tensor, device: torch.device) -> Tensor:
-    return torch.as_tensor(pixels, device=device).float().div_(255)
-
-
-def batch_size(image_size: int, device: torch.device) -> int:
-    return max(4, _BATCH_PIXELS.get(device.type, _BATCH_PIXELS["other"]) // image_size**2)
+_CPU_BATCHES_DECODED_TOGETHER = 8
 
 
 @torch.no_grad()
@@ -58,40 +52,76 @@ def embed_images(
         table[rows] = features
         missing[rows] = False
 
-    folder = cache_path("features", key or "unkeyed")
-    with lock(folder) if key else nullcontext():
+    folder = cache_path("features", key_on(device, key or "unkeyed"))
+    # Other sets of images are not held up: their shards have other names.
+    with lock(folder.with_name(digest(folder.name, images.digest)), "embedding these images") if key else nullcontext():
         for rows, features in _stored_features(folder, ids):
             enter(rows, features)
         pending = np.flatnonzero(missing)
         pending = pending[images.storage_order(distinct[pending])]
-        step = batch_size(size, device)
         with progress(None, "Embedding", "images", total=len(pending)) as bar:
-            for shard in np.split(pending, range(_SHARD_IMAGES, len(pending), _SHARD_IMAGES)):
-                for start in range(0, len(shard), step):
-                    rows = shard[start : start + step]
-                    enter(
-                        rows, embed_in_batches(embed, to_unit_range(images.pixels(distinct[rows], size), device)).cpu()
-                    )
-                    bar.update(len(rows))
-                if key and len(shard) and table is not None:
-                    _store(folder, ids[shard], table[shard])
+            for shard in _pieces(pending, _SHARD_IMAGES):
+                parts = []
+                for batch in _batches(images, distinct[shard], size, device):
+                    parts.append(embed_in_batches(embed, batch).cpu())
+                    bar.update(len(batch))
+                features = torch.cat(parts)
+                enter(shard, features)
+                if key:
+                    _store(folder, ids[shard], features)
     assert table is not None
     return table[inverse]
 
 
+def key_on(device: torch.device, key: str) -> str:
+    """Features computed in one precision never answer for the other."""
+    precision = precision_on(device)
+    return key if precision == FULL_PRECISION else digest(key, precision)
+
+
 def cached_tensor(kind: str, key: str, compute: Callable[[], Tensor]) -> Tensor:
-    return stored_tensor(cache_path(kind, f"{key}.safetensors"), compute)
+    path = cache_path(kind, f"{key}.safetensors")
+    value = _read_tensor(path)
+    if value is None:
+        value = compute().cpu().contiguous()
+        _write_tensor(path, value)
+    return value
 
 
-def stored_tensor(path: Path, compute: Callable[[], Tensor]) -> Tensor:
-    """The tensor in `path`, computed and written first if the file is absent or damaged."""
+def team_tensor(path: Path, compute: Callable[[], Tensor]) -> Tensor:
+    """The tensor in `path`, computed if it is absent or damaged. A team computes together, and takes the leader's."""
+    value = team.from_leader(_read_tensor(path))
+    if value is None:
+        value = team.from_leader(compute().cpu().contiguous())
+        if team.leads():
+            _write_tensor(path, value)
+    return value
+
+
+def _read_tensor(path: Path) -> Tensor | None:
     try:
         return load_file(path)["value"]
     except (FileNotFoundError, SafetensorError):
-        value = compute().cpu().contiguous()
+        return None
+
+
+def _write_tensor(path: Path, value: Tensor) -> None:
     with atomic_path(path) as partial:
         save_file({"value": value}, partial)
-    return value
+
+
+def _pieces(values: NDArray[np.int64], length: int) -> list[NDArray[np.int64]]:
+    return [values[start : start + length] for start in range(0, len(values), length)]
+
+
+def _batches(images: Images, positions: NDArray[np.int64], size: int, device: torch.device) -> Iterator[Tensor]:
+    """An accelerator's next batch is decoded while it works. A CPU's cores do the one and then the other."""
+    step, on_cpu = batch_size(size, device), device.type == "cpu"
+    pieces = _pieces(positions, step * _CPU_BATCHES_DECODED_TOGETHER if on_cpu else step)
+    decoded = (images.pixels(piece, size) for piece in pieces)
+    for pixels in decoded if on_cpu else one_ahead(decoded):
+        for batch in torch.from_numpy(pixels).split(step):
+            yield to_unit_range(batch, device)
 
 
 def _stored_features(folder: Path, ids: NDArray[np.uint64]) -> Iterator[tuple[NDArray[np.int64], Tensor]]:
@@ -105,7 +135,7 @@ def _stored_features(folder: Path, ids: NDArray[np.uint64]) -> Iterator[tuple[ND
                 if wanted.any():
                     yield rows[wanted], shard.get_tensor("features")[wanted]
         except SafetensorError:
-            path.unlink()
+            path.unlink(missing_ok=True)
 
 
 def _store(folder: Path, ids: NDArray[np.uint64], features: Tensor) -> None:

@@ -77,8 +77,10 @@ def method_names() -> list[str]:
     return list(dict.fromkeys([*BUILT_IN, *_registered, *installed]))
 
 
-def resolve(spec: MethodSpec) -> list[NamedMethod]:
+def resolve(spec: MethodSpec | NamedMethod) -> list[NamedMethod]:
     """The methods that a name, a group's name, `file.py:Class` or a class stands for."""
+    if isinstance(spec, NamedMethod):
+        return [spec]
     if not isinstance(spec, str):
         return [_outside(_validated(spec, repr(spec)), spec)]
     if ":" in spec or spec.endswith(".py"):
@@ -87,6 +89,12 @@ def resolve(spec: MethodSpec) -> list[NamedMethod]:
     groups = {"all": tuple(names), **_GROUPS}
     name = choose("method", spec, [*names, *groups])
     return [find(member) for member in groups.get(name, (name,))]
+
+
+def portable(method: NamedMethod) -> MethodSpec | NamedMethod:
+    """How to name it to another process. A class that cannot be imported travels whole, and so keeps its version."""
+    travels_whole = method.cls.__module__ == "__main__" or "<locals>" in method.cls.__qualname__
+    return method if travels_whole else method.spec
 
 
 def find(name: str) -> NamedMethod:

@@ -15,10 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsbench.core import team
 from fsbench.core.errors import TrainingDivergedError
 from fsbench.core.files import atomic_path
 from fsbench.core.progress import notify, progress, warn
 from fsbench.methods.base import FitContext
+from fsbench.methods.distributed import shared_steps
 from fsbench.methods.seeding import seeded
 from fsbench.methods.trainable import OptimiserSettings, TrainingSettings
 
@@ -60,6 +62,7 @@ def train(
     snapshot = context.folder / f"{stage}.pt"
     first_step, history = _resume(snapshot, network, optimiser)
     next_snapshot = time.monotonic() + SNAPSHOT_SECONDS
+    loss_at = shared_steps(network, loss_at)
     bar = progress(range(first_step, settings.steps), stage, "steps", initial=first_step, total=settings.steps)
     for step in bar:
         network.train()
@@ -78,7 +81,8 @@ def train(
         done = step + 1
         if settings.validate_every and (done % settings.validate_every == 0 or done == settings.steps):
             _validate(network, done, history, settings, context)
-        if time.monotonic() >= next_snapshot or (done == settings.steps and stage != LAST_STAGE):
+        is_due = time.monotonic() >= next_snapshot or (done == settings.steps and stage != LAST_STAGE)
+        if is_due and team.leads():
             seconds = _save(snapshot, done, history, network, optimiser)
             next_snapshot = time.monotonic() + max(SNAPSHOT_SECONDS, seconds / _SNAPSHOT_TIME_SHARE)
 
@@ -107,6 +111,8 @@ def _validate(
 ) -> None:
     network.eval()
     accuracies = context._validate_each(settings.keep_best)
+    if not accuracies:  # an analysis that only times the steps
+        return
     accuracy = statistics.fmean(accuracies)
     notify(f"Step {step}: validation accuracy {accuracy:.2f}")
     if settings.keep_best and (history["best"] is None or _wins_vote(accuracies, history["best_accuracies"])):
@@ -124,21 +130,25 @@ def _save(
 ) -> float:
     started = time.monotonic()
     state = {"step": step, "history": history, "network": network.state_dict(), "optimiser": optimiser.state_dict()}
-    with atomic_path(path) as partial:
-        torch.save(state, partial)
+    # Given a path, torch would not say why a write failed.
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        torch.save(state, file)
     return time.monotonic() - started
 
 
 def _resume(path: Path, network: nn.Module, optimiser: torch.optim.Optimizer) -> tuple[int, dict[str, Any]]:
-    start: tuple[int, dict[str, Any]] = 0, {"curve": [], "best": None}
-    if not path.exists():
-        return start
-    try:
-        state = torch.load(path, "cpu", weights_only=True)
-    except Exception:  # the unpickler can raise nearly anything on a damaged file
-        warn(f"The training snapshot {path} is damaged; starting again.")
-        return start
+    state = team.from_leader(_read_snapshot(path) if team.leads() else None)
+    if state is None:
+        return 0, {"curve": [], "best": None}
     network.load_state_dict(state["network"])
     optimiser.load_state_dict(state["optimiser"])
     notify(f"Resuming from step {state['step']}.")
     return state["step"], state["history"]
+
+
+def _read_snapshot(path: Path) -> dict[str, Any] | None:
+    try:
+        return torch.load(path, "cpu", weights_only=True) if path.exists() else None
+    except Exception:  # the unpickler can raise nearly anything on a damaged file
+        warn(f"The training snapshot {path} is damaged; starting again.")
+        return None

@@ -52,7 +52,7 @@ def _training(options: Options, place: int) -> dict[str, float | None]:
 
     def note_the_time(selects: bool) -> list[float]:
         ends.append(_now(method.device))
-        return [0.0]
+        return []
 
     with tempfile.TemporaryDirectory() as folder, seeded(0, "fit"):
         method.fit(data, FitContext(0, method.device, Path(folder), float, note_the_time))

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from fsbench.cli.analysing import analyse_command
+from fsbench.cli.cache import cache_command
 from fsbench.cli.checking import audit_command, check_command
 from fsbench.cli.data import data_command
 from fsbench.cli.episodes import episodes_command
@@ -15,7 +16,8 @@ from fsbench.cli.plotting import plot_command
 from fsbench.cli.reproducing import reproduce_command
 from fsbench.cli.running import predict_command, run_command, strip_command, train_command
 from fsbench.cli.tables import compare_command, table_command
-from fsbench.core.errors import FsbenchError
+from fsbench.core.errors import FailedJobsError, FsbenchError
+from fsbench.core.files import reporting_full_disk
 
 
 class _BadInput(click.ClickException):
@@ -25,7 +27,10 @@ class _BadInput(click.ClickException):
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with reporting_full_disk("a file"):
+                return super().invoke(ctx)
+        except FailedJobsError as error:
+            raise (click.ClickException if error.has_crash else _BadInput)(str(error)) from error
         except FsbenchError as error:
             raise _BadInput(str(error)) from error
         except KeyboardInterrupt:
@@ -60,5 +65,6 @@ for command in (
     data_command,
     episodes_command,
     list_command,
+    cache_command,
 ):
     main.add_command(command)

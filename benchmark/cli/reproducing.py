@@ -8,8 +8,10 @@ import click
 from fsbench.cli.shared import (
     backbone_declaration,
     data_option,
+    echo_once,
     format_option,
     given,
+    launch_options,
     limit_options,
     results_option,
     setting_options,
@@ -30,6 +32,7 @@ from fsbench.cli.shared import (
 @backbone_declaration
 @data_option
 @skip_option
+@launch_options
 @results_option
 @format_option
 def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: str, **options: Any) -> None:
@@ -44,7 +47,9 @@ def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: st
     suite = find_suite(name)
     reproduction = Reproduction(suite, given(options), stand_ins)
     if not dry_run:
-        return click.echo(paper_table(suite, reproduction.run(), format_name))
+        figures, outcome = reproduction.run()
+        echo_once(paper_table(suite, figures, format_name))
+        return outcome.raise_failures()
     listing = reproduction.listing()
     if format_name not in ("csv", "json"):  # each reason once, under the list
         reasons = list(dict.fromkeys(record["reason"] for record in listing.records if record["reason"]))

@@ -8,8 +8,10 @@ import click
 from fsbench.cli.shared import (
     checkpoint_option,
     data_option,
+    echo_once,
     fixed_set_options,
     format_option,
+    launch_options,
     method_options,
     model_options,
     overwrite_option,
@@ -28,6 +30,7 @@ _one_seed = click.option(
 @click.command("run")
 @scoring_options
 @click.option("--no-control", is_flag=True, help="Do not add SimpleShot beside frozen-backbone methods.")
+@launch_options
 @results_option
 @format_option
 def run_command(format_name: str, **options: Any) -> None:
@@ -36,7 +39,10 @@ def run_command(format_name: str, **options: Any) -> None:
     from fsbench.report.formats import render
     from fsbench.results.cells import gather
 
-    click.echo(render(gather(runner.run(parse(options))), format_name))
+    outcome = runner.run(parse(options))
+    if outcome.results:
+        echo_once(render(gather(outcome.results.values()), format_name))
+    outcome.raise_failures()
 
 
 @click.command("train")
@@ -49,7 +55,7 @@ def train_command(output: Path | None, overwrite: bool, **options: Any) -> None:
     """Train one model, on glyphs unless --train-on says otherwise, and print its checkpoint's path."""
     from fsbench import runner
 
-    click.echo(runner.train(parse(options), output and output.expanduser(), overwrite))
+    echo_once(runner.train(parse(options), output and output.expanduser(), overwrite))
 
 
 @click.command("strip")

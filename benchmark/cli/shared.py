@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fsbench.core.names import canonical
+from fsbench.core.team import speaks_for_all
 
 if TYPE_CHECKING:
     from fsbench.plan.options import Options
@@ -28,6 +29,12 @@ def parse_analysis(options: dict[str, Any], **defaults: Any) -> "Options":
     """An analysis takes one number of shots, and no control."""
     is_fixed = canonical(options["sampler"] or "fixed") == "fixed" and not options.get("episodes_from")
     return parse(options, no_control=True, shots=5 if is_fixed else None, **defaults)
+
+
+def echo_once(text: object) -> None:
+    """Under torchrun, every process has the outcome, and one prints it."""
+    if speaks_for_all():
+        click.echo(text)
 
 
 def together(*options: Decorator) -> Decorator:
@@ -127,6 +134,11 @@ episode_options = together(
     click.option("--episode-seed", metavar="S", help="Chooses the episodes.  [default: 0]"),
     click.option("--sampler", metavar="NAME", help="fixed, or meta-dataset to vary ways and shots.  [default: fixed]"),
     limit_options,
+)
+launch_options = together(
+    click.option("--jobs", metavar="N", help="Processes at a time.  [default: 1 here, and no limit under Slurm]"),
+    click.option("--launcher", metavar="NAME", help="local or slurm.  [default: local]"),
+    click.option("--slurm", metavar="KEY=VALUE", multiple=True, help="An option of sbatch, such as partition=gpu."),
 )
 scoring_options = together(
     click.option("--method", metavar="A,B", multiple=True, required=True, help="Names, `all`, or file.py:Class."),

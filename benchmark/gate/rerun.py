@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from fsbench import runner
 from fsbench.core.cache import empty_cache
+from fsbench.core.device import select_device
 from fsbench.core.errors import FsbenchError, InputError, first_line
+from fsbench.plan.jobs import Job
 from fsbench.plan.options import Options
 from fsbench.plan.planning import plan_run
 from fsbench.results.cells import Cell, gather
 from fsbench.results.record import Test
+from fsbench.scoring import Scorer, check_inputs
 
 
 def rerun(baseline: Sequence[Cell], data: str | None, device: str) -> list[Cell | str]:
@@ -33,7 +35,9 @@ def _rerun(cell: Cell, data: str | None, device: str) -> Cell | str:
         trial = next((trial for trial in trials if _protocol(trial.describe()) == _protocol(cell.test)), None)
         if trial is None:
             return "its fixed set is no longer drawn"
-        return gather(runner.compute([(recipe, seed, trial) for seed in seeds], options))[0]
+        jobs, chosen = [Job(recipe, seed, trial, options) for seed in seeds], select_device(options.device)
+        check_inputs(jobs, chosen)
+        return gather(map(Scorer(chosen).result_of, jobs))[0]
     except FsbenchError as error:
         return str(error)
     except Exception as error:  # a crash in one method is that cell's failure, and must not lose the report

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fsbench.core.device import check_device_name
+from fsbench.core.device import check_device_name, chosen_precision
 from fsbench.core.errors import InputError
 from fsbench.core.names import canonical, choose
 from fsbench.core.progress import warn
@@ -19,6 +19,7 @@ from fsbench.datasets.loading import Library
 from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, SPLITS
 from fsbench.datasets.sampler import FixedSampler, MetaDatasetSampler
 from fsbench.methods.settings import PRESETS
+from fsbench.plan.launching import LAUNCHERS, LOCAL, Launch
 from fsbench.results.record import AZS_1, AZS_2, PROTOCOLS
 
 DEFAULT_DATASETS = "glyphs,digits"
@@ -58,6 +59,7 @@ class Options:
     skip_unreadable: bool
     results: Path
     device: str
+    launch: Launch
 
     @classmethod
     def parse(
@@ -96,7 +98,11 @@ class Options:
         skip_unreadable: bool = False,
         results: Any = "results",
         device: Any = "auto",
+        jobs: Any = None,
+        launcher: str = LOCAL,
+        slurm: Any = None,
     ) -> Self:
+        chosen_precision()  # a misspelling is refused now
         shape = {"ways": ways, "shots": shots, "queries": queries}
         limits = {"max_ways": max_ways, "max_support": max_support, "max_queries": max_queries}
         samplers = _samplers(sampler, shape, limits, _whole_number(episode_seed, "--episode-seed", 0))
@@ -129,7 +135,7 @@ class Options:
             backbone=None if backbone is None else os.fspath(backbone),
             image_size=None if image_size is None else _whole_number(image_size, "--image-size", 1),
             checkpoint=None if checkpoint is None else Path(checkpoint).expanduser(),
-            settings=_settings(set),
+            settings=_assignments(set, "--set"),
             control=not no_control,
             backbone_trained_on=_any_items(backbone_trained_on, "--backbone-trained-on"),
             checkpoint_trained_on=_any_items(checkpoint_trained_on, "--checkpoint-trained-on"),
@@ -138,6 +144,11 @@ class Options:
             skip_unreadable=bool(skip_unreadable),
             results=Path(results).expanduser(),
             device=check_device_name(str(device)),
+            launch=Launch(
+                choose("launcher", launcher, LAUNCHERS),
+                None if jobs is None else _whole_number(jobs, "--jobs", 1),
+                {canonical(key).lstrip("-"): str(value) for key, value in _assignments(slurm, "--slurm").items()},
+            ),
         )
 
     def library(self) -> Library:
@@ -214,13 +225,13 @@ def _whole_numbers(values: Any, option: str, least: int) -> tuple[int, ...]:
     return tuple(dict.fromkeys(_whole_number(value, option, least) for value in items(listed, option)))
 
 
-def _settings(given: Mapping[str, Any] | Iterable[str] | str | None) -> dict[str, Any]:
+def _assignments(given: Mapping[str, Any] | Iterable[str] | str | None, option: str) -> dict[str, Any]:
     if given is None or isinstance(given, Mapping):
         return dict(given or {})
     settings = {}
     for assignment in [given] if isinstance(given, str) else given:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
-            raise InputError(f"--set takes key=value, not '{assignment}'.")
+            raise InputError(f"{option} takes key=value, not '{assignment}'.")
         settings[key.strip()] = value
     return settings

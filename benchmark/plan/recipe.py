@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fsbench.core.cache import file_digest
+from fsbench.core.cache import cache_path, digest, file_digest
 from fsbench.core.lineage import Lineage, undeclared
 from fsbench.datasets.catalogue import Kind
 from fsbench.datasets.fixed_set import FixedSetInfo
@@ -64,6 +64,11 @@ class Recipe:
     def built_in_set(self) -> FixedSetInfo | None:
         """The fixed set of a stripped model."""
         return self.checkpoint.info.fixed_set if self.checkpoint and self.checkpoint.info else None
+
+    def cached_checkpoint(self, seed: int) -> Path:
+        assert self.training is not None
+        key = digest(self.configuration.training_recipe, self.training.names, self.training.digest, seed)
+        return cache_path("checkpoints", f"{key}.safetensors")
 
     def describe(self) -> Model:
         configuration, checkpoint = self.configuration, self.checkpoint

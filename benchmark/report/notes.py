@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.names import some
 from fsbench.methods.registry import CONTROL
 from fsbench.results.cells import Cell
@@ -96,6 +97,7 @@ def _conditions(cell: Cell) -> str:
         model.backbone,
         model.declared and f"declared {model.declared}",
         f"{model.image_size} px",
+        f"mixed precision ({MIXED_PRECISION})" * (cell.precision == MIXED_PRECISION),
         f"mean of {seeds} seeds" if seeds > 1 else "one training run" * bool(model.train_on),
         selected_on and f"weights selected on {selected_on}",
     ]

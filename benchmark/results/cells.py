@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fsbench.core.device import FULL_PRECISION, MIXED_PRECISION
 from fsbench.core.errors import InputError
 from fsbench.results.record import Model, Predictions, Result, Test, cell_key
 
@@ -69,6 +70,13 @@ class Cell:
     def std(self) -> float | None:
         return float(self.scores.mean(axis=1).std(ddof=1)) if len(self.runs) > 1 and self.applicable else None
 
+    @property
+    def precision(self) -> str:
+        """Mixed if any seed was trained or scored so."""
+        records = [record for run in self.runs for record in (run.provenance, run.provenance.get("training") or {})]
+        is_mixed = any(record.get("precision") == MIXED_PRECISION for record in records)
+        return MIXED_PRECISION if is_mixed else FULL_PRECISION
+
     def row(self) -> dict[str, Any]:
         """The columns of `fsbench table --format csv`. Outside scripts rely on these names."""
         model, test, first = self.model, self.test, self.runs[0]
@@ -110,6 +118,7 @@ class Cell:
             "resized": test.resized is not None,
             "skipped": len(first.provenance.get("skipped", ())),
             "declared": model.declared,
+            "precision": self.precision,
         }
 
 

@@ -17,10 +17,6 @@ class ResultStore:
         key = cell_key(model, test)[:12]
         return self.folder / f"{method}_{dataset}_{test.task}_{key}_seed{seed}.json"
 
-    def find(self, model: Model, test: Test, seed: int) -> Result | None:
-        path = self.path(model, test, seed)
-        return read_result(path) if path.exists() else None
-
     def add(self, result: Result) -> Path:
         path = self.path(result.model, result.test, result.seed)
         write_text(path, result.to_json())

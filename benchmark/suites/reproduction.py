@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,13 @@ from fsbench.core.cache import cache_root, digest
 from fsbench.core.errors import InputError
 from fsbench.core.files import require_writable
 from fsbench.core.progress import warn
+from fsbench.plan.jobs import Job, plan_jobs
 from fsbench.plan.options import Options
-from fsbench.plan.planning import plan_run
 from fsbench.report.grid import Grid
 from fsbench.report.notes import by_fact
 from fsbench.results.cells import gather
 from fsbench.results.record import AZS_2, cell_key
-from fsbench.runner import Job
+from fsbench.runner import Outcome
 from fsbench.suites.catalogue import Suite
 from fsbench.suites.figures import (
     Figures,
@@ -39,11 +40,16 @@ class Reproduction:
         self.suite, self.gaps = suite, dict[Place, str]()
         self._planned: list[tuple[Run, Options, dict[Place, list[Job]]]] = []
         resolver = Resolver(suite, given, stand_ins)
+        resolver.launch.require_launcher()
+        if suite.analysis and not resolver.launch.is_serial:
+            raise InputError(
+                f"{suite.name} is an analysis, which runs in one process. Leave out --jobs and --launcher."
+            )
         for run in resolver.runs(self.gaps):
             one_shot_count: dict[str, Any] = {"shots": 5} if suite.analysis and suite.source.sampler == "fixed" else {}
             options = Options.parse(**run.keywords | one_shot_count)
             try:
-                jobs = runner.jobs_of(*plan_run(options, resolver.library))
+                jobs = plan_jobs(options, resolver.library)
             except InputError as error:
                 self.gaps |= dict.fromkeys(run.places, str(error))
             else:
@@ -54,9 +60,7 @@ class Reproduction:
         for _, options, jobs_at in self._planned:
             for place, jobs in jobs_at.items():
                 is_stored = (
-                    self._path(options, jobs_at).exists()
-                    if self.suite.analysis
-                    else all(runner.stored_results(jobs, options))
+                    self._path(options, jobs_at).exists() if self.suite.analysis else all(job.stored() for job in jobs)
                 )
                 states[place] = "stored" if is_stored else "to run"
         records = []
@@ -70,24 +74,40 @@ class Reproduction:
         counts = [f"{list(states.values()).count(state)} {state}" for state in ("to run", "stored", "gap")]
         return Grid(records, [f"{self.suite.name} has {len(records)} cells: {', '.join(counts)}."])
 
-    def run(self) -> Figures:
+    def run(self) -> tuple[Figures, Outcome]:
         figures = Figures(gaps=dict(self.gaps))
         for note in by_fact(
             ((self.suite.rows[row].label, reason) for (row, _), reason in self.gaps.items()), "A gap in {names}: {fact}"
         ):
             warn(note)
+        jobs_by_place: dict[Place, list[Job]] = {}
+        ordered: list[Job] = []
         for _, options, jobs_at in self._planned:
             require_writable(options.results, "--results")
+            # By seed, so that each model is loaded once.
+            jobs = sorted(chain.from_iterable(jobs_at.values()), key=lambda job: job.seed)
             try:
-                (self._analyse if self.suite.analysis else self._score)(options, jobs_at, figures)
+                if self.suite.analysis:
+                    self._analyse(options, jobs_at, figures)
+                else:
+                    runner.check(jobs)
+                    jobs_by_place |= jobs_at
+                    ordered += jobs
             except InputError as error:
                 warn(str(error))
                 figures.gaps |= dict.fromkeys(jobs_at, str(error))
-        return figures
+
+        outcome = runner.complete(ordered)
+        for place, jobs in jobs_by_place.items():
+            if failed := [outcome.failures[job] for job in jobs if job in outcome.failures]:
+                figures.gaps[place] = failed[0].reason
+            else:
+                (figures.cells[place],) = gather(outcome.results[job] for job in jobs)
+        return figures, outcome
 
     def _jobs_at(self, place: Place, run: Run, jobs: list[Job]) -> list[Job]:
         row, column = self.suite.rows[place[0]], self.suite.columns[place[1]]
-        tests = [trial.describe() for _, _, trial in jobs]
+        tests = [job.trial.describe() for job in jobs]
         return [
             job
             for job, test in zip(jobs, tests, strict=True)
@@ -96,21 +116,13 @@ class Reproduction:
             and (test.protocol != AZS_2 or test.fixed_from == run.places[place])
         ]
 
-    def _score(self, options: Options, jobs_at: dict[Place, list[Job]], figures: Figures) -> None:
-        # By seed, so that each model is loaded once.
-        ordered = sorted(((place, job) for place, jobs in jobs_at.items() for job in jobs), key=lambda pair: pair[1][1])
-        results = runner.complete([job for _, job in ordered], options)
-        for place in jobs_at:
-            (figures.cells[place],) = gather(
-                result for (at, _), result in zip(ordered, results, strict=True) if at == place
-            )
-
     def _analyse(self, options: Options, jobs_at: dict[Place, list[Job]], figures: Figures) -> None:
         path = self._path(options, jobs_at)
         if not path.exists():
             from fsbench.suites.measurements import measure
 
-            recipe, _, trial = next(iter(jobs_at.values()))[0]
+            first = next(iter(jobs_at.values()))[0]
+            recipe, trial = first.recipe, first.trial
             found, conditions = measure(self.suite, list(jobs_at), replace(options, seeds=recipe.seeds[:1]))
             values: dict[str, dict[str, float | None]] = {}
             for (row, column), value in found.items():
@@ -133,8 +145,8 @@ class Reproduction:
 
     def _path(self, options: Options, jobs_at: dict[Place, list[Job]]) -> Path:
         keys = [
-            (cell_key(recipe.describe(), trial.describe()), seed)
+            (cell_key(job.recipe.describe(), job.trial.describe()), job.seed)
             for jobs in jobs_at.values()
-            for recipe, seed, trial in jobs
+            for job in jobs
         ]
         return measurement_path(options.results, self.suite, digest(keys))

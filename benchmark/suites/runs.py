@@ -43,6 +43,7 @@ class Resolver:
         self._backbone = {key: self._given.pop(key) for key in ("backbone", "backbone_trained_on") if key in given}
         options = Options.parse(method=None, **self._given)
         self.library, self.preset = options.library(), options.preset or DEFAULT_PRESET
+        self.launch = options.launch
         self._given.setdefault("seeds", range(paper.seeds if self.preset == "paper" and not suite.analysis else 1))
         methods = [registry.find(name) for name in dict.fromkeys(row.method for row in suite.rows)]
         self._overrides = share_overrides(options.settings, methods)

@@ -7,6 +7,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from fsbench.core.device import in_mixed_precision
 from fsbench.core.errors import InputError, first_line
 from fsbench.methods.backbones.backbone import Backbone
 from fsbench.methods.backbones.dinov2 import to_timm_keys
@@ -28,7 +29,7 @@ class FrozenExtractor(nn.Module):
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(images.contiguous(memory_format=torch.channels_last))
+        return in_mixed_precision(self.network, images.contiguous(memory_format=torch.channels_last))
 
 
 def load_extractor(backbone: Backbone) -> FrozenExtractor:

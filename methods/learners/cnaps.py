@@ -3,8 +3,10 @@
 from torch import Tensor
 from torch.nn import functional
 
+from fsbench.core import team
 from fsbench.methods.base import FitContext
 from fsbench.methods.cnaps import CNAPsSettings
+from fsbench.methods.distributed import own_share
 from fsbench.methods.networks.cnaps_network import CNAPsNetwork
 from fsbench.methods.tasks.batch import TaskBatch
 from fsbench.methods.tasks.variable import VariableTasks
@@ -23,16 +25,20 @@ def task_loss(network: CNAPsNetwork, task: TaskBatch, settings: CNAPsSettings) -
 
 
 def fit_cnaps(network: CNAPsNetwork, tasks: VariableTasks, settings: CNAPsSettings, context: FitContext) -> None:
-    def next_loss() -> Tensor:
-        return task_loss(network, tasks.draw().to(context.device), settings)
-
     def loss_at(step: int) -> Tensor:
         """Gradients of all but the last task are taken here, so that memory holds one task at a time."""
+        choices = [tasks.choose() for _ in range(settings.tasks_per_step)]
+        own = own_share(len(choices))
+        weight = 1 if len(own) == len(choices) else team.size()  # the team's gradients are averaged
+
+        def loss_of(number: int) -> Tensor:
+            return weight * task_loss(network, tasks.make(*choices[number]).to(context.device), settings)
+
         earlier = 0.0
-        for _ in range(settings.tasks_per_step - 1):
-            loss = next_loss()
+        for number in own[:-1]:
+            loss = loss_of(number)
             loss.backward()
             earlier += loss.item()
-        return next_loss() + earlier
+        return loss_of(own[-1]) + earlier
 
     train(network, loss_at, adam(network), settings, context)

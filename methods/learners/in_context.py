@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsbench.methods.base import FitContext
+from fsbench.methods.distributed import divided
 from fsbench.methods.in_context import InContextSettings
 from fsbench.methods.networks.context_transformer import ContextTransformer
 from fsbench.methods.tasks.batch import TaskBatch
@@ -44,11 +45,22 @@ def fit_transformer(
         shots = settings.train_shots[step % len(settings.train_shots)]
         ways = network.output_proj.out_features
         batch = draw(settings.tasks_per_step, ways, shots, settings.queries_per_task).to(context.device)
-        logits = network(batch.support, batch.support_labels, batch.query)
+        logits = _divided_logits(network, batch)
         return functional.cross_entropy(logits.flatten(0, 1), batch.query_labels.flatten())
 
     clip = partial(nn.utils.clip_grad_norm_, max_norm=settings.clip_norm) if settings.clip_norm else None
     train(network, loss_at, adam(network), settings, context, clip=clip)
+
+
+def _divided_logits(network: ContextTransformer, batch: TaskBatch) -> Tensor:
+    """[E,Q,N]. Each query is a sequence of its own, so a team can divide the tasks or their queries."""
+    if len(batch.query) >= batch.query.shape[1]:
+        return divided(network, batch.support, batch.support_labels, batch.query)
+
+    def by_query(query: Tensor) -> Tensor:
+        return network(batch.support, batch.support_labels, query.transpose(0, 1)).transpose(0, 1)
+
+    return divided(by_query, batch.query.transpose(0, 1)).transpose(0, 1)
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from torch.func import functional_call, grad, vmap
 from torch.nn import functional
 
 from fsbench.methods.base import FitContext
+from fsbench.methods.distributed import divided
 from fsbench.methods.maml import MAMLSettings
 from fsbench.methods.tasks.batch import TaskBatch, Tasks
 from fsbench.methods.training import adam, train
@@ -37,7 +38,7 @@ class Adaptation:
         return vmap(self._one_task)(support, labels, query)
 
     def meta_loss(self, batch: TaskBatch) -> Tensor:
-        logits = self(batch.support, batch.support_labels, batch.query)
+        logits = divided(self, batch.support, batch.support_labels, batch.query)
         return task_loss(logits.flatten(0, 1), batch.query_labels.flatten())
 
     def _one_task(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:

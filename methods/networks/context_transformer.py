@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fsbench.core.device import in_mixed_precision
+
 _NORM_EPSILON = 1e-6
 
 
@@ -40,7 +42,8 @@ class Block(nn.Module):
         """query [E,Q,1,W] and support [E,Q,S,W] -> the same shapes. A shared support may be [E,1,S,W]."""
         weight, bias = self.self_attention.in_proj_weight, self.self_attention.in_proj_bias
         projected = _join(*(functional.linear(self.ln_1(tokens), weight, bias) for tokens in (query, support)))
-        attended = functional.scaled_dot_product_attention(*map(self._split_heads, projected.chunk(3, dim=-1)))
+        asking, keys, values = map(self._split_heads, projected.chunk(3, dim=-1))
+        attended = functional.scaled_dot_product_attention(asking, keys, values)
         tokens = _join(query, support)
         tokens = self._finish(tokens, attended.transpose(1, 2).reshape(tokens.shape))
         return tokens[:, :, :1], tokens[:, :, 1:]
@@ -141,7 +144,7 @@ class ContextTransformer(nn.Module):
 
     def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         """Features of the support [E,S,D], its labels [E,S] and the queries [E,Q,D] -> logits [E,Q,N]."""
-        return self.output_proj(self.encoder(*self.tokens(support, labels, query)))
+        return self.output_proj(in_mixed_precision(self.encoder, *self.tokens(support, labels, query)))
 
     def tokens(self, support: Tensor, labels: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
         """-> the queries' tokens [E,Q,W] and the support's [E,S,W]."""

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
+from fsbench.core.device import in_mixed_precision
 from fsbench.methods.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
+from fsbench.methods.distributed import divided
 
 FILTERS = 64
 OMNIGLOT_MEAN, OMNIGLOT_STD = 0.92206, 0.08426
@@ -40,7 +42,11 @@ class Encoder(nn.Module):
         self.width = width
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.body(self.standardise(images).contiguous(memory_format=torch.channels_last)).flatten(1)
+        return divided(self._features, images, batch_norm=True)
+
+    def _features(self, images: Tensor) -> Tensor:
+        inputs = self.standardise(images).contiguous(memory_format=torch.channels_last)
+        return in_mixed_precision(self.body, inputs).flatten(1)
 
 
 def conv_block(inputs: int, filters: int, ceil_mode: bool) -> nn.Sequential:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fsbench.core.device import in_mixed_precision
 from fsbench.methods.networks.encoders import resnet_input
 from fsbench.methods.networks.task_norm import FrozenNorm, Moments, TaskNorm
 
@@ -26,13 +27,13 @@ class FilmBlock(nn.Module):
 
     def forward(self, maps: Tensor, film: Tensor, support: BlockMoments) -> tuple[Tensor, BlockMoments]:
         """film [2,2,C]: γ and β after each of the two norms."""
-        hidden, first = self.bn1.normalise(self.conv1(maps), film[0], support[0])
-        hidden, second = self.bn2.normalise(self.conv2(hidden.relu_()), film[1], support[1])
+        hidden, first = self.bn1.normalise(in_mixed_precision(self.conv1, maps), film[0], support[0])
+        hidden, second = self.bn2.normalise(in_mixed_precision(self.conv2, hidden.relu_()), film[1], support[1])
         third = None
         if self.downsample:
             convolution, norm = self.downsample
             assert isinstance(norm, FrozenNorm)
-            maps, third = norm.normalise(convolution(maps), None, support[2])
+            maps, third = norm.normalise(in_mixed_precision(convolution, maps), None, support[2])
         return (hidden + maps).relu_(), (first, second, third)
 
 

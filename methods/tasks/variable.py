@@ -18,10 +18,16 @@ class VariableTasks:
 
     def draw(self) -> TaskBatch:
         """One task."""
+        return self.make(*self.choose())
+
+    def choose(self) -> tuple[int, int]:
+        """All that is random in a task: its dataset's number, and a seed."""
+        return int(torch.randint(len(self.data.parts), ())), int(torch.randint(2**62, ()))
+
+    def make(self, dataset: int, seed: int) -> TaskBatch:
         parts = self.data.parts
-        chosen = int(torch.randint(len(parts), ()))
-        start = sum(map(len, parts[:chosen]))
-        episode = replace(self.sampler, seed=int(torch.randint(2**62, ()))).draw(parts[chosen], 0)
+        start = sum(map(len, parts[:dataset]))
+        episode = replace(self.sampler, seed=seed).draw(parts[dataset], 0)
         return TaskBatch(
             self.fetch(start + episode.support),
             torch.from_numpy(episode.support_labels),

@@ -1,0 +1,83 @@
+"""`--jobs N`: processes on this machine."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from contextlib import suppress
+
+import torch
+from loky import ProcessPoolExecutor
+
+from fsbench.core.device import devices_in_turn
+from fsbench.core.processes import usable_cores
+from fsbench.core.progress import hide_bars, notify
+from fsbench.launch.orders import Order
+from fsbench.results.failure import Failure, Failures
+
+_PARENT_CHECK_SECONDS = 0.5
+
+
+class LocalLauncher:
+    """Each process is a pool of its own, so that its death takes no other order with it."""
+
+    def __init__(self, processes: int, device: str) -> None:
+        self._devices = devices_in_turn(device, processes)
+        self._pools: dict[int, ProcessPoolExecutor] = {}
+        self._running: dict[int, tuple[Order, Future[Failures]]] = {}
+        # Trained weights depend on the number of threads, so each process has as many as a serial run.
+        self._threads = torch.get_num_threads()
+        if self._threads > 1 and self._threads * processes > usable_cores() and "cuda" not in self._devices[0]:
+            notify(
+                f"Each process takes {self._threads} threads, so that it scores what a serial run would. "
+                "OMP_NUM_THREADS=1 is faster with --jobs, and trains to other weights."
+            )
+
+    def has_room(self) -> bool:
+        return len(self._running) < len(self._devices)
+
+    def start(self, order: Order) -> None:
+        slot = min(set(range(len(self._devices))) - self._running.keys())
+        if slot in self._pools:
+            with suppress(BrokenExecutor):
+                self._running[slot] = order, self._pools[slot].submit(order.carry_out, self._devices[slot])
+                return
+        # Threads that spin while they wait would starve the other processes.
+        environment = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
+        self._pools[slot] = ProcessPoolExecutor(
+            1, initializer=_become_worker, initargs=(os.getpid(), self._threads), env=environment
+        )
+        self._running[slot] = order, self._pools[slot].submit(order.carry_out, self._devices[slot])
+
+    def finished(self) -> dict[Order, Failures]:
+        wait([future for _, future in self._running.values()], return_when=FIRST_COMPLETED)
+        ended = {}
+        for slot in [slot for slot, (_, future) in self._running.items() if future.done()]:
+            order, future = self._running.pop(slot)
+            try:
+                ended[order] = future.result()
+            except BrokenExecutor as error:
+                if error.__cause__:  # it lives, but could not read the order
+                    raise
+                ended[order] = order.all_failed(Failure("Its process died, perhaps for want of memory."))
+        return ended
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(kill_workers=True)
+
+
+def _become_worker(parent: int, threads: int) -> None:
+    """The parent answers Ctrl-C for all. If it is killed, the worker follows, and so frees its locks and its GPU."""
+
+    def follow_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_CHECK_SECONDS)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=follow_parent, daemon=True).start()
+    hide_bars()
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)

@@ -1,0 +1,85 @@
+"""An order: the jobs that one other process takes on."""
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from fsbench.core.device import select_device
+from fsbench.core.errors import InputError
+from fsbench.core.files import reporting_full_disk
+from fsbench.plan.jobs import Job, plan_jobs
+from fsbench.plan.options import Options
+from fsbench.results.failure import Failure, Failures
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """It names its jobs by their results' files, which are named by content.
+
+    The other process plans the run again. So data or code that changed while the order was queued gives other
+    names and fails, instead of giving a wrong result under the old name.
+    """
+
+    label: str
+    options: Options
+    files: tuple[str, ...]
+    checkpoint: Path | None
+    only_trains: bool = False
+
+    def all_failed(self, failure: Failure) -> Failures:
+        return dict.fromkeys(self.files, failure)
+
+    def carry_out(self, device: str) -> Failures:
+        from fsbench.models import obtain
+        from fsbench.scoring import store_results
+
+        try:
+            with reporting_full_disk(f"a file for {self.label}"):
+                jobs = self._jobs()
+                if not self.only_trains:
+                    return store_results(jobs, select_device(device))
+                obtain(jobs[0].recipe, jobs[0].seed, select_device(device))
+        except Exception as error:
+            return self.all_failed(Failure.report(error, self.label))
+        return {}
+
+    def _jobs(self) -> list[Job]:
+        with redirect_stderr(io.StringIO()):  # the first planning has given its warnings
+            planned = {job.path.name: job for job in plan_jobs(self.options)}
+        if not planned.keys() >= set(self.files):
+            raise InputError("Its data, weights or code changed after the run began. Run the command again.")
+        return [planned[name] for name in self.files]
+
+
+class Launcher(Protocol):
+    def has_room(self) -> bool: ...
+
+    def start(self, order: Order) -> None: ...
+
+    def finished(self) -> dict[Order, Failures]:
+        """Waits until at least one started order has ended."""
+
+    def close(self) -> None:
+        """Stops whatever still runs."""
+
+
+def orders_for(jobs: Sequence[Job]) -> list[Order]:
+    """First an order for each model that has to be trained; then one for each model and dataset."""
+    trainings: dict[Path, Order] = {}
+    groups: dict[object, list[Job]] = {}
+    for job in jobs:
+        if (path := job.checkpoint) and path not in trainings and not path.exists():
+            trainings[path] = Order(f"training {job.model_label}", job.options, (job.path.name,), path, True)
+        lives_in_memory = job.recipe.training and not job.recipe.configuration.method.cls._overrides("state_dict")
+        groups.setdefault((id(job.recipe), job.seed, None if lives_in_memory else job.trial.dataset), []).append(job)
+    return [*trainings.values(), *map(_scoring, groups.values())]
+
+
+def _scoring(jobs: Sequence[Job]) -> Order:
+    datasets = ", ".join(dict.fromkeys(job.trial.dataset.name for job in jobs))
+    checkpoint = next(filter(None, (job.checkpoint for job in jobs)), None)
+    files = tuple(job.path.name for job in jobs)
+    return Order(f"scoring {jobs[0].model_label} on {datasets}", jobs[0].options, files, checkpoint)

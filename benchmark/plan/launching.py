@@ -1,0 +1,53 @@
+"""Where a run's jobs are carried out. This changes no result."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fsbench.core import team
+from fsbench.core.errors import InputError
+
+LAUNCHERS = LOCAL, SLURM = "local", "slurm"
+DEFAULT_SLURM_MINUTES = 240
+# These decide how many processes a job has, or where its outcome goes.
+_RESERVED = ("array", "error", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "wrap")
+_SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: str
+    processes: int | None  # at most so many at a time; by default one here, and any number under Slurm
+    slurm: Mapping[str, str]  # sbatch's options, without their dashes
+
+    def __post_init__(self) -> None:
+        if self.slurm and self.launcher != SLURM:
+            raise InputError("--slurm has no effect without --launcher slurm.")
+        if team.under_torchrun() and not self.is_serial:
+            raise InputError("torchrun starts the processes itself. Leave out --jobs and --launcher.")
+        for key, value in self.slurm.items():
+            if not re.fullmatch(r"[a-z][a-z-]+", key) or not value.isprintable():
+                raise InputError(f"--slurm takes a long option of sbatch and one line of text, not {key!r}={value!r}.")
+            if key in _RESERVED:
+                raise InputError(f"fsbench sets sbatch's --{key} itself. Leave it out of --slurm.")
+        if self.slurm_minutes < 2:
+            raise InputError("--slurm time must be 2 minutes or more, since a job is requeued before its time is up.")
+
+    @property
+    def is_serial(self) -> bool:
+        return self.launcher == LOCAL and (self.processes or 1) == 1
+
+    @property
+    def slurm_minutes(self) -> int:
+        text = self.slurm.get("time", str(DEFAULT_SLURM_MINUTES))
+        match = _SLURM_TIME.fullmatch(text)
+        if match is None:
+            raise InputError(f"--slurm time takes minutes, H:M:S or D-H:M:S, not '{text}'.")
+        days, first, second, third = match.groups()
+        starts_with_hours = days is not None or third is not None
+        return 1440 * int(days or 0) + (60 * int(first) + int(second or 0) if starts_with_hours else int(first))
+
+    def require_launcher(self) -> None:
+        if self.launcher == SLURM and not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
+            raise InputError("--launcher slurm needs sbatch, squeue and srun on the PATH. Here, use --jobs N.")
