@@ -108,7 +108,12 @@ def shared_features(
 def _look_up(features: Tensor, positions: NDArray[np.int64]) -> Inputs:
     rows = np.zeros(positions.max() + 1, dtype=np.int64)
     rows[positions] = np.arange(len(positions))
-    return lambda wanted: features[rows[wanted]]
+
+    def look_up(wanted: NDArray[np.int64]) -> Tensor:
+        found = features.index_select(0, torch.as_tensor(rows[wanted.ravel()], device=features.device))
+        return found.unflatten(0, wanted.shape)
+
+    return look_up
 
 
 def _embed(method: Method, state: object, images: Tensor) -> Tensor:

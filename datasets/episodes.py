@@ -78,6 +78,8 @@ class Episodes:
         used = np.zeros(len(self.data), dtype=bool)
         for batch in self.batches():
             used[batch.support] = used[batch.query] = True
+            if used.all():
+                break
         return np.flatnonzero(used)
 
     @cached_property

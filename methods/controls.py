@@ -69,3 +69,28 @@ class LinearProbe(Control):
 
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         return self.settings.probe(support, labels, query)
+
+
+@dataclass(frozen=True)
+class FinetuneSettings:
+    tuning_steps: PositiveInt = 200
+    tuning_rate: PositiveFloat = 1e-4
+    tuning_temperature: PositiveFloat = 1.0  # multiplies the cosines in the loss
+
+
+class Finetune(Control):
+    """A cosine classifier for each episode, started at the class means and tuned on the support."""
+
+    title = "Fine-tuned head"
+    citation = "Chen et al., A Closer Look at Few-shot Classification (2019), its Baseline++ head as easyfsl has it"
+    departures = ("The start at the class means, the optimiser and its settings are easyfsl's, not the paper's.",)
+    Settings = FinetuneSettings
+    settings: FinetuneSettings
+
+    def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        from fsbench.methods.learners.heads import tuned_cosine_head
+
+        settings = self.settings
+        return tuned_cosine_head(
+            support, labels, query, settings.tuning_steps, settings.tuning_rate, settings.tuning_temperature
+        )

@@ -37,6 +37,7 @@ BUILT_IN = {
     "centroid": "controls:Centroid",
     "simpleshot": "controls:SimpleShot",
     "linear-probe": "controls:LinearProbe",
+    "finetune": "controls:Finetune",
 }
 _GROUPS = {"cactus": ("cactus-maml", "cactus-protonet")}
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_VALUES_IN_CACHE = 2**19
+
 
 def one_hot(labels: Tensor, like: Tensor) -> Tensor:
     """labels [E,S] -> [E,S,N]."""
@@ -18,7 +20,8 @@ def class_means(support: Tensor, labels: Tensor) -> Tensor:
 
 def squared_distances(rows: Tensor, columns: Tensor) -> Tensor:
     """[E,A,D] and [E,B,D] -> [E,A,B]."""
-    return rows.square().sum(-1, keepdim=True) - 2 * rows @ columns.mT + columns.square().sum(-1)[:, None]
+    # Written so that nothing as large as `rows` is made.
+    return rows.norm(dim=-1, keepdim=True).square() - 2 * (rows @ columns.mT) + columns.square().sum(-1)[:, None]
 
 
 def nearest_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
@@ -45,6 +48,29 @@ def linear_probe(
         velocity = momentum * velocity + errors + weight_decay * coefficients
         coefficients = coefficients - rate * velocity
     return (query @ support.mT + 1) @ coefficients
+
+
+def tuned_cosine_head(
+    support: Tensor, labels: Tensor, query: Tensor, steps: int, rate: float, temperature: float
+) -> Tensor:
+    """Cosines to a vector for each class, which starts at its mean and is tuned by Adam on the support.
+
+    Adam treats each number apart, so one optimiser serves many episodes. The gradient is written out, since
+    autograd would take longer than the arithmetic.
+    """
+    heads = class_means(support, labels)
+    units, targets = functional.normalize(support, dim=-1), one_hot(labels, support).mT
+    count = max(1, _VALUES_IN_CACHE // support[0].numel()) if support.is_cpu else len(support)
+    for head, unit, target in zip(heads.split(count), units.split(count), targets.split(count), strict=True):
+        optimiser = torch.optim.Adam([head], rate, fused=True)
+        for _ in range(steps):
+            lengths = head.norm(dim=-1, keepdim=True).clamp_(min=1e-12)
+            cosines = head @ unit.mT / lengths  # [E,N,S]
+            errors = ((temperature * cosines).softmax(dim=1) - target) * (temperature / unit.shape[1] / lengths)
+            along_head = (errors * cosines).sum(dim=-1, keepdim=True) / lengths
+            head.grad = (errors @ unit).addcmul_(head, along_head, value=-1)
+            optimiser.step()
+    return functional.normalize(query, dim=-1) @ functional.normalize(heads, dim=-1).mT
 
 
 def cosine_knn(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:

@@ -21,8 +21,12 @@ class ShiftNorm(nn.Module):
     def forward(self, values: Tensor, reference: int | None) -> Tensor:
         """values [B,C,...]. The statistics are those of the first `reference` rows, or of all."""
         axes = (0, *range(2, values.dim()))
-        centred = values - values[:reference].mean(axes, keepdim=True)
-        scale = (centred[:reference].square().mean(axes, keepdim=True) + _EPSILON).rsqrt()
+        counted = values[:reference] if reference else values
+        share = values.shape[1] / counted.numel()
+        # mean, square and subtraction would each add passes over the maps to the first and second derivatives.
+        centred = values + counted.sum(axes, keepdim=True) * -share
+        counted = centred[:reference] if reference else centred
+        scale = ((counted * counted).sum(axes, keepdim=True) * share + _EPSILON).rsqrt()
         return torch.addcmul(self.shift.view(-1, *[1] * (values.dim() - 2)), centred, scale)
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from easyfsl.methods import Finetune
 from sklearn.neighbors import KNeighborsClassifier, NearestCentroid
 from torch import nn
 
@@ -63,3 +64,16 @@ def test_matching_sums_each_classs_attention(unit_query):
     attention = (similarity if unit_query else similarity * query[0].norm(dim=1, keepdim=True)).softmax(dim=1)
     expected = torch.stack([attention[:, labels[0] == label].sum(dim=1) for label in range(5)], dim=1)
     assert torch.allclose(heads.matching_attention(support, labels, query, unit_query)[0].exp(), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("rate", "temperature"), [(1e-4, 1.0), (0.02, 10.0)])
+def test_the_tuned_head_is_easyfsls_finetune(rate, temperature, monkeypatch):
+    monkeypatch.setattr(heads, "_VALUES_IN_CACHE", 600)  # two episodes at a time
+    support, labels, query = random_episode([30], count=3)
+    support, query = support.double(), query.double()
+    settings = {"tuning_steps": 50, "tuning_rate": rate, "tuning_temperature": temperature}
+    scores = built("finetune", set=settings).classify(support, labels, query)
+    peer = Finetune(fine_tuning_steps=50, fine_tuning_lr=rate, temperature=temperature)
+    for episode in range(3):
+        peer.process_support_set(support[episode], labels[episode])
+        torch.testing.assert_close(scores[episode], peer(query[episode]))

@@ -1,6 +1,6 @@
 """Time the stripped CNAPs against the standard one, and measure the memory of a 500-image support set.
 
-Usage: python scripts/benchmark_cnaps.py speed|memory DATA_FOLDER
+Usage: python scripts/benchmarks/cnaps.py speed|memory DATA_FOLDER
 Neither figure depends on the weights' values, so the networks are untrained.
 """
 

@@ -1,6 +1,6 @@
 """Time `fsbench table` over 5,000 result files: 50 models, 10 datasets, 2 shots and 5 seeds, of 500 episodes each.
 
-Usage: python scripts/benchmark_table.py
+Usage: python scripts/benchmarks/table.py
 """
 
 import os
@@ -19,7 +19,7 @@ import numpy as np
 from fsbench.results.record import Predictions
 from fsbench.results.store import ResultStore
 
-REFERENCE = Path(__file__).parents[1] / "results" / "reference"
+REFERENCE = Path(__file__).parents[2] / "results" / "reference"
 EPISODES, QUERIES = 500, 25
 
 
