@@ -62,10 +62,3 @@ def test_cnaps_results_are_whole_current_and_quoted():
 def test_film_helps_cnaps_on_omniglot_and_quick_draw():
     rows = cli_rows("compare", REFERENCE / "no-film", REFERENCE / "meta-dataset")
     assert len(rows) == 4 and {row["verdict"] for row in rows} == {"B is better"}
-
-
-def test_the_manuals_example_method_runs(tmp_path):
-    source = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs" / "adding-a-method.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "pixels.py").write_text(source)
-    (row,) = cli_rows("run", "--method", "pixels.py:Pixels", "--dataset", "digits", "--shots", 5, "--episodes", 20)
-    assert float(row["accuracy"]) > 80 and row["leakage"] == "clean"

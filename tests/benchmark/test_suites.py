@@ -14,17 +14,22 @@ from fsbench.methods import registry
 from fsbench.methods.settings import preset_settings
 from fsbench.results.store import ResultStore
 from fsbench.suites.catalogue import WEIGHTS, all_suites, find_suite
-from helpers import FIXTURES, SHARED_DATA, cli, cli_rows, needs_shared_data, python, write_folder
+from helpers import (
+    FIXTURES,
+    SHARED_DATA,
+    cli,
+    cli_rows,
+    needs_shared_data,
+    python,
+    write_catalogue_folders,
+)
 from made_up import result
 
 NAMES = [f"camelu-{n}" for n in (1, 2, 3, 5, 6, 7, 8, 9, 10, 11)] + [f"cmf-{n}" for n in (2, 3, 4, 5, 6, "a7", "c8")]
 
 
 def made_up_data(*names, classes=6, per_class=11):
-    for number, name in enumerate(names):
-        listed = CATALOGUE[name].official["classes"]
-        chosen = [label.replace("/", "_") for split in ("train", "test") for label in listed[split][:classes]]
-        write_folder(Path("data", name), names=chosen, per_class=per_class, first_label=100 * number)
+    write_catalogue_folders(*names, classes=classes, per_class=per_class)
     return ["--data", "data", "--preset", "smoke", "--episodes", 2]
 
 

@@ -15,6 +15,7 @@ from PIL import Image
 
 import fsbench
 from fsbench.cli.main import main
+from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.images import Images, content_id
 from fsbench.datasets.loading import Library
 from fsbench.methods.base import FitContext
@@ -71,6 +72,14 @@ def write_folder(root, classes=6, per_class=12, names=None, first_label=0):
         for number in range(per_class):
             picture(label, number).save(root / name / f"{number}.png")
     return root
+
+
+def write_catalogue_folders(*names, classes, per_class):
+    """In `data`, made-up images under some of each dataset's official train and test classes."""
+    for number, name in enumerate(names):
+        listed = CATALOGUE[name].official["classes"]
+        chosen = [label.replace("/", "_") for split in ("train", "test") for label in listed[split][:classes]]
+        write_folder(Path("data", name), names=chosen, per_class=per_class, first_label=100 * number)
 
 
 class MemoryStore:

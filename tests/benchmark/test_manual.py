@@ -1,0 +1,84 @@
+"""The README's and the manual's commands are run as they are written, but with `smoke` and two episodes."""
+
+import re
+import shlex
+from pathlib import Path
+
+import click
+import pytest
+from huggingface_hub import constants
+
+from fsbench.cli.main import main
+from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, write_catalogue_folders, write_folder
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+SHRINKING = {"preset": ["--preset", "smoke"], "episodes": ["--episodes", "2"]}
+TESTED_ELSEWHERE = re.compile(r"data get|--launcher slurm|--jobs|^torchrun")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    return [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+
+
+def check_options(arguments):
+    """The names of the command's parameters."""
+    command = main
+    while isinstance(command, click.Group):
+        command, arguments = command.commands[arguments[0]], arguments[1:]
+    command.make_context("fsbench", list(arguments))
+    return {parameter.name for parameter in command.params}
+
+
+@pytest.fixture
+def users_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", constants.HF_HOME)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_catalogue_folders("mini-imagenet", "cifar-fs", "cub", classes=10, per_class=11)
+    for number, name in enumerate(["train-classes", "test-classes", "images", "examples"]):
+        write_folder(Path("my", name), first_label=1000 + 10 * number)
+    Path("my/unsorted").symlink_to("images/class1020")
+    Path("my_method.py").write_text(PIXELS_SOURCE.replace("Pixels", "MyMethod"))
+    Path("pixels.py").write_text(blocks(REPOSITORY / "docs" / "adding-a-method.md", "python")[0])
+    Path("results").mkdir()
+    Path("results/reference").symlink_to(REPOSITORY / "results" / "reference")
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_the_commands_run(page, users_files):
+    for line in commands(page):
+        words = [str(Path(word).expanduser()) if word[0] == "~" else word for word in shlex.split(line, comments=True)]
+        program = next((place for place, word in enumerate(words) if word in ("fsbench", "scripts/fsbench")), None)
+        if program is None:
+            assert (REPOSITORY / next(word for word in words if word.startswith("scripts/"))).is_file(), line
+            continue
+        arguments = words[program + 1 :]
+        parameters = check_options(arguments)
+        if not TESTED_ELSEWHERE.search(line):
+            result = cli(*arguments, *(word for name in SHRINKING.keys() & parameters for word in SHRINKING[name]))
+            assert result.exit_code == 0, f"{line}\n{result.stderr}"
+
+
+def test_the_python_example_runs():
+    (source,) = blocks(REPOSITORY / "docs" / "commands.md", "python")
+    names = {}
+    exec(source.replace('fsbench.run("camelu",', 'fsbench.run("camelu", preset="smoke", episodes=2,'), names)
+    assert len(names["table"]) == 8 and len(names["queries"]) == 8 * 2 * 25
+
+
+def test_the_example_method_classifies_digits(users_files):
+    (row,) = cli_rows("run", "--method", "pixels.py:Pixels", "--dataset", "digits", "--shots", 5, "--episodes", 20)
+    assert float(row["accuracy"]) > 80 and row["leakage"] == "clean"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
