@@ -16,8 +16,8 @@ from fsbench.core.processes import in_new_process
 from fsbench.datasets.episodes import EpisodeBatch
 from fsbench.evaluation import Inputs, check_scores, score_from_pixels
 from fsbench.methods.base import Method
-from fsbench.methods.pixels import PixelSource
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.pixels import PixelSource
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.models import obtain
 from fsbench.plan.options import Options
 from fsbench.plan.planning import plan_run

@@ -16,10 +16,10 @@ from fsbench.datasets.episodes import EpisodeBatch, Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
 from fsbench.methods.base import Method
-from fsbench.methods.features import embed_images, embed_in_batches
-from fsbench.methods.loading import to_unit_range
-from fsbench.methods.pixels import PixelSource
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.features import embed_images, embed_in_batches
+from fsbench.methods.runtime.loading import to_unit_range
+from fsbench.methods.runtime.pixels import PixelSource
+from fsbench.methods.runtime.seeding import seeded
 
 _VALUES_PER_BATCH = 2**22
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from fsbench.core.lineage import Lineage, Source
 from fsbench.core.names import some
-from fsbench.datasets.catalogue import CATALOGUE, WORDNET
+from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.copies import find_copies
+from fsbench.datasets.entry import WORDNET
 from fsbench.datasets.scan import THUMBNAIL_SIDE, scan
 from fsbench.datasets.split import OWN_VOCABULARY, Split, SplitSource
 from fsbench.datasets.wordnet import lemmas, plain_name, related_imagenet_classes

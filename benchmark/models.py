@@ -25,9 +25,9 @@ from fsbench.evaluation import adapt_to, evaluate
 from fsbench.methods.base import FitContext, Method
 from fsbench.methods.checkpoint import CheckpointInfo, TrainingReport, read_info, write_checkpoint
 from fsbench.methods.configuration import Configuration
-from fsbench.methods.seeding import seeded
+from fsbench.methods.families.trainable import NetworkMethod
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.methods.settings import settings_to_json
-from fsbench.methods.trainable import NetworkMethod
 from fsbench.methods.weights import read_weights, under
 from fsbench.plan.checkpoints import checkpoint_error
 from fsbench.plan.recipe import UNDECLARED, GivenCheckpoint, Recipe

@@ -14,7 +14,7 @@ from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.evaluation import adapts, check_scores, shared_features
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.models import ReadyModel, obtain
 from fsbench.plan.options import Options
 from fsbench.plan.prediction import plan_prediction

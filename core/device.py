@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import re
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -85,3 +86,12 @@ def describe_hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     kind = torch.backends.cpu.get_cpu_capability() if device.type == "cpu" else device.type
     return f"{platform.machine()} {kind}, {torch.get_num_threads()} of {os.cpu_count()} cores"
+
+
+def clock_on(device: torch.device) -> float:
+    """Seconds, read once the device has done the work that it was given."""
+    import torch
+
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsbench.core.cache import digest, remembered
-from fsbench.datasets.catalogue import Kind
+from fsbench.datasets.entry import Kind
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.scan import THUMBNAIL_SIDE, scan
 

@@ -11,8 +11,8 @@ import numpy as np
 from fsbench.core.errors import InputError
 from fsbench.core.names import some
 from fsbench.core.progress import warn
-from fsbench.datasets.catalogue import WORDNET, Entry, Kind
 from fsbench.datasets.class_split import ClassSplit
+from fsbench.datasets.entry import WORDNET, Entry, Kind
 from fsbench.datasets.images import Images, rotated_name
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.readers.listing import SPLITS, UNLABELLED, Listing

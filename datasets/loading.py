@@ -6,9 +6,10 @@ from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import canonical, suggestion
-from fsbench.datasets.catalogue import CATALOGUE, PACKAGE, Entry
+from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.dataset import Dataset
+from fsbench.datasets.entry import PACKAGE, Entry
 from fsbench.datasets.fixed_set import NOISE
 from fsbench.datasets.readers.arrays import LEARN2LEARN_CACHES
 from fsbench.datasets.readers.detection import read_path

@@ -11,7 +11,7 @@ from fsbench.core.cache import digest, remembered
 from fsbench.core.errors import UnreadableImageError
 from fsbench.core.lineage import Lineage, Source, pack, pack_image_ids
 from fsbench.core.progress import warn
-from fsbench.datasets.catalogue import Kind
+from fsbench.datasets.entry import Kind
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.scan import scan
 

@@ -6,7 +6,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from fsbench.datasets.catalogue import PACKAGE
+from fsbench.datasets.entry import PACKAGE
 
 
 def plain_name(class_name: str) -> str:

@@ -9,8 +9,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fsbench.core.errors import InputError
 from fsbench.methods.base import FitContext
-from fsbench.methods.encoder_method import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, EncoderSettings
-from fsbench.methods.self_supervised import (
+from fsbench.methods.families.encoder_method import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, EncoderSettings
+from fsbench.methods.families.self_supervised import (
     CPU_CHARACTER_VIEWS,
     NO_COLOUR,
     STEPS_DEPARTURE,
@@ -19,7 +19,7 @@ from fsbench.methods.self_supervised import (
     TwoViewMethod,
     ViewSettings,
 )
-from fsbench.methods.trainable import Fraction
+from fsbench.methods.families.trainable import Fraction
 
 if TYPE_CHECKING:
     from torch import Tensor

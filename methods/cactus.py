@@ -9,11 +9,11 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fsbench.core.errors import InputError
 from fsbench.methods.base import FitContext
-from fsbench.methods.encoder_method import Architecture, check_image_size
+from fsbench.methods.families.encoder_method import Architecture, check_image_size
+from fsbench.methods.families.self_supervised import BatchSize
+from fsbench.methods.families.trainable import Fraction, NetworkMethod, merge_presets, require_enough
 from fsbench.methods.maml import CHARACTER_MAML, CPU_MAML, SMOKE_MAML, MAMLMethod, MAMLSettings
 from fsbench.methods.protonet import PROTOTYPE_PRESETS, ProtoNetSettings, PrototypeMethod
-from fsbench.methods.self_supervised import BatchSize
-from fsbench.methods.trainable import Fraction, NetworkMethod, merge_presets, require_enough
 
 if TYPE_CHECKING:
     from fsbench.datasets.images import Images
@@ -63,6 +63,7 @@ _CLUSTER_PRESETS: dict[str, dict[str, Any]] = {
 class ClusteredMethod(NetworkMethod):
     citation = CITATION
     departures = DEPARTURES
+    _mixes_precision = True  # in learning the embedding
 
     @classmethod
     def _needs_backbone(cls, settings: Any) -> bool:

@@ -12,15 +12,15 @@ from pydantic import NonNegativeInt, PositiveInt
 from fsbench.core.errors import InputError
 from fsbench.methods.base import FitContext
 from fsbench.methods.cactus import SPARE_IMAGES_FACTOR
-from fsbench.methods.in_context import (
+from fsbench.methods.families.in_context import (
     BACKBONE_DEPARTURE,
     CPU_DEPARTURE,
     LEARNER_PRESETS,
     InContextMethod,
     InContextSettings,
 )
-from fsbench.methods.mixing import MixSettings
-from fsbench.methods.trainable import require_enough
+from fsbench.methods.families.mixing import MixSettings
+from fsbench.methods.families.trainable import require_enough
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,8 +74,8 @@ class CAMeLU(InContextMethod):
         )
 
     def _mixed(self, images: Images, bank_images: int, context: FitContext) -> tuple[Tasks, Tensor | None]:
-        from fsbench.methods.distributed import divided
-        from fsbench.methods.features import key_on
+        from fsbench.methods.runtime.distributed import divided
+        from fsbench.methods.runtime.features import key_on
         from fsbench.methods.tasks.batch import Embedded
         from fsbench.methods.tasks.mixed import MixedBank
 

@@ -9,9 +9,9 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fsbench.core.errors import InputError
 from fsbench.methods.base import FitContext
+from fsbench.methods.families.mixing import MixSettings
+from fsbench.methods.families.trainable import require_enough
 from fsbench.methods.maml import CPU_MAML, SMOKE_MAML, MAMLMethod, MAMLSettings
-from fsbench.methods.mixing import MixSettings
-from fsbench.methods.trainable import require_enough
 
 if TYPE_CHECKING:
     from fsbench.datasets.images import Images

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from pydantic import NonNegativeInt
 
 from fsbench.methods.base import FitContext
-from fsbench.methods.in_context import (
+from fsbench.methods.families.in_context import (
     BACKBONE_DEPARTURE,
     CPU_DEPARTURE,
     LEARNER_PRESETS,
     InContextMethod,
     InContextSettings,
 )
-from fsbench.methods.trainable import require_enough
+from fsbench.methods.families.trainable import require_enough
 
 if TYPE_CHECKING:
     from fsbench.datasets.labelled import LabelledImages

@@ -12,9 +12,9 @@ from fsbench.core.errors import InputError
 from fsbench.methods.backbones.backbone import CNAPS_RESNET, Backbone
 from fsbench.methods.backbones.finding import PRESET_BACKBONES, find_backbone
 from fsbench.methods.base import FitContext, ForeignLayout
-from fsbench.methods.cnaps_layout import describe_authors_checkpoint
-from fsbench.methods.episodic import VariableEpisodes, VariableTaskShape
-from fsbench.methods.trainable import TrainingSettings
+from fsbench.methods.families.episodic import VariableEpisodes, VariableTaskShape
+from fsbench.methods.families.trainable import TrainingSettings
+from fsbench.methods.networks.cnaps_layout import describe_authors_checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -93,7 +93,7 @@ class Configuration:
             raise InputError(f"{name}: {error}") from error
 
     def build(self, device: torch.device, seed: int) -> Method:
-        from fsbench.methods.seeding import seeded
+        from fsbench.methods.runtime.seeding import seeded
 
         if self.backbone:
             self.backbone.extractor(device)  # bad weights are reported before any training

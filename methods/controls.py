@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fsbench.methods.base import Method
-from fsbench.methods.trainable import Fraction
+from fsbench.methods.families.trainable import Fraction
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fsbench.methods.base import FitContext
-from fsbench.methods.encoder_method import check_image_size
-from fsbench.methods.episodic import LabelledEpisodes, TaskShape
-from fsbench.methods.trainable import NetworkMethod, TrainingSettings
+from fsbench.methods.families.encoder_method import check_image_size
+from fsbench.methods.families.episodic import LabelledEpisodes, TaskShape
+from fsbench.methods.families.trainable import NetworkMethod, TrainingSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,7 +80,7 @@ class MAMLMethod(NetworkMethod):
         return as_ink(images) if self.settings.ink else images
 
     def _inputs(self, images: Images) -> Fetch:
-        from fsbench.methods.pixels import PixelSource
+        from fsbench.methods.runtime.pixels import PixelSource
 
         pixels = PixelSource.for_training(images, self.image_size, self.device)
         return lambda positions: self._prepare(pixels(positions))

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from pydantic import NonNegativeInt
 
 from fsbench.methods.base import FitContext
-from fsbench.methods.encoder_method import CPU_PHOTO_NETWORK, Architecture, EncoderMethod, EncoderSettings
-from fsbench.methods.episodic import Limits, VariableEpisodes, VariableTaskShape
+from fsbench.methods.families.encoder_method import CPU_PHOTO_NETWORK, Architecture, EncoderMethod, EncoderSettings
+from fsbench.methods.families.episodic import Limits, VariableEpisodes, VariableTaskShape
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,7 +50,7 @@ class MatchingNet(VariableEpisodes, EncoderMethod):
     def fit(self, data: LabelledImages, context: FitContext) -> None:
         from torch.nn import functional
 
-        from fsbench.methods.training import optimiser_for, train
+        from fsbench.methods.runtime.training import optimiser_for, train
 
         tasks = self._variable_tasks(data)
 

@@ -9,9 +9,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fsbench.core.errors import InputError
 from fsbench.methods.base import FitContext
-from fsbench.methods.encoder_method import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, EncoderMethod, EncoderSettings
-from fsbench.methods.self_supervised import BatchSize
-from fsbench.methods.trainable import require_enough
+from fsbench.methods.families.encoder_method import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, EncoderMethod, EncoderSettings
+from fsbench.methods.families.self_supervised import BatchSize
+from fsbench.methods.families.trainable import require_enough
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field, NonNegativeInt
 
 from fsbench.methods.base import FitContext
-from fsbench.methods.encoder_method import CPU_PHOTO_NETWORK, Architecture, EncoderMethod, EncoderSettings
-from fsbench.methods.episodic import LabelledEpisodes, TaskShape
+from fsbench.methods.families.encoder_method import CPU_PHOTO_NETWORK, Architecture, EncoderMethod, EncoderSettings
+from fsbench.methods.families.episodic import LabelledEpisodes, TaskShape
 
 if TYPE_CHECKING:
     from torch import Tensor

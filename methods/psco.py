@@ -10,14 +10,14 @@ from pydantic import PositiveFloat, PositiveInt
 
 from fsbench.core.errors import InputError
 from fsbench.methods.base import FitContext
-from fsbench.methods.self_supervised import (
+from fsbench.methods.families.self_supervised import (
     CONTRASTIVE_PRESETS,
     STEPS_DEPARTURE,
     VIEWS_DEPARTURE,
     ContrastiveSettings,
     TwoViewMethod,
 )
-from fsbench.methods.trainable import Fraction
+from fsbench.methods.families.trainable import Fraction
 
 if TYPE_CHECKING:
     from torch import Tensor

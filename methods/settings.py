@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from fsbench.core.errors import InputError
-from fsbench.datasets.catalogue import Kind
+from fsbench.datasets.entry import Kind
 from fsbench.methods.base import Method
 
 PRESETS = ("smoke", "quick", "small", "paper")

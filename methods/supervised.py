@@ -6,9 +6,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fsbench.methods.base import FitContext
-from fsbench.methods.encoder_method import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, EncoderMethod, EncoderSettings
-from fsbench.methods.self_supervised import CPU_CHARACTER_VIEWS, NO_COLOUR, VIEWS_DEPARTURE, BatchSize, ViewSettings
-from fsbench.methods.trainable import require_enough
+from fsbench.methods.families.encoder_method import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, EncoderMethod, EncoderSettings
+from fsbench.methods.families.self_supervised import (
+    CPU_CHARACTER_VIEWS,
+    NO_COLOUR,
+    VIEWS_DEPARTURE,
+    BatchSize,
+    ViewSettings,
+)
+from fsbench.methods.families.trainable import require_enough
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,9 +55,9 @@ class Supervised(EncoderMethod):
         import torch
         from torch import nn
 
-        from fsbench.methods.pixels import distinct_rows
+        from fsbench.methods.runtime.pixels import distinct_rows
+        from fsbench.methods.runtime.training import optimiser_for, train
         from fsbench.methods.tasks.views import strong_view
-        from fsbench.methods.training import optimiser_for, train
 
         pixels, labels = self._pixels(data.images), torch.from_numpy(data.labels)
         classifier = nn.Sequential(self.encoder, nn.Linear(self.encoder.width, len(data.sizes))).to(self.device)

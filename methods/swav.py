@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fsbench.methods.base import FitContext
-from fsbench.methods.self_supervised import (
+from fsbench.methods.families.self_supervised import (
     CONTRASTIVE_PRESETS,
     STEPS_DEPARTURE,
     VIEWS_DEPARTURE,

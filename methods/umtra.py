@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fsbench.methods.base import FitContext
+from fsbench.methods.families.trainable import Fraction, require_enough
 from fsbench.methods.maml import CHARACTER_MAML, CPU_MAML, SMOKE_MAML, MAMLMethod, MAMLSettings
-from fsbench.methods.trainable import Fraction, require_enough
 
 if TYPE_CHECKING:
     from fsbench.datasets.images import Images

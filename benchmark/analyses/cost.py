@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fsbench.analyses.subjects import Subject, subjects
-from fsbench.core.device import describe_hardware
+from fsbench.core.device import clock_on, describe_hardware
 from fsbench.evaluation import adapt_to, evaluate
 from fsbench.plan.options import Options
 from fsbench.plan.recipe import Recipe
@@ -72,9 +72,7 @@ def _timed(parts: dict[str, list[nn.Module]], device: torch.device) -> Iterator[
     seconds = dict.fromkeys(parts, 0.0)
 
     def clock(part: str, sign: int, *_: Any) -> None:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        seconds[part] += sign * time.perf_counter()
+        seconds[part] += sign * clock_on(device)
 
     with ExitStack() as hooks:
         for part, modules in parts.items():

@@ -17,7 +17,7 @@ from fsbench.core.errors import InputError
 from fsbench.datasets.scan import require_readable
 from fsbench.evaluation import evaluate
 from fsbench.methods.base import FitContext
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.models import features_key
 from fsbench.plan.applicability import obstacle
 from fsbench.plan.options import Options

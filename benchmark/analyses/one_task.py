@@ -14,8 +14,8 @@ from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
 from fsbench.datasets.episodes import EpisodeBatch, Episodes
 from fsbench.evaluation import shared_features
-from fsbench.methods.in_context import InContextMethod
-from fsbench.methods.seeding import seeded
+from fsbench.methods.families.in_context import InContextMethod
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.plan.options import Options
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial, episode_sets

@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +10,14 @@ from typing import Any
 import torch
 
 from fsbench.analyses.subjects import untrained_with_data
-from fsbench.core.device import describe_hardware, select_device
+from fsbench.core.device import clock_on, describe_hardware, select_device
 from fsbench.core.errors import InputError
 from fsbench.core.memory import reuse_freed_memory
 from fsbench.core.processes import in_new_process
 from fsbench.evaluation import score_from_pixels
 from fsbench.methods.base import FitContext, Method
-from fsbench.methods.pixels import PixelSource
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.pixels import PixelSource
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.plan.options import Options
 from fsbench.plan.planning import plan_run
 from fsbench.report.grid import Grid
@@ -51,7 +50,7 @@ def _training(options: Options, place: int) -> dict[str, float | None]:
     method, ends = _build(replace(recipe.configuration, settings=settings), options), []
 
     def note_the_time(selects: bool) -> list[float]:
-        ends.append(_now(method.device))
+        ends.append(clock_on(method.device))
         return []
 
     with tempfile.TemporaryDirectory() as folder, seeded(0, "fit"):
@@ -86,16 +85,10 @@ def _build(configuration: Any, options: Options) -> Method:
 
 def _seconds_each(work: Callable[[], object], device: torch.device) -> float:
     work()
-    started = _now(device)
+    started = clock_on(device)
     for _ in range(_TIMED_TASKS):
         work()
-    return (_now(device) - started) / _TIMED_TASKS
-
-
-def _now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
+    return (clock_on(device) - started) / _TIMED_TASKS
 
 
 def _peaks(stage: str, device: torch.device) -> dict[str, float | None]:

@@ -11,7 +11,7 @@ from sklearn.decomposition import PCA
 
 from fsbench.analyses.subjects import Subject, describe_protocol, needs_shared_features, subjects
 from fsbench.core.progress import progress
-from fsbench.methods.pixels import PixelSource
+from fsbench.methods.runtime.pixels import PixelSource
 from fsbench.plan.options import Options
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial

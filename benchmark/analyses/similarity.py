@@ -11,8 +11,8 @@ from scipy.ndimage import gaussian_filter
 from fsbench.analyses.subjects import untrained_with_data
 from fsbench.core.errors import InputError
 from fsbench.core.progress import progress
-from fsbench.methods.mixing import MixSettings
-from fsbench.methods.seeding import seeded
+from fsbench.methods.families.mixing import MixSettings
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.plan.options import Options
 from fsbench.report.grid import Grid
 

@@ -4,8 +4,9 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from loky import ProcessPoolExecutor
@@ -48,7 +49,8 @@ class LocalLauncher:
         self._pools[slot] = ProcessPoolExecutor(
             1, initializer=_become_worker, initargs=(os.getpid(), self._threads), env=environment
         )
-        self._running[slot] = order, self._pools[slot].submit(order.carry_out, self._devices[slot])
+        with _interrupts_ignored():
+            self._running[slot] = order, self._pools[slot].submit(order.carry_out, self._devices[slot])
 
     def finished(self) -> dict[Order, Failures]:
         wait([future for _, future in self._running.values()], return_when=FIRST_COMPLETED)
@@ -68,15 +70,23 @@ class LocalLauncher:
             pool.shutdown(kill_workers=True)
 
 
+@contextmanager
+def _interrupts_ignored() -> Iterator[None]:
+    """A process started inside the block ignores Ctrl-C from its first line on. The parent answers it for all."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+        yield
+
+
 def _become_worker(parent: int, threads: int) -> None:
-    """The parent answers Ctrl-C for all. If it is killed, the worker follows, and so frees its locks and its GPU."""
+    """If the parent is killed, the worker follows, and so frees its locks and its GPU."""
 
     def follow_parent() -> None:
         while os.getppid() == parent:
             time.sleep(_PARENT_CHECK_SECONDS)
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=follow_parent, daemon=True).start()
     hide_bars()
     if torch.get_num_threads() != threads:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.datasets.catalogue import Kind
+from fsbench.datasets.entry import Kind
 from fsbench.methods.backbones.finding import backbone_in_file, find_backbone
 from fsbench.methods.base import ForeignLayout
 from fsbench.methods.checkpoint import CheckpointInfo, read_info

@@ -7,7 +7,7 @@ from typing import Any
 
 from fsbench.core.cache import cache_path, digest, file_digest
 from fsbench.core.lineage import Lineage, undeclared
-from fsbench.datasets.catalogue import Kind
+from fsbench.datasets.entry import Kind
 from fsbench.datasets.fixed_set import FixedSetInfo
 from fsbench.methods.backbones.backbone import Backbone
 from fsbench.methods.backbones.finding import find_backbone

@@ -8,8 +8,9 @@ from typing import Self
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage
-from fsbench.datasets.catalogue import CATALOGUE, Kind
+from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.dataset import Dataset
+from fsbench.datasets.entry import Kind
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages

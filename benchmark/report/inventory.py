@@ -6,7 +6,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from fsbench.datasets.catalogue import CATALOGUE, Kind
+from fsbench.datasets.catalogue import CATALOGUE
+from fsbench.datasets.entry import Kind
 from fsbench.datasets.loading import Library
 from fsbench.datasets.readers.listing import SPLITS
 from fsbench.datasets.sources import manual_steps

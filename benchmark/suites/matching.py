@@ -34,9 +34,8 @@ def _fill(row: Row, columns: Sequence[Column], cells: Sequence[Cell]) -> dict[in
         for number, column in enumerate(columns):
             if _is_test(cell, row, column):
                 families.setdefault((cell.model.preset, cell.model.backbone, cell.model.checkpoint), {})[number] = cell
-    return max(sorted(families.items()), key=lambda family: (_size(family[0][0]), len(family[1])), default=(None, {}))[
-        1
-    ]
+    chosen = max(sorted(families), key=lambda family: (_size(family[0]), len(families[family])), default=None)
+    return families[chosen] if chosen else {}
 
 
 def _size(preset: str) -> int:

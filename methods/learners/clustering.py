@@ -12,10 +12,10 @@ from fsbench.core.progress import progress
 from fsbench.datasets.images import Images
 from fsbench.methods.base import FitContext, Method
 from fsbench.methods.cactus import cluster_count
-from fsbench.methods.features import embed_images, team_tensor
 from fsbench.methods.learners.embedding import learn_features
 from fsbench.methods.networks.encoders import build_encoder
-from fsbench.methods.pixels import PixelSource
+from fsbench.methods.runtime.features import embed_images, team_tensor
+from fsbench.methods.runtime.pixels import PixelSource
 from fsbench.methods.tasks.clustered import ClusteredTasks, partition
 from fsbench.methods.tasks.labelled import Fetch
 

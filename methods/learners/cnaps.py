@@ -6,11 +6,11 @@ from torch.nn import functional
 from fsbench.core import team
 from fsbench.methods.base import FitContext
 from fsbench.methods.cnaps import CNAPsSettings
-from fsbench.methods.distributed import own_share
 from fsbench.methods.networks.cnaps_network import CNAPsNetwork
+from fsbench.methods.runtime.distributed import own_share
+from fsbench.methods.runtime.training import adam, train
 from fsbench.methods.tasks.batch import TaskBatch
 from fsbench.methods.tasks.variable import VariableTasks
-from fsbench.methods.training import adam, train
 
 # The paper's tasks in a step. It stays with any other number, so that the penalty keeps its weight.
 _LOSS_DIVISOR = 16

@@ -10,11 +10,11 @@ from fsbench.methods.base import FitContext
 from fsbench.methods.learners.momentum import pushed
 from fsbench.methods.learners.sinkhorn import sinkhorn
 from fsbench.methods.networks.encoders import Encoder, mlp_head
-from fsbench.methods.pixels import PixelSource
+from fsbench.methods.runtime.pixels import PixelSource
+from fsbench.methods.runtime.training import LAST_STAGE, optimiser_for, train
 from fsbench.methods.simclr import SimCLRSettings
 from fsbench.methods.swav import SwAVSettings
 from fsbench.methods.tasks.views import strong_view
-from fsbench.methods.training import LAST_STAGE, optimiser_for, train
 
 
 def fit_on_batches(

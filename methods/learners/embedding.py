@@ -7,7 +7,7 @@ from torch import Tensor
 from fsbench.methods.base import FitContext
 from fsbench.methods.learners.contrastive import SimCLRLearner, fit_on_batches
 from fsbench.methods.networks.encoders import Encoder
-from fsbench.methods.pixels import PixelSource
+from fsbench.methods.runtime.pixels import PixelSource
 from fsbench.methods.settings import preset_settings
 from fsbench.methods.simclr import SimCLR, SimCLRSettings
 

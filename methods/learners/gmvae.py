@@ -11,8 +11,8 @@ from fsbench.methods.base import FitContext
 from fsbench.methods.learners.heads import class_means, one_hot, squared_distances
 from fsbench.methods.meta_gmvae import MetaGMVAESettings
 from fsbench.methods.networks.set_vae import feature_decoder, pixel_decoder
-from fsbench.methods.pixels import distinct_rows
-from fsbench.methods.training import optimiser_for, train
+from fsbench.methods.runtime.pixels import distinct_rows
+from fsbench.methods.runtime.training import optimiser_for, train
 
 _SMALLEST = 1e-6  # keeps an emptied component's mean and a collapsed variance finite
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsbench.methods.base import FitContext
-from fsbench.methods.distributed import divided
-from fsbench.methods.in_context import InContextSettings
+from fsbench.methods.families.in_context import InContextSettings
 from fsbench.methods.networks.context_transformer import ContextTransformer
+from fsbench.methods.runtime.distributed import divided
+from fsbench.methods.runtime.training import adam, train
 from fsbench.methods.tasks.batch import TaskBatch
-from fsbench.methods.training import adam, train
 
 _TOKEN_VALUES_PER_PASS = 2**21
 

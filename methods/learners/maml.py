@@ -9,10 +9,10 @@ from torch.func import functional_call, grad, vmap
 from torch.nn import functional
 
 from fsbench.methods.base import FitContext
-from fsbench.methods.distributed import divided
 from fsbench.methods.maml import MAMLSettings
+from fsbench.methods.runtime.distributed import divided
+from fsbench.methods.runtime.training import adam, train
 from fsbench.methods.tasks.batch import TaskBatch, Tasks
-from fsbench.methods.training import adam, train
 
 Weights = dict[str, Tensor]
 

@@ -6,8 +6,8 @@ from torch.nn import functional
 from fsbench.methods.base import FitContext
 from fsbench.methods.learners.heads import nearest_centroid
 from fsbench.methods.protonet import ProtoNetSettings
+from fsbench.methods.runtime.training import optimiser_for, train
 from fsbench.methods.tasks.batch import Tasks
-from fsbench.methods.training import optimiser_for, train
 
 
 def fit_prototypes(encoder: nn.Module, tasks: Tasks, settings: ProtoNetSettings, context: FitContext) -> None:

@@ -10,7 +10,7 @@ from torchvision import models
 
 from fsbench.core.device import in_mixed_precision
 from fsbench.methods.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
-from fsbench.methods.distributed import divided
+from fsbench.methods.runtime.distributed import divided
 
 FILTERS = 64
 OMNIGLOT_MEAN, OMNIGLOT_STD = 0.92206, 0.08426
@@ -64,7 +64,7 @@ def resnet_input(cnaps_stem: bool) -> Standardise:
 
 
 def build_encoder(architecture: str, image_size: int) -> Encoder:
-    """`architecture` is one of `fsbench.methods.encoder_method.Architecture`."""
+    """`architecture` is one of `fsbench.methods.families.encoder_method.Architecture`."""
     family, *variants = architecture.split("-")
     imagenet = Standardise(IMAGENET_MEAN, IMAGENET_STD)
     if family.startswith("resnet"):

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 WIDTH = 256
-DECODED_SIZE = 28
 _HEADS = 4
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
-from fsbench.methods.pixels import distinct_rows
+from fsbench.methods.runtime.pixels import distinct_rows
 from fsbench.methods.tasks.batch import TaskBatch, grouped_labels
 from fsbench.methods.tasks.labelled import Fetch
 from fsbench.methods.tasks.views import shift, sometimes

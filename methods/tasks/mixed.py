@@ -15,9 +15,9 @@ from fsbench.core.cache import digest
 from fsbench.core.progress import progress
 from fsbench.datasets.decoding import squash
 from fsbench.datasets.images import Images
-from fsbench.methods.features import Embed, cached_tensor, embed_in_batches
-from fsbench.methods.pixels import distinct_rows
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.features import Embed, cached_tensor, embed_in_batches
+from fsbench.methods.runtime.pixels import distinct_rows
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.methods.tasks.batch import TaskBatch, grouped_labels
 
 Augmentation = Callable[[Image.Image], Image.Image]

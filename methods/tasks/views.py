@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.transforms import v2
 
-from fsbench.methods.self_supervised import ViewSettings
+from fsbench.methods.families.self_supervised import ViewSettings
 
 _MAX_ASPECT = 4 / 3
 # At distortion 1: radians, shear, and shares of half the image's side.

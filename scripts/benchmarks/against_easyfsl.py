@@ -25,7 +25,7 @@ from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.loading import Library
 from fsbench.evaluation import evaluate, shared_features
 from fsbench.methods.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
-from fsbench.methods.loading import batch_size, to_unit_range
+from fsbench.methods.runtime.loading import batch_size, to_unit_range
 from fsbench.models import ReadyModel, obtain
 from fsbench.plan.jobs import plan_jobs
 from fsbench.plan.options import Options

@@ -14,10 +14,10 @@ from torch.nn import functional
 
 from fsbench.evaluation import shared_features
 from fsbench.methods.learners.maml import Adaptation
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.seeding import seeded
+from fsbench.methods.runtime.training import adam
 from fsbench.methods.tasks.batch import TaskBatch
 from fsbench.methods.tasks.labelled import LabelledTasks
-from fsbench.methods.training import adam
 from fsbench.models import obtain
 from fsbench.plan.jobs import plan_jobs
 from fsbench.plan.options import Options

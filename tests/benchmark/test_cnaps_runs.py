@@ -16,10 +16,10 @@ from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.loading import Library
 from fsbench.datasets.sampler import MetaDatasetSampler
 from fsbench.evaluation import adapt_to
-from fsbench.methods import training
 from fsbench.methods.cnaps import CNAPs
+from fsbench.methods.families.trainable import TrainingSettings
+from fsbench.methods.runtime import training
 from fsbench.methods.tasks.variable import VariableTasks
-from fsbench.methods.trainable import TrainingSettings
 from helpers import built, cli, cli_rows, context_in, same_weights, snapshot, split_of, trained, write_folder
 
 SMOKE = ["--preset", "smoke", "--shots", 1, "--episodes", 4]

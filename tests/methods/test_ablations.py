@@ -5,8 +5,8 @@ import pytest
 import torch
 from scipy import stats
 
+from fsbench.methods.families.mixing import MixSettings
 from fsbench.methods.learners import in_context
-from fsbench.methods.mixing import MixSettings
 from fsbench.methods.tasks.mixed import Mixer
 from helpers import built, context_in, images_of, picture, random_episode, recipe_of, write_folder
 

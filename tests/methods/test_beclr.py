@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 from fsbench.methods.learners import beclr, opta
 from fsbench.methods.learners.dyce import ClusteredMemory
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.seeding import seeded
 from helpers import built, random_episode, recipe_of
 
 

@@ -6,7 +6,7 @@ from sklearn.metrics import adjusted_rand_score
 import fsbench
 from fsbench.core.errors import InputError
 from fsbench.methods.learners.clustering import whiten
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.methods.tasks.clustered import ClusteredTasks, partition
 from helpers import write_folder
 

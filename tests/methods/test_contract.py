@@ -7,8 +7,8 @@ import torch
 import fsbench
 from fsbench.datasets.sampler import FixedSampler
 from fsbench.methods import registry
-from fsbench.methods.pixels import PixelSource
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.pixels import PixelSource
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.methods.settings import PRESETS, make_settings, preset_settings, settings_to_json
 from helpers import CPU, built, recipe_of, same_weights, snapshot, split_of, trained, write_folder
 

@@ -16,7 +16,7 @@ from fsbench.methods.checkpoint import read_info
 TRAINING = """
 import contextlib, json, sys, torch, fsbench
 from fsbench.core import team
-from fsbench.methods.distributed import shared_steps
+from fsbench.methods.runtime.distributed import shared_steps
 from fsbench.methods.networks.encoders import build_encoder
 
 cases, folder = json.loads(sys.argv[1]), sys.argv[2]

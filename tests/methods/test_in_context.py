@@ -10,7 +10,7 @@ import fsbench
 from fsbench.methods.camelu import CAMeLUSettings
 from fsbench.methods.learners.in_context import build_transformer
 from fsbench.methods.networks.context_transformer import elmes_table
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.methods.tasks.mixed import MixedBank, MixedTasks, paper_augmentations
 from helpers import built, cli, context_in, images_of, random_episode, same_weights, snapshot, split_of, trained
 

@@ -7,7 +7,7 @@ from torch import nn
 from fsbench.methods.learners.maml import Adaptation, classify
 from fsbench.methods.maml import MAMLSettings
 from fsbench.methods.networks.maml_network import MAMLNetwork, ShiftNorm, as_ink
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.seeding import seeded
 from fsbench.methods.tasks.augmented import AugmentedTasks, drop_and_shift
 from fsbench.methods.tasks.batch import TaskBatch
 from helpers import built, random_episode, recipe_of

@@ -7,7 +7,7 @@ from torch.distributions import Normal
 from fsbench.methods.learners import gmvae
 from fsbench.methods.learners.heads import nearest_centroid
 from fsbench.methods.networks.set_vae import SetAttention, set_posterior
-from fsbench.methods.seeding import seeded
+from fsbench.methods.runtime.seeding import seeded
 from helpers import random_episode
 
 

@@ -12,8 +12,9 @@ from torch import nn
 
 import fsbench
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.methods import registry, training
-from fsbench.methods.trainable import TrainingSettings
+from fsbench.methods import registry
+from fsbench.methods.families.trainable import TrainingSettings
+from fsbench.methods.runtime import training
 from helpers import built, cli, context_in, images_of, picture, same_weights, snapshot, trained
 
 LOOP_USERS = [name for name in registry.BUILT_IN if registry.find(name).cls._overrides("fit")]
@@ -60,7 +61,7 @@ def test_interrupted_training_resumes_to_the_same_weights(name, tmp_path, monkey
 
 def test_a_killed_process_resumes_to_the_same_weights(empty_cache, monkeypatch, tmp_path):
     arguments = ["train", "--method", "protonet", "--preset", "smoke", "--set", "steps=150"]
-    source = "from fsbench.methods import training as t; t.SNAPSHOT_SECONDS = 0; import fsbench.__main__"
+    source = "from fsbench.methods.runtime import training as t; t.SNAPSHOT_SECONDS = 0; import fsbench.__main__"
     process = subprocess.Popen([sys.executable, "-c", source, *arguments], stderr=subprocess.DEVNULL)
     while process.poll() is None and not list(empty_cache.glob("training/*/*.pt")):
         time.sleep(0.02)

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 import fsbench
-from fsbench.methods import training
-from fsbench.methods.trainable import NetworkMethod, TrainingSettings
+from fsbench.methods.families.trainable import NetworkMethod, TrainingSettings
+from fsbench.methods.runtime import training
 
 
 def log(event):

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from fsbench.core.errors import InputError
 from fsbench.methods.backbones.finding import find_resnet
 from fsbench.methods.base import ForeignLayout
-from fsbench.methods.trainable import NetworkMethod, OptimiserSettings
+from fsbench.methods.families.trainable import NetworkMethod, OptimiserSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from fsbench.datasets.images import Images
-    from fsbench.methods.pixels import PixelSource
+    from fsbench.methods.runtime.pixels import PixelSource
 
 # Conv networks have 64 filters a block. "grey" reads one channel, and "ceil" rounds sizes up when pooling.
 Architecture = Literal[
@@ -64,7 +64,7 @@ class EncoderMethod(NetworkMethod):
         return self.encoder(images)
 
     def _pixels(self, images: Images) -> PixelSource:
-        from fsbench.methods.pixels import PixelSource
+        from fsbench.methods.runtime.pixels import PixelSource
 
         return PixelSource.for_training(images, self.image_size, self.device)
 

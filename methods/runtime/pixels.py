@@ -11,8 +11,8 @@ from fsbench.core.cache import digest
 from fsbench.core.progress import progress
 from fsbench.core.seeds import draw_distinct
 from fsbench.datasets.images import Images
-from fsbench.methods.features import Embed, cached_tensor
-from fsbench.methods.loading import batch_size, to_unit_range
+from fsbench.methods.runtime.features import Embed, cached_tensor
+from fsbench.methods.runtime.loading import batch_size, to_unit_range
 
 _MEMORY_BUDGET = 1024 * 2**20
 

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from fsbench.core.errors import InputError
 from fsbench.methods.base import FitContext, ForeignLayout
-from fsbench.methods.trainable import Fraction, NetworkMethod, TrainingSettings
+from fsbench.methods.families.trainable import Fraction, NetworkMethod, TrainingSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -106,7 +106,7 @@ class InContextMethod(NetworkMethod):
         """[len,D], through the feature cache."""
         import numpy as np
 
-        from fsbench.methods.features import embed_images
+        from fsbench.methods.runtime.features import embed_images
 
         extractor, key = self.backbone.extractor(self.device), self.backbone.features_key
         return embed_images(extractor, images, np.arange(len(images)), self.image_size, self.device, key)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fsbench.methods.controls import ProbeSettings
-from fsbench.methods.encoder_method import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, EncoderMethod, EncoderSettings
-from fsbench.methods.trainable import Fraction, require_enough
+from fsbench.methods.families.encoder_method import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, EncoderMethod, EncoderSettings
+from fsbench.methods.families.trainable import Fraction, require_enough
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import NonNegativeInt, PositiveInt
 
 from fsbench.datasets.sampler import MetaDatasetSampler
-from fsbench.methods.trainable import NetworkMethod, require_enough
+from fsbench.methods.families.trainable import NetworkMethod, require_enough
 
 if TYPE_CHECKING:
     from fsbench.datasets.labelled import LabelledImages
@@ -65,7 +65,7 @@ class VariableEpisodes(NetworkMethod):
     supervised = True
 
     def _variable_tasks(self, data: LabelledImages) -> VariableTasks:
-        from fsbench.methods.pixels import PixelSource
+        from fsbench.methods.runtime.pixels import PixelSource
         from fsbench.methods.tasks.variable import VariableTasks
 
         pixels = PixelSource.for_training(data.images, self.image_size, self.device)

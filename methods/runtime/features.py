@@ -19,7 +19,7 @@ from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
 from fsbench.core.progress import progress
 from fsbench.datasets.images import Images
-from fsbench.methods.loading import batch_size, one_ahead, to_unit_range
+from fsbench.methods.runtime.loading import batch_size, one_ahead, to_unit_range
 
 Embed = Callable[[Tensor], Tensor]
 

@@ -20,9 +20,9 @@ from fsbench.core.errors import TrainingDivergedError
 from fsbench.core.files import atomic_path
 from fsbench.core.progress import notify, progress, warn
 from fsbench.methods.base import FitContext
-from fsbench.methods.distributed import shared_steps
-from fsbench.methods.seeding import seeded
-from fsbench.methods.trainable import OptimiserSettings, TrainingSettings
+from fsbench.methods.families.trainable import OptimiserSettings, TrainingSettings
+from fsbench.methods.runtime.distributed import shared_steps
+from fsbench.methods.runtime.seeding import seeded
 
 LAST_STAGE = "Training"
 SNAPSHOT_SECONDS = 30.0
