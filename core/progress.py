@@ -1,6 +1,7 @@
 """Progress and warnings. Both go to stderr, which leaves stdout to the tables."""
 
 import sys
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,7 @@ def hide_bars() -> None:
     """For one of several processes that share a terminal."""
     global _shows_bars
     _shows_bars = False
+    tqdm.set_lock(threading.RLock())  # its usual lock is a semaphore, which a killed process would leave behind
 
 
 def progress(items: Iterable[Any] | None, description: str, unit: str, **options: Any) -> "tqdm[Any]":

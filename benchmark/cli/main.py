@@ -27,7 +27,7 @@ class _BadInput(click.ClickException):
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with reporting_full_disk("a file"):
+            with reporting_full_disk("the output"):
                 return super().invoke(ctx)
         except FailedJobsError as error:
             raise (click.ClickException if error.has_crash else _BadInput)(str(error)) from error
