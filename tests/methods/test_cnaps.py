@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import timm
@@ -196,7 +198,7 @@ def test_a_step_sums_its_tasks_losses_and_trains_no_backbone_weight(tmp_path, mo
     watched = network.generators[3].scales[0]
     (gradient,), seen = torch.autograd.grad(expected, watched), []
     monkeypatch.setattr(torch.optim.Adam, "step", lambda self: seen.append(watched.grad.clone()))
-    tasks = type("Tasks", (), {"draw": lambda self: batches.pop()})()
+    tasks = SimpleNamespace(choose=lambda: (batches.pop(),), make=lambda batch: batch)
     fit_cnaps(network, tasks, CNAPsSettings(steps=1, tasks_per_step=3, validate_every=0), context_in(tmp_path))
     assert torch.allclose(seen[0], gradient, rtol=1e-3, atol=1e-4)
     learned = {name.rpartition(".")[2] for name, value in network.backbone.named_parameters() if value.requires_grad}

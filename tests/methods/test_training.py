@@ -74,10 +74,12 @@ def test_a_killed_process_resumes_to_the_same_weights(empty_cache, monkeypatch, 
 
 
 @pytest.mark.parametrize("name", ["camelu", "umtra", "beclr"])
-def test_divergence_stops_the_run_and_stores_nothing(name, empty_cache):
+def test_divergence_fails_the_run_and_stores_nothing_of_that_method(name, empty_cache):
     result = cli("run", "--method", name, "--preset", "smoke", "--set", "learning_rate=1e30")
     assert result.exit_code == 2 and "NaN" in result.stderr and "learning_rate" in result.stderr
-    assert not Path("results").exists() and not list(empty_cache.glob("checkpoints/*.safetensors"))
+    stored = {path.name.partition("_")[0] for path in Path("results").glob("*.json")}
+    assert stored == ({"simpleshot"} if name == "camelu" else set())  # the control is a cell of its own
+    assert not list(empty_cache.glob("checkpoints/*.safetensors"))
 
 
 def test_keep_best_ends_on_the_best_validated_weights(tmp_path):
