@@ -73,7 +73,7 @@ def from_files(data: str, work: Path) -> list[Race]:
         names = job.trial.split.data.images.names(np.arange(len(job.trial.split.data)))
         same.append(_score_these(peer, images, job.trial.episodes, np.array([rows[name] for name in names])))
     accuracies = our_accuracy, float(np.mean(same))
-    return [Race("1 and 5 shots from files", seconds, accuracies, abs(accuracies[0] - accuracies[1]) < 0.1)]
+    return [Race("1 and 5 shots from files", seconds, accuracies, bool(np.ptp(accuracies) < 0.1))]
 
 
 def embedding(data: str, work: Path) -> list[Race]:
