@@ -28,16 +28,28 @@ def test_they_were_measured_with_todays_versions_and_presets(table):
         assert row.method_version == method.version
 
 
-def test_the_manual_quotes_every_one(table):
-    manual = (REPOSITORY / "docs" / "results.md").read_text()
-    assert [(row.method, row.dataset) for row in table.itertuples() if f"{row.accuracy:.2f}" not in manual] == []
+def figure_pairs(folder):
+    """Each row's "1-shot / 5-shot" accuracies on each dataset, as means over seeds."""
+    cells = fsbench.load_results(REFERENCE / folder)
+    rows = ["method", "train_on", "backbone", "dataset"]
+    means = cells.groupby([*rows, "shots"], dropna=False).accuracy.mean().unstack()
+    return {f"{one:.2f} / {five:.2f}" for one, five in means.to_numpy()}
 
 
-def test_the_readmes_headline_figures_are_among_them(table):
-    measured = re.findall(
-        r"^\|[^|]*\|[^|]*\| ([\d.]+) / ([\d.]+) \|", (REPOSITORY / "README.md").read_text(), re.MULTILINE
-    )
-    assert measured and {figure for pair in measured for figure in pair} <= {f"{value:.2f}" for value in table.accuracy}
+def quoted_pairs(page):
+    without_intervals = re.sub(r" ± [\d.]+", "", (REPOSITORY / page).read_text())
+    return set(re.findall(r"\d+\.\d\d / \d+\.\d\d", without_intervals))
+
+
+@pytest.mark.parametrize("folder", [".", "backbones", "controls", "no-mix", "patch-mix", "k-means"])
+def test_the_manual_quotes_every_one(folder):
+    assert figure_pairs(folder) and figure_pairs(folder) - quoted_pairs("docs/results.md") == set()
+
+
+def test_the_readmes_figures_are_among_them():
+    published = {"61.79 / 80.43"}
+    quoted = quoted_pairs("README.md") - published
+    assert quoted and quoted - figure_pairs(".") - figure_pairs("backbones") == set()
 
 
 def test_every_baseline_beats_its_untrained_network(table):
