@@ -48,7 +48,9 @@ def users_files(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
-def test_the_commands_run(page, users_files):
+def test_the_commands_run(page, users_files, request):
+    if any("cache clear" in line for line in commands(page)):
+        request.getfixturevalue("empty_cache")  # other workers are using the shared one
     for line in commands(page):
         words = [str(Path(word).expanduser()) if word[0] == "~" else word for word in shlex.split(line, comments=True)]
         program = next((place for place, word in enumerate(words) if word in ("fsbench", "scripts/fsbench")), None)
