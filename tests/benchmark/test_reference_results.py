@@ -28,6 +28,18 @@ def test_they_were_measured_with_todays_versions_and_presets(table):
         assert row.method_version == method.version
 
 
+@pytest.mark.parametrize(
+    ("folder", "change"),
+    [("no-mix", {"mix": "none"}), ("patch-mix", {"mix": "patch"}), ("k-means", {"tasks": "kmeans"})],
+)
+def test_an_ablation_differs_from_the_leaderboards_camelu_in_one_setting(table, folder, change):
+    usual = table[(table.method == "camelu") & (table.train_on == "mini-imagenet")]
+    ablated = fsbench.load_results(REFERENCE / folder)
+    conditions = ["method_version", "backbone", "train_on", "fingerprint", "seeds"]
+    assert sorted(ablated[conditions].to_numpy().tolist()) == sorted(usual[conditions].to_numpy().tolist())
+    assert [json.loads(settings) for settings in set(ablated.settings)] == [json.loads(usual.settings.iloc[0]) | change]
+
+
 def figure_pairs(folder):
     """Each row's "1-shot / 5-shot" accuracies on each dataset, as means over seeds."""
     cells = fsbench.load_results(REFERENCE / folder)
