@@ -16,7 +16,7 @@ STAND_INS = {"imagenet-964": "imagenet-pool", "imagenet-md": "tiny-imagenet", "a
 
 @dataclass(frozen=True)
 class Weights:
-    """A file that no model hub has. It is looked for in the data folder, under `weights/`."""
+    """A file that fsbench cannot download. It is looked for in the data folder, under `weights/`."""
 
     trained_on: str
     how_to_get: str
