@@ -1,0 +1,154 @@
+"""CAMeLU, CAML and CNAPs, opened from files in their authors' layouts, give their authors' values."""
+
+import re
+
+import pytest
+import timm
+import torch
+from golden import assert_within, golden, noise, picture, pictures, scores, weight, weights
+from PIL import Image
+
+from fsbench.methods.learners.cnaps import task_loss
+from fsbench.methods.learners.in_context import build_transformer
+from fsbench.methods.runtime.training import learning_rate_at
+from fsbench.methods.tasks.batch import TaskBatch
+from helpers import built, images_of, recipe_of, trained
+
+CNAPS_FORMS = [
+    "cnaps_film",
+    "cnaps_film_ar",
+    "cnaps_film_task_norm",
+    "cnaps_film_ar_task_norm",
+    "simple_cnaps_film",
+    "simple_cnaps_film_ar",
+]
+OWN_CNAPS_NAMES = {
+    "set_encoder.pre_pooling_fn.layer1.0.weight": "set_encoder.blocks.0.conv.weight",
+    "classifier_adaptation_network.weight_means_processor.linear1.weight": "classifier.weights.0.weight",
+    "feature_extractor.bn1.a": "backbone.bn1.a",
+    "feature_adaptation_network.layers.0.shared_layer.0.weight": "generators.0.shared.0.weight",
+    "feature_adaptation_network.layers.3.gamma1_regularizers.0": "generators.3.scales.0",
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Writes a state dict for one test only: some take hundreds of megabytes."""
+    path = tmp_path / "authors.pth"
+
+    def save(state):
+        torch.save(state, path)
+        return path
+
+    yield save
+    path.unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="module")
+def backbone_of_768(tmp_path_factory):
+    """CAML's files hold no extractor. This small one is as wide as CLIP's, and its features are never used."""
+    path = tmp_path_factory.mktemp("backbone") / "regnet.pth"
+    torch.save(timm.create_model("regnety_008").state_dict(), path)
+    return f"regnety_008:{path}"
+
+
+def hollow(shapes):
+    """Tensors of these shapes that store one number each."""
+    return {key: torch.zeros(()).expand(shape) for key, shape in shapes.items()}
+
+
+def transformer_shapes(settings, feature_width):
+    with torch.device("meta"):
+        network = build_transformer(settings, 5, feature_width)
+    return {key: list(value.shape) for key, value in network.state_dict().items()}
+
+
+def camelus_pictures(case):
+    """Resized as the images of a dataset are."""
+    originals = [Image.fromarray(picture(n, *case["picture_height_width"])) for n in range(13)]
+    return torch.as_tensor(images_of(originals).pixels(range(13), case["image_size"])) / 255
+
+
+def test_camelus_paper_preset_and_its_reading_of_the_full_size_file_have_the_authors_keys(saved):
+    shapes = golden("camelu_keys")["best_model.pth"]
+    expected = {key: shape for key, shape in shapes.items() if not key.startswith("extractor.")}
+    read = recipe_of("camelu", preset="paper", checkpoint=saved(hollow(shapes))).configuration
+    preset = recipe_of("camelu", preset="paper", backbone="resnet18.a1_in1k").configuration
+    assert read.backbone.architecture == "resnet50"
+    assert transformer_shapes(read.settings, 2048) == expected
+    assert transformer_shapes(preset.settings, 2048) == expected
+
+
+def test_camelus_extractor_file_serves_as_a_backbone(saved):
+    case, shapes = golden("camelu_logits"), golden("camelu_keys")["resnet50.pth"]
+    path = saved({key: weight(f"extractor.{key}", shape) for key, shape in shapes.items()})
+    method = built("centroid", backbone=path, image_size=case["image_size"])
+    assert_within(1e-4, method.embed(camelus_pictures(case), None)[:, :8], case["features_first8"])
+
+
+def test_camelus_features_and_logits(saved):
+    case = golden("camelu_logits")
+    method = trained("camelu", preset="paper", checkpoint=saved(weights(case["keys"])), image_size=case["image_size"])
+    images = camelus_pictures(case)
+    assert method.settings.heads == case["heads"]
+    assert_within(1e-4, method.embed(images, None)[:, :8], case["features_first8"])
+    assert_within(1e-4, scores(method, images[case["support"]], case["labels"], images[case["query"]]), case["logits"])
+
+
+def test_camelus_schedule_is_the_paper_preset_with_a_final_rate_of_zero():
+    case = golden("camelu_schedule")
+    recipe = recipe_of("camelu", preset="paper", backbone="resnet18.a1_in1k", set={"final_rate": 0})
+    rates = [learning_rate_at(step, recipe.configuration.settings) for step in case["steps"]]
+    assert_within(1e-8, rates, case["rate"])
+
+
+@pytest.mark.parametrize(("size", "width"), [("CAML_CLIP", 768), ("CAML_Laion2b", 1280), ("CAML_ResNet34", 512)])
+def test_camls_published_sizes_are_read_into_networks_with_the_authors_keys(size, width, saved, backbone_of_768):
+    shapes = golden("caml_keys")[size]
+    recipe = recipe_of("caml", preset="paper", checkpoint=saved(hollow(shapes)), backbone=backbone_of_768)
+    own = transformer_shapes(recipe.configuration.settings, width)
+    assert {f"transformer_encoder.{key}": shape for key, shape in own.items()} == shapes
+
+
+def test_camls_logits(saved, backbone_of_768):
+    case = golden("caml_logits")
+    method = trained("caml", preset="paper", checkpoint=saved(weights(case["keys"])), backbone=backbone_of_768)
+    support, query = noise("features", case["features_shape"])[None].split([10, 3], dim=1)
+    assert method.settings.heads == case["heads"]
+    assert_within(1e-4, method.classify(support, torch.tensor([case["labels"]]), query)[0], case["logits"])
+
+
+@pytest.fixture(scope="module", params=CNAPS_FORMS)
+def cnaps(request, tmp_path_factory):
+    """The authors' values, the method, and the episode's support and queries."""
+    case, path = golden(request.param), tmp_path_factory.mktemp("cnaps") / "authors.pt"
+    state = weights(case["keys"])
+    if request.param.startswith("simple"):
+        # In that code a block's four R vectors share one storage, so all hold the values loaded last: beta2's.
+        state = {key: state[re.sub(r"(gamma|beta)\d_regularizers", "beta2_regularizers", key)] for key in state}
+    torch.save(state, path)
+    yield (
+        case,
+        trained("cnaps", preset="paper", checkpoint=path),
+        *(pictures(case[k], 84) for k in ("support", "query")),
+    )
+    path.unlink()
+
+
+def test_cnaps_set_embedding_and_logits(cnaps):
+    case, method, support, query = cnaps
+    method.network.eval()
+    assert_within(1e-4, method.network.set_encoder(support), case["set_embedding"])
+    assert_within(1e-3, scores(method, support, case["labels"], query), case["logits"])
+
+
+def test_cnaps_regulariser_loss_and_gradient_norms(cnaps):
+    case, method, support, query = cnaps
+    network = method.network.train()
+    task = TaskBatch(support[None], torch.tensor([case["labels"]]), query[None], torch.tensor([case["query_labels"]]))
+    loss = task_loss(network, task, method.settings)
+    loss.backward()
+    norms = {key: network.get_parameter(OWN_CNAPS_NAMES[key]).grad.norm().item() for key in case["gradient_norms"]}
+    assert_within(1e-4, network.penalty(), case["regulariser"])
+    assert_within(1e-4, loss, case["loss"])
+    assert norms == pytest.approx(case["gradient_norms"], rel=0.03)
