@@ -1,0 +1,162 @@
+"""What users made with release 1 still works. Only the command line and the public names are used here."""
+
+import csv
+import inspect
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import fsbench
+from helpers import FIXTURES, cli, cli_rows, main
+
+RELEASE = FIXTURES / "release-1"
+RESULTS, CHECKPOINTS, EPISODES, PLUGINS, SURFACE = (
+    json.loads((RELEASE / f"{name}.json").read_text(encoding="utf-8"))
+    for name in ("results", "checkpoints", "episodes", "plugins", "surface")
+)
+ONE_QUERY = 0.21  # in points, of the plug-ins' 500 queries: other processors round differently
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(in_scratch_folder, monkeypatch):
+    shutil.copytree(RELEASE, Path.cwd(), dirs_exist_ok=True)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # loading a plug-in adds its folder
+
+
+def succeed(*arguments):
+    result = cli(*arguments)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def read_rows(path):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def values(rows, columns):
+    return [[row[column] for column in columns] for row in rows]
+
+
+def scores_by_line(table):
+    lines = (re.findall(r"\d+\.\d+ ± \d+\.\d+|(?<=  )n/a(?!:)", line) for line in table.splitlines())
+    return sorted(filter(None, lines))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("folder", RESULTS)
+def test_results_give_the_same_values_in_release_1s_columns(folder):
+    then, now = read_rows(f"results/{folder}.csv"), cli_rows("table", "--results", f"results/{folder}")
+    assert sorted(values(now, then[0])) == sorted(values(then, then[0]))
+
+
+@pytest.mark.parametrize("folder", RESULTS)
+def test_results_give_the_same_scores_as_text(folder):
+    then = scores_by_line(Path(f"results/{folder}.txt").read_text(encoding="utf-8"))
+    assert sum(map(len, then)) == len(read_rows(f"results/{folder}.csv"))
+    assert scores_by_line(succeed("table", "--results", f"results/{folder}")) == then
+
+
+@pytest.mark.parametrize("folder", RESULTS)
+def test_results_load_in_python(folder):
+    then, now = read_rows(f"results/{folder}.csv"), fsbench.load_results(f"results/{folder}")
+    assert set(then[0]) <= set(now.columns)
+    expected = sorted(float(row["accuracy"]) for row in then if row["accuracy"])
+    assert sorted(now.accuracy.dropna()) == pytest.approx(expected, abs=1e-4)
+
+
+def test_check_runs_the_stored_requests_again():
+    rows = cli_rows("check", "--baseline", "results/untrained")
+    assert [row["outcome"] for row in rows] == ["pass"] * len(read_rows("results/untrained.csv"))
+    assert [bool(row["now"]) for row in rows] == [bool(row["baseline"]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("folder", "command"),
+    [(folder, command) for folder, commands in RESULTS.items() for command in commands if ".py:" not in command],
+)
+def test_the_same_command_finds_its_results_stored(folder, command):
+    before = contents("results")
+    succeed(*command.split(), "--results", f"results/{folder}")
+    assert contents("results") == before
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_checkpoint_gives_its_predictions(name):
+    """`simclr-as-backbone` and the in-context models take SimCLR's checkpoint as their --backbone."""
+    then = CHECKPOINTS[name]
+    succeed(*then["command"].split(), "--results", "new")
+    now = fsbench.load_results("new", level="query")
+    assert set(now.fingerprint) == {then["fingerprint"]}
+    assert (now.predicted == [int(label) for label in then["predicted"]]).mean() >= 0.98
+
+
+def test_an_episode_file_keeps_its_fingerprint():
+    (row,) = cli_rows(
+        "run", "--method", "plugins/pixels.py:Pixels", "--dataset", "glyphs", "--episodes-from", "episodes.csv"
+    )
+    assert row["fingerprint"] == EPISODES["fingerprint"]
+
+
+def test_the_same_command_exports_the_same_episodes():
+    succeed(*EPISODES["command"].split(), "--output", "new.csv")
+    then = read_rows("episodes.csv")
+    assert values(read_rows("new.csv"), then[0]) == values(then, then[0])
+
+
+@pytest.mark.parametrize("name", PLUGINS)
+def test_a_plug_in_runs_unchanged_and_gives_its_accuracy(name):
+    then, now = PLUGINS[name]["rows"], cli_rows(*PLUGINS[name]["command"].split(), "--results", "new")
+    exact = [column for column in then[0] if column != "accuracy"]
+    assert values(now, exact) == values(then, exact)
+    found, expected = ([float(row["accuracy"] or "nan") for row in rows] for rows in (now, then))
+    assert found == pytest.approx(expected, abs=ONE_QUERY, nan_ok=True)
+
+
+def test_a_plug_in_gives_its_accuracy_from_python():
+    frame = fsbench.run("plugins/pixels.py:Pixels", dataset="glyphs", shots=3, episodes=20, results="new")
+    assert list(frame.accuracy) == pytest.approx([float(PLUGINS["pixels"]["rows"][0]["accuracy"])], abs=ONE_QUERY)
+
+
+@pytest.mark.parametrize(
+    ("ways", "shots", "limit"), [(7, 3, "at most 6 ways"), (5, 1, "at least 2 shots"), (5, 5, "at most 4 shots")]
+)
+def test_a_plug_ins_limits_hold(ways, shots, limit):
+    with pytest.raises(fsbench.FsbenchError, match=limit):
+        fsbench.run("plugins/stages.py:Chosen", dataset="glyphs", ways=ways, shots=shots, results="new")
+
+
+def test_a_plug_ins_citation_and_departures_are_shown():
+    shown = succeed("list", "methods", "plugins/stages.py:Scaled")
+    assert "No paper describes it" in shown and "It reads only the first images." in shown
+
+
+@pytest.mark.parametrize("name", SURFACE["commands"])
+def test_a_command_keeps_its_flags_and_their_defaults(name):
+    command = main
+    for word in name.split()[1:]:
+        command = command.get_command(None, word)
+        assert command is not None
+    now = {flag: option.to_info_dict()["default"] for option in command.params for flag in option.opts}
+    now |= {flag: option.to_info_dict()["default"] for option in command.params for flag in option.secondary_opts}
+    then = SURFACE["commands"][name]
+    assert set(then) <= set(now)
+    defaults = {flag: default for flag, default in then.items() if default is not None}
+    assert json.loads(json.dumps({flag: now[flag] for flag in defaults}, default=str)) == defaults
+
+
+@pytest.mark.parametrize("name", SURFACE["keywords"])
+def test_a_function_keeps_its_keywords_and_their_defaults(name):
+    then, now = SURFACE["keywords"][name], inspect.signature(getattr(fsbench, name)).parameters
+    assert json.loads(json.dumps({keyword: now[keyword].default for keyword in then})) == then
+
+
+def test_the_public_names_remain():
+    assert [name for name in SURFACE["names"] if not callable(getattr(fsbench, name, None))] == []
