@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.datasets.episodes import EpisodeBatch, Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images

@@ -11,14 +11,13 @@ from statistics import fmean
 
 import torch
 
-from fsbench.core import team
+from fsbench.core import distributed
 from fsbench.core.cache import cache_path, digest, file_digest, lock
 from fsbench.core.device import describe_hardware
 from fsbench.core.errors import InputError, TrainingDivergedError
 from fsbench.core.lineage import Lineage
-from fsbench.core.memory import reuse_freed_memory
+from fsbench.core.log import logger
 from fsbench.core.names import some
-from fsbench.core.progress import notify, warn
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.split import for_storing
 from fsbench.evaluation import adapt_to, evaluate
@@ -43,8 +42,6 @@ class ReadyModel:
 
 
 def obtain(recipe: Recipe, seed: int, device: torch.device) -> ReadyModel:
-    if device.type == "cpu":
-        reuse_freed_memory()
     configuration = recipe.configuration
     if recipe.checkpoint:
         return _load(configuration, recipe.checkpoint, seed, device)
@@ -59,31 +56,29 @@ def obtain(recipe: Recipe, seed: int, device: torch.device) -> ReadyModel:
     return _load(configuration, GivenCheckpoint(recipe.cached_checkpoint(seed), info=info), seed, device)
 
 
-def train_as_team(models: Sequence[tuple[Recipe, int]], needed: Sequence[bool], device: torch.device) -> None:
+def train_distributed(models: Sequence[tuple[Recipe, int]], needed: Sequence[bool], device: torch.device) -> None:
     """Under torchrun, every process calls this with the same recipes and seeds. The leader says which are `needed`."""
-    if device.type == "cpu":
-        reuse_freed_memory()
-    with team.joined(device.type):
-        for recipe, seed in compress(models, team.from_leader(needed)):
+    with distributed.process_group(device.type):
+        for recipe, seed in compress(models, distributed.broadcast(needed)):
             method = recipe.configuration.method
             if issubclass(method.cls, NetworkMethod):
                 _train_once(recipe, seed, device)
             elif not recipe.cached_checkpoint(seed).exists():
-                warn(f"{method.name} has a training loop of its own, so one process will train it.")
+                logger.warning(f"{method.name} has a training loop of its own, so one process will train it.")
 
 
 def _train_once(recipe: Recipe, seed: int, device: torch.device) -> tuple[CheckpointInfo, Method | None]:
     """Also the trained method itself, if it has no state for the cache."""
     assert recipe.training is not None
     path, name = recipe.cached_checkpoint(seed), recipe.configuration.method.name
-    with lock(path, f"training {name} (seed {seed})") if team.leads() else nullcontext():
-        if info := team.from_leader(_cached_info(path) if team.leads() else None):
+    with lock(path, f"training {name} (seed {seed})") if distributed.rank() == 0 else nullcontext():
+        if info := distributed.broadcast(_cached_info(path) if distributed.rank() == 0 else None):
             return info, None
         folder = cache_path("training", path.stem)
         method, info = _train(recipe.configuration, recipe.training, seed, device, folder)
         state = method.state_dict()
-        team.wait_for_all()
-        if team.leads():
+        distributed.barrier()
+        if distributed.rank() == 0:
             if state is not None:
                 write_checkpoint(path, state, info)
             shutil.rmtree(folder, ignore_errors=True)
@@ -105,7 +100,7 @@ def _cached_info(path: Path) -> CheckpointInfo | None:
     try:
         return read_info(path) if path.exists() else None
     except InputError as error:
-        warn(f"{error} Training again.")
+        logger.warning(f"{error} Training again.")
         return None
 
 
@@ -143,11 +138,11 @@ def _train(
     name = configuration.method.name
     data, left_out = training.view(configuration)
     training.require_readable(configuration)
-    notify(
+    logger.info(
         f"Training {name} ({configuration.preset}, seed {seed}) on {len(data)} images of {', '.join(training.names)}."
     )
     if left_out:
-        warn(f"Leaving out {len(left_out)} training classes that are too small for a task: {some(left_out)}.")
+        logger.warning(f"Leaving out {len(left_out)} training classes that are too small for a task: {some(left_out)}.")
     # Runs that differ in test settings share this checkpoint, so training and validation get the preset's.
     configuration = configuration.with_preset_test_settings()
     method = configuration.build(device, seed)
@@ -180,7 +175,7 @@ def _train(
         classes_left_out=left_out,
         curve=tuple(context._curve),
         precision=configuration.precision(device),
-        processes=team.size(),
+        processes=distributed.world_size(),
     )
     lineage = for_storing(configuration.lineage + training.lineage + selection)
     return method, _describe(configuration, seed, training.names, report, lineage)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fsbench.core.device import select_device
-from fsbench.core.progress import progress, warn
+from fsbench.core.log import logger, progress
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
@@ -33,14 +33,16 @@ def predict(options: Options, examples_path: Path, images_path: Path) -> Grid:
     model = obtain(recipe, seed, select_device(options.device))
     model.method._cross_domain = True
     if recipe.configuration.transductive:
-        warn(f"{name} is transductive: an image's class depends on the other images, {_IMAGES_AT_ONCE} at a time.")
+        logger.warning(
+            f"{name} is transductive: an image's class depends on the other images, {_IMAGES_AT_ONCE} at a time."
+        )
 
     embed, classify = partial(_embed, model, examples, seed), partial(_classify, model, seed, name)
     support = embed(examples.images)
     labels = torch.tensor(examples.labels, device=support.device)
     temperature = fit_temperature(classify, support, labels)
     if temperature is None:
-        warn("No class has two examples, so the confidences are not calibrated. They serve only to rank.")
+        logger.warning("No class has two examples, so the confidences are not calibrated. They serve only to rank.")
     records = []
     for start in progress(range(0, len(images), _IMAGES_AT_ONCE), "Predicting", "batches"):
         batch = images.select(range(start, min(start + _IMAGES_AT_ONCE, len(images))))

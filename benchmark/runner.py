@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fsbench.core import team
+from fsbench.core import distributed
 from fsbench.core.cache import cache_root
 from fsbench.core.device import select_device
 from fsbench.core.errors import FailedJobsError, InputError
@@ -61,10 +61,10 @@ def check(jobs: Sequence[Job]) -> None:
 
 def complete(jobs: Sequence[Job]) -> Outcome:
     """The jobs may be of several runs that have one device and one way of launching."""
-    if jobs and team.under_torchrun():
-        from fsbench.models import train_as_team
+    if jobs and distributed.under_torchrun():
+        from fsbench.models import train_distributed
 
-        train_as_team(
+        train_distributed(
             [(job.recipe, job.seed) for job in jobs],
             [bool(job.checkpoint) and not job.path.exists() for job in jobs],
             select_device(jobs[0].options.device),
@@ -89,15 +89,15 @@ def train(options: Options, output: Path | None, overwrite: bool) -> Path:
     recipe = plan_training(options)
     if output:
         require_free(output, overwrite)
-    from fsbench.models import obtain, train_as_team
+    from fsbench.models import obtain, train_distributed
 
     seed, device = recipe.seeds[0], select_device(options.device)
-    if team.under_torchrun():
-        train_as_team([(recipe, seed)], [True], device)
+    if distributed.under_torchrun():
+        train_distributed([(recipe, seed)], [True], device)
     stored = obtain(recipe, seed, device).file
     if stored is None:
         raise InputError(f"{recipe.configuration.method.name}'s state_dict returned nothing to store.")
-    if output and team.speaks_for_all():
+    if output and distributed.is_main_process():
         with atomic_path(output) as partial:
             shutil.copyfile(stored, partial)
     return output or stored

@@ -1,1 +1,1 @@
-"""Errors, atomic files, the content cache, seeds, lineage, devices and progress."""
+"""Errors, atomic files, the content cache, seeds, lineage, devices, torchrun's processes and logging."""

@@ -13,7 +13,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from fsbench.core.files import write_text
-from fsbench.core.progress import notify
+from fsbench.core.log import logger
 
 _SILENT_WAIT_SECONDS = 5
 
@@ -56,7 +56,7 @@ def lock(path: Path, work: str = "") -> Iterator[None]:
     try:
         held.acquire(timeout=_SILENT_WAIT_SECONDS if work else -1)
     except Timeout:
-        notify(f"Waiting for another process that is {work}.")
+        logger.info(f"Waiting for another process that is {work}.")
         held.acquire()
     try:
         yield
@@ -64,7 +64,7 @@ def lock(path: Path, work: str = "") -> Iterator[None]:
         held.release()
 
 
-def remembered(kind: str, key: str, compute: Callable[[], Any]) -> Any:
+def cached_json(kind: str, key: str, compute: Callable[[], Any]) -> Any:
     """The JSON value cached under `key`, computed first if it is absent or damaged."""
     path = cache_path(kind, f"{key}.json")
     try:
@@ -88,4 +88,4 @@ def file_digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
-    return str(remembered("digests", digest(file_stamp(path)), read))
+    return str(cached_json("digests", digest(file_stamp(path)), read))

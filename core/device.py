@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from fsbench.core import team
+from fsbench.core import distributed
 from fsbench.core.errors import InputError
 from fsbench.core.names import choose
 
@@ -32,7 +32,7 @@ def select_device(name: str) -> torch.device:
 
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and team.under_torchrun():
+    if name == "cuda" and distributed.under_torchrun():
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     device = torch.device(name)
     present = {

@@ -1,4 +1,4 @@
-"""Tuning the C allocator for large, short-lived tensors."""
+"""Tuning the C allocator for large, short-lived tensors. Only fsbench's own processes do, never a caller's."""
 
 import ctypes
 import platform

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from fsbench.core.cache import digest, remembered
+from fsbench.core.cache import cached_json, digest
 from fsbench.datasets.entry import Kind
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.scan import THUMBNAIL_SIDE, scan
@@ -28,7 +28,7 @@ def find_copies(thumbnails: Thumbnails, among: Thumbnails, kind: Kind) -> NDArra
 
     key = digest([hashlib.sha256(part.tobytes()).hexdigest() for part in (thumbnails, among)], _THRESHOLDS[kind])
     copies = np.full(len(thumbnails), -1)
-    for place, other in remembered("copies", key, search):
+    for place, other in cached_json("copies", key, search):
         copies[place] = other
     return copies
 
@@ -45,7 +45,7 @@ def copies_within_classes(data: LabelledImages, kind: Kind) -> list[tuple[int, i
 
     return [
         (first, second)
-        for first, second in remembered("copies", digest(data.digest, _THRESHOLDS[kind]), lambda: list(search()))
+        for first, second in cached_json("copies", digest(data.digest, _THRESHOLDS[kind]), lambda: list(search()))
     ]
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fsbench.core.errors import InputError
+from fsbench.core.log import logger
 from fsbench.core.names import some
-from fsbench.core.progress import warn
 from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.entry import WORDNET, Entry, Kind
 from fsbench.datasets.images import Images, rotated_name
@@ -151,7 +151,9 @@ class Dataset:
             if wanted == "test" and partitions:
                 raise InputError(f"{self.name} is its source's test images, and this copy has none.")
             if wanted == "test":
-                warn(f"The copy of {self.name} does not say which images are its test images; using them all.")
+                logger.warning(
+                    f"The copy of {self.name} does not say which images are its test images; using them all."
+                )
             return rows
         return [row for row in rows if partitions[row] == wanted]
 
@@ -161,7 +163,7 @@ class Dataset:
             return None
         shared = _classes_in_several_splits(listing)
         if len(shared) == len(set(listing.labels)):
-            warn(f"The splits of {self.name} divide images, not classes; pooling them.")
+            logger.warning(f"The splits of {self.name} divide images, not classes; pooling them.")
             return None
         if shared:
             name = min(shared)

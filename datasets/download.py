@@ -15,7 +15,7 @@ from pathlib import Path, PureWindowsPath
 
 from fsbench.core.cache import lock
 from fsbench.core.errors import InputError, first_line
-from fsbench.core.progress import notify, progress
+from fsbench.core.log import logger, progress
 from fsbench.datasets.sources import Download
 
 _TRIES_WITHOUT_PROGRESS = 3
@@ -124,7 +124,7 @@ def _unpack(path: Path, folder: Path) -> None:
         except OSError:  # the file system has no hard links
             shutil.copyfile(path, folder / path.name)
         return
-    notify(f"Unpacking {path.name}.")
+    logger.info(f"Unpacking {path.name}.")
     try:
         if path.suffix == ".zip":
             with zipfile.ZipFile(path) as archive:

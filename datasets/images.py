@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
+from fsbench.core.log import progress
 from fsbench.core.processes import usable_cores
-from fsbench.core.progress import progress
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.decoding import decode, squash
 

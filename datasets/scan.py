@@ -10,7 +10,7 @@ from PIL import Image
 from fsbench.core.cache import cache_path
 from fsbench.core.errors import InputError, UnreadableImageError
 from fsbench.core.files import atomic_path
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.datasets.decoding import decode_sized
 from fsbench.datasets.images import Images
 

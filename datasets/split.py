@@ -7,10 +7,10 @@ from statistics import median_low
 
 import numpy as np
 
-from fsbench.core.cache import digest, remembered
+from fsbench.core.cache import cached_json, digest
 from fsbench.core.errors import UnreadableImageError
 from fsbench.core.lineage import Lineage, Source, pack, pack_image_ids
-from fsbench.core.progress import warn
+from fsbench.core.log import logger
 from fsbench.datasets.entry import Kind
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.scan import scan
@@ -48,14 +48,16 @@ class Split:
         """The median longer side of a sample of the images, if the official ones have another."""
         if self.original_sides is None:
             return None
-        side = remembered("sides", self.data.images.digest, self._median_side)
+        side = cached_json("sides", self.data.images.digest, self._median_side)
         return None if side is None or self.original_sides[0] <= side <= self.original_sides[1] else int(side)
 
     def warn_of_omissions(self) -> None:
         if self.duplicates_left_out:
-            warn(f"Leaving out {self.duplicates_left_out} files of {self}: they are exact copies of others.")
+            logger.warning(f"Leaving out {self.duplicates_left_out} files of {self}: they are exact copies of others.")
         if self.skipped:
-            warn(f"Leaving out {len(self.skipped)} unreadable or missing items of {self}. The first: {self.skipped[0]}")
+            logger.warning(
+                f"Leaving out {len(self.skipped)} unreadable or missing items of {self}. The first: {self.skipped[0]}"
+            )
 
     def as_source(self, role: str) -> "SplitSource":
         classes = tuple(sorted(set(self.data.class_names)))

@@ -8,8 +8,8 @@ from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
 from fsbench.core.errors import InputError, first_line
+from fsbench.core.log import logger
 from fsbench.core.names import canonical, choose
-from fsbench.core.progress import warn
 from fsbench.methods.base import Method
 from fsbench.methods.plugins import load_class, source_digest
 
@@ -74,7 +74,7 @@ def register(method: _MethodClass) -> _MethodClass:
 def method_names() -> list[str]:
     installed = [canonical(point.name) for point in entry_points(group=ENTRY_POINT_GROUP)]
     for name in sorted(set(installed) & {*BUILT_IN, *_GROUPS, "all"}):
-        warn(f"An installed package offers a method '{name}'. It is ignored, because that name is built in.")
+        logger.warning(f"An installed package offers a method '{name}'. It is ignored, because that name is built in.")
     return list(dict.fromkeys([*BUILT_IN, *_registered, *installed]))
 
 

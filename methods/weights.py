@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
-from fsbench.core.cache import file_digest, remembered
+from fsbench.core.cache import cached_json, file_digest
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.names import some
 
@@ -64,7 +64,7 @@ def weight_shapes(path: Path) -> dict[str, list[int]]:
     def read() -> dict[str, list[int]]:
         return {key: list(tensor.shape) for key, tensor in read_weights(path).items()}
 
-    return dict(remembered("shapes", file_digest(path), read))
+    return dict(cached_json("shapes", file_digest(path), read))
 
 
 def under(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

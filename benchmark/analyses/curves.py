@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fsbench.analyses.phases import Logistic
-from fsbench.core.cache import digest, remembered
+from fsbench.core.cache import cached_json, digest
 from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
 from fsbench.datasets.scan import require_readable
@@ -48,7 +48,7 @@ def plot_curves(options: Options, points: int) -> Figure:
     figure, grid = panels(len(recipes), len(trials))
     for recipe, row in zip(recipes, grid, strict=True):
         key = digest([cell_key(recipe.describe(), trial.describe()) for trial in trials], recipe.seeds, points)
-        steps, *curves = np.array(remembered("curves", key, partial(_follow, recipe, trials, options, points))).T
+        steps, *curves = np.array(cached_json("curves", key, partial(_follow, recipe, trials, options, points))).T
         for axes, trial, accuracies in zip(row, trials, curves, strict=True):
             test = trial.describe()
             heading = f"{recipe.configuration.method.title} on {test.dataset} ({test.split}), {test.task}"

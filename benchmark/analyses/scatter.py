@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sklearn.decomposition import PCA
 
 from fsbench.analyses.subjects import Subject, describe_protocol, needs_shared_features, subjects
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.methods.runtime.pixels import PixelSource
 from fsbench.plan.options import Options
 from fsbench.plan.recipe import Recipe

@@ -10,7 +10,7 @@ from scipy.ndimage import gaussian_filter
 
 from fsbench.analyses.subjects import untrained_with_data
 from fsbench.core.errors import InputError
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.methods.families.mixing import MixSettings
 from fsbench.methods.runtime.seeding import seeded
 from fsbench.plan.options import Options

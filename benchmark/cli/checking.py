@@ -53,7 +53,7 @@ def check_command(
     """
     from fsbench.core.device import check_device_name
     from fsbench.core.files import require_free, require_writable, write_text
-    from fsbench.core.progress import notify
+    from fsbench.core.log import logger
     from fsbench.gate import reports
     from fsbench.gate.rerun import rerun
     from fsbench.gate.update import update_baseline
@@ -81,7 +81,7 @@ def check_command(
     if junit:
         write_text(junit, reports.as_junit(grid))
     if update:
-        notify(f"Updated {update_baseline(ResultStore(baseline), outcomes)} cells in {baseline}.")
+        logger.info(f"Updated {update_baseline(ResultStore(baseline), outcomes)} cells in {baseline}.")
     if any(outcome.current is None if update else outcome.failures for outcome in outcomes):
         raise click.exceptions.Exit(1)
 

@@ -39,7 +39,7 @@ def data_command() -> None:
 def get(name: str, data: str | None, mirror: str | None) -> None:
     """Download, check and unpack a catalogue dataset. An interrupted download resumes."""
     from fsbench.core.files import require_writable
-    from fsbench.core.progress import notify
+    from fsbench.core.log import logger
     from fsbench.datasets import sources
     from fsbench.datasets.catalogue import CATALOGUE
     from fsbench.datasets.download import fetch_dataset
@@ -47,10 +47,10 @@ def get(name: str, data: str | None, mirror: str | None) -> None:
 
     entry, library = CATALOGUE[choose("dataset", name, CATALOGUE)], Library(data)
     if entry.embedded:
-        return notify(f"{entry.name} comes with fsbench. There is nothing to download.")
+        return logger.info(f"{entry.name} comes with fsbench. There is nothing to download.")
     folder = library.data_folder
     if folder and folder.exists() and (found := library.locate(entry)):
-        notify(f"{entry.name} is there already. `fsbench data inspect {entry.name}` says whether it is whole.")
+        logger.info(f"{entry.name} is there already. `fsbench data inspect {entry.name}` says whether it is whole.")
         return click.echo(found)
     target = (folder or Path("DATA")) / sources.source_of(entry.name)
     if steps := sources.manual_steps(entry.name):

@@ -26,7 +26,7 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
     It takes one dataset and one number of shots; here the defaults are glyphs and 5.
     """
     from fsbench.core.files import require_free, write_text
-    from fsbench.core.progress import notify
+    from fsbench.core.log import logger
     from fsbench.datasets.episode_file import episode_records
     from fsbench.plan.trials import episode_sets
     from fsbench.report.frames import as_csv
@@ -43,4 +43,4 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
         write_text(output, text + "\n")
     else:
         click.echo(text)
-    notify(f"Exported {episodes.count} episodes with the fingerprint {episodes.fingerprint}.")
+    logger.info(f"Exported {episodes.count} episodes with the fingerprint {episodes.fingerprint}.")

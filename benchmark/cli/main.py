@@ -18,6 +18,8 @@ from fsbench.cli.running import predict_command, run_command, strip_command, tra
 from fsbench.cli.tables import compare_command, table_command
 from fsbench.core.errors import FailedJobsError, FsbenchError
 from fsbench.core.files import reporting_full_disk
+from fsbench.core.log import log_to_stderr
+from fsbench.core.memory import reuse_freed_memory
 
 
 class _BadInput(click.ClickException):
@@ -27,7 +29,7 @@ class _BadInput(click.ClickException):
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with reporting_full_disk("the output"):
+            with log_to_stderr(), reporting_full_disk("the output"):
                 return super().invoke(ctx)
         except FailedJobsError as error:
             raise (click.ClickException if error.has_crash else _BadInput)(str(error)) from error
@@ -45,6 +47,7 @@ def main() -> None:
 
     Start with: fsbench run --method camelu --shots 1,5
     """
+    reuse_freed_memory()
     # Tables hold ±, † and ‡, which a redirected stream's default encoding may lack.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fsbench.core.distributed import is_main_process
 from fsbench.core.names import canonical
-from fsbench.core.team import speaks_for_all
 
 if TYPE_CHECKING:
     from fsbench.plan.options import Options
@@ -33,7 +33,7 @@ def parse_analysis(options: dict[str, Any], **defaults: Any) -> "Options":
 
 def echo_once(text: object) -> None:
     """Under torchrun, every process has the outcome, and one prints it."""
-    if speaks_for_all():
+    if is_main_process():
         click.echo(text)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from fsbench.core.progress import notify
+from fsbench.core.log import logger
 from fsbench.launch.local import LocalLauncher
 from fsbench.launch.orders import Launcher, orders_for
 from fsbench.launch.slurm import SlurmLauncher
@@ -37,5 +37,5 @@ def dispatch(jobs: Sequence[Job]) -> Failures:
                         failures |= dependent.all_failed(failed[order.files[0]])
                         waiting.remove(dependent)
                         ended += 1
-                notify(f"[{ended}/{total}] {'Failed' if failed else 'Done'}: {order.label}.")
+                logger.info(f"[{ended}/{total}] {'Failed' if failed else 'Done'}: {order.label}.")
     return failures

@@ -12,8 +12,8 @@ import torch
 from loky import ProcessPoolExecutor
 
 from fsbench.core.device import devices_in_turn
+from fsbench.core.log import hide_bars, logger
 from fsbench.core.processes import usable_cores
-from fsbench.core.progress import hide_bars, notify
 from fsbench.launch.orders import Order
 from fsbench.results.failure import Failure, Failures
 
@@ -30,7 +30,7 @@ class LocalLauncher:
         # Trained weights depend on the number of threads, so each process has as many as a serial run.
         self._threads = torch.get_num_threads()
         if self._threads > 1 and self._threads * processes > usable_cores() and "cuda" not in self._devices[0]:
-            notify(
+            logger.info(
                 f"Each process takes {self._threads} threads, so that it scores what a serial run would. "
                 "OMP_NUM_THREADS=1 is faster with --jobs, and trains to other weights."
             )

@@ -1,15 +1,16 @@
 """An order: the jobs that one other process takes on."""
 
-import io
+import logging
 from collections.abc import Sequence
-from contextlib import redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
 from fsbench.core.files import reporting_full_disk
+from fsbench.core.log import log_level, log_to_stderr, logger
+from fsbench.core.memory import reuse_freed_memory
 from fsbench.plan.jobs import Job, plan_jobs
 from fsbench.plan.options import Options
 from fsbench.results.failure import Failure, Failures
@@ -28,6 +29,7 @@ class Order:
     files: tuple[str, ...]
     checkpoint: Path | None
     only_trains: bool = False
+    verbosity: int = field(default_factory=logger.getEffectiveLevel)
 
     def all_failed(self, failure: Failure) -> Failures:
         return dict.fromkeys(self.files, failure)
@@ -36,18 +38,20 @@ class Order:
         from fsbench.models import obtain
         from fsbench.scoring import store_results
 
-        try:
-            with reporting_full_disk(f"a file for {self.label}"):
-                jobs = self._jobs()
-                if not self.only_trains:
-                    return store_results(jobs, select_device(device))
-                obtain(jobs[0].recipe, jobs[0].seed, select_device(device))
-        except Exception as error:
-            return self.all_failed(Failure.report(error, self.label))
+        reuse_freed_memory()
+        with log_to_stderr(self.verbosity):
+            try:
+                with reporting_full_disk(f"a file for {self.label}"):
+                    jobs = self._jobs()
+                    if not self.only_trains:
+                        return store_results(jobs, select_device(device))
+                    obtain(jobs[0].recipe, jobs[0].seed, select_device(device))
+            except Exception as error:
+                return self.all_failed(Failure.report(error, self.label))
         return {}
 
     def _jobs(self) -> list[Job]:
-        with redirect_stderr(io.StringIO()):  # the first planning has given its warnings
+        with log_level(logging.ERROR):  # the first planning has given its warnings
             planned = {job.path.name: job for job in plan_jobs(self.options)}
         if not planned.keys() >= set(self.files):
             raise InputError("Its data, weights or code changed after the run began. Run the command again.")

@@ -16,8 +16,8 @@ from pydantic import TypeAdapter
 from fsbench.core.cache import cache_path
 from fsbench.core.errors import FullDiskError, InputError
 from fsbench.core.files import write_text
+from fsbench.core.log import logger
 from fsbench.core.processes import usable_cores
-from fsbench.core.progress import notify
 from fsbench.launch.orders import Order
 from fsbench.plan.launching import Launch
 from fsbench.results.failure import Failure, Failures
@@ -94,7 +94,7 @@ class SlurmLauncher:
         except submitit.core.utils.FailedJobError as error:
             raise InputError(f"sbatch refused the job: {str(error).strip()} Check --slurm.") from error
         self._running.append(_Submitted(job, work, time.monotonic()))
-        notify(f"Slurm job {job.job_id} is {order.label}. Its log is {job.paths.stdout}.")
+        logger.info(f"Slurm job {job.job_id} is {order.label}. Its log is {job.paths.stdout}.")
 
     def finished(self) -> dict[Order, Failures]:
         while True:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fsbench.core import team
+from fsbench.core import distributed
 from fsbench.core.errors import InputError
 
 LAUNCHERS = LOCAL, SLURM = "local", "slurm"
@@ -24,7 +24,7 @@ class Launch:
     def __post_init__(self) -> None:
         if self.slurm and self.launcher != SLURM:
             raise InputError("--slurm has no effect without --launcher slurm.")
-        if team.under_torchrun() and not self.is_serial:
+        if distributed.under_torchrun() and not self.is_serial:
             raise InputError("torchrun starts the processes itself. Leave out --jobs and --launcher.")
         for key, value in self.slurm.items():
             if not re.fullmatch(r"[a-z][a-z-]+", key) or not value.isprintable():

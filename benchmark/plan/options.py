@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from fsbench.core.device import check_device_name, chosen_precision
 from fsbench.core.errors import InputError
+from fsbench.core.log import logger
 from fsbench.core.names import canonical, choose
-from fsbench.core.progress import warn
 from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.episode_file import EpisodeFile
 from fsbench.datasets.loading import Library
@@ -113,7 +113,7 @@ class Options:
                 raise InputError("--episodes-from needs the one --dataset that its images are in.")
             ignored = [key for key, value in (shape | limits | {"episodes": episodes}).items() if value is not None]
             if ignored:
-                warn(f"The episode file overrides {', '.join(map(_flag, ignored))}.")
+                logger.warning(f"The episode file overrides {', '.join(map(_flag, ignored))}.")
             episode_file, samplers = EpisodeFile.read(Path(episodes_from).expanduser()), ()
             ways = max(episode_file.ways)
         return cls(
@@ -192,7 +192,7 @@ def _samplers(
         for options in ((shape, limits) if name == "fixed" else (limits, shape))
     )
     if unused:
-        warn(f"The {name} sampler ignores {', '.join(map(_flag, unused))}.")
+        logger.warning(f"The {name} sampler ignores {', '.join(map(_flag, unused))}.")
     if name == "meta-dataset":
         return (MetaDatasetSampler(seed=seed, **{key: _whole_number(used[key], _flag(key), 1) for key in used}),)
     used = _DEFAULT_SHAPE | used

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.core.progress import warn
+from fsbench.core.log import logger
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.loading import Library
@@ -39,7 +39,7 @@ def plan_run(
     protocols = options.protocols or (AZS_2 if any(recipe.built_in_set for recipe in recipes) else STANDARD,)
     shared = shared_fixed_sets(recipes, datasets[0], library, options) if AZS_2 in protocols else []
     if options.fixed_from and not shared:
-        warn(f"--fixed-from has no effect without --protocol {AZS_2}.")
+        logger.warning(f"--fixed-from has no effect without --protocol {AZS_2}.")
     trials = [trial for dataset in datasets for trial in trials_on(dataset, sets[dataset], protocols, shared, options)]
     if refuse_empty and all(obstacle(recipe, trial) for recipe in recipes for trial in trials):
         reasons = [f"{recipe.configuration.method.name}: {obstacle(recipe, trials[0])}" for recipe in recipes]
@@ -126,7 +126,7 @@ def recipes_for(methods: Sequence[NamedMethod], options: Options, library: Libra
     if options.backbone and not any(recipe.configuration.backbone for recipe in recipes):
         raise InputError(f"--backbone has no effect on {', '.join(method.name for method in methods)}. Leave it out.")
     if options.train_on and not trained:
-        warn("--train-on has no effect: none of these methods trains.")
+        logger.warning("--train-on has no effect: none of these methods trains.")
     if options.class_split and not any(dataset.class_split for dataset in library.opened.values()):
         raise InputError("--class-split is for class folders that have no split, and none is named. Leave it out.")
     for split in training.splits if training else ():

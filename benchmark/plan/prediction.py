@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fsbench.core.errors import InputError
-from fsbench.core.progress import warn
+from fsbench.core.log import logger
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.readers.files import File, images_below, is_image, list_files
@@ -58,7 +58,7 @@ def _unlabelled(path: Path, skip_unreadable: bool) -> Images:
     for problem in problems:
         if not skip_unreadable:
             raise InputError(f"{problem} {SKIP_REMEDY}")
-        warn(f"{problem} It gets no prediction.")
+        logger.warning(f"{problem} It gets no prediction.")
     if not readable.any():
         raise InputError(f"{path} is not an image, or a folder that holds images.")
     return listing.images.select(np.flatnonzero(readable))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fsbench.core.errors import FsbenchError, FullDiskError, first_line
-from fsbench.core.progress import notify
+from fsbench.core.log import logger
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Failure:
             raise error
         is_crash = not isinstance(error, FsbenchError)
         if is_crash and not hasattr(error, "was_shown"):
-            notify("".join(traceback.format_exception(error)).rstrip())
+            logger.error("".join(traceback.format_exception(error)).rstrip())
             vars(error)["was_shown"] = True
         # The frames hold the failed model's tensors, whose memory the next job needs.
         traceback.clear_frames(error.__traceback__)
         failure = cls(f"{type(error).__name__}: {first_line(error)}" if is_crash else str(error), is_crash)
-        notify(f"Failed: {label}. {failure.reason}")
+        logger.error(f"Failed: {label}. {failure.reason}")
         return failure
 
 

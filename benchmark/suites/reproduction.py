@@ -11,7 +11,7 @@ from fsbench import runner
 from fsbench.core.cache import cache_root, digest
 from fsbench.core.errors import InputError
 from fsbench.core.files import require_writable
-from fsbench.core.progress import warn
+from fsbench.core.log import logger
 from fsbench.plan.jobs import Job, plan_jobs
 from fsbench.plan.options import Options
 from fsbench.report.grid import Grid
@@ -79,7 +79,7 @@ class Reproduction:
         for note in by_fact(
             ((self.suite.rows[row].label, reason) for (row, _), reason in self.gaps.items()), "A gap in {names}: {fact}"
         ):
-            warn(note)
+            logger.warning(note)
         jobs_by_place: dict[Place, list[Job]] = {}
         ordered: list[Job] = []
         for _, options, jobs_at in self._planned:
@@ -94,7 +94,7 @@ class Reproduction:
                     jobs_by_place |= jobs_at
                     ordered += jobs
             except InputError as error:
-                warn(str(error))
+                logger.warning(str(error))
                 figures.gaps |= dict.fromkeys(jobs_at, str(error))
 
         outcome = runner.complete(ordered)

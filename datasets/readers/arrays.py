@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fsbench.core.cache import cache_path, digest, file_stamp, remembered
+from fsbench.core.cache import cache_path, cached_json, digest, file_stamp
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import atomic_path
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.datasets.decoding import as_ppm
 from fsbench.datasets.images import Images, content_id
 from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, Listing
@@ -74,7 +74,7 @@ def read_quickdraw(root: Path) -> Listing:
     labels: list[str] = []
     for path in progress(sorted(root.glob("[!.]*.npy")), f"Indexing {root.name}", "classes"):
         store = ArrayStore(path, path, digest(file_stamp(path), QUICKDRAW_PER_CLASS))
-        ids = remembered("arrays", store.stamp, partial(_content_ids, store, QUICKDRAW_PER_CLASS))
+        ids = cached_json("arrays", store.stamp, partial(_content_ids, store, QUICKDRAW_PER_CLASS))
         parts.append(Images.from_store(store, ids))
         labels += [path.stem.removeprefix("full_numpy_bitmap_")] * len(ids)
     return Listing("Quick Draw's bitmaps", Images.join(parts), labels)
@@ -90,7 +90,7 @@ def _read_converted(layout: str, parts: Sequence[tuple[Path, str]], convert: Cal
         store = ArrayStore(path, cache_path("arrays", f"{stamp}.npy"), stamp)
         if not store.array.exists():
             cache_path("arrays", f"{stamp}.json").unlink(missing_ok=True)
-        index = remembered("arrays", stamp, partial(_convert, store, convert))
+        index = cached_json("arrays", stamp, partial(_convert, store, convert))
         images.append(Images.from_store(store, index["ids"]))
         labels += index["labels"]
         splits += [split] * len(index["labels"])

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fsbench.core.cache import digest, file_stamp, remembered
+from fsbench.core.cache import cached_json, digest, file_stamp
 from fsbench.core.delimited import read_text
 from fsbench.core.errors import InputError, first_line
 from fsbench.datasets.readers.crops import Box, crop
@@ -51,7 +51,7 @@ def enlarged(box: list[float]) -> Box:
 
 def _annotations(path: Path) -> list[Annotation]:
     """In the order of their files, so that each is decoded once for all its crops."""
-    return list(remembered("annotations", digest(file_stamp(path)), partial(_parse, path)))
+    return list(cached_json("annotations", digest(file_stamp(path)), partial(_parse, path)))
 
 
 def _parse(path: Path) -> list[Annotation]:

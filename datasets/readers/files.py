@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fsbench.core.cache import remembered
+from fsbench.core.cache import cached_json
 from fsbench.core.errors import InputError
+from fsbench.core.log import logger, progress
 from fsbench.core.names import some
-from fsbench.core.progress import progress, warn
 from fsbench.datasets.decoding import SUFFIXES
 from fsbench.datasets.images import Images
 from fsbench.datasets.readers.listing import Gap, Listing
@@ -86,7 +86,7 @@ def images_below(root: Path, folder: str = "") -> list[str]:
 
 def warn_ignored(root: Path, names: Sequence[str], reason: str) -> None:
     if names:
-        warn(f"Ignoring {printable(some(names))} in {root}: {reason}.")
+        logger.warning(f"Ignoring {printable(some(names))} in {root}: {reason}.")
 
 
 def list_files(layout: str, root: Path, files: Sequence[File], gaps: Sequence[Gap] = ()) -> Listing:
@@ -96,7 +96,7 @@ def list_files(layout: str, root: Path, files: Sequence[File], gaps: Sequence[Ga
     with progress(None, f"Indexing {root.name}", "files", total=len(files)) as bar:
         for batch in _batches(files):
             found, stamp = _stamp(root, batch, gaps)
-            hashed = remembered("files", stamp, partial(_content_ids, root, found))
+            hashed = cached_json("files", stamp, partial(_content_ids, root, found))
             ids.append(np.frombuffer(bytes.fromhex(hashed), dtype="<u8"))
             present += found
             bar.update(len(batch))

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from fsbench.core.errors import InputError
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.datasets.decoding import as_ppm, to_rgb
 from fsbench.datasets.images import Images, content_id
 from fsbench.datasets.readers.listing import Listing

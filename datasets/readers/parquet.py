@@ -13,9 +13,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fsbench.core.cache import digest, file_stamp, remembered
+from fsbench.core.cache import cached_json, digest, file_stamp
 from fsbench.core.errors import InputError, first_line
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.datasets.images import Images, content_id
 from fsbench.datasets.readers.files import list_folder
 from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, Listing
@@ -89,7 +89,7 @@ def read_parquet(shards: list[Path]) -> Listing:
     names_differ = len({_split_in_name(shard) for shard in shards}) > 1
     for shard in progress(shards, "Indexing", "shards"):
         stamp = digest(_INDEX_VERSION, file_stamp(shard))
-        index = remembered("parquet", stamp, partial(_index, shard))
+        index = cached_json("parquet", stamp, partial(_index, shard))
         store = ParquetStore(shard, stamp, index["column"], index["group_starts"], index["paths"])
         parts.append(Images.from_store(store, index["ids"]))
         labels += index["labels"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fsbench.core.cache import cache_path, digest, remembered
+from fsbench.core.cache import cache_path, cached_json, digest
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.lineage import undeclared
 from fsbench.core.names import some, suggestion
@@ -139,7 +139,7 @@ def _timm_facts(name: str, *, pretrained: bool) -> dict[str, Any]:
         full_name = f"{config.architecture}.{config.tag}" if config.tag else config.architecture
         return {"name": full_name, "repository": config.hf_hub_id, "size": config.input_size[-1]}
 
-    return dict(remembered("backbones", digest(name, pretrained), ask_timm))
+    return dict(cached_json("backbones", digest(name, pretrained), ask_timm))
 
 
 def _download(repository: str, name: str) -> Path:
@@ -157,6 +157,6 @@ def _download(repository: str, name: str) -> Path:
             ) from error
 
     key = digest(repository)
-    if not Path(remembered("downloads", key, fetch)).is_file():
+    if not Path(cached_json("downloads", key, fetch)).is_file():
         cache_path("downloads", f"{key}.json").unlink(missing_ok=True)
-    return Path(remembered("downloads", key, fetch))
+    return Path(cached_json("downloads", key, fetch))

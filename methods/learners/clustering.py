@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.datasets.images import Images
 from fsbench.methods.base import FitContext, Method
 from fsbench.methods.cactus import cluster_count
 from fsbench.methods.learners.embedding import learn_features
 from fsbench.methods.networks.encoders import build_encoder
-from fsbench.methods.runtime.features import embed_images, team_tensor
+from fsbench.methods.runtime.features import embed_images, shared_tensor
 from fsbench.methods.runtime.pixels import PixelSource
 from fsbench.methods.tasks.clustered import ClusteredTasks, partition
 from fsbench.methods.tasks.labelled import Fetch
@@ -25,7 +25,7 @@ _EMBEDDING_WIDTH = 256
 def cluster_tasks(method: Method, data: Images, fetch: Fetch, context: FitContext) -> ClusteredTasks:
     """The embedding and each partition are kept in the run's folder, so a resumed run starts after them."""
     settings = method.settings
-    embeddings = team_tensor(context.folder / "embedding", partial(_embed, method, data, context)).numpy()
+    embeddings = shared_tensor(context.folder / "embedding", partial(_embed, method, data, context)).numpy()
     clusters = cluster_count(settings, len(data))
     over_share = min(clusters, math.floor(settings.usable_share * clusters) + 1)
 
@@ -42,7 +42,7 @@ def cluster_tasks(method: Method, data: Images, fetch: Fetch, context: FitContex
         return torch.from_numpy(labels)
 
     partitions = [
-        team_tensor(context.folder / f"partition-{number}", partial(make, number)).numpy()
+        shared_tensor(context.folder / f"partition-{number}", partial(make, number)).numpy()
         for number in progress(range(settings.partitions), "Clustering", "partitions")
     ]
     return ClusteredTasks.from_labels(partitions, settings.images_per_class, fetch)

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from fsbench.core import team
+from fsbench.core import distributed
 from fsbench.methods.base import FitContext
 from fsbench.methods.cnaps import CNAPsSettings
 from fsbench.methods.networks.cnaps_network import CNAPsNetwork
@@ -29,7 +29,7 @@ def fit_cnaps(network: CNAPsNetwork, tasks: VariableTasks, settings: CNAPsSettin
         """Gradients of all but the last task are taken here, so that memory holds one task at a time."""
         choices = [tasks.choose() for _ in range(settings.tasks_per_step)]
         own = own_share(len(choices))
-        weight = 1 if len(own) == len(choices) else team.size()  # the team's gradients are averaged
+        weight = 1 if len(own) == len(choices) else distributed.world_size()  # the processes' gradients are averaged
 
         def loss_of(number: int) -> Tensor:
             return weight * task_loss(network, tasks.make(*choices[number]).to(context.device), settings)

@@ -53,7 +53,7 @@ def fit_transformer(
 
 
 def _divided_logits(network: ContextTransformer, batch: TaskBatch) -> Tensor:
-    """[E,Q,N]. Each query is a sequence of its own, so a team can divide the tasks or their queries."""
+    """[E,Q,N]. Each query is a sequence of its own, so processes can divide the tasks or their queries."""
     if len(batch.query) >= batch.query.shape[1]:
         return divided(network, batch.support, batch.support_labels, batch.query)
 

@@ -1,4 +1,4 @@
-"""Dividing a training step among the processes of a team.
+"""Dividing a training step among torchrun's processes.
 
 Every process draws the same batch and computes the same loss. Only the heavy network's pass is divided, so the
 gradient is that of one process, up to rounding, also where the loss compares a batch's images with each other.
@@ -10,12 +10,12 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from fsbench.core import team
+from fsbench.core import distributed
 
 _may_divide = ContextVar("may_divide", default=False)
 
@@ -41,17 +41,20 @@ class _Step(nn.Module):
 
 
 def shared_steps(network: nn.Module, loss_at: Callable[[int], Tensor]) -> Callable[[int], Tensor]:
-    """`loss_at`, with gradients averaged over the team."""
-    if team.size() == 1:
+    """`loss_at`, with gradients averaged over the processes."""
+    if distributed.world_size() == 1:
         return loss_at
     return DistributedDataParallel(_Step(network, loss_at), broadcast_buffers=False, find_unused_parameters=True)
 
 
 def own_share(count: int) -> range:
     """The items that fall to this process. If some process would get none, each takes them all."""
-    if not _may_divide.get() or count < team.size():
+    if not _may_divide.get() or count < distributed.world_size():
         return range(count)
-    return range(count * team.rank() // team.size(), count * (team.rank() + 1) // team.size())
+    return range(
+        count * distributed.rank() // distributed.world_size(),
+        count * (distributed.rank() + 1) // distributed.world_size(),
+    )
 
 
 def divided(function: Callable[..., Tensor], *batches: Tensor, batch_norm: bool = False) -> Tensor:
@@ -66,21 +69,21 @@ def divided(function: Callable[..., Tensor], *batches: Tensor, batch_norm: bool 
     with _dividing(False), _PooledBatchNorm() if batch_norm else nullcontext():
         rows = function(*(batch[own.start : own.stop] for batch in batches))
     before, after = (rows.new_zeros(length, *rows.shape[1:]) for length in (own.start, count - own.stop))
-    return _SumOverTeam.apply(torch.cat([before, rows, after]))
+    return _AllReduce.apply(torch.cat([before, rows, after]))
 
 
-class _SumOverTeam(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     """Every process's loss reads the sum, so its gradient is a sum too. DDP's mean takes that factor out again."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
         total = values.clone(memory_format=torch.contiguous_format)
-        distributed.all_reduce(total)
+        torch.distributed.all_reduce(total)
         return total
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return _SumOverTeam.apply(gradients[0])
+        return _AllReduce.apply(gradients[0])
 
 
 class _PooledBatchNorm(TorchFunctionMode):
@@ -107,10 +110,10 @@ def _pooled_batch_norm(
     """maps [B,C,H,W] -> the same shape."""
     values, axes = maps.to(weight.dtype), (0, 2, 3)
     own_count = values.new_tensor([values[:, 0].numel()])
-    sums, count = _SumOverTeam.apply(torch.cat([values.sum(axes), own_count])).split([len(weight), 1])
+    sums, count = _AllReduce.apply(torch.cat([values.sum(axes), own_count])).split([len(weight), 1])
     mean = sums / count.detach()
     centred = values - mean[:, None, None]
-    variance = _SumOverTeam.apply(centred.square().sum(axes)) / count.detach()
+    variance = _AllReduce.apply(centred.square().sum(axes)) / count.detach()
     with torch.no_grad():
         running_mean.lerp_(mean, momentum)
         running_var.lerp_(variance * count / (count - 1), momentum)

@@ -12,12 +12,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fsbench.core import team
+from fsbench.core import distributed
 from fsbench.core.cache import cache_path, digest, lock
 from fsbench.core.device import FULL_PRECISION, precision_on
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.datasets.images import Images
 from fsbench.methods.runtime.loading import batch_size, one_ahead, to_unit_range
 
@@ -88,12 +88,12 @@ def cached_tensor(kind: str, key: str, compute: Callable[[], Tensor]) -> Tensor:
     return value
 
 
-def team_tensor(path: Path, compute: Callable[[], Tensor]) -> Tensor:
-    """The tensor in `path`, computed if it is absent or damaged. A team computes together, and takes the leader's."""
-    value = team.from_leader(_read_tensor(path))
+def shared_tensor(path: Path, compute: Callable[[], Tensor]) -> Tensor:
+    """The tensor in `path`, computed if it is absent or damaged. Every process gets rank 0's."""
+    value = distributed.broadcast(_read_tensor(path))
     if value is None:
-        value = team.from_leader(compute().cpu().contiguous())
-        if team.leads():
+        value = distributed.broadcast(compute().cpu().contiguous())
+        if distributed.rank() == 0:
             _write_tensor(path, value)
     return value
 

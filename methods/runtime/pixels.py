@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fsbench.core.cache import digest
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.core.seeds import draw_distinct
 from fsbench.datasets.images import Images
 from fsbench.methods.runtime.features import Embed, cached_tensor

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsbench.core import team
+from fsbench.core import distributed
 from fsbench.core.errors import TrainingDivergedError
 from fsbench.core.files import atomic_path
-from fsbench.core.progress import notify, progress, warn
+from fsbench.core.log import logger, progress
 from fsbench.methods.base import FitContext
 from fsbench.methods.families.trainable import OptimiserSettings, TrainingSettings
 from fsbench.methods.runtime.distributed import shared_steps
@@ -82,7 +82,7 @@ def train(
         if settings.validate_every and (done % settings.validate_every == 0 or done == settings.steps):
             _validate(network, done, history, settings, context)
         is_due = time.monotonic() >= next_snapshot or (done == settings.steps and stage != LAST_STAGE)
-        if is_due and team.leads():
+        if is_due and distributed.rank() == 0:
             seconds = _save(snapshot, done, history, network, optimiser)
             next_snapshot = time.monotonic() + max(SNAPSHOT_SECONDS, seconds / _SNAPSHOT_TIME_SHARE)
 
@@ -114,7 +114,7 @@ def _validate(
     if not accuracies:  # an analysis that only times the steps
         return
     accuracy = statistics.fmean(accuracies)
-    notify(f"Step {step}: validation accuracy {accuracy:.2f}")
+    logger.info(f"Step {step}: validation accuracy {accuracy:.2f}")
     if settings.keep_best and (history["best"] is None or _wins_vote(accuracies, history["best_accuracies"])):
         history["best"], history["best_accuracies"] = copy.deepcopy(network.state_dict()), accuracies
     history["curve"].append((step, accuracy))
@@ -137,12 +137,12 @@ def _save(
 
 
 def _resume(path: Path, network: nn.Module, optimiser: torch.optim.Optimizer) -> tuple[int, dict[str, Any]]:
-    state = team.from_leader(_read_snapshot(path) if team.leads() else None)
+    state = distributed.broadcast(_read_snapshot(path) if distributed.rank() == 0 else None)
     if state is None:
         return 0, {"curve": [], "best": None}
     network.load_state_dict(state["network"])
     optimiser.load_state_dict(state["optimiser"])
-    notify(f"Resuming from step {state['step']}.")
+    logger.info(f"Resuming from step {state['step']}.")
     return state["step"], state["history"]
 
 
@@ -150,5 +150,5 @@ def _read_snapshot(path: Path) -> dict[str, Any] | None:
     try:
         return torch.load(path, "cpu", weights_only=True) if path.exists() else None
     except Exception:  # the unpickler can raise nearly anything on a damaged file
-        warn(f"The training snapshot {path} is damaged; starting again.")
+        logger.warning(f"The training snapshot {path} is damaged; starting again.")
         return None

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchvision import transforms
 
 from fsbench.core.cache import digest
-from fsbench.core.progress import progress
+from fsbench.core.log import progress
 from fsbench.datasets.decoding import squash
 from fsbench.datasets.images import Images
 from fsbench.methods.runtime.features import Embed, cached_tensor, embed_in_batches

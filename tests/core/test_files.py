@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from fsbench.core.cache import file_digest, remembered
+from fsbench.core.cache import cached_json, file_digest
 from fsbench.core.files import atomic_path
 
 
@@ -26,6 +26,6 @@ def test_an_edit_that_keeps_size_and_mtime_changes_the_digest(tmp_path):
 
 
 def test_a_damaged_cache_entry_is_computed_again(empty_cache):
-    assert remembered("kind", "key", lambda: 1) == remembered("kind", "key", lambda: 2) == 1
+    assert cached_json("kind", "key", lambda: 1) == cached_json("kind", "key", lambda: 2) == 1
     (empty_cache / "kind" / "key.json").write_text("{")
-    assert remembered("kind", "key", lambda: 3) == 3
+    assert cached_json("kind", "key", lambda: 3) == 3

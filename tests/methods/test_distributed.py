@@ -15,7 +15,7 @@ from fsbench.methods.checkpoint import read_info
 # Adam's first steps are nearly signs, which magnify rounding, so the gradients are what is compared.
 TRAINING = """
 import contextlib, json, sys, torch, fsbench
-from fsbench.core import team
+from fsbench.core import distributed
 from fsbench.methods.runtime.distributed import shared_steps
 from fsbench.methods.networks.encoders import build_encoder
 
@@ -38,15 +38,15 @@ for name, (method, settings) in cases.items():
     settings = {"steps": 2, "learning_rate": 1e-8, "warmup_steps": 0} | settings
     options = {"preset": "smoke", "dataset": "glyphs", "episodes": 4, "shots": 1, "no_control": True}
     fsbench.run(method, set=settings, results=folder, **options)
-    if team.speaks_for_all():
+    if distributed.is_main_process():
         torch.save((gradients, sum(seen)), f"{folder}/{name}.pt")
 
 torch.manual_seed(0)
 encoder, images = build_encoder("conv4", 16).double(), torch.rand(7, 3, 16, 16).double()
-with team.joined("cpu") if team.under_torchrun() else contextlib.nullcontext():
+with distributed.process_group("cpu") if distributed.under_torchrun() else contextlib.nullcontext():
     loss_at = shared_steps(encoder, lambda step: torch.pdist(encoder(images)).sum())
     loss_at(0).backward()
-if team.speaks_for_all():
+if distributed.is_main_process():
     torch.save([*(weights.grad for weights in encoder.parameters()), *encoder.buffers()], f"{folder}/double.pt")
 """
 CASES = {
