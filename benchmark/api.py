@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
@@ -11,66 +12,35 @@ import numpy as np
 import pandas as pd
 
 from fsbench import runner
+from fsbench.core.log import quietly
 from fsbench.core.names import choose
 from fsbench.methods.base import Method
-from fsbench.plan.options import DEFAULT_DATASETS, Options
+from fsbench.options.groups import OPTIONS, Options
 from fsbench.results.cells import Cell, gather
 from fsbench.results.store import ResultStore
 
-PathLike = str | os.PathLike[str]
 
-
-def run(
-    method: str | type[Method] | Sequence[str | type[Method]],
-    *,
-    dataset: Any = DEFAULT_DATASETS,
-    split: str = "test",
-    ways: int | None = None,
-    shots: int | str | Sequence[int] | None = None,
-    queries: int | None = None,
-    episodes: int | None = None,
-    episodes_from: PathLike | None = None,
-    seeds: int | str | Sequence[int] | None = None,
-    episode_seed: int = 0,
-    sampler: str = "fixed",
-    max_ways: int | None = None,
-    max_support: int | None = None,
-    max_queries: int | None = None,
-    protocol: str | Sequence[str] | None = None,
-    fixed_from: Any = None,
-    fixed_size: int | None = None,
-    fixed_seeds: int | str | Sequence[int] | None = None,
-    train_on: Any = None,
-    preset: str | None = None,
-    backbone: PathLike | None = None,
-    image_size: int | None = None,
-    checkpoint: PathLike | None = None,
-    set: Mapping[str, Any] | Sequence[str] | None = None,
-    no_control: bool = False,
-    backbone_trained_on: Any = None,
-    checkpoint_trained_on: Any = None,
-    data: PathLike | None = None,
-    class_split: str | Sequence[float] | None = None,
-    class_split_seed: int = 0,
-    skip_unreadable: bool = False,
-    results: PathLike = "results",
-    device: str = "auto",
-    jobs: int | None = None,
-    launcher: str = "local",
-    slurm: Mapping[str, Any] | Sequence[str] | None = None,
-) -> pd.DataFrame:
+def run(method: str | type[Method] | Sequence[str | type[Method]], **options: Any) -> pd.DataFrame:
     """Train where needed, evaluate and store, as `fsbench run` does with the same options and defaults.
 
     Lists may be Python lists or text with commas. Returns a row for each cell, with the columns of
     `fsbench table --format csv`. Bad input raises `FsbenchError`. So does a cell that fails, once all
     the others are stored.
     """
-    outcome = runner.run(Options.parse(**locals()))
+    parsed = Options.parse(method=method, **options)
+    with quietly(parsed.execution.quiet):
+        outcome = runner.run(parsed)
     outcome.raise_failures()
     return _cell_frame(gather(outcome.results.values()))
 
 
-def load_results(results: PathLike = "results", *, level: str = "cell") -> pd.DataFrame:
+vars(run)["__signature__"] = Signature(
+    [Parameter("method", Parameter.POSITIONAL_OR_KEYWORD)]
+    + [Parameter(key, Parameter.KEYWORD_ONLY, default=one.default) for key, one in OPTIONS.items() if key != "method"]
+)
+
+
+def load_results(results: str | os.PathLike[str] = "results", *, level: str = "cell") -> pd.DataFrame:
     """The stored results, with a row for each "cell", each "episode" or each "query".
 
     The finer levels add `seed` and `episode`, and then `accuracy`, or `query`, `predicted`, `true` and

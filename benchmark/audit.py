@@ -13,13 +13,13 @@ from fsbench.core.cache import empty_cache
 from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
 from fsbench.core.processes import in_new_process
-from fsbench.datasets.episodes import EpisodeBatch
+from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.evaluation import Inputs, check_scores, score_from_pixels
 from fsbench.methods.base import Method
 from fsbench.methods.runtime.pixels import PixelSource
 from fsbench.methods.runtime.seeding import seeded
 from fsbench.models import obtain
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.planning import plan_run
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
@@ -49,7 +49,7 @@ def audit(options: Options) -> Grid:
 
 
 def _plan(options: Options) -> tuple[list[Recipe], list[Trial]]:
-    recipes, trials = plan_run(replace(options, episodes=2 * _EPISODES))
+    recipes, trials = plan_run(options.changed(episodes=2 * _EPISODES))
     if len(trials) > 1:
         raise InputError("An audit takes one dataset and one number of shots.")
     return recipes, trials
@@ -66,7 +66,7 @@ class _Probe:
     @classmethod
     def make(cls, recipe: Recipe, trial: Trial, options: Options) -> "_Probe":
         with empty_cache():
-            method = obtain(recipe, recipe.seeds[0], select_device(options.device)).method
+            method = obtain(recipe, recipe.seeds[0], select_device(options.execution.device)).method
         method._cross_domain = trial.split.dataset not in recipe.describe().train_on
         return cls(
             method,

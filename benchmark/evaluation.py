@@ -12,9 +12,10 @@ from torch import Tensor
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
-from fsbench.datasets.episodes import EpisodeBatch, Episodes
+from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
+from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.methods.base import Method
 from fsbench.methods.runtime.features import embed_images, embed_in_batches
 from fsbench.methods.runtime.loading import to_unit_range
@@ -53,7 +54,7 @@ def evaluate(
         inputs: Inputs = PixelSource(episodes.data.images, method.image_size, method.device)
     else:
         inputs = _look_up(shared_features(method, episodes.data.images, used, seed, features_key, fixed), used)
-    values_per_episode = episodes.sampler.most_images * inputs(used[:1]).numel()
+    values_per_episode = episodes.sampler.shape.most_images * inputs(used[:1]).numel()
     batch_size = 1 if adapts_each else max(1, _VALUES_PER_BATCH // values_per_episode)
 
     counts, predicted, true = [], [], []

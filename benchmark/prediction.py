@@ -16,7 +16,7 @@ from fsbench.datasets.labelled import LabelledImages
 from fsbench.evaluation import adapts, check_scores, shared_features
 from fsbench.methods.runtime.seeding import seeded
 from fsbench.models import ReadyModel, obtain
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.prediction import plan_prediction
 from fsbench.report.grid import Grid
 
@@ -30,7 +30,7 @@ Classify = Callable[[Tensor, Tensor, Tensor], Tensor]  # support [S,...], labels
 def predict(options: Options, examples_path: Path, images_path: Path) -> Grid:
     recipe, examples, images = plan_prediction(options, examples_path, images_path)
     seed, name = recipe.seeds[0], recipe.configuration.method.name
-    model = obtain(recipe, seed, select_device(options.device))
+    model = obtain(recipe, seed, select_device(options.execution.device))
     model.method._cross_domain = True
     if recipe.configuration.transductive:
         logger.warning(

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from fsbench.core import distributed
@@ -11,9 +11,9 @@ from fsbench.core.device import select_device
 from fsbench.core.errors import FailedJobsError, InputError
 from fsbench.core.files import atomic_path, require_free, require_writable
 from fsbench.methods import registry
+from fsbench.options.execution import SLURM
+from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job, plan_jobs
-from fsbench.plan.launching import SLURM
-from fsbench.plan.options import Options
 from fsbench.plan.planning import named_methods, plan_stripping, plan_training
 from fsbench.report.notes import by_fact
 from fsbench.results.failure import Failure
@@ -38,8 +38,8 @@ class Outcome:
 def run(options: Options) -> Outcome:
     """The results that `options` asks for, stored ones and new ones."""
     require_writable(cache_root(), "FSBENCH_CACHE")
-    if not options.launch.is_serial:
-        options = replace(options, methods=tuple(map(registry.portable, named_methods(options.methods))))
+    if not options.execution.is_serial:
+        options = options.changed(method=tuple(map(registry.portable, named_methods(options.model.method))))
     jobs = plan_jobs(options)
     check(jobs)
     return complete(jobs)
@@ -50,13 +50,13 @@ def check(jobs: Sequence[Job]) -> None:
     missing = [job for job in jobs if job.stored() is None]
     if missing:
         options = missing[0].options
-        require_writable(options.results, "--results")
-        options.launch.require_launcher()
+        require_writable(options.execution.results, "--results")
+        options.execution.require_launcher()
         from fsbench.scoring import check_inputs
 
-        if options.launch.launcher != SLURM:  # a login node need not have the jobs' device
-            select_device(options.device)
-        check_inputs(missing, select_device(options.device if options.launch.is_serial else "cpu"))
+        if options.execution.launcher != SLURM:  # a login node need not have the jobs' device
+            select_device(options.execution.device)
+        check_inputs(missing, select_device(options.execution.device if options.execution.is_serial else "cpu"))
 
 
 def complete(jobs: Sequence[Job]) -> Outcome:
@@ -67,13 +67,13 @@ def complete(jobs: Sequence[Job]) -> Outcome:
         train_distributed(
             [(job.recipe, job.seed) for job in jobs],
             [bool(job.checkpoint) and not job.path.exists() for job in jobs],
-            select_device(jobs[0].options.device),
+            select_device(jobs[0].options.execution.device),
         )
     missing, failures = [job for job in jobs if not job.path.exists()], {}
-    if missing and missing[0].options.launch.is_serial:
+    if missing and missing[0].options.execution.is_serial:
         from fsbench.scoring import store_results
 
-        failures = store_results(missing, select_device(missing[0].options.device))
+        failures = store_results(missing, select_device(missing[0].options.execution.device))
     elif missing:
         from fsbench.launch.dispatch import dispatch
 
@@ -91,7 +91,7 @@ def train(options: Options, output: Path | None, overwrite: bool) -> Path:
         require_free(output, overwrite)
     from fsbench.models import obtain, train_distributed
 
-    seed, device = recipe.seeds[0], select_device(options.device)
+    seed, device = recipe.seeds[0], select_device(options.execution.device)
     if distributed.under_torchrun():
         train_distributed([(recipe, seed)], [True], device)
     stored = obtain(recipe, seed, device).file
@@ -110,4 +110,4 @@ def strip(options: Options, output: Path, overwrite: bool) -> None:
     require_free(output, overwrite)
     from fsbench.models import write_stripped
 
-    write_stripped(recipe, fixed, select_device(options.device), output)
+    write_stripped(recipe, fixed, select_device(options.execution.device), output)

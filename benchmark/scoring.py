@@ -62,7 +62,7 @@ def store_results(jobs: Iterable[Job], device: torch.device) -> Failures:
             key = digest(str(job.path.resolve()))
             with reporting_full_disk(f"a file for {job.label}"), lock(cache_path("scoring", key), f"on {job.label}"):
                 if not job.path.exists():
-                    ResultStore(job.options.results).add(scorer.result_of(job))
+                    ResultStore(job.options.execution.results).add(scorer.result_of(job))
         except Exception as error:
             failures[job.path.name] = Failure.report(error, job.label)
     return failures

@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -31,6 +31,10 @@ def log_level(level: int) -> Iterator[None]:
         yield
     finally:
         logger.setLevel(before)
+
+
+def quietly(is_quiet: bool) -> AbstractContextManager[None]:
+    return log_level(max(logger.getEffectiveLevel(), logging.WARNING) if is_quiet else logger.level)
 
 
 @contextmanager

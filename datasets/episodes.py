@@ -4,59 +4,14 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fsbench.datasets.labelled import LabelledImages
-
-
-@dataclass(frozen=True)
-class EpisodeBatch:
-    """E episodes of one shape. Images are positions in the split; labels lie in 0..ways-1."""
-
-    ways: int
-    support: NDArray[np.int64]  # [E,S]
-    support_labels: NDArray[np.int64]  # [E,S]
-    query: NDArray[np.int64]  # [E,Q]
-    query_labels: NDArray[np.int64]  # [E,Q]
-
-    def __len__(self) -> int:
-        return len(self.support)
-
-
-class Sampler(Protocol):
-    @property
-    def most_images(self) -> int:
-        """The size of the largest possible episode."""
-
-    def batches(self, data: LabelledImages, count: int, size: int) -> Iterator[EpisodeBatch]:
-        """The first `count` episodes, at most `size` in a batch."""
-
-
-@dataclass(frozen=True)
-class Listed:
-    """Episodes that were drawn already, each a batch of one."""
-
-    episodes: Sequence[EpisodeBatch]
-
-    @property
-    def most_images(self) -> int:
-        return max(episode.support.size + episode.query.size for episode in self.episodes)
-
-    @cached_property
-    def shape(self) -> tuple[set[int], set[int], set[int]]:
-        """The numbers of ways, of shots and of queries a class that occur."""
-        ways, shots, queries = set(), set(), set()
-        for episode in self.episodes:
-            ways.add(episode.ways)
-            shots |= set(np.bincount(episode.support_labels[0]).tolist())
-            queries |= set(np.bincount(episode.query_labels[0], minlength=episode.ways).tolist())
-        return ways, shots, queries
-
-    def batches(self, data: LabelledImages, count: int, size: int) -> Iterator[EpisodeBatch]:
-        return iter(self.episodes[:count])
+from fsbench.datasets.samplers.base import EpisodeBatch, Sampler
+from fsbench.datasets.samplers.listed import Listed
 
 
 @dataclass(frozen=True, eq=False)

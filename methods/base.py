@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fsbench.datasets.images import Images
-    from fsbench.datasets.sampler import MetaDatasetSampler
+    from fsbench.datasets.samplers import MetaDatasetSampler
     from fsbench.methods.backbones.backbone import Backbone
     from fsbench.methods.tasks.batch import Tasks
 

@@ -13,7 +13,7 @@ from torch import nn
 from fsbench.analyses.subjects import Subject, subjects
 from fsbench.core.device import clock_on, describe_hardware
 from fsbench.evaluation import adapt_to, evaluate
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
 from fsbench.report.grid import Grid

@@ -19,8 +19,8 @@ from fsbench.evaluation import evaluate
 from fsbench.methods.base import FitContext
 from fsbench.methods.runtime.seeding import seeded
 from fsbench.models import features_key
+from fsbench.options.groups import Options
 from fsbench.plan.applicability import obstacle
-from fsbench.plan.options import Options
 from fsbench.plan.planning import plan_run
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
@@ -68,7 +68,7 @@ def _follow(recipe: Recipe, trials: list[Trial], options: Options, points: int) 
     settings = replace(recipe.configuration.settings, validate_every=every, keep_best=False)
     configuration = replace(recipe.configuration, settings=settings)
     recipe.training.require_readable(recipe.configuration)
-    method, rows = configuration.build(select_device(options.device), seed), list[list[float]]()
+    method, rows = configuration.build(select_device(options.execution.device), seed), list[list[float]]()
 
     def accuracy(trial: Trial) -> float:
         method._cross_domain = trial.split.dataset not in recipe.describe().train_on

@@ -7,7 +7,7 @@ from sklearn.decomposition import PCA
 
 from fsbench.analyses.subjects import describe_protocol, needs_shared_features, subjects
 from fsbench.core.errors import InputError
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.report.grid import Grid
 
 _SMALLEST_VARIANCE_SHARE = 1e-10

@@ -13,9 +13,9 @@ from fsbench.datasets.split import Split, SplitSource
 from fsbench.leakage import Verdict, judge
 from fsbench.methods.backbones.finding import find_backbone
 from fsbench.methods.checkpoint import read_info
+from fsbench.options.groups import DEFAULT_PRESET, Options
 from fsbench.plan.declarations import CHECKPOINT_ROLE, Declarations
-from fsbench.plan.options import Options
-from fsbench.plan.planning import DEFAULT_PRESET, named_methods, recipes_for
+from fsbench.plan.planning import named_methods, recipes_for
 from fsbench.plan.training_data import TrainingData
 
 
@@ -28,11 +28,11 @@ class Explanation:
 
 
 def explain(options: Options) -> Iterator[Explanation]:
-    library = options.library()
-    datasets = [library.open(spec) for spec in options.datasets]
+    library = options.data.library()
+    datasets = [library.open(spec) for spec in options.episodes.dataset]
     lineages = _lineages(options, library, datasets[0])
     for dataset in datasets:
-        test = dataset.split(options.split)
+        test = dataset.split(options.episodes.split)
         for subject, lineage in lineages.items():
             for split in (test, *(source.split for source in lineage if isinstance(source, SplitSource))):
                 require_readable(split.data.images)
@@ -41,22 +41,22 @@ def explain(options: Options) -> Iterator[Explanation]:
 
 def _lineages(options: Options, library: Library, first: Dataset) -> dict[str, Lineage]:
     """Each method's lineage as in a run; without a method, that of the data and the weights named."""
-    if options.methods:
-        recipes = recipes_for(named_methods(options.methods), options, library, first)
+    if options.model.method:
+        recipes = recipes_for(named_methods(options.model.method), options, library, first)
         return {
             recipe.configuration.method.name: recipe.lineage(getattr(recipe.configuration.settings, "keep_best", False))
             for recipe in recipes
         }
     lineage: Lineage = ()
-    if options.backbone:
-        lineage += find_backbone(options.backbone, DEFAULT_PRESET, None).lineage
-    if options.checkpoint:
-        if not options.checkpoint.is_file():
-            raise InputError(f"The checkpoint {options.checkpoint} does not exist.")
-        info = read_info(options.checkpoint)
+    if options.model.backbone:
+        lineage += find_backbone(options.model.backbone, DEFAULT_PRESET, None).lineage
+    if options.model.checkpoint:
+        if not options.model.checkpoint.is_file():
+            raise InputError(f"The checkpoint {options.model.checkpoint} does not exist.")
+        info = read_info(options.model.checkpoint)
         lineage += info.lineage if info else (undeclared(CHECKPOINT_ROLE),)
-    if options.train_on or not lineage:
-        lineage += TrainingData.choose([library.open(spec) for spec in options.train_on], first).lineage
-    declarations = Declarations.read(options.backbone_trained_on, options.checkpoint_trained_on, library)
+    if options.model.train_on or not lineage:
+        lineage += TrainingData.choose([library.open(spec) for spec in options.model.train_on], first).lineage
+    declarations = Declarations.read(options.model.backbone_trained_on, options.model.checkpoint_trained_on, library)
     declarations.require_use([lineage])
     return {"": declarations.apply(lineage)}

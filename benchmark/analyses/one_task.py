@@ -12,11 +12,12 @@ from sklearn.manifold import TSNE
 from fsbench.analyses.subjects import Subject, subjects, untrained_with_data
 from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
-from fsbench.datasets.episodes import EpisodeBatch, Episodes
+from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.evaluation import shared_features
 from fsbench.methods.families.in_context import InContextMethod
 from fsbench.methods.runtime.seeding import seeded
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial, episode_sets
 from fsbench.report.escaping import plot_text
@@ -28,10 +29,10 @@ _PERPLEXITY = 9
 
 
 def plot_episode(options: Options, number: int) -> Figure:
-    if len(options.datasets) > 1 or len(options.samplers) > 1:
+    if len(options.episodes.dataset) > 1 or len(options.episodes.samplers) > 1:
         raise InputError("A sheet shows one episode, so it takes one dataset and one number of shots.")
-    dataset = options.library().open(options.datasets[0])
-    (episodes,) = episode_sets(dataset, options)
+    dataset = options.data.library().open(options.episodes.dataset[0])
+    (episodes,) = episode_sets(dataset, options.episodes)
     episode, data = _nth(episodes, number), episodes.data
     names = [
         data.class_names[data.labels[episode.support[episode.support_labels == label][0]]]
@@ -41,12 +42,12 @@ def plot_episode(options: Options, number: int) -> Figure:
         (data.images.pixels(positions[0], _SIDE), labels[0])
         for positions, labels in ((episode.support, episode.support_labels), (episode.query, episode.query_labels))
     ]
-    return _sheet(f"Episode {number} of {dataset.split(options.split)}", names, parts)
+    return _sheet(f"Episode {number} of {dataset.split(options.episodes.split)}", names, parts)
 
 
 def plot_pseudo_task(options: Options, number: int) -> Figure:
     (recipe, data), *others = untrained_with_data(options)
-    configuration, sampler = recipe.configuration, options.samplers[0]
+    configuration, sampler = recipe.configuration, options.episodes.samplers[0]
     if others or not configuration.method.cls._overrides("_pseudo_tasks"):
         raise InputError("A pseudo-task comes from one method that makes its own: camelu, camelu-maml or umtra.")
     settings: Any = configuration.settings
@@ -54,7 +55,10 @@ def plot_pseudo_task(options: Options, number: int) -> Figure:
     method = configuration.build(select_device("cpu"), recipe.seeds[0])
     with seeded(recipe.seeds[0], "sheet", number):
         task = method._pseudo_tasks(data).draw(
-            1, options.ways, min(shots, method._most_pseudo_shots or shots), options.ways * queries
+            1,
+            options.episodes.model_ways,
+            min(shots, method._most_pseudo_shots or shots),
+            options.episodes.model_ways * queries,
         )
     parts = [
         ((images[0].clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).numpy(), labels[0].numpy())
@@ -63,7 +67,7 @@ def plot_pseudo_task(options: Options, number: int) -> Figure:
     title = f"A {configuration.method.title} pseudo-task from {' + '.join(recipe.describe().train_on)}"
     return _sheet(
         title + f", mix={settings.mix}" if hasattr(settings, "mix") else title,
-        [f"pseudo-class {n}" for n in range(options.ways)],
+        [f"pseudo-class {n}" for n in range(options.episodes.model_ways)],
         parts,
     )
 

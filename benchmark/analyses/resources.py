@@ -18,7 +18,7 @@ from fsbench.evaluation import score_from_pixels
 from fsbench.methods.base import FitContext, Method
 from fsbench.methods.runtime.pixels import PixelSource
 from fsbench.methods.runtime.seeding import seeded
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.planning import plan_run
 from fsbench.report.grid import Grid
 
@@ -39,7 +39,7 @@ def resources(options: Options) -> Grid:
         if not method.cls._overrides("_make_step_images"):
             raise InputError(f"{method.name} makes no tasks of augmented images to time. Use camelu or psco.")
         training, testing = (in_new_process(stage, options, place) for stage in (_training, _inference))
-        hardware = describe_hardware(select_device(options.device))
+        hardware = describe_hardware(select_device(options.execution.device))
         records.append({"method": method.title, **training, **testing, "hardware": hardware})
     return Grid(records, _NOTES)
 
@@ -66,7 +66,7 @@ def _training(options: Options, place: int) -> dict[str, float | None]:
 
 def _inference(options: Options, place: int) -> dict[str, float | None]:
     """The time does not depend on the weights' values, so they are left untrained."""
-    recipes, trials = plan_run(replace(options, episodes=1))
+    recipes, trials = plan_run(options.changed(episodes=1))
     method: Any = _build(recipes[place].configuration, options)
     method.network.eval()
     method._cross_domain = True
@@ -80,7 +80,7 @@ def _inference(options: Options, place: int) -> dict[str, float | None]:
 
 def _build(configuration: Any, options: Options) -> Method:
     reuse_freed_memory()
-    return configuration.build(select_device(options.device), 0)
+    return configuration.build(select_device(options.execution.device), 0)
 
 
 def _seconds_each(work: Callable[[], object], device: torch.device) -> float:

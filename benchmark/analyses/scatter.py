@@ -12,7 +12,7 @@ from sklearn.decomposition import PCA
 from fsbench.analyses.subjects import Subject, describe_protocol, needs_shared_features, subjects
 from fsbench.core.log import progress
 from fsbench.methods.runtime.pixels import PixelSource
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
 from fsbench.report.escaping import plot_text

@@ -13,7 +13,7 @@ from fsbench.core.errors import InputError
 from fsbench.core.log import progress
 from fsbench.methods.families.mixing import MixSettings
 from fsbench.methods.runtime.seeding import seeded
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.report.grid import Grid
 
 _RADIUS = 5
@@ -36,7 +36,7 @@ def ssim(first: NDArray[np.floating], second: NDArray[np.floating]) -> float:
 
 
 def mssim(options: Options, shares: Sequence[float]) -> Grid:
-    """Over `options.episodes` queries made from the training images, the same ones for every share."""
+    """Over `options.episodes.count` queries made from the training images, the same ones for every share."""
     records = []
     for recipe, data in untrained_with_data(options):
         configuration = recipe.configuration
@@ -44,8 +44,8 @@ def mssim(options: Options, shares: Sequence[float]) -> Grid:
         if not isinstance(settings, MixSettings) or settings.mix == "none" or configuration.image_size <= 2 * _RADIUS:
             raise InputError(f"{configuration.method.name} mixes no queries of more than 10 pixels. Use camelu.")
         tasks = settings.mixed_tasks(data, configuration.image_size)
-        values = np.empty((options.episodes, len(shares)))
-        for number in progress(range(options.episodes), "Mixing", "queries"):
+        values = np.empty((options.episodes.count, len(shares)))
+        for number in progress(range(options.episodes.count), "Mixing", "queries"):
             with seeded(recipe.seeds[0], "mSSIM", number):
                 anchor = int(torch.randint(len(data), ()))
                 view, other = tasks.view(data.open(anchor)), tasks.plain(data.open(tasks.others([anchor], 1)[0]))
@@ -59,5 +59,5 @@ def mssim(options: Options, shares: Sequence[float]) -> Grid:
         ]
     return Grid(
         records,
-        [f"The mean SSIM of a query with each of the two images that it mixes, over {options.episodes} queries."],
+        [f"The mean SSIM of a query with each of the two images that it mixes, over {options.episodes.count} queries."],
     )

@@ -1,14 +1,19 @@
 """Table 3: how far one task's accuracy moves with its support set."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from fsbench.analyses.subjects import Subject, subjects
-from fsbench.datasets.episodes import EpisodeBatch, Episodes
+from fsbench.core.seeds import counter_hash, draw_distinct
+from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
-from fsbench.datasets.sampler import redraw_support
+from fsbench.datasets.labelled import LabelledImages
+from fsbench.datasets.samplers.base import EpisodeBatch, Stream
 from fsbench.evaluation import evaluate
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
 from fsbench.report.grid import Grid
@@ -53,3 +58,16 @@ def _accuracies(subject: Subject, versions: list[EpisodeBatch]) -> Iterator[tupl
             "adaptation",
             [accuracy(versions[0], FixedSet.of(images, split.dataset, split.name, 0)) for images in contexts],
         )
+
+
+def redraw_support(data: LabelledImages, episode: EpisodeBatch, seed: int) -> EpisodeBatch:
+    """One episode with its classes, shots and queries kept, and its support images drawn again."""
+    support = episode.support.copy()
+    for label in range(episode.ways):
+        slots = episode.support_labels == label
+        members = np.flatnonzero(data.labels == data.labels[episode.support[slots][0]])
+        free = np.setdiff1d(members, episode.query)
+        support[slots] = free[
+            draw_distinct(counter_hash(seed, Stream.REDRAW, label, np.arange(slots.sum())), len(free))
+        ]
+    return replace(episode, support=support)

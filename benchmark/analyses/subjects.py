@@ -11,8 +11,8 @@ from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
 from fsbench.evaluation import shared_features
 from fsbench.models import ReadyModel, obtain
+from fsbench.options.groups import Options
 from fsbench.plan.applicability import obstacle
-from fsbench.plan.options import Options
 from fsbench.plan.planning import named_methods, plan_run, recipes_for
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
@@ -53,7 +53,7 @@ def subjects(options: Options, objection: Objection) -> Iterator[Subject]:
             if reason := obstacle(recipe, trial) or objection(recipe, trial):
                 raise InputError(f"Cannot analyse {recipe.configuration.method.name}: {reason}.")
     for recipe in recipes:
-        model = obtain(recipe, recipe.seeds[0], select_device(options.device))
+        model = obtain(recipe, recipe.seeds[0], select_device(options.execution.device))
         for trial in trials:
             model.method._cross_domain = trial.split.dataset not in recipe.describe().train_on
             yield Subject(recipe, model, trial)
@@ -61,8 +61,10 @@ def subjects(options: Options, objection: Objection) -> Iterator[Subject]:
 
 def untrained_with_data(options: Options) -> list[tuple[Recipe, Any]]:
     """Each recipe, with what its `fit` would receive. No episodes are needed."""
-    library, found = options.library(), []
-    for recipe in recipes_for(named_methods(options.methods), options, library, library.open(options.datasets[0])):
+    library, found = options.data.library(), []
+    for recipe in recipes_for(
+        named_methods(options.model.method), options, library, library.open(options.episodes.dataset[0])
+    ):
         if recipe.training is None:
             raise InputError(f"{recipe.configuration.method.name} does not train here, so it has no training tasks.")
         recipe.configuration.check([])

@@ -4,7 +4,12 @@ from typing import Any
 
 import click
 
-from fsbench.cli.shared import format_option, parse_analysis, results_option, scoring_options
+from fsbench.cli.shared import (
+    flags,
+    format_option,
+    parse_analysis,
+    scoring_options,
+)
 from fsbench.cli.tables import selected_cells, selection_options
 
 
@@ -55,7 +60,7 @@ def cost(format_name: str, **options: Any) -> None:
 
 
 @analyse_command.command()
-@results_option
+@flags("results")
 @selection_options
 @format_option
 def matrix(format_name: str, **selection: Any) -> None:
@@ -69,7 +74,7 @@ def matrix(format_name: str, **selection: Any) -> None:
 
 
 @analyse_command.command()
-@results_option
+@flags("results")
 @selection_options
 @format_option
 def azs(format_name: str, **selection: Any) -> None:

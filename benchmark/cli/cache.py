@@ -4,7 +4,9 @@ import sys
 
 import click
 
-from fsbench.cli.shared import format_option
+from fsbench.cli.shared import (
+    format_option,
+)
 from fsbench.core.names import choose
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import click
 
 from fsbench.cli.shared import (
-    checkpoint_option,
-    data_option,
-    dataset_options,
-    device_option,
+    flag_for,
+    flags,
     format_option,
+    method_option,
     model_options,
     parse,
+    quiet_option,
 )
 from fsbench.core.errors import InputError
 from fsbench.core.names import choose
@@ -32,8 +32,8 @@ _PATH = click.Path(path_type=Path)
 @click.option("--markdown", type=_PATH, metavar="FILE", help="Also write the table as Markdown.")
 @click.option("--junit", type=_PATH, metavar="FILE", help="Also write JUnit XML.")
 @click.option("--update", is_flag=True, help="Accept today's values into the baseline.")
-@data_option
-@device_option
+@flags("data", "device")
+@quiet_option
 @format_option
 def check_command(
     baseline: Path,
@@ -43,7 +43,7 @@ def check_command(
     junit: Path | None,
     update: bool,
     data: str | None,
-    device: str | None,
+    device: str,
     format_name: str,
 ) -> None:
     """Run a baseline's cells again, from an empty cache, and fail on a regression.
@@ -72,7 +72,7 @@ def check_command(
     if results and results.expanduser().resolve() == baseline.resolve():
         raise InputError("--results is the baseline itself, so the check could not fail. Name another folder.")
 
-    new = match_cells(old, stored_cells(results)) if results else rerun(old, data, check_device_name(device or "auto"))
+    new = match_cells(old, stored_cells(results)) if results else rerun(old, data, check_device_name(device))
     outcomes = judge_cells(old, new, tolerances)
     grid = reports.outcome_grid(outcomes)
     click.echo(grid.render(format_name))
@@ -101,11 +101,10 @@ def _tolerances(typed: Sequence[str], methods: Collection[str]) -> dict[str, flo
 
 
 @click.command("audit")
-@click.option("--method", metavar="A,B", multiple=True, required=True, help="Names, `all`, or file.py:Class.")
-@dataset_options
-@click.option("--shots", metavar="K", help="Support images a class.  [default: 2]")
+@method_option
+@flags("dataset", "split", "checkpoint")
+@flag_for("shots", otherwise=2, metavar="K", multiple=False)
 @model_options
-@checkpoint_option
 @format_option
 def audit_command(format_name: str, **options: Any) -> None:
     """Test a method's declared properties by experiment. The exit status is 1 if it has a fault.

@@ -9,11 +9,7 @@ from urllib.parse import quote
 import click
 
 from fsbench.cli.shared import (
-    checkpoint_option,
-    class_split_options,
-    data_option,
-    dataset_options,
-    declaration_options,
+    flags,
     model_options,
     overwrite_option,
     parse,
@@ -70,8 +66,7 @@ def get(name: str, data: str | None, mirror: str | None) -> None:
 
 @data_command.command()
 @click.argument("dataset")
-@data_option
-@class_split_options
+@flags("data", "class_split", "class_split_seed")
 @click.option(
     "--sheet", type=click.Path(path_type=Path), metavar="FILE", help="Draw a contact sheet (PNG, PDF or SVG)."
 )
@@ -85,10 +80,10 @@ def inspect(sheet: Path | None, overwrite: bool, show_all: bool, **options: Any)
     from fsbench.analyses import inspection
     from fsbench.report.figures import check_figure_path, save_figure
 
-    parsed = parse(options | {"skip_unreadable": True}, method=None)
+    parsed = parse(options | {"skip_unreadable": True})
     if sheet:
         check_figure_path(sheet, overwrite, "--sheet")
-    dataset = parsed.library().open(options["dataset"])
+    dataset = parsed.data.library().open(options["dataset"])
     grid, lists = inspection.inspect(dataset)
     click.echo(grid.render("text"))
     for heading, lines in lists.items():
@@ -101,10 +96,8 @@ def inspect(sheet: Path | None, overwrite: bool, show_all: bool, **options: Any)
 
 @data_command.command()
 @click.option("--method", metavar="A,B", multiple=True, help="Judge these methods as `run` would.")
-@dataset_options
+@flags("dataset", "split", "checkpoint", "backbone_trained_on", "checkpoint_trained_on")
 @model_options
-@checkpoint_option
-@declaration_options
 @_all_option
 def leakage(show_all: bool, **options: Any) -> None:
     """Explain each leakage verdict with the classes and files behind it. Nothing is trained.
@@ -115,7 +108,7 @@ def leakage(show_all: bool, **options: Any) -> None:
     from fsbench.analyses.leaks import explain
     from fsbench.report.escaping import one_line
 
-    for found in explain(parse(options, method=None)):
+    for found in explain(parse(options)):
         click.echo(one_line(f"{found.subject}{' on ' * bool(found.subject)}{found.test}: {found.verdict.status}"))
         for finding in found.verdict.findings:
             click.echo(f"  {finding.status}: {one_line(finding.reason)}{_listed(finding.details, show_all)}")

@@ -5,8 +5,15 @@ from typing import Any
 
 import click
 
-from fsbench.cli.shared import data_options, episode_options, overwrite_option, parse_analysis, ways_option
+from fsbench.cli.shared import (
+    episode_options,
+    flags,
+    group_flags,
+    overwrite_option,
+    parse_analysis,
+)
 from fsbench.core.errors import InputError
+from fsbench.options.groups import DataOptions
 
 
 @click.group("episodes")
@@ -16,8 +23,8 @@ def episodes_command() -> None:
 
 @episodes_command.command()
 @episode_options
-@ways_option
-@data_options
+@flags("ways")
+@group_flags(DataOptions)
 @click.option("--output", type=click.Path(path_type=Path), metavar="FILE", help="The CSV file.  [default: stdout]")
 @overwrite_option
 def export(output: Path | None, overwrite: bool, **options: Any) -> None:
@@ -31,13 +38,13 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
     from fsbench.plan.trials import episode_sets
     from fsbench.report.frames import as_csv
 
-    parsed = parse_analysis(options, method=None, dataset="glyphs")
-    if len(parsed.datasets) > 1 or len(parsed.samplers) > 1:
+    parsed = parse_analysis(options, dataset="glyphs")
+    if len(parsed.episodes.dataset) > 1 or len(parsed.episodes.samplers) > 1:
         raise InputError("An episode file holds one dataset and one number of shots. Export each by itself.")
     if output:
         output = output.expanduser()
         require_free(output, overwrite)
-    (episodes,) = episode_sets(parsed.library().open(parsed.datasets[0]), parsed)
+    (episodes,) = episode_sets(parsed.data.library().open(parsed.episodes.dataset[0]), parsed.episodes)
     text = as_csv(list(episode_records(episodes)))
     if output:
         write_text(output, text + "\n")

@@ -2,7 +2,9 @@
 
 import click
 
-from fsbench.cli.shared import data_option
+from fsbench.cli.shared import (
+    flags,
+)
 from fsbench.core.errors import InputError
 
 
@@ -11,7 +13,7 @@ from fsbench.core.errors import InputError
     "topic", type=click.Choice(["methods", "datasets", "backbones", "tables"], case_sensitive=False), required=False
 )
 @click.argument("name", required=False)
-@data_option
+@flags("data")
 def list_command(topic: str | None, name: str | None, data: str | None) -> None:
     """Show the methods, datasets, backbones and papers' tables on offer.
 

@@ -9,10 +9,10 @@ import click
 
 from fsbench.cli.shared import (
     episode_options,
+    flags,
     model_options,
     overwrite_option,
     parse_analysis,
-    results_option,
     scoring_options,
 )
 from fsbench.cli.tables import comparison, comparison_options, protocol_filter, selected_cells, selection_options
@@ -47,7 +47,7 @@ _number_option = click.option(
 
 
 @plot_command.command()
-@results_option
+@flags("results")
 @selection_options
 @protocol_filter
 @_saved
@@ -78,8 +78,8 @@ def episode(number: int, **options: Any) -> "Figure":
     """The images of one episode or pseudo-task. Here the defaults are glyphs and 5 shots."""
     from fsbench.analyses.one_task import plot_episode, plot_pseudo_task
 
-    parsed = parse_analysis(options, method=None, dataset="glyphs")
-    return (plot_pseudo_task if parsed.methods else plot_episode)(parsed, number)
+    parsed = parse_analysis(options, dataset="glyphs")
+    return (plot_pseudo_task if parsed.model.method else plot_episode)(parsed, number)
 
 
 @plot_command.command()

@@ -6,16 +6,13 @@ from typing import Any
 import click
 
 from fsbench.cli.shared import (
-    backbone_declaration,
-    data_option,
     echo_once,
+    flag_for,
+    flags,
     format_option,
     given,
     launch_options,
-    limit_options,
-    results_option,
     setting_options,
-    skip_option,
 )
 
 
@@ -23,17 +20,11 @@ from fsbench.cli.shared import (
 @click.argument("name")
 @click.option("--dry-run", is_flag=True, help="List the cells, and what is missing, and run nothing.")
 @click.option("--stand-ins", is_flag=True, help="Let smaller datasets take the place of missing ones.")
-@click.option(
-    "--seeds", metavar="S,S", multiple=True, help="Training runs.  [default: 0, or the paper's under --preset paper]"
-)
-@click.option("--episodes", metavar="N", help="Episodes a cell.  [default: the paper's]")
-@limit_options
+@flag_for("seeds", otherwise="0, or the paper's under --preset paper")
+@flag_for("episodes", otherwise="the paper's")
+@flags("max_ways", "max_support", "max_queries", "backbone_trained_on", "data", "skip_unreadable")
 @setting_options
-@backbone_declaration
-@data_option
-@skip_option
 @launch_options
-@results_option
 @format_option
 def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: str, **options: Any) -> None:
     """Run the missing cells of a paper's table, and print it beside the published figures.

@@ -6,19 +6,15 @@ from typing import Any
 import click
 
 from fsbench.cli.shared import (
-    checkpoint_option,
-    data_option,
     echo_once,
-    fixed_set_options,
+    flags,
     format_option,
     launch_options,
-    method_options,
     model_options,
     overwrite_option,
     parse,
-    results_option,
     scoring_options,
-    skip_option,
+    setting_options,
 )
 
 _one_method = click.option("--method", metavar="NAME", required=True, help="A name, or file.py:Class.")
@@ -29,9 +25,8 @@ _one_seed = click.option(
 
 @click.command("run")
 @scoring_options
-@click.option("--no-control", is_flag=True, help="Do not add SimpleShot beside frozen-backbone methods.")
+@flags("no_control")
 @launch_options
-@results_option
 @format_option
 def run_command(format_name: str, **options: Any) -> None:
     """Train where needed, evaluate, store the results and print their table."""
@@ -62,8 +57,7 @@ def train_command(output: Path | None, overwrite: bool, **options: Any) -> None:
 @_one_method
 @_one_seed
 @model_options
-@checkpoint_option
-@fixed_set_options
+@flags("checkpoint", "fixed_from", "fixed_size")
 @click.option(
     "--fixed-seed", "fixed_seeds", type=click.IntRange(min=0), metavar="S", help="Chooses the fixed set.  [default: 0]"
 )
@@ -85,10 +79,8 @@ def strip_command(output: Path, overwrite: bool, **options: Any) -> None:
 @click.argument("images", type=click.Path(exists=True, path_type=Path))
 @click.option("--method", metavar="NAME", default="simpleshot", show_default=True, help="A name, or file.py:Class.")
 @_one_seed
-@method_options
-@checkpoint_option
-@data_option
-@skip_option
+@setting_options
+@flags("train_on", "checkpoint", "data", "skip_unreadable")
 @format_option
 def predict_command(examples: Path, images: Path, format_name: str, **options: Any) -> None:
     """Name the class of each image in IMAGES, from the labelled EXAMPLES.

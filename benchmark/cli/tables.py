@@ -7,7 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fsbench.cli.shared import format_option, results_option, together
+from fsbench.cli.shared import (
+    flags,
+    format_option,
+    together,
+)
 from fsbench.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,11 +23,11 @@ selection_options = together(
     click.option("--method", metavar="A,B", multiple=True, help="Only these methods, in this order."), _dataset_option
 )
 protocol_filter = click.option("--protocol", metavar="A,B", multiple=True, help="Only these protocols.")
-comparison_options = together(click.argument("a"), click.argument("b"), results_option, _dataset_option)
+comparison_options = together(click.argument("a"), click.argument("b"), flags("results"), _dataset_option)
 
 
 @click.command("table")
-@results_option
+@flags("results")
 @format_option
 @selection_options
 @protocol_filter

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from fsbench.core.cache import empty_cache
 from fsbench.core.device import select_device
 from fsbench.core.errors import FsbenchError, InputError, first_line
+from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job
-from fsbench.plan.options import Options
 from fsbench.plan.planning import plan_run
 from fsbench.results.cells import Cell, gather
 from fsbench.results.record import Test
@@ -35,7 +35,7 @@ def _rerun(cell: Cell, data: str | None, device: str) -> Cell | str:
         trial = next((trial for trial in trials if _protocol(trial.describe()) == _protocol(cell.test)), None)
         if trial is None:
             return "its fixed set is no longer drawn"
-        jobs, chosen = [Job(recipe, seed, trial, options) for seed in seeds], select_device(options.device)
+        jobs, chosen = [Job(recipe, seed, trial, options) for seed in seeds], select_device(options.execution.device)
         check_inputs(jobs, chosen)
         return gather(map(Scorer(chosen).result_of, jobs))[0]
     except FsbenchError as error:

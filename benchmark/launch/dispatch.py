@@ -7,20 +7,20 @@ from fsbench.core.log import logger
 from fsbench.launch.local import LocalLauncher
 from fsbench.launch.orders import Launcher, orders_for
 from fsbench.launch.slurm import SlurmLauncher
+from fsbench.options.execution import SLURM
 from fsbench.plan.jobs import Job
-from fsbench.plan.launching import SLURM
 from fsbench.results.failure import Failures
 
 
 def dispatch(jobs: Sequence[Job]) -> Failures:
-    launch, device = jobs[0].options.launch, jobs[0].options.device
+    launch, device = jobs[0].options.execution, jobs[0].options.execution.device
     waiting = orders_for(jobs)
     untrained = {order.checkpoint for order in waiting if order.only_trains}
     total, ended, failures = len(waiting), 0, Failures()
     launcher: Launcher = (
         SlurmLauncher(launch, device)
         if launch.launcher == SLURM
-        else LocalLauncher(min(launch.processes or 1, total), device)
+        else LocalLauncher(min(launch.jobs or 1, total), device)
     )
     with closing(launcher):
         while ended < total:

@@ -11,8 +11,8 @@ from fsbench.core.errors import InputError
 from fsbench.core.files import reporting_full_disk
 from fsbench.core.log import log_level, log_to_stderr, logger
 from fsbench.core.memory import reuse_freed_memory
+from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job, plan_jobs
-from fsbench.plan.options import Options
 from fsbench.results.failure import Failure, Failures
 
 

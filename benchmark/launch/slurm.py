@@ -19,7 +19,7 @@ from fsbench.core.files import write_text
 from fsbench.core.log import logger
 from fsbench.core.processes import usable_cores
 from fsbench.launch.orders import Order
-from fsbench.plan.launching import Launch
+from fsbench.options.execution import ExecutionOptions
 from fsbench.results.failure import Failure, Failures
 
 _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
@@ -60,8 +60,8 @@ class _Submitted:
 class SlurmLauncher:
     """A job's end is read from its outcome file and from squeue, since sacct needs an accounting database."""
 
-    def __init__(self, launch: Launch, device: str) -> None:
-        self._most, self._device = launch.processes, device
+    def __init__(self, launch: ExecutionOptions, device: str) -> None:
+        self._most, self._device = launch.jobs, device
         self._folder = cache_path("jobs", uuid.uuid4().hex).absolute()
         self._folder.mkdir(mode=0o700, parents=True)  # the jobs unpickle their orders from here
         wants_gpu = device.startswith("cuda") and not _GPU_OPTIONS & launch.slurm.keys()

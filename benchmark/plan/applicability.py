@@ -2,8 +2,6 @@
 
 from math import inf
 
-from fsbench.datasets.episodes import Listed
-from fsbench.datasets.sampler import MetaDatasetSampler
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
 from fsbench.results.record import AZS_2
@@ -16,20 +14,13 @@ def obstacle(recipe: Recipe, trial: Trial) -> str | None:
 
 def _sampler_obstacle(recipe: Recipe, trial: Trial) -> str | None:
     cls, sampler = recipe.configuration.method.cls, trial.episodes.sampler
-    if isinstance(sampler, Listed):
-        ways, shots, _ = sampler.shape
-        if cls.fixed_ways and len(ways) > 1:
-            return "a trained model serves a fixed number of ways, and the episode file varies them"
-        if max(ways) > (cls.max_ways or inf) or min(shots) < cls.min_shots or max(shots) > (cls.max_shots or inf):
-            return "the episode file is beyond its limits on ways or shots"
-    if not isinstance(sampler, MetaDatasetSampler):
-        return None
-    if cls.fixed_ways:
-        return "a trained model serves a fixed number of ways, and the meta-dataset sampler varies them"
-    if cls.max_ways is not None and cls.max_ways < sampler.max_ways:
-        return f"it takes at most {cls.max_ways} ways, and --max-ways is {sampler.max_ways}"
-    if cls.min_shots > 1 or cls.max_shots is not None:
-        return "it limits the shots, and the meta-dataset sampler varies them"
+    shape = sampler.shape
+    if cls.fixed_ways and not shape.ways:
+        return f"a trained model serves a fixed number of ways, and {sampler.title} varies them"
+    if shape.most_ways > (cls.max_ways or inf):
+        return f"it takes at most {cls.max_ways} ways, and {sampler.title} has up to {shape.most_ways}"
+    if shape.fewest_shots < cls.min_shots or shape.most_shots > (cls.max_shots or inf):
+        return f"it limits the shots, and {sampler.title} has from {shape.fewest_shots} to {shape.most_shots}"
     return None
 
 

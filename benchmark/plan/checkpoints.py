@@ -14,7 +14,7 @@ from fsbench.methods.configuration import Configuration
 from fsbench.methods.registry import NamedMethod
 from fsbench.methods.settings import make_settings, settings_to_json
 from fsbench.methods.weights import weight_shapes
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.recipe import GivenCheckpoint, Recipe, configure
 
 
@@ -25,7 +25,7 @@ def recipe_from_checkpoint(
         raise InputError(f"The checkpoint {path} does not exist.")
     if not method.cls._overrides("load_state_dict"):
         raise InputError(f"{method.name} has no weights to load. For a feature extractor, use --backbone.")
-    if options.train_on or len(options.seeds or ()) > 1:
+    if options.model.train_on or len(options.model.seeds or ()) > 1:
         raise InputError("--checkpoint is one trained model, so it goes with neither --train-on nor several --seeds.")
     info = read_info(path)
     shapes = None if info else weight_shapes(path)
@@ -47,11 +47,11 @@ def _own(
 ) -> Recipe:
     if info.method != method.name:
         raise InputError(f"it is a {info.method} model, not {method.name}")
-    _check_ways(info.ways, options.ways)
+    _check_ways(info.ways, options.episodes.model_ways)
     for option, given, stored in (
-        ("--preset", options.preset, info.preset),
-        ("--image-size", options.image_size, info.image_size),
-        ("--seeds", options.seeds and options.seeds[0], info.seed),
+        ("--preset", options.model.preset, info.preset),
+        ("--image-size", options.model.image_size, info.image_size),
+        ("--seeds", options.model.seeds and options.model.seeds[0], info.seed),
     ):
         if given not in (None, stored):
             raise InputError(f"it was trained with {option} {stored}, not {given}")
@@ -67,33 +67,35 @@ def _own(
     backbone = None
     if method.cls.frozen_backbone:
         try:
-            backbone = find_backbone(options.backbone or info.backbone, info.preset, info.image_size)
+            backbone = find_backbone(options.model.backbone or info.backbone, info.preset, info.image_size)
         except InputError as error:
             raise InputError(f"it needs the backbone {info.backbone}; pass it with --backbone. {error}") from error
         if backbone.digest != info.backbone_digest:
             raise InputError(
                 f"it was trained on the features of {info.backbone}, and {backbone.name} has other weights"
             )
-    configuration = Configuration(method, info.preset, settings, info.image_size, options.ways, backbone, replaced)
+    configuration = Configuration(
+        method, info.preset, settings, info.image_size, options.episodes.model_ways, backbone, replaced
+    )
     return Recipe(configuration, (info.seed,), checkpoint=GivenCheckpoint(path, info=info))
 
 
 def _foreign(
     path: Path, layout: ForeignLayout, method: NamedMethod, options: Options, kind: Kind, overrides: Mapping[str, Any]
 ) -> Recipe:
-    _check_ways(layout.ways, options.ways)
+    _check_ways(layout.ways, options.episodes.model_ways)
     backbone = None
-    if method.cls.frozen_backbone and not options.backbone:
+    if method.cls.frozen_backbone and not options.model.backbone:
         if not layout.backbone_prefix:
             raise InputError("it holds no feature extractor. Name the one it was trained with: --backbone NAME")
         backbone = backbone_in_file(path, within=layout.backbone_prefix)
-        backbone = replace(backbone, image_size=options.image_size or backbone.image_size)
-    options = replace(options, image_size=options.image_size or layout.image_size)
+        backbone = replace(backbone, image_size=options.model.image_size or backbone.image_size)
+    options = options.changed(image_size=options.model.image_size or layout.image_size)
     values = {**layout.settings, **overrides}
     configuration = configure(
-        method, options, options.preset or "paper", kind, values, backbone, holds_backbone=layout.is_whole_model
+        method, options, options.model.preset or "paper", kind, values, backbone, holds_backbone=layout.is_whole_model
     )
-    return Recipe(configuration, options.seeds or (0,), checkpoint=GivenCheckpoint(path, layout=layout))
+    return Recipe(configuration, options.model.seeds or (0,), checkpoint=GivenCheckpoint(path, layout=layout))
 
 
 def _check_ways(trained: int | None, asked: int) -> None:

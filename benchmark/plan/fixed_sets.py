@@ -8,20 +8,22 @@ from fsbench.core.names import canonical
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.fixed_set import NOISE, FixedSet
 from fsbench.datasets.loading import Library
-from fsbench.plan.options import Options
+from fsbench.options.groups import EpisodeOptions
 from fsbench.plan.recipe import Recipe
 
 
-def shared_fixed_sets(recipes: Sequence[Recipe], first: Dataset, library: Library, options: Options) -> list[FixedSet]:
+def shared_fixed_sets(
+    recipes: Sequence[Recipe], first: Dataset, library: Library, options: EpisodeOptions
+) -> list[FixedSet]:
     """From `--fixed-from`, or else a stripped model's own set, the first training dataset, or the `first` tested."""
     built_in = [recipe.built_in_set for recipe in recipes if recipe.built_in_set]
-    if built_in and not options.chooses_fixed_sets:
+    if built_in and not (options.fixed_from or options.fixed_size or options.fixed_seeds):
         return [FixedSet(built_in[0])]
     named = [None if _is_noise(spec) else library.open(spec) for spec in options.fixed_from]
     return [
-        FixedSet.draw(source, options.fixed_size, seed) if source else FixedSet.noise(options.fixed_size, seed)
+        FixedSet.draw(source, size, seed) if source else FixedSet.noise(size, seed)
         for source in dict.fromkeys(named or [_first_training_dataset(recipes, library) or first])
-        for seed in options.fixed_seeds
+        for size, seed in options.fixed_draws
     ]
 
 

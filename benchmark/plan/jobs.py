@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 
 from fsbench.datasets.loading import Library
+from fsbench.options.groups import Options
 from fsbench.plan.applicability import obstacle
-from fsbench.plan.options import Options
 from fsbench.plan.planning import plan_run
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
@@ -23,7 +23,9 @@ class Job:
 
     @cached_property
     def path(self) -> Path:
-        return ResultStore(self.options.results).path(self.recipe.describe(), self.trial.describe(), self.seed)
+        return ResultStore(self.options.execution.results).path(
+            self.recipe.describe(), self.trial.describe(), self.seed
+        )
 
     def stored(self) -> Result | None:
         return read_result(self.path) if self.path.exists() else None

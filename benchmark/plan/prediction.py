@@ -1,6 +1,5 @@
 """Checking the input of `fsbench predict`."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +11,18 @@ from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.readers.files import File, images_below, is_image, list_files
 from fsbench.datasets.readers.listing import UNLABELLED
 from fsbench.datasets.scan import SKIP_REMEDY, require_readable, scan, why_unreadable
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.planning import named_methods, recipes_for
 from fsbench.plan.recipe import Recipe
 
 
 def plan_prediction(options: Options, examples_path: Path, images_path: Path) -> tuple[Recipe, LabelledImages, Images]:
-    methods = named_methods(options.methods)
+    methods = named_methods(options.model.method)
     if len(methods) > 1:
         raise InputError("This command takes one method.")
-    if methods[0].cls._overrides("fit") and not (options.train_on or options.checkpoint):
+    if methods[0].cls._overrides("fit") and not (options.model.train_on or options.model.checkpoint):
         raise InputError(f"{methods[0].name} needs training. Give --checkpoint or --train-on, or use simpleshot.")
-    library = options.library()
+    library = options.data.library()
     dataset = library.open(examples_path)
     dataset.require_labels("prediction")
     if dataset.has_own_split:
@@ -39,9 +38,9 @@ def plan_prediction(options: Options, examples_path: Path, images_path: Path) ->
         raise InputError(f"{examples_path} has one class. Prediction chooses among two or more.")
     require_readable(examples.images)
 
-    (recipe,) = recipes_for(methods, replace(options, ways=len(examples.sizes)), library, dataset)
+    (recipe,) = recipes_for(methods, options.changed(ways=len(examples.sizes)), library, dataset)
     recipe.configuration.check(examples.sizes.tolist())
-    return recipe, examples, _unlabelled(images_path, options.skip_unreadable)
+    return recipe, examples, _unlabelled(images_path, options.data.skip_unreadable)
 
 
 def _unlabelled(path: Path, skip_unreadable: bool) -> Images:

@@ -17,8 +17,8 @@ from fsbench.methods.checkpoint import CheckpointInfo
 from fsbench.methods.configuration import Configuration
 from fsbench.methods.registry import NamedMethod
 from fsbench.methods.settings import preset_settings, settings_to_json
+from fsbench.options.groups import Options
 from fsbench.plan.declarations import CHECKPOINT_ROLE, Declarations
-from fsbench.plan.options import Options
 from fsbench.plan.training_data import TrainingData
 from fsbench.results.record import Model
 
@@ -116,10 +116,14 @@ def configure(
     cls = method.cls
     settings, preset_size = preset_settings(cls, method.name, preset, kind, overrides)
     if cls._adapts_backbone and not holds_backbone:
-        backbone = cls._choose_backbone(settings, options.backbone, preset, options.image_size or preset_size)
+        backbone = cls._choose_backbone(
+            settings, options.model.backbone, preset, options.model.image_size or preset_size
+        )
     elif backbone is None and cls._needs_backbone(settings):
-        backbone = find_backbone(options.backbone, preset, options.image_size if cls.frozen_backbone else None)
-    image_size = backbone.image_size if backbone and cls.frozen_backbone else options.image_size or preset_size
+        backbone = find_backbone(
+            options.model.backbone, preset, options.model.image_size if cls.frozen_backbone else None
+        )
+    image_size = backbone.image_size if backbone and cls.frozen_backbone else options.model.image_size or preset_size
     unchanged = settings_to_json(preset_settings(cls, method.name, preset, kind, {})[0]) if overrides else {}
     replaced = {key: value for key, value in unchanged.items() if value != settings_to_json(settings)[key]}
-    return Configuration(method, preset, settings, image_size, options.ways, backbone, replaced)
+    return Configuration(method, preset, settings, image_size, options.episodes.model_ways, backbone, replaced)

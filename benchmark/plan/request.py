@@ -5,8 +5,8 @@ from typing import Any
 
 from fsbench.methods.backbones.pretraining import ROLE
 from fsbench.methods.settings import settings_to_json
+from fsbench.options.groups import Options, keywords_of
 from fsbench.plan.declarations import CHECKPOINT_ROLE
-from fsbench.plan.options import Options
 from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
 
@@ -17,59 +17,37 @@ def request_for(recipe: Recipe, trial: Trial, options: Options) -> dict[str, Any
     settings = settings_to_json(configuration.settings)
     roles = recipe.declarations.roles_in(recipe.known_lineage()) if recipe.declarations.by_role else []
     training = recipe.training.datasets if recipe.training else ()
-    keywords = {
+    keywords = keywords_of(options.data) | keywords_of(options.episodes) | keywords_of(options.model)
+    # These are left out, or narrowed from the whole run to this cell.
+    keywords |= dict.fromkeys(["data", "seeds", "no_control", "ways", "shots", "queries", "episodes"])
+    keywords |= {
         "method": configuration.method.spec,
         "dataset": [trial.dataset.spec],
-        "split": options.split,
-        **_episodes(trial, options),
-        **_protocols(recipe, trial, options),
         "train_on": [dataset.spec for dataset in training],
         "preset": configuration.preset,
         "set": {key: settings[key] for key in configuration.replaced},
         "checkpoint": recipe.checkpoint and recipe.checkpoint.path,
-        "backbone": configuration.backbone and options.backbone,
-        "image_size": options.image_size,
-        "backbone_trained_on": list(options.backbone_trained_on) * (ROLE in roles),
-        "checkpoint_trained_on": list(options.checkpoint_trained_on) * (CHECKPOINT_ROLE in roles),
-        "skip_unreadable": options.skip_unreadable or None,
+        "backbone": configuration.backbone and options.model.backbone,
+        "backbone_trained_on": options.model.backbone_trained_on if ROLE in roles else None,
+        "checkpoint_trained_on": options.model.checkpoint_trained_on if CHECKPOINT_ROLE in roles else None,
     }
+    if not options.episodes.episodes_from:
+        keywords |= {key: value for key, value in vars(trial.episodes.sampler).items() if key in keywords}
+        keywords["episodes"] = trial.episodes.count
     if recipe.is_control and configuration.backbone:  # it follows another method's backbone, not its own preset's
-        keywords |= {
-            "backbone": options.backbone or configuration.backbone.name,
-            "image_size": configuration.image_size,
-        }
-    if split := next(
-        filter(None, (dataset.class_split for dataset in (trial.dataset, *training, *trial.sources))), None
-    ):
-        keywords |= {"class_split": list(split.shares), "class_split_seed": split.seed}
+        keywords["backbone"] = options.model.backbone or configuration.backbone.name
+        keywords["image_size"] = configuration.image_size
+    # All of the run's protocols and fixed sets stay, because together they decide which queries are scored.
+    keywords["fixed_from"] = options.episodes.fixed_from or [dataset.spec for dataset in trial.sources]
+    if not any(dataset.class_split for dataset in (trial.dataset, *training, *trial.sources)):
+        keywords |= dict.fromkeys(["class_split", "class_split_seed"])
     try:
-        return {key: _plain(value) for key, value in keywords.items() if value not in (None, [], {})}
+        return {key: _plain(value) for key, value in keywords.items() if value not in (None, (), [], {})}
     except TypeError:
         return None
 
 
-def _episodes(trial: Trial, options: Options) -> dict[str, Any]:
-    if options.episode_file:
-        return {"episodes_from": options.episode_file.path}
-    sampler = dict(vars(trial.episodes.sampler))
-    kind = "fixed" if "ways" in sampler else "meta-dataset"
-    return {"sampler": kind, "episodes": trial.episodes.count, "episode_seed": sampler.pop("seed"), **sampler}
-
-
-def _protocols(recipe: Recipe, trial: Trial, options: Options) -> dict[str, Any]:
-    """All of the run's, because together they decide which queries are scored."""
-    keywords: dict[str, Any] = {"protocol": list(options.protocols or ())}
-    if options.chooses_fixed_sets or (trial.sources and not recipe.built_in_set):
-        sources = options.fixed_from or [dataset.spec for dataset in trial.sources]
-        keywords |= {
-            "fixed_from": list(sources),
-            "fixed_size": options.fixed_size,
-            "fixed_seeds": list(options.fixed_seeds),
-        }
-    return keywords
-
-
 def _plain(value: Any) -> Any:
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value if isinstance(value, int | float | dict) else os.fspath(value)

@@ -14,7 +14,7 @@ from fsbench.datasets.entry import Kind
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.sampler import FixedSampler, MetaDatasetSampler
+from fsbench.datasets.samplers import FixedSampler, MetaDatasetSampler
 from fsbench.datasets.scan import require_readable
 from fsbench.datasets.split import Split
 from fsbench.methods.configuration import Configuration
@@ -90,7 +90,7 @@ class TrainingData:
         sampler: FixedSampler | MetaDatasetSampler
         if voting:
             sampler, count = voting
-            ways, class_size = sampler.MIN_WAYS, sampler.MIN_CLASS_SIZE
+            ways, class_size = sampler.MIN_WAYS, sampler.shape.smallest_class
         else:
             sampler, count = (
                 FixedSampler(configuration.ways, method.min_shots, _VALIDATION_QUERIES),

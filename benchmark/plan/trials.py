@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 
 from fsbench.core.errors import InputError
 from fsbench.datasets.dataset import Dataset
-from fsbench.datasets.episodes import Episodes, Listed
+from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
-from fsbench.datasets.sampler import FixedSampler, MetaDatasetSampler
 from fsbench.datasets.split import Split
-from fsbench.plan.options import Options
+from fsbench.options.groups import EpisodeOptions
 from fsbench.results.record import AZS_1, AZS_2, STANDARD, Test
 
 
@@ -32,19 +31,8 @@ class Trial:
 
     def describe(self) -> Test:
         split, sampler = self.split, self.episodes.sampler
-        fields: dict[str, Any] = {"ways": None, "shots": None, "queries": None, "fixed_from": ""}
-        if isinstance(sampler, FixedSampler):
-            fields |= {"sampler": "fixed", "ways": sampler.ways, "shots": sampler.shots, "queries": sampler.queries}
-        elif isinstance(sampler, Listed):
-            fields["sampler"] = "file"
-            if all(len(values) == 1 for values in sampler.shape):
-                fields |= dict(zip(("ways", "shots", "queries"), map(min, sampler.shape), strict=True))
-        else:
-            assert isinstance(sampler, MetaDatasetSampler)
-            fields |= {
-                "sampler": "meta-dataset",
-                "limits": (sampler.max_ways, sampler.max_support, sampler.max_queries),
-            }
+        fields: dict[str, Any] = {"ways": None, "shots": None, "queries": None, "episode_seed": 0, "fixed_from": ""}
+        fields |= sampler.describe()
         if self.fixed:
             info = self.fixed.info
             fields |= {"fixed_from": info.source, "fixed_seed": info.seed, "fixed_size": info.size}
@@ -60,30 +48,34 @@ class Trial:
             subset=split.subset,
             protocol=self.protocol,
             episodes=self.episodes.count,
-            episode_seed=getattr(sampler, "seed", 0),
+            sampler=sampler.name,
             resized=split.resized,
             fingerprint=self.episodes.fingerprint,
             **fields,
         )
 
 
-def episode_sets(dataset: Dataset, options: Options) -> list[Episodes]:
+def episode_sets(dataset: Dataset, options: EpisodeOptions) -> list[Episodes]:
     dataset.require_labels("evaluation")
     split = dataset.split(options.split)
     split.warn_of_omissions()
     if options.episode_file:
         return [options.episode_file.on(split)]
-    max(options.samplers, key=lambda sampler: sampler.most_images).check(split.data, str(split))
-    return [Episodes(split.data, sampler, options.episodes) for sampler in options.samplers]
+    max(options.samplers, key=lambda sampler: sampler.shape.most_images).check(split.data, str(split))
+    return [Episodes(split.data, sampler, options.count) for sampler in options.samplers]
 
 
 def trials_on(
-    dataset: Dataset, sets: Sequence[Episodes], protocols: Sequence[str], shared: Sequence[FixedSet], options: Options
+    dataset: Dataset,
+    sets: Sequence[Episodes],
+    protocols: Sequence[str],
+    shared: Sequence[FixedSet],
+    options: EpisodeOptions,
 ) -> list[Trial]:
     """`shared` are AZS-II's fixed sets."""
     fixed_sets: dict[str, Sequence[FixedSet | None]] = {STANDARD: [None], AZS_2: shared}
     if AZS_1 in protocols:
-        fixed_sets[AZS_1] = [FixedSet.draw(dataset, options.fixed_size, seed) for seed in options.fixed_seeds]
+        fixed_sets[AZS_1] = [FixedSet.draw(dataset, *draw) for draw in options.fixed_draws]
     conditions = [(protocol, fixed) for protocol in protocols for fixed in fixed_sets[protocol]]
     fixed_ids = [fixed.info.ids for _, fixed in conditions if fixed]
     sources = tuple(dict.fromkeys(fixed.dataset for fixed in shared if fixed.dataset))

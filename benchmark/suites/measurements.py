@@ -1,13 +1,11 @@
 """Filling the suites that are analyses, not accuracies."""
 
-from dataclasses import replace
-
 from fsbench.analyses.cost import cost
 from fsbench.analyses.distances import distances
 from fsbench.analyses.resources import resources
 from fsbench.analyses.similarity import mssim
 from fsbench.analyses.spread import spread
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.results.record import AZS_2, STANDARD
 from fsbench.suites.catalogue import Suite
 from fsbench.suites.figures import Place
@@ -19,7 +17,7 @@ def measure(suite: Suite, places: list[Place], options: Options) -> tuple[dict[P
     """The figures at `places`, which share one model and dataset, and the conditions that only this analysis has."""
     keys = {place: suite.columns[place[1]].key for place in places}
     if suite.analysis == "spread":
-        found = spread(replace(options, episodes=len(suite.rows)), len(suite.columns)).records
+        found = spread(options.changed(episodes=len(suite.rows)), len(suite.columns)).records
         by_task = [record for record in found if record["varied"] == "support"]
         return {place: by_task[place[0]][key] for place, key in keys.items()}, _episodes(options, len(suite.rows))
     if suite.analysis == "distances":
@@ -29,20 +27,20 @@ def measure(suite: Suite, places: list[Place], options: Options) -> tuple[dict[P
         found = mssim(options, [float(key) for key in keys.values()]).records
         return {
             place: record["mSSIM"] for place, record in zip(places, found, strict=True)
-        }, f"{options.episodes} queries"
+        }, f"{options.episodes.count} queries"
     if suite.analysis == "resources":
         (record,) = resources(options).records
         return {place: record[key] for place, key in keys.items()}, f"on {record['hardware']}"
 
     form = "whole" if suite.rows[places[0][0]].protocol == STANDARD else "stripped"
-    grid = cost(replace(options, protocols=(AZS_2,)), [form])
+    grid = cost(options.changed(protocol=(AZS_2,)), [form])
     by_part = {record["part"]: record for record in grid.records}
     figures = {
         place: by_part[key]["parameters"] / 1e6 if key == "all" else by_part[key]["seconds"]
         for place, key in keys.items()
     }
-    return figures, f"{form}, {_episodes(options, options.episodes)}. {grid.notes[0].removesuffix('.')}"
+    return figures, f"{form}, {_episodes(options, options.episodes.count)}. {grid.notes[0].removesuffix('.')}"
 
 
 def _episodes(options: Options, count: int) -> str:
-    return f"{count} episodes of at most {options.samplers[0].most_images} images"
+    return f"{count} episodes of at most {options.episodes.samplers[0].shape.most_images} images"

@@ -1,7 +1,6 @@
 """`fsbench reproduce`: measuring what a suite lacks."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
@@ -12,8 +11,8 @@ from fsbench.core.cache import cache_root, digest
 from fsbench.core.errors import InputError
 from fsbench.core.files import require_writable
 from fsbench.core.log import logger
+from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job, plan_jobs
-from fsbench.plan.options import Options
 from fsbench.report.grid import Grid
 from fsbench.report.notes import by_fact
 from fsbench.results.cells import gather
@@ -83,7 +82,7 @@ class Reproduction:
         jobs_by_place: dict[Place, list[Job]] = {}
         ordered: list[Job] = []
         for _, options, jobs_at in self._planned:
-            require_writable(options.results, "--results")
+            require_writable(options.execution.results, "--results")
             # By seed, so that each model is loaded once.
             jobs = sorted(chain.from_iterable(jobs_at.values()), key=lambda job: job.seed)
             try:
@@ -123,7 +122,7 @@ class Reproduction:
 
             first = next(iter(jobs_at.values()))[0]
             recipe, trial = first.recipe, first.trial
-            found, conditions = measure(self.suite, list(jobs_at), replace(options, seeds=recipe.seeds[:1]))
+            found, conditions = measure(self.suite, list(jobs_at), options.changed(seeds=recipe.seeds[:1]))
             values: dict[str, dict[str, float | None]] = {}
             for (row, column), value in found.items():
                 values.setdefault(self.suite.rows[row].label, {})[self.suite.columns[column].heading] = value
@@ -149,4 +148,4 @@ class Reproduction:
             for jobs in jobs_at.values()
             for job in jobs
         ]
-        return measurement_path(options.results, self.suite, digest(keys))
+        return measurement_path(options.execution.results, self.suite, digest(keys))

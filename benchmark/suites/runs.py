@@ -11,9 +11,8 @@ from fsbench.datasets.loading import Library
 from fsbench.datasets.sources import manual_steps
 from fsbench.methods import registry
 from fsbench.methods.checkpoint import read_info
-from fsbench.plan.options import Options
+from fsbench.options.groups import DEFAULT_PRESET, Options
 from fsbench.plan.overrides import share_overrides
-from fsbench.plan.planning import DEFAULT_PRESET
 from fsbench.suites.catalogue import STAND_INS, WEIGHTS, Row, Suite
 from fsbench.suites.figures import Place
 
@@ -41,12 +40,12 @@ class Resolver:
             **given,
         }
         self._backbone = {key: self._given.pop(key) for key in ("backbone", "backbone_trained_on") if key in given}
-        options = Options.parse(method=None, **self._given)
-        self.library, self.preset = options.library(), options.preset or DEFAULT_PRESET
-        self.launch = options.launch
+        options = Options.parse(**self._given)
+        self.library, self.preset = options.data.library(), options.model.preset or DEFAULT_PRESET
+        self.launch = options.execution
         self._given.setdefault("seeds", range(paper.seeds if self.preset == "paper" and not suite.analysis else 1))
         methods = [registry.find(name) for name in dict.fromkeys(row.method for row in suite.rows)]
-        self._overrides = share_overrides(options.settings, methods)
+        self._overrides = share_overrides(options.model.set, methods)
 
     def runs(self, gaps: dict[Place, str]) -> list[Run]:
         """Places whose data is missing go into `gaps`, with the remedy."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from fsbench.datasets.sampler import MetaDatasetSampler
+from fsbench.datasets.samplers import MetaDatasetSampler
 from fsbench.methods.families.trainable import NetworkMethod, require_enough
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class VariableEpisodes(NetworkMethod):
 
     @classmethod
     def _images_per_training_class(cls, settings: Any, ways: int) -> int:
-        return MetaDatasetSampler.MIN_CLASS_SIZE
+        return cls._training_sampler(settings).shape.smallest_class
 
     @classmethod
     def _fit_reads_ways(cls, settings: Any) -> bool:

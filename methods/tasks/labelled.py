@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fsbench.datasets.sampler import FixedSampler
+from fsbench.datasets.samplers import FixedSampler
 from fsbench.methods.tasks.batch import TaskBatch
 
 Fetch = Callable[[NDArray[np.int64]], Tensor]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.sampler import MetaDatasetSampler
+from fsbench.datasets.samplers import MetaDatasetSampler
 from fsbench.methods.tasks.batch import TaskBatch
 from fsbench.methods.tasks.labelled import Fetch
 

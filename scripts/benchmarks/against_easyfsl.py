@@ -27,8 +27,8 @@ from fsbench.evaluation import evaluate, shared_features
 from fsbench.methods.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
 from fsbench.methods.runtime.loading import batch_size, to_unit_range
 from fsbench.models import ReadyModel, obtain
+from fsbench.options.groups import Options
 from fsbench.plan.jobs import plan_jobs
-from fsbench.plan.options import Options
 
 CPU = torch.device("cpu")
 WAYS, QUERIES = 5, 15

@@ -19,8 +19,8 @@ from fsbench.methods.runtime.training import adam
 from fsbench.methods.tasks.batch import TaskBatch
 from fsbench.methods.tasks.labelled import LabelledTasks
 from fsbench.models import obtain
+from fsbench.options.groups import Options
 from fsbench.plan.jobs import plan_jobs
-from fsbench.plan.options import Options
 
 CPU = torch.device("cpu")
 WAYS = 5

@@ -21,7 +21,7 @@ from fsbench import runner
 from fsbench.methods.learners.cnaps import task_loss
 from fsbench.methods.tasks.batch import TaskBatch
 from fsbench.models import obtain
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.planning import plan_training
 
 MEMORY_VARIANTS = ("norm=basic", "norm=task-norm", "autoregressive=true")

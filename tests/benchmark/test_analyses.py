@@ -9,7 +9,7 @@ from scipy.spatial.distance import mahalanobis
 import fsbench
 from fsbench.analyses.distances import inner_and_inter, whiten
 from fsbench.analyses.scatter import plot_features, plot_set_embeddings
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.results.statistics import difference
 from helpers import Pixels, cli, cli_rows, write_folder
 

@@ -14,7 +14,7 @@ import fsbench
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.loading import Library
-from fsbench.datasets.sampler import MetaDatasetSampler
+from fsbench.datasets.samplers import MetaDatasetSampler
 from fsbench.evaluation import adapt_to
 from fsbench.methods.cnaps import CNAPs
 from fsbench.methods.families.trainable import TrainingSettings

@@ -8,7 +8,6 @@ from torchvision import models as torchvision_models
 import fsbench
 from fsbench import models
 from fsbench.cli.running import run_command
-from fsbench.plan.options import Options
 from helpers import cli, cli_rows, python, write_folder
 
 SMOKE = ["run", "--method", "camelu", "--preset", "smoke", "--episodes", 5]
@@ -40,7 +39,6 @@ def test_new_episodes_reuse_the_checkpoint():
 
 def test_python_and_the_command_line_take_the_same_options_and_give_the_same_rows():
     keywords = set(inspect.signature(fsbench.run).parameters)
-    assert keywords == set(inspect.signature(Options.parse).parameters)
     assert keywords == {parameter.name for parameter in run_command.params} - {"format_name"}
     table = fsbench.run(method="CAMeLU", preset="smoke", episodes=5, shots="1,5", results="other")
     rows = cli_rows(*SMOKE)

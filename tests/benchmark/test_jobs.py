@@ -6,9 +6,8 @@ import torch
 import fsbench
 from fsbench.core.device import devices_in_turn
 from fsbench.launch.orders import orders_for
+from fsbench.options.groups import Options
 from fsbench.plan.jobs import plan_jobs
-from fsbench.plan.launching import Launch
-from fsbench.plan.options import Options
 from helpers import PIXELS_SOURCE, cli
 from staged import Learner, events, predictions_in, run_of, serial_predictions
 
@@ -63,7 +62,7 @@ def test_processes_take_the_gpus_in_turn(monkeypatch):
     [("90", 90), ("90:30", 90), ("2:30:00", 150), ("1-2", 1560), ("1-2:05", 1565), ("2-0:1:59", 2881)],
 )
 def test_time_limits_are_read_as_sbatch_reads_them(text, minutes):
-    assert Launch("slurm", None, {"time": text}).slurm_minutes == minutes
+    assert Options.parse(launcher="slurm", slurm={"time": text}).execution.slurm_minutes == minutes
 
 
 @pytest.mark.parametrize(

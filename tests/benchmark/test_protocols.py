@@ -11,7 +11,7 @@ import torch
 import fsbench
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.loading import Library
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.planning import plan_run
 from fsbench.results.statistics import tied_ranks
 from helpers import PIXELS_SOURCE, Pixels, cli, cli_rows, write_folder

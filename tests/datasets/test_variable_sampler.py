@@ -5,12 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fsbench.analyses.spread import redraw_support
 from fsbench.core.errors import InputError
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import ClassGroups, LabelledImages
-from fsbench.datasets.sampler import MetaDatasetSampler, redraw_support
+from fsbench.datasets.samplers import MetaDatasetSampler
 from helpers import SHARED_DATA, needs_shared_data, split_of
 
 SPLITS = SHARED_DATA.parent / "splits"
@@ -22,7 +23,7 @@ def classes_of(sizes, names=None, groups=None):
 
 
 def means(data, count=12_000):
-    shots = [MetaDatasetSampler().shape(data, episode)[1] for episode in range(count)]
+    shots = [MetaDatasetSampler().composition(data, episode)[1] for episode in range(count)]
     return np.mean([len(row) for row in shots]), np.mean([row.sum() for row in shots])
 
 
@@ -43,7 +44,9 @@ def test_omniglots_episodes_stay_in_one_alphabet_and_have_the_published_means():
     names = entry.official["classes"]["test"]
     data = classes_of([20] * len(names), names, entry.groups("test"))
     assert means(data) == pytest.approx((19.0, 91), rel=0.02)
-    alphabets = [{names[c].rpartition("-")[0] for c in MetaDatasetSampler().shape(data, i)[0]} for i in range(300)]
+    alphabets = [
+        {names[c].rpartition("-")[0] for c in MetaDatasetSampler().composition(data, i)[0]} for i in range(300)
+    ]
     assert {len(found) for found in alphabets} == {1} and len(set().union(*alphabets)) == 20
 
 
@@ -53,7 +56,7 @@ def test_an_imagenet_episode_is_a_whole_group_or_fifty_of_it():
     names, groups = entry.official["classes"]["test"], entry.groups("test")
     data = classes_of([30] * len(names), names, groups)
     for episode in range(100):
-        drawn = frozenset(names[c] for c in MetaDatasetSampler().shape(data, episode)[0])
+        drawn = frozenset(names[c] for c in MetaDatasetSampler().composition(data, episode)[0])
         assert drawn in groups.members or (len(drawn) == 50 and any(drawn < group for group in groups.members))
 
 
@@ -69,7 +72,7 @@ def test_every_episode_is_well_formed(sizes, seed, max_ways, max_support):
     for episode in (first, redraw_support(data, first, seed)):
         images = np.hstack([episode.support, episode.query])[0]
         labels = np.hstack([episode.support_labels, episode.query_labels])[0]
-        assert len(set(images)) == len(images) <= sampler.most_images
+        assert len(set(images)) == len(images) <= sampler.shape.most_images
         assert len(set(zip(labels, data.labels[images], strict=True))) == len(set(data.labels[images])) == episode.ways
         assert 5 <= episode.ways <= max_ways and episode.support.size <= max_support
         assert set(episode.support_labels[0]) == set(range(episode.ways))

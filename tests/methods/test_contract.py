@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fsbench
-from fsbench.datasets.sampler import FixedSampler
+from fsbench.datasets.samplers import FixedSampler
 from fsbench.methods import registry
 from fsbench.methods.runtime.pixels import PixelSource
 from fsbench.methods.runtime.seeding import seeded

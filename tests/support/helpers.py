@@ -20,7 +20,7 @@ from fsbench.datasets.images import Images, content_id
 from fsbench.datasets.loading import Library
 from fsbench.methods.base import FitContext
 from fsbench.models import obtain
-from fsbench.plan.options import Options
+from fsbench.options.groups import Options
 from fsbench.plan.planning import plan_run
 
 CPU = torch.device("cpu")

@@ -1,25 +1,43 @@
-"""Where a run's jobs are carried out. This changes no result."""
+"""Where a run's jobs are carried out and stored. These options change no result."""
 
 import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from fsbench.core import distributed
+from fsbench.core.device import check_device_name
 from fsbench.core.errors import InputError
+from fsbench.core.names import canonical
+from fsbench.options.fields import assignments, one_of, option, path, switch, whole_number
 
-LAUNCHERS = LOCAL, SLURM = "local", "slurm"
+LOCAL, SLURM = "local", "slurm"
 DEFAULT_SLURM_MINUTES = 240
 # These decide how many processes a job has, or where its outcome goes.
 _RESERVED = ("array", "error", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "wrap")
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
+def _sbatch_options(given: Any, flag: str) -> dict[str, str]:
+    return {canonical(key).lstrip("-"): str(value) for key, value in assignments(given, flag).items()}
+
+
 @dataclass(frozen=True)
-class Launch:
-    launcher: str
-    processes: int | None  # at most so many at a time; by default one here, and any number under Slurm
-    slurm: Mapping[str, str]  # sbatch's options, without their dashes
+class ExecutionOptions:
+    results: Path = option(path, "DIR", "The folder of result files.", default="results")
+    device: str = option(
+        lambda name, flag: check_device_name(str(name)), "NAME", "auto, cpu, cuda, cuda:N or mps.", default="auto"
+    )
+    jobs: int | None = option(
+        whole_number(1), "N", "Processes at a time.", otherwise="1 here, and no limit under Slurm"
+    )
+    launcher: str = option(one_of("launcher", (LOCAL, SLURM)), "NAME", "local or slurm.", default=LOCAL)
+    slurm: Mapping[str, str] = option(
+        _sbatch_options, "KEY=VALUE", "An option of sbatch, such as partition=gpu.", repeatable=True
+    )
+    quiet: bool = switch("Show warnings and errors, but no progress.")
 
     def __post_init__(self) -> None:
         if self.slurm and self.launcher != SLURM:
@@ -36,7 +54,7 @@ class Launch:
 
     @property
     def is_serial(self) -> bool:
-        return self.launcher == LOCAL and (self.processes or 1) == 1
+        return self.launcher == LOCAL and (self.jobs or 1) == 1
 
     @property
     def slurm_minutes(self) -> int:

@@ -1,0 +1,195 @@
+"""The options of a run in four groups: data, episodes, model and execution. A field's name is its keyword."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from fsbench.core.device import chosen_precision
+from fsbench.core.errors import InputError
+from fsbench.core.log import logger
+from fsbench.datasets.class_split import ClassSplit
+from fsbench.datasets.episode_file import EpisodeFile
+from fsbench.datasets.loading import Library
+from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, SPLITS
+from fsbench.datasets.samplers import SAMPLERS, FixedSampler, MetaDatasetSampler, Sampler
+from fsbench.datasets.samplers.fixed import DEFAULT_SHOTS
+from fsbench.methods.settings import PRESETS
+from fsbench.options.execution import ExecutionOptions
+from fsbench.options.fields import (
+    Option,
+    assignments,
+    flag,
+    items,
+    one_of,
+    option,
+    path,
+    several,
+    shares,
+    switch,
+    whole_number,
+)
+from fsbench.results.record import AZS_1, AZS_2, PROTOCOLS, STANDARD
+
+DEFAULT_PRESET = "quick"
+_DEFAULT_EPISODES = 500
+_DEFAULT_FIXED_SIZE = 25
+
+_count, _seed = whole_number(1), whole_number(0)
+_protocol = one_of("protocol", PROTOCOLS, {"azs-i": AZS_1, "azs-ii": AZS_2})
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    data: Path | None = option(path, "DIR", "Where catalogue datasets are.", otherwise="$FSBENCH_DATA")
+    class_split: tuple[float, ...] | None = option(
+        shares, "T,V,T", "Divide a folder's classes into train, val and test, as in 60,20,20."
+    )
+    class_split_seed: int = option(_seed, "S", "Chooses that division.", default=0)
+    skip_unreadable: bool = switch("Go on without broken and missing files.")
+
+    def library(self) -> Library:
+        split = ClassSplit(self.class_split, self.class_split_seed) if self.class_split else None
+        return Library(self.data, class_split=split, skip_unreadable=self.skip_unreadable)
+
+
+@dataclass(frozen=True)
+class EpisodeOptions:
+    dataset: tuple[Any, ...] = option(
+        items, "A,B", "Catalogue names, or paths.", default="glyphs,digits", repeatable=True
+    )
+    split: str = option(one_of("split", SPLITS, SPLIT_SPELLINGS), "NAME", "train, val or test.", default="test")
+    ways: int | None = option(whole_number(2), "N", "Classes in an episode.", otherwise=FixedSampler.ways)
+    shots: tuple[int, ...] = option(
+        several(_count), "K,K", "Support images a class.", otherwise=",".join(map(str, DEFAULT_SHOTS)), repeatable=True
+    )
+    queries: int | None = option(_count, "N", "Queries a class.", otherwise=FixedSampler.queries)
+    episodes: int | None = option(_count, "N", "Episodes a cell.", otherwise=_DEFAULT_EPISODES)
+    episodes_from: Path | None = option(path, "FILE", "Score the episodes in this CSV file.")
+    episode_seed: int = option(_seed, "S", "Chooses the episodes.", default=0)
+    sampler: str = option(one_of("sampler", SAMPLERS), "NAME", f"{' or '.join(SAMPLERS)}.", default=FixedSampler.name)
+    max_ways: int | None = option(
+        _count, "N", "The meta-dataset sampler's most ways.", otherwise=MetaDatasetSampler.max_ways
+    )
+    max_support: int | None = option(_count, "N", "Its most support images.", otherwise=MetaDatasetSampler.max_support)
+    max_queries: int | None = option(_count, "N", "Its most queries a class.", otherwise=MetaDatasetSampler.max_queries)
+    protocol: tuple[str, ...] = option(
+        several(_protocol), "A,B", "standard, azs-1 or azs-2.", otherwise=STANDARD, repeatable=True
+    )
+    fixed_from: tuple[Any, ...] = option(
+        items,
+        "DATASET|noise",
+        "The source of azs-2's fixed set.",
+        otherwise="the first training dataset",
+        repeatable=True,
+    )
+    fixed_size: int | None = option(_count, "N", "Images in a fixed set.", otherwise=_DEFAULT_FIXED_SIZE)
+    fixed_seeds: tuple[int, ...] = option(
+        several(_seed), "S,S", "A fixed set is drawn for each.", otherwise=0, repeatable=True
+    )
+
+    @cached_property
+    def episode_file(self) -> EpisodeFile | None:
+        return EpisodeFile.read(self.episodes_from) if self.episodes_from else None
+
+    @property
+    def samplers(self) -> list[Sampler]:
+        """None where an episode file takes their place."""
+        kind = SAMPLERS[self.sampler]
+        return [] if self.episodes_from else kind.from_options(seed=self.episode_seed, **self._given_to(kind))
+
+    @property
+    def model_ways(self) -> int:
+        """The ways that models are built for."""
+        return max(self.episode_file.ways) if self.episode_file else self.samplers[0].shape.ways or FixedSampler.ways
+
+    @property
+    def count(self) -> int:
+        return self.episodes or _DEFAULT_EPISODES
+
+    @property
+    def fixed_draws(self) -> list[tuple[int, int]]:
+        """The size and the seed of each fixed set."""
+        return [(self.fixed_size or _DEFAULT_FIXED_SIZE, seed) for seed in self.fixed_seeds or (0,)]
+
+    def check(self) -> None:
+        if self.episodes_from and len(self.dataset) > 1:
+            raise InputError("--episodes-from needs the one --dataset that its images are in.")
+        given = [*self._given_to(*SAMPLERS.values())]
+        if self.episode_file:
+            given += ["episodes"] if self.episodes else []
+            if given:
+                logger.warning(f"The episode file overrides {', '.join(map(flag, given))}.")
+        elif ignored := [key for key in given if key not in vars(self.samplers[0])]:
+            logger.warning(f"The {self.sampler} sampler ignores {', '.join(map(flag, ignored))}.")
+
+    def _given_to(self, *samplers: type[Sampler]) -> dict[str, Any]:
+        keys = [field.name for sampler in samplers for field in fields(sampler)]
+        return {key: getattr(self, key) for key in keys if getattr(self, key, None)}
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    method: tuple[Any, ...] = option(items, "A,B", "Names, `all`, or file.py:Class.", repeatable=True)
+    seeds: tuple[int, ...] = option(
+        several(_seed), "S,S", "Training runs, all scored on the same episodes.", otherwise=0, repeatable=True
+    )
+    train_on: tuple[Any, ...] = option(
+        items, "A,B", "Training data.", otherwise="the first dataset's train classes", repeatable=True
+    )
+    preset: str | None = option(
+        one_of("preset", PRESETS), "NAME", "smoke, quick, small or paper.", otherwise=DEFAULT_PRESET
+    )
+    backbone: str | None = option(
+        lambda name, flag: os.fspath(name),
+        "NAME|FILE",
+        "The frozen extractor: a timm name, facebook/dinov2-small, FILE or ARCHITECTURE:FILE.",
+    )
+    image_size: int | None = option(_count, "N", "The side that images are squashed to.")
+    checkpoint: Path | None = option(path, "FILE", "Use these weights and train nothing.")
+    set: Mapping[str, Any] = option(
+        assignments, "KEY=VALUE", "Change a setting; METHOD.KEY changes it for one method.", repeatable=True
+    )
+    no_control: bool = switch("Do not add SimpleShot beside frozen-backbone methods.")
+    backbone_trained_on: tuple[Any, ...] = option(
+        items, "A,B", "Declare your backbone's training data: names, paths or `nothing`.", repeatable=True
+    )
+    checkpoint_trained_on: tuple[Any, ...] = option(
+        items, "A,B", "Likewise for a checkpoint from other code.", repeatable=True
+    )
+
+
+_GROUPS: tuple[Any, ...] = (DataOptions, EpisodeOptions, ModelOptions, ExecutionOptions)
+OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for group in _GROUPS for field in fields(group)}
+
+
+@dataclass(frozen=True)
+class Options:
+    data: DataOptions
+    episodes: EpisodeOptions
+    model: ModelOptions
+    execution: ExecutionOptions
+
+    @classmethod
+    def parse(cls, **given: Any) -> Self:
+        chosen_precision()  # a misspelling is refused now
+        for keyword in given.keys() - OPTIONS.keys():
+            raise TypeError(f"There is no option '{keyword}'.")
+        values = {keyword: declared.parse(given.get(keyword), keyword) for keyword, declared in OPTIONS.items()}
+        options = cls(*(group(**_share_of(group, values)) for group in _GROUPS))
+        options.episodes.check()
+        return options
+
+    def changed(self, **values: Any) -> Self:
+        """`values` are by keyword, and parsed already."""
+        return type(self)(*(replace(group, **_share_of(group, values)) for group in vars(self).values()))
+
+
+def keywords_of(group: Any) -> dict[str, Any]:
+    return {field.name: getattr(group, field.name) for field in fields(group)}
+
+
+def _share_of(group: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(group) if field.name in values}

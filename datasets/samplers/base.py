@@ -1,0 +1,80 @@
+"""What a sampler is.
+
+Episode i is a function of the classes' sizes and groups, the sampler's settings, the seed and i. Released
+fingerprints depend on every draw that a sampler makes: changing one breaks the pairing with stored results.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsbench.datasets.labelled import LabelledImages
+
+
+class Stream(IntEnum):
+    """Each kind of draw hashes its own number."""
+
+    CLASSES, MEMBERS, SUPPORT_ORDER, QUERY_ORDER, GROUP, SUPPORT_SIZE, SHOTS, REDRAW = range(8)
+
+
+@dataclass(frozen=True)
+class EpisodeBatch:
+    """E episodes of one shape. Images are positions in the split; labels lie in 0..ways-1."""
+
+    ways: int
+    support: NDArray[np.int64]  # [E,S]
+    support_labels: NDArray[np.int64]  # [E,S]
+    query: NDArray[np.int64]  # [E,Q]
+    query_labels: NDArray[np.int64]  # [E,Q]
+
+    def __len__(self) -> int:
+        return len(self.support)
+
+    def select(self, episodes: Any) -> Self:
+        parts = (self.support, self.support_labels, self.query, self.query_labels)
+        return type(self)(self.ways, *(part[list(episodes)] for part in parts))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a sampler's episodes ask of a method and of the data."""
+
+    ways: int | None  # None if they vary
+    most_ways: int
+    fewest_shots: int
+    most_shots: int
+    most_images: int
+    smallest_class: int = 2
+
+
+@dataclass(frozen=True)
+class Sampler(ABC):
+    """Its fields are `seed` and the options that it takes, under their names in `fsbench.run`."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]  # for messages
+
+    @classmethod
+    def from_options(cls, **given: Any) -> list[Self]:
+        """One for each column of the table."""
+        return [cls(**given)]
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """What a result's `test` records of it. Ways, shots and queries are left out if they vary."""
+
+    def check(self, data: LabelledImages, where: str) -> None:  # noqa: B027
+        """Raise InputError if `data` cannot fill its episodes."""
+
+    @abstractmethod
+    def batches(self, data: LabelledImages, count: int, size: int) -> Iterator[EpisodeBatch]:
+        """The first `count` episodes, at most `size` in a batch."""
