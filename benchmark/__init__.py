@@ -9,24 +9,52 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fsbench.api import load_results, run
     from fsbench.core.errors import FsbenchError
-    from fsbench.methods.base import Method
-    from fsbench.methods.registry import register
+    from fsbench.datasets.images import Images
+    from fsbench.datasets.labelled import LabelledImages
+    from fsbench.methods.api.backbone import Backbone
+    from fsbench.methods.api.context import FitContext, TaskBatch, TaskMaker, Tasks
+    from fsbench.methods.api.method import Method, NetworkMethod
+    from fsbench.methods.api.registry import register
+    from fsbench.methods.api.settings import MethodSettings, TrainingSettings
+    from fsbench.methods.api.traits import Traits
 
-__all__ = ["FsbenchError", "Method", "load_results", "register", "run"]
-
-_HOMES = {
-    "FsbenchError": "core.errors",
-    "Method": "methods.base",
-    "load_results": "api",
-    "register": "methods.registry",
-    "run": "api",
+_NAMES = {
+    "api": ("load_results", "run"),
+    "core.errors": ("FsbenchError",),
+    "datasets.images": ("Images",),
+    "datasets.labelled": ("LabelledImages",),
+    "methods.api.backbone": ("Backbone",),
+    "methods.api.context": ("FitContext", "TaskBatch", "TaskMaker", "Tasks"),
+    "methods.api.method": ("Method", "NetworkMethod"),
+    "methods.api.registry": ("register",),
+    "methods.api.settings": ("MethodSettings", "TrainingSettings"),
+    "methods.api.traits": ("Traits",),
 }
+__all__ = [
+    "Backbone",
+    "FitContext",
+    "FsbenchError",
+    "Images",
+    "LabelledImages",
+    "Method",
+    "MethodSettings",
+    "NetworkMethod",
+    "TaskBatch",
+    "TaskMaker",
+    "Tasks",
+    "TrainingSettings",
+    "Traits",
+    "load_results",
+    "register",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'fsbench' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"fsbench.{_HOMES[name]}"), name)
+    for module, names in _NAMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"fsbench.{module}"), name)
+    raise AttributeError(f"module 'fsbench' has no attribute '{name}'")
 
 
 def __dir__() -> list[str]:

@@ -14,7 +14,7 @@ import pandas as pd
 from fsbench import runner
 from fsbench.core.log import quietly
 from fsbench.core.names import choose
-from fsbench.methods.base import Method
+from fsbench.methods.api.method import Method
 from fsbench.options.groups import OPTIONS, Options
 from fsbench.results.cells import Cell, gather
 from fsbench.results.store import ResultStore

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +13,16 @@ from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
 from fsbench.core.processes import in_new_process
 from fsbench.datasets.samplers.base import EpisodeBatch
-from fsbench.evaluation import Inputs, check_scores, score_from_pixels
-from fsbench.methods.base import Method
-from fsbench.methods.runtime.pixels import PixelSource
-from fsbench.methods.runtime.seeding import seeded
-from fsbench.models import obtain
+from fsbench.methods.toolkit.pixels import PixelSource
+from fsbench.methods.toolkit.seeding import seeded
 from fsbench.options.groups import Options
+from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
-from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
 from fsbench.report.grid import Grid
+from fsbench.scoring.evaluation import Inputs, check_scores, score_from_pixels
+from fsbench.scoring.instance import Instance
+from fsbench.scoring.loading import load
 
 FAULT = "FAULT"
 _EPISODES = 4
@@ -36,11 +35,11 @@ Finding = tuple[str, str, str]  # the property, the outcome and the evidence
 
 
 def audit(options: Options) -> Grid:
-    recipes, trials = _plan(options)
+    models, trials = _plan(options)
     records = [
-        {"method": recipe.configuration.method.name, "property": name, "outcome": outcome, "evidence": evidence}
-        for place, recipe in enumerate(recipes)
-        for name, outcome, evidence in _findings(options, place, recipe, trials[0])
+        {"method": model.name, "property": name, "outcome": outcome, "evidence": evidence}
+        for place, model in enumerate(models)
+        for name, outcome, evidence in _findings(options, place, model, trials[0])
     ]
     note = (
         f"Changes are in the scores of {_EPISODES} episodes, as a share of their spread. A pass is evidence, not proof."
@@ -48,46 +47,41 @@ def audit(options: Options) -> Grid:
     return Grid(records, [note])
 
 
-def _plan(options: Options) -> tuple[list[Recipe], list[Trial]]:
-    recipes, trials = plan_run(options.changed(episodes=2 * _EPISODES))
+def _plan(options: Options) -> tuple[list[Model], list[Trial]]:
+    models, trials = plan_run(options.changed(episodes=2 * _EPISODES))
     if len(trials) > 1:
         raise InputError("An audit takes one dataset and one number of shots.")
-    return recipes, trials
+    return models, trials
 
 
 @dataclass(frozen=True)
 class _Probe:
     """A model, trained from an empty cache, and the means to score any episodes with it."""
 
-    method: Method
+    instance: Instance
     pixels: Inputs
-    label: str
 
     @classmethod
-    def make(cls, recipe: Recipe, trial: Trial, options: Options) -> "_Probe":
+    def make(cls, model: Model, trial: Trial, device: str) -> "_Probe":
         with empty_cache():
-            method = obtain(recipe, recipe.seeds[0], select_device(options.execution.device)).method
-        method._cross_domain = trial.split.dataset not in recipe.describe().train_on
-        return cls(
-            method,
-            PixelSource(trial.split.data.images, method.image_size, method.device),
-            recipe.configuration.method.name,
-        )
+            instance = load(model, model.seeds[0], select_device(device))
+        instance.face(trial.split)
+        return cls(instance, PixelSource(trial.split.data.images, instance.method.image_size, instance.device))
 
     def together(self, batch: EpisodeBatch, seed: int = 0) -> Scores:
         with seeded(seed, "audit"):
-            scores = score_from_pixels(self.method, batch, self.pixels)
-        check_scores(scores, [*batch.query.shape, batch.ways], self.label)
+            scores = score_from_pixels(self.instance, self.pixels, batch)
+        check_scores(scores, [*batch.query.shape, batch.ways], self.instance.model.name)
         return scores.cpu().double().numpy()
 
     def each(self, batch: EpisodeBatch, seed: int = 0) -> Scores:
-        return np.concatenate([self.together(_part(batch, [place]), seed) for place in range(len(batch))])
+        return np.concatenate([self.together(batch.select([place]), seed) for place in range(len(batch))])
 
 
-def _findings(options: Options, place: int, recipe: Recipe, trial: Trial) -> Iterator[Finding]:
+def _findings(options: Options, place: int, model: Model, trial: Trial) -> Iterator[Finding]:
     (drawn,) = trial.episodes.batches()
-    batch, others = _part(drawn, range(_EPISODES)), _part(drawn, range(_EPISODES, 2 * _EPISODES))
-    probe, twin = (_Probe.make(recipe, trial, options) for _ in range(2))
+    batch, others = drawn.select(range(_EPISODES)), drawn.select(range(_EPISODES, 2 * _EPISODES))
+    probe, twin = (_Probe.make(model, trial, options.execution.device) for _ in range(2))
     first = probe.each(batch)
     repeated = _change(first, twin.each(batch))
     # What a class or a module remembers looks like chance, until each run has a process to itself.
@@ -97,10 +91,10 @@ def _findings(options: Options, place: int, recipe: Recipe, trial: Trial) -> Ite
     yield _finding("deterministic", unstable * repeated, _ROUNDING, "training and scoring again with the same seed")
 
     probe.each(others)
-    swapped = _part(drawn, [_EPISODES, *range(1, _EPISODES)])
+    swapped = drawn.select([_EPISODES, *range(1, _EPISODES)])
     carried = max(
         repeated,
-        _change(first, probe.each(_part(batch, range(_EPISODES)[::-1]))[::-1]),
+        _change(first, probe.each(batch.select(range(_EPISODES)[::-1]))[::-1]),
         _change(probe.together(batch)[1:], probe.together(swapped)[1:]),
     )
     later = ["independent of other queries", "independent of query order", "independent of class numbering"]
@@ -119,7 +113,7 @@ def _findings(options: Options, place: int, recipe: Recipe, trial: Trial) -> Ite
         _change(first[:, :kept], probe.each(company)[:, :kept]),
         _change(first[:, kept:], probe.each(mirrored)[:, kept:]),
     )
-    declared = "transductive" * recipe.configuration.transductive
+    declared = "transductive" * model.traits.transductive
     yield _finding(later[0], moved, _ROUNDING, "replacing the other queries", declared)
 
     # At another position a method draws other random numbers and rounds otherwise, so its own noise is allowed for.
@@ -128,7 +122,7 @@ def _findings(options: Options, place: int, recipe: Recipe, trial: Trial) -> Ite
     shifted = probe.each(replace(batch, query=np.roll(batch.query, 1, axis=1)[:, ::-1]))
     yield _finding(later[1], _change(first, np.roll(shifted[:, ::-1], -1, axis=1)), limit, "reordering the queries")
     renumbered = probe.each(replace(batch, support_labels=(batch.support_labels + 1) % batch.ways))
-    declared = "fixed_ways" * recipe.configuration.method.cls.fixed_ways
+    declared = "fixed_ways" * model.spec.fixed_ways
     yield _finding(
         later[2], _change(first, np.roll(renumbered, -1, axis=2)), limit, "renumbering the classes", declared
     )
@@ -152,13 +146,7 @@ def _jitter(images: Tensor) -> Tensor:
     return images + _JITTER * torch.randn_like(images)
 
 
-def _part(batch: EpisodeBatch, episodes: Any) -> EpisodeBatch:
-    rows = list(episodes)
-    parts = (batch.support, batch.support_labels, batch.query, batch.query_labels)
-    return EpisodeBatch(batch.ways, *(part[rows] for part in parts))
-
-
 def _first_scores(options: Options, place: int) -> Scores:
-    recipes, (trial,) = _plan(options)
+    models, (trial,) = _plan(options)
     (drawn,) = trial.episodes.batches()
-    return _Probe.make(recipes[place], trial, options).each(_part(drawn, range(_EPISODES)))
+    return _Probe.make(models[place], trial, options.execution.device).each(drawn.select(range(_EPISODES)))

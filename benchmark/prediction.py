@@ -13,12 +13,13 @@ from fsbench.core.log import logger, progress
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.evaluation import adapts, check_scores, shared_features
-from fsbench.methods.runtime.seeding import seeded
-from fsbench.models import ReadyModel, obtain
+from fsbench.methods.toolkit.seeding import seeded
 from fsbench.options.groups import Options
 from fsbench.plan.prediction import plan_prediction
 from fsbench.report.grid import Grid
+from fsbench.scoring.evaluation import check_scores, shared_features
+from fsbench.scoring.instance import Instance
+from fsbench.scoring.loading import load
 
 _IMAGES_AT_ONCE = 500
 _MOST_HELD_OUT_ROUNDS = 20
@@ -28,16 +29,16 @@ Classify = Callable[[Tensor, Tensor, Tensor], Tensor]  # support [S,...], labels
 
 
 def predict(options: Options, examples_path: Path, images_path: Path) -> Grid:
-    recipe, examples, images = plan_prediction(options, examples_path, images_path)
-    seed, name = recipe.seeds[0], recipe.configuration.method.name
-    model = obtain(recipe, seed, select_device(options.execution.device))
-    model.method._cross_domain = True
-    if recipe.configuration.transductive:
+    model, examples, images = plan_prediction(options, examples_path, images_path)
+    seed, name = model.seeds[0], model.name
+    instance = load(model, seed, select_device(options.execution.device))
+    instance.face(None)
+    if model.traits.transductive:
         logger.warning(
             f"{name} is transductive: an image's class depends on the other images, {_IMAGES_AT_ONCE} at a time."
         )
 
-    embed, classify = partial(_embed, model, examples, seed), partial(_classify, model, seed, name)
+    embed, classify = partial(_embed, instance, examples), partial(_classify, instance)
     support = embed(examples.images)
     labels = torch.tensor(examples.labels, device=support.device)
     temperature = fit_temperature(classify, support, labels)
@@ -78,18 +79,12 @@ def fit_temperature(classify: Classify, support: Tensor, labels: Tensor) -> floa
     return candidates[torch.stack(losses).argmin()].item()
 
 
-def _embed(model: ReadyModel, examples: LabelledImages, seed: int, images: Images) -> Tensor:
-    method = model.method
-    context = FixedSet.of(examples.images, "examples", "", 0) if adapts(method) else None
-    has_features = method.frozen_backbone or method._overrides("embed")
-    key = model.features_key if has_features else None
-    return shared_features(method, images, np.arange(len(images)), seed, key, context)
+def _embed(instance: Instance, examples: LabelledImages, images: Images) -> Tensor:
+    return shared_features(instance, images, np.arange(len(images)), FixedSet.of(examples.images, "examples", "", 0))
 
 
-def _classify(model: ReadyModel, seed: int, name: str, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-    with seeded(seed, "classify"):
-        scores = torch.as_tensor(
-            model.method.classify(support[None].clone(), labels[None].clone(), query[None].clone())
-        )
-    check_scores(scores, [1, len(query), int(labels.max()) + 1], name)
-    return scores[0].detach().float()
+def _classify(instance: Instance, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+    with seeded(instance.seed, "classify"):
+        scores = instance.classify(support[None].clone(), labels[None].clone(), query[None].clone())
+    check_scores(scores, [1, len(query), int(labels.max()) + 1], instance.model.name)
+    return scores[0].float()

@@ -10,11 +10,11 @@ from fsbench.core.cache import cache_root
 from fsbench.core.device import select_device
 from fsbench.core.errors import FailedJobsError, InputError
 from fsbench.core.files import atomic_path, require_free, require_writable
-from fsbench.methods import registry
+from fsbench.methods.api import registry
 from fsbench.options.execution import SLURM
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job, plan_jobs
-from fsbench.plan.planning import named_methods, plan_stripping, plan_training
+from fsbench.plan.planning import plan_training, resolve_methods
 from fsbench.report.notes import by_fact
 from fsbench.results.failure import Failure
 from fsbench.results.record import Result
@@ -39,7 +39,7 @@ def run(options: Options) -> Outcome:
     """The results that `options` asks for, stored ones and new ones."""
     require_writable(cache_root(), "FSBENCH_CACHE")
     if not options.execution.is_serial:
-        options = options.changed(method=tuple(map(registry.portable, named_methods(options.model.method))))
+        options = options.changed(method=tuple(map(registry.portable, resolve_methods(options.model.method))))
     jobs = plan_jobs(options)
     check(jobs)
     return complete(jobs)
@@ -52,7 +52,7 @@ def check(jobs: Sequence[Job]) -> None:
         options = missing[0].options
         require_writable(options.execution.results, "--results")
         options.execution.require_launcher()
-        from fsbench.scoring import check_inputs
+        from fsbench.scoring.scorer import check_inputs
 
         if options.execution.launcher != SLURM:  # a login node need not have the jobs' device
             select_device(options.execution.device)
@@ -62,16 +62,16 @@ def check(jobs: Sequence[Job]) -> None:
 def complete(jobs: Sequence[Job]) -> Outcome:
     """The jobs may be of several runs that have one device and one way of launching."""
     if jobs and distributed.under_torchrun():
-        from fsbench.models import train_distributed
+        from fsbench.scoring.loading import train_distributed
 
         train_distributed(
-            [(job.recipe, job.seed) for job in jobs],
+            [(job.model, job.seed) for job in jobs],
             [bool(job.checkpoint) and not job.path.exists() for job in jobs],
             select_device(jobs[0].options.execution.device),
         )
     missing, failures = [job for job in jobs if not job.path.exists()], {}
     if missing and missing[0].options.execution.is_serial:
-        from fsbench.scoring import store_results
+        from fsbench.scoring.scorer import store_results
 
         failures = store_results(missing, select_device(missing[0].options.execution.device))
     elif missing:
@@ -86,28 +86,18 @@ def complete(jobs: Sequence[Job]) -> Outcome:
 def train(options: Options, output: Path | None, overwrite: bool) -> Path:
     """Train one model, unless the cache has it, and return its checkpoint's path."""
     require_writable(cache_root(), "FSBENCH_CACHE")
-    recipe = plan_training(options)
+    model = plan_training(options)
     if output:
         require_free(output, overwrite)
-    from fsbench.models import obtain, train_distributed
+    from fsbench.scoring.loading import load, train_distributed
 
-    seed, device = recipe.seeds[0], select_device(options.execution.device)
+    seed, device = model.seeds[0], select_device(options.execution.device)
     if distributed.under_torchrun():
-        train_distributed([(recipe, seed)], [True], device)
-    stored = obtain(recipe, seed, device).file
+        train_distributed([(model, seed)], [True], device)
+    stored = load(model, seed, device).file
     if stored is None:
-        raise InputError(f"{recipe.configuration.method.name}'s state_dict returned nothing to store.")
+        raise InputError(f"{model.name}'s state_dict returned nothing to store.")
     if output and distributed.is_main_process():
         with atomic_path(output) as partial:
             shutil.copyfile(stored, partial)
     return output or stored
-
-
-def strip(options: Options, output: Path, overwrite: bool) -> None:
-    """Adapt one model to a fixed set, and store it without the parts that adapt."""
-    require_writable(cache_root(), "FSBENCH_CACHE")
-    recipe, fixed = plan_stripping(options)
-    require_free(output, overwrite)
-    from fsbench.models import write_stripped
-
-    write_stripped(recipe, fixed, select_device(options.execution.device), output)

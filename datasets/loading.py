@@ -49,6 +49,10 @@ class Library:
             self.opened[key] = Dataset(name, listing, entry, spec=name if entry else spec, **options)
         return self.opened[key]
 
+    def require_class_split_used(self) -> None:
+        if self._class_split and not any(dataset.class_split for dataset in self.opened.values()):
+            raise InputError("--class-split is for class folders that have no split, and none is named. Leave it out.")
+
     def locate(self, entry: Entry) -> Path | None:
         if entry.embedded:
             return PACKAGE / "embedded" / f"{entry.name}.parquet"

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import fsbench
-from fsbench.methods import registry
+from fsbench.methods.api import registry
 
 BASELINE = Path(__file__).parents[1] / ".ci" / "baseline"
 SEEDS = range(5)
@@ -20,7 +20,7 @@ CELL = {"dataset": "glyphs", "preset": "smoke", "shots": 2, "queries": 3, "no_co
 LONGER = {"camelu-maml.steps": 60, "psco.steps": 40, "meta-gmvae.steps": 60}
 
 if __name__ == "__main__":
-    trained = [name for name in registry.BUILT_IN if registry.find(name).cls._overrides("fit")]
+    trained = [name for name in registry.BUILT_IN if registry.find(name).trains]
     frozen = [name for name in registry.BUILT_IN if name not in trained]
     with tempfile.TemporaryDirectory() as folder:
         spread = fsbench.run(trained, seeds=SEEDS, episodes=100, set=LONGER, results=folder, **CELL)

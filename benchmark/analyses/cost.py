@@ -1,43 +1,43 @@
 """Table 6: the parameters and the time of each part of CNAPs, whole and stripped."""
 
-import copy
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from fsbench.analyses.subjects import Subject, subjects
+from fsbench.analyses.subjects import subjects
 from fsbench.core.device import clock_on, describe_hardware
-from fsbench.evaluation import adapt_to, evaluate
 from fsbench.options.groups import Options
-from fsbench.plan.recipe import Recipe
+from fsbench.plan.model import Model
 from fsbench.plan.trials import Trial
 from fsbench.report.grid import Grid
+from fsbench.scoring.evaluation import evaluate
+from fsbench.scoring.instance import Instance
+from fsbench.stripping import stripped, why_not_strippable
 
 _PARTS = ("set encoder", "generators", "backbone", "classifier")
 
 
 def cost(options: Options, forms: Sequence[str] = ("whole", "stripped")) -> Grid:
     records = []
-    for subject in subjects(options, _objection):
-        whole: Any = subject.model.method
-        assert subject.trial.fixed is not None
-        stripped = copy.copy(whole)
-        stripped._strip(adapt_to(whole, subject.trial.fixed, subject.seed))
+    for instance, trial in subjects(options, _why_not):
+        assert trial.fixed is not None
+        whole: Any = instance.method
         for form in forms:
-            method = whole if form == "whole" else stripped
-            names = {"method": subject.title, "dataset": subject.trial.split.dataset, "model": form}
-            for part, (parameters, seconds) in _measure(subject, method).items():
+            measured = replace(instance, weights=None) if form == "whole" else stripped(instance, trial.fixed)
+            names = {"method": instance.model.spec.title, "dataset": trial.split.dataset, "model": form}
+            for part, (parameters, seconds) in _measure(measured, trial).items():
                 saved = 100 * (1 - parameters / _count(whole.network)) if part == "all" else None
                 records.append(
                     {**names, "part": part, "parameters": parameters, "seconds": seconds, "parameters saved (%)": saved}
                 )
     notes = [
-        f"Seconds for {subject.trial.episodes.count} episodes on {describe_hardware(whole.device)}.",
+        f"Seconds for {trial.episodes.count} episodes on {describe_hardware(whole.device)}.",
         "The row named all includes decoding the images.",
         "whole adapts to each task's support. stripped holds 7,680 FiLM values, and embeds each distinct image once; "
         "no stored features are used.",
@@ -45,19 +45,17 @@ def cost(options: Options, forms: Sequence[str] = ("whole", "stripped")) -> Grid
     return Grid(records, notes)
 
 
-def _objection(recipe: Recipe, trial: Trial) -> str | None:
-    if not (recipe.configuration.method.cls._overrides("_strip") and recipe.configuration.adapts):
-        return "it has no FiLM generators; use cnaps or cnap-cmf, with FiLM on"
-    if recipe.built_in_set:
-        return "it is stripped already; pass the whole model"
-    return None if trial.fixed else "stripping needs a fixed set; use --protocol azs-1 or azs-2"
+def _why_not(model: Model, trial: Trial) -> str | None:
+    lacks_set = None if trial.fixed else "stripping needs a fixed set; use --protocol azs-1 or azs-2"
+    return why_not_strippable(model) or lacks_set
 
 
-def _measure(subject: Subject, method: Any) -> dict[str, tuple[int, float]]:
+def _measure(instance: Instance, trial: Trial) -> dict[str, tuple[int, float]]:
+    method: Any = instance.method
     parts = {name: method.network.parts().get(name, []) for name in _PARTS}
     started = time.perf_counter()
     with _timed(parts, method.device) as seconds:
-        evaluate(method, subject.trial.episodes, subject.seed, None, f"Timing {subject.title}")
+        evaluate(instance, trial.episodes, f"Timing {instance.model.spec.title}")
     total = time.perf_counter() - started
     measured = {name: (_count(nn.ModuleList(modules)), seconds[name]) for name, modules in parts.items()}
     return measured | {"all": (_count(method.network), total)}

@@ -15,43 +15,45 @@ from fsbench.core.cache import cached_json, digest
 from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
 from fsbench.datasets.scan import require_readable
-from fsbench.evaluation import evaluate
-from fsbench.methods.base import FitContext
-from fsbench.methods.runtime.seeding import seeded
-from fsbench.models import features_key
+from fsbench.methods.api.settings import TrainingSettings
 from fsbench.options.groups import Options
-from fsbench.plan.applicability import obstacle
+from fsbench.plan.applicability import why_not_applicable
+from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
-from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
 from fsbench.report.escaping import plot_text
 from fsbench.report.figures import panels
 from fsbench.results.record import cell_key
+from fsbench.scoring.evaluation import evaluate
+from fsbench.scoring.instance import Instance
+from fsbench.scoring.training import fit
 
 _PHASES = {"memorisation": "#fde9d9", "learning": "#fff8cc", "generalisation": "#e2f2e0"}
 
 
 def plot_curves(options: Options, points: int) -> Figure:
     """A row for each method, and a column for each dataset and number of shots."""
-    recipes, trials = plan_run(options)
-    for recipe in recipes:
-        name = recipe.configuration.method.name
-        if recipe.training is None or not getattr(recipe.configuration.settings, "steps", 0) or len(recipe.seeds) > 1:
-            raise InputError(
-                f"A curve needs one training run of a built-in method, and {name} has none here, or several."
-            )
-        for reason in filter(None, (obstacle(recipe, trial) for trial in trials)):
+    models, trials = plan_run(options)
+    for model in models:
+        name = model.name
+        if not (model.training and isinstance(model.settings, TrainingSettings) and model.settings.steps):
+            raise InputError(f"A curve needs a method that trains with context.train, and {name} takes no such step.")
+        if len(model.seeds) > 1:
+            raise InputError("A curve follows one training run, so --seeds takes one value.")
+        for reason in filter(None, (why_not_applicable(model, trial) for trial in trials)):
             raise InputError(f"Cannot follow {name}: {reason}.")
     for trial in trials:
         require_readable(trial.split.data.images)
 
-    figure, grid = panels(len(recipes), len(trials))
-    for recipe, row in zip(recipes, grid, strict=True):
-        key = digest([cell_key(recipe.describe(), trial.describe()) for trial in trials], recipe.seeds, points)
-        steps, *curves = np.array(cached_json("curves", key, partial(_follow, recipe, trials, options, points))).T
+    figure, grid = panels(len(models), len(trials))
+    for model, row in zip(models, grid, strict=True):
+        key = digest([cell_key(model.describe(), trial.describe()) for trial in trials], model.seeds, points)
+        steps, *curves = np.array(
+            cached_json("curves", key, partial(_follow, model, trials, options.execution.device, points))
+        ).T
         for axes, trial, accuracies in zip(row, trials, curves, strict=True):
             test = trial.describe()
-            heading = f"{recipe.configuration.method.title} on {test.dataset} ({test.split}), {test.task}"
+            heading = f"{model.spec.title} on {test.dataset} ({test.split}), {test.task}"
             axes.set_title(f"{plot_text(heading)}\n{_draw(axes, steps, accuracies)}", fontsize="medium")
     entries = {
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
@@ -60,30 +62,27 @@ def plot_curves(options: Options, points: int) -> Figure:
     return figure
 
 
-def _follow(recipe: Recipe, trials: list[Trial], options: Options, points: int) -> list[list[float]]:
+def _follow(model: Model, trials: list[Trial], device: str, points: int) -> list[list[float]]:
     """Trains the model once more. Each row is a step, and then each trial's accuracy at it."""
-    assert recipe.training is not None
-    total, seed = recipe.configuration.settings.steps, recipe.seeds[0]
-    every = math.ceil(total / points)
-    settings = replace(recipe.configuration.settings, validate_every=every, keep_best=False)
-    configuration = replace(recipe.configuration, settings=settings)
-    recipe.training.require_readable(recipe.configuration)
-    method, rows = configuration.build(select_device(options.execution.device), seed), list[list[float]]()
+    assert model.training is not None
+    model.training.require_readable(model.traits)
+    settings = replace(model.settings, validate_every=math.ceil(model.settings.steps / points), keep_best=False)
+    instance, rows = Instance.build(replace(model, settings=settings), model.seeds[0], select_device(device)), []
 
     def accuracy(trial: Trial) -> float:
-        method._cross_domain = trial.split.dataset not in recipe.describe().train_on
-        return evaluate(
-            method, trial.episodes, seed, features_key(configuration, None), "Validating", trial.fixed
-        ).accuracy
+        instance.face(trial.split)
+        return evaluate(instance, trial.episodes, "Validating", trial.fixed).accuracy
 
-    def measure(selects: bool) -> list[float]:
-        rows.append([min(total, every * (len(rows) + 1)), *map(accuracy, trials)])
+    def measure(step: int, selects: bool) -> list[float]:
+        if selects:
+            raise InputError(f"{model.name} calls context.validate() itself, so its training cannot be followed.")
+        rows.append([step, *map(accuracy, trials)])
         return rows[-1][1:]
 
-    with tempfile.TemporaryDirectory() as folder, seeded(seed, "fit"):
-        method.fit(
-            recipe.training.view(configuration)[0], FitContext(seed, method.device, Path(folder), float, measure)
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        fit(instance, Path(folder), measure)
+    if not rows:
+        raise InputError(f"{model.name} does not call context.train with its own settings, so it has no curve.")
     return rows
 
 

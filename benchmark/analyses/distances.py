@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import pdist
 from sklearn.decomposition import PCA
 
-from fsbench.analyses.subjects import describe_protocol, needs_shared_features, subjects
+from fsbench.analyses.subjects import describe_protocol, episode_features, needs_shared_features, subjects
 from fsbench.core.errors import InputError
 from fsbench.options.groups import Options
 from fsbench.report.grid import Grid
@@ -21,14 +21,14 @@ _NOTES = [
 
 def distances(options: Options, components: int) -> Grid:
     records = []
-    for subject in subjects(options, needs_shared_features):
-        features, labels = subject.features()
+    for instance, trial in subjects(options, needs_shared_features):
+        features, labels = episode_features(instance, trial)
         whitened = whiten(features, components)
         inner, inter = inner_and_inter(whitened, labels)
         names = {
-            "method": subject.title,
-            "dataset": subject.trial.split.dataset,
-            "protocol": describe_protocol(subject.trial),
+            "method": instance.model.spec.title,
+            "dataset": trial.split.dataset,
+            "protocol": describe_protocol(trial),
         }
         sizes = {"images": len(labels), "components": whitened.shape[1]}
         records.append(

@@ -11,11 +11,11 @@ from fsbench.datasets.loading import Library
 from fsbench.datasets.scan import require_readable
 from fsbench.datasets.split import Split, SplitSource
 from fsbench.leakage import Verdict, judge
-from fsbench.methods.backbones.finding import find_backbone
-from fsbench.methods.checkpoint import read_info
+from fsbench.methods.api.checkpoint import read_info
+from fsbench.methods.backbones.sources import find_backbone
 from fsbench.options.groups import DEFAULT_PRESET, Options
 from fsbench.plan.declarations import CHECKPOINT_ROLE, Declarations
-from fsbench.plan.planning import named_methods, recipes_for
+from fsbench.plan.planning import plan_models
 from fsbench.plan.training_data import TrainingData
 
 
@@ -42,11 +42,7 @@ def explain(options: Options) -> Iterator[Explanation]:
 def _lineages(options: Options, library: Library, first: Dataset) -> dict[str, Lineage]:
     """Each method's lineage as in a run; without a method, that of the data and the weights named."""
     if options.model.method:
-        recipes = recipes_for(named_methods(options.model.method), options, library, first)
-        return {
-            recipe.configuration.method.name: recipe.lineage(getattr(recipe.configuration.settings, "keep_best", False))
-            for recipe in recipes
-        }
+        return {model.name: model.lineage(model.traits.selects) for model in plan_models(options, library)}
     lineage: Lineage = ()
     if options.model.backbone:
         lineage += find_backbone(options.model.backbone, DEFAULT_PRESET, None).lineage

@@ -1,6 +1,6 @@
 """Pictures of a single task: its images, and its embeddings around CAMeLU's transformer (the paper's Figure 4)."""
 
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -9,23 +9,37 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from sklearn.manifold import TSNE
 
-from fsbench.analyses.subjects import Subject, subjects, untrained_with_data
+from fsbench.analyses.subjects import subjects, untrained_with_data
 from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
 from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.images import Images
 from fsbench.datasets.samplers.base import EpisodeBatch
-from fsbench.evaluation import shared_features
-from fsbench.methods.families.in_context import InContextMethod
-from fsbench.methods.runtime.seeding import seeded
+from fsbench.methods.api.context import TaskBatch
+from fsbench.methods.toolkit.seeding import seeded
 from fsbench.options.groups import Options
-from fsbench.plan.recipe import Recipe
+from fsbench.plan.model import Model
 from fsbench.plan.trials import Trial, episode_sets
 from fsbench.report.escaping import plot_text
 from fsbench.report.figures import image_sheet, panels
+from fsbench.scoring.evaluation import shared_features
+from fsbench.scoring.instance import Instance
 
 _SIDE = 96
 _MOST_SHOWN = 10  # of a class's support, and of its queries
 _PERPLEXITY = 9
+
+
+@runtime_checkable
+class MakesPseudoTasks(Protocol):
+    def pseudo_task(self, data: Images, shots: int, queries: int) -> TaskBatch:
+        """One task in pixels, as training makes it, with `queries` in all and at most `shots` a class."""
+
+
+@runtime_checkable
+class HasTransformer(Protocol):
+    def transformer_outputs(self, support: torch.Tensor, labels: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+        """-> each query's sequence after the transformer [E,Q,1+S,W], the query first."""
 
 
 def plot_episode(options: Options, number: int) -> Figure:
@@ -46,28 +60,24 @@ def plot_episode(options: Options, number: int) -> Figure:
 
 
 def plot_pseudo_task(options: Options, number: int) -> Figure:
-    (recipe, data), *others = untrained_with_data(options)
-    configuration, sampler = recipe.configuration, options.episodes.samplers[0]
-    if others or not configuration.method.cls._overrides("_pseudo_tasks"):
+    (model, data), *others = untrained_with_data(options)
+    method, shape = (
+        Instance.build(model, model.seeds[0], select_device("cpu")).method,
+        options.episodes.samplers[0].describe(),
+    )
+    if others or not isinstance(method, MakesPseudoTasks):
         raise InputError("A pseudo-task comes from one method that makes its own: camelu, camelu-maml or umtra.")
-    settings: Any = configuration.settings
-    shots, queries = getattr(sampler, "shots", 1), getattr(sampler, "queries", 1)
-    method = configuration.build(select_device("cpu"), recipe.seeds[0])
-    with seeded(recipe.seeds[0], "sheet", number):
-        task = method._pseudo_tasks(data).draw(
-            1,
-            options.episodes.model_ways,
-            min(shots, method._most_pseudo_shots or shots),
-            options.episodes.model_ways * queries,
-        )
+    settings = model.settings
+    with model.spec.imports, seeded(model.seeds[0], "sheet", number):
+        task = method.pseudo_task(data, shape.get("shots", 1), model.ways * shape.get("queries", 1))
     parts = [
         ((images[0].clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).numpy(), labels[0].numpy())
         for images, labels in ((task.support, task.support_labels), (task.query, task.query_labels))
     ]
-    title = f"A {configuration.method.title} pseudo-task from {' + '.join(recipe.describe().train_on)}"
+    title = f"A {model.spec.title} pseudo-task from {' + '.join(model.train_on)}"
     return _sheet(
         title + f", mix={settings.mix}" if hasattr(settings, "mix") else title,
-        [f"pseudo-class {n}" for n in range(options.episodes.model_ways)],
+        [f"pseudo-class {n}" for n in range(model.ways)],
         parts,
     )
 
@@ -75,8 +85,8 @@ def plot_pseudo_task(options: Options, number: int) -> Figure:
 def plot_tsne(options: Options, number: int) -> Figure:
     """A row for each method and dataset. It shows the support and the first query of one episode."""
     shown = [
-        (f"{subject.title} on {subject.trial.split.dataset}", *_embeddings(subject, number))
-        for subject in subjects(options, _needs_transformer)
+        (f"{instance.model.spec.title} on {trial.split.dataset}", *_embeddings(instance, trial, number))
+        for instance, trial in subjects(options, _needs_transformer)
     ]
     figure, grid = panels(len(shown), 2)
     for row, (heading, stages, labels) in zip(grid, shown, strict=True):
@@ -110,27 +120,20 @@ def _sheet(title: str, names: list[str], parts: list[tuple[NDArray[np.uint8], ND
     return figure
 
 
-def _needs_transformer(recipe: Recipe, trial: Trial) -> str | None:
-    return (
-        None
-        if issubclass(recipe.configuration.method.cls, InContextMethod)
-        else "it has no in-context transformer; use camelu or caml"
-    )
+def _needs_transformer(model: Model, trial: Trial) -> str | None:
+    has_one = issubclass(model.spec.load(), HasTransformer)
+    return None if has_one else "it has no in-context transformer; use camelu or caml"
 
 
 @torch.no_grad()
-def _embeddings(subject: Subject, number: int) -> tuple[list[NDArray[np.float32]], NDArray[np.int64]]:
+def _embeddings(instance: Instance, trial: Trial, number: int) -> tuple[list[NDArray[np.float32]], NDArray[np.int64]]:
     """Vectors [1+S,D] before and after the transformer, and their labels. The query comes first."""
-    method: Any = subject.model.method
-    episode = _nth(subject.trial.episodes, number)
+    method: Any = instance.method
+    episode = _nth(trial.episodes, number)
     positions = np.append(episode.query[0, 0], episode.support[0])
-    features = shared_features(
-        method, subject.trial.split.data.images, positions, subject.seed, subject.model.features_key, None
-    )
-    labels = torch.tensor(episode.support_labels, device=method.device)
-    outputs = method.network.encoder.every_output(
-        *method.network.tokens(features[None, 1:], labels, features[None, :1])
-    )
+    features = shared_features(instance, trial.split.data.images, positions)
+    labels = torch.tensor(episode.support_labels, device=instance.device)
+    outputs = method.transformer_outputs(features[None, 1:], labels, features[None, :1])
     return [features.cpu().numpy(), outputs[0, 0].cpu().numpy()], np.append(
         episode.query_labels[0, 0], episode.support_labels[0]
     )

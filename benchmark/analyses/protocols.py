@@ -12,7 +12,7 @@ from fsbench.report.grid import Grid
 from fsbench.report.labels import distinguish, model_facts, test_facts
 from fsbench.report.notes import LEAKAGE_MARKS
 from fsbench.results.cells import Cell, common_scores
-from fsbench.results.record import AZS_1, AZS_2, STANDARD, Test
+from fsbench.results.record import AZS_1, AZS_2, STANDARD, TrialInfo
 from fsbench.results.statistics import Scores, difference
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -106,7 +106,7 @@ def _families(cells: Sequence[Cell]) -> list[tuple[dict[str, Any], list[Cell]]]:
     return named
 
 
-def _episodes(test: Test) -> Test:
+def _episodes(test: TrialInfo) -> TrialInfo:
     unfixed: dict[str, Any] = {"fixed_from": "", "fixed_seed": None, "fixed_size": None, "fixed_digest": ""}
     return replace(test, protocol=STANDARD, unscored_queries=0, unscored_digest="", **unfixed)
 

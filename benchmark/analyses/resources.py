@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -14,13 +14,15 @@ from fsbench.core.device import clock_on, describe_hardware, select_device
 from fsbench.core.errors import InputError
 from fsbench.core.memory import reuse_freed_memory
 from fsbench.core.processes import in_new_process
-from fsbench.evaluation import score_from_pixels
-from fsbench.methods.base import FitContext, Method
-from fsbench.methods.runtime.pixels import PixelSource
-from fsbench.methods.runtime.seeding import seeded
+from fsbench.datasets.images import Images
+from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.options.groups import Options
+from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
 from fsbench.report.grid import Grid
+from fsbench.scoring.evaluation import score_from_pixels
+from fsbench.scoring.instance import Instance
+from fsbench.scoring.training import fit
 
 _STEPS_IN_AN_EPOCH = 500
 _TIMED_STEPS = 10
@@ -32,30 +34,36 @@ _NOTES = [
 ]
 
 
+@runtime_checkable
+class MakesStepImages(Protocol):
+    def step_image_maker(self, data: Images) -> Callable[[], object]:
+        """A function that makes the augmented images of one training task, so that it can be timed."""
+
+
 def resources(options: Options) -> Grid:
     records = []
-    for place, (recipe, _) in enumerate(untrained_with_data(options)):
-        method = recipe.configuration.method
-        if not method.cls._overrides("_make_step_images"):
-            raise InputError(f"{method.name} makes no tasks of augmented images to time. Use camelu or psco.")
+    for place, (model, _) in enumerate(untrained_with_data(options)):
+        if not issubclass(model.spec.load(), MakesStepImages):
+            raise InputError(f"{model.name} makes no tasks of augmented images to time. Use camelu or psco.")
         training, testing = (in_new_process(stage, options, place) for stage in (_training, _inference))
         hardware = describe_hardware(select_device(options.execution.device))
-        records.append({"method": method.title, **training, **testing, "hardware": hardware})
+        records.append({"method": model.spec.title, **training, **testing, "hardware": hardware})
     return Grid(records, _NOTES)
 
 
 def _training(options: Options, place: int) -> dict[str, float | None]:
-    recipe, data = untrained_with_data(options)[place]
-    settings = replace(recipe.configuration.settings, steps=_TIMED_STEPS + 1, validate_every=1, keep_best=False)
-    method, ends = _build(replace(recipe.configuration, settings=settings), options), []
+    model, data = untrained_with_data(options)[place]
+    settings = replace(model.settings, steps=_TIMED_STEPS + 1, validate_every=1, keep_best=False)
+    instance, ends = _build(replace(model, settings=settings), options.execution.device), []
+    method: Any = instance.method
 
-    def note_the_time(selects: bool) -> list[float]:
-        ends.append(clock_on(method.device))
+    def note_the_time(step: int, selects: bool) -> list[float]:
+        ends.append(clock_on(instance.device))
         return []
 
-    with tempfile.TemporaryDirectory() as folder, seeded(0, "fit"):
-        method.fit(data, FitContext(0, method.device, Path(folder), float, note_the_time))
-    construction = _seconds_each(method._make_step_images(data), method.device)
+    with tempfile.TemporaryDirectory() as folder:
+        fit(instance, Path(folder), note_the_time)
+    construction = _seconds_each(method.step_image_maker(data), instance.device)
     epoch = (ends[-1] - ends[0]) / _TIMED_STEPS * _STEPS_IN_AN_EPOCH
     return {
         "task construction (ms)": 1000 * construction,
@@ -66,21 +74,18 @@ def _training(options: Options, place: int) -> dict[str, float | None]:
 
 def _inference(options: Options, place: int) -> dict[str, float | None]:
     """The time does not depend on the weights' values, so they are left untrained."""
-    recipes, trials = plan_run(options.changed(episodes=1))
-    method: Any = _build(recipes[place].configuration, options)
-    method.network.eval()
-    method._cross_domain = True
-    (episode,), pixels = (
-        trials[0].episodes.batches(),
-        PixelSource(trials[0].split.data.images, method.image_size, method.device),
-    )
-    seconds = _seconds_each(lambda: score_from_pixels(method, episode, pixels), method.device)
-    return {"inference (ms/task)": 1000 * seconds, **_peaks("inference", method.device)}
+    models, trials = plan_run(options.changed(episodes=1))
+    instance = _build(models[place], options.execution.device)
+    instance.face(None)
+    (episode,) = trials[0].episodes.batches()
+    pixels = PixelSource(trials[0].split.data.images, instance.model.image_size, instance.device)
+    seconds = _seconds_each(lambda: score_from_pixels(instance, pixels, episode), instance.device)
+    return {"inference (ms/task)": 1000 * seconds, **_peaks("inference", instance.device)}
 
 
-def _build(configuration: Any, options: Options) -> Method:
+def _build(model: Model, device: str) -> Instance:
     reuse_freed_memory()
-    return configuration.build(select_device(options.execution.device), 0)
+    return Instance.build(model, 0, select_device(device))
 
 
 def _seconds_each(work: Callable[[], object], device: torch.device) -> float:

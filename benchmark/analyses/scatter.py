@@ -9,14 +9,16 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from sklearn.decomposition import PCA
 
-from fsbench.analyses.subjects import Subject, describe_protocol, needs_shared_features, subjects
+from fsbench.analyses.subjects import describe_protocol, episode_features, needs_shared_features, subjects
 from fsbench.core.log import progress
-from fsbench.methods.runtime.pixels import PixelSource
+from fsbench.methods.builtin.cnaps.method import CNAPs
+from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.options.groups import Options
-from fsbench.plan.recipe import Recipe
+from fsbench.plan.model import Model
 from fsbench.plan.trials import Trial
 from fsbench.report.escaping import plot_text
 from fsbench.report.figures import colour_and_marker, panels
+from fsbench.scoring.instance import Instance
 
 Points = NDArray[np.float64]
 
@@ -24,8 +26,8 @@ Points = NDArray[np.float64]
 def plot_set_embeddings(options: Options) -> Figure:
     """A panel for each method, with a point for each task's support set."""
     embeddings: dict[str, dict[str, Points]] = {}
-    for subject in subjects(options, _needs_set_encoder):
-        embeddings.setdefault(subject.title, {})[subject.trial.split.dataset] = _set_embeddings(subject)
+    for instance, trial in subjects(options, _needs_set_encoder):
+        embeddings.setdefault(instance.model.spec.title, {})[trial.split.dataset] = _set_embeddings(instance, trial)
     figure, (row,) = panels(1, len(embeddings))
     for axes, (title, groups) in zip(row, embeddings.items(), strict=True):
         _scatter(axes, groups)
@@ -38,11 +40,11 @@ def plot_set_embeddings(options: Options) -> Figure:
 def plot_features(options: Options, class_count: int) -> Figure:
     """A row for each dataset and a column for each method, showing the first classes in the sampler's order."""
     shown: dict[tuple[str, str], tuple[str, dict[str, Points]]] = {}
-    for subject in subjects(options, needs_shared_features):
-        features, labels = subject.features()
-        split = subject.trial.split
+    for instance, trial in subjects(options, needs_shared_features):
+        features, labels = episode_features(instance, trial)
+        split = trial.split
         groups = {split.data.class_names[label]: features[labels == label] for label in np.unique(labels)[:class_count]}
-        shown[split.dataset, subject.title] = describe_protocol(subject.trial), groups
+        shown[split.dataset, instance.model.spec.title] = describe_protocol(trial), groups
     datasets, titles = (list(dict.fromkeys(names)) for names in zip(*shown, strict=True))
     figure, grid = panels(len(datasets), len(titles))
     for dataset, row in zip(datasets, grid, strict=True):
@@ -59,17 +61,17 @@ def relative_spread(points: Points) -> float:
     return float(np.sqrt(points.var(axis=0).sum()) / np.linalg.norm(points.mean(axis=0)))
 
 
-def _needs_set_encoder(recipe: Recipe, trial: Trial) -> str | None:
-    if not recipe.configuration.method.cls._overrides("_strip") or recipe.built_in_set:
+def _needs_set_encoder(model: Model, trial: Trial) -> str | None:
+    if not issubclass(model.spec.load(), CNAPs) or model.built_in_set:
         return "it has no set encoder; use a whole cnaps or cnap-cmf model"
     return "this plot needs 2 episodes or more" if trial.episodes.count < 2 else None
 
 
 @torch.no_grad()
-def _set_embeddings(subject: Subject) -> Points:
+def _set_embeddings(instance: Instance, trial: Trial) -> Points:
     """[E,64]."""
-    method: Any = subject.model.method
-    episodes = subject.trial.episodes
+    method: Any = instance.method
+    episodes = trial.episodes
     pixels = PixelSource(episodes.data.images, method.image_size, method.device)
     tasks = progress(episodes.batches(1), "Encoding sets", "episodes", total=episodes.count)
     return torch.stack([method.network.set_encoder(pixels(task.support[0])) for task in tasks]).cpu().double().numpy()

@@ -11,8 +11,9 @@ from scipy.ndimage import gaussian_filter
 from fsbench.analyses.subjects import untrained_with_data
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
-from fsbench.methods.families.mixing import MixSettings
-from fsbench.methods.runtime.seeding import seeded
+from fsbench.methods.toolkit.seeding import seeded
+from fsbench.methods.toolkit.task_settings import MixSettings
+from fsbench.methods.toolkit.tasks.mixed import MixedTasks
 from fsbench.options.groups import Options
 from fsbench.report.grid import Grid
 
@@ -38,21 +39,20 @@ def ssim(first: NDArray[np.floating], second: NDArray[np.floating]) -> float:
 def mssim(options: Options, shares: Sequence[float]) -> Grid:
     """Over `options.episodes.count` queries made from the training images, the same ones for every share."""
     records = []
-    for recipe, data in untrained_with_data(options):
-        configuration = recipe.configuration
-        settings: Any = configuration.settings
-        if not isinstance(settings, MixSettings) or settings.mix == "none" or configuration.image_size <= 2 * _RADIUS:
-            raise InputError(f"{configuration.method.name} mixes no queries of more than 10 pixels. Use camelu.")
-        tasks = settings.mixed_tasks(data, configuration.image_size)
+    for model, data in untrained_with_data(options):
+        settings: Any = model.settings
+        if not isinstance(settings, MixSettings) or settings.mix == "none" or model.image_size <= 2 * _RADIUS:
+            raise InputError(f"{model.name} mixes no queries of more than 10 pixels. Use camelu.")
+        tasks = MixedTasks.of(data, model.image_size, settings)
         values = np.empty((options.episodes.count, len(shares)))
         for number in progress(range(options.episodes.count), "Mixing", "queries"):
-            with seeded(recipe.seeds[0], "mSSIM", number):
+            with seeded(model.seeds[0], "mSSIM", number):
                 anchor = int(torch.randint(len(data), ()))
                 view, other = tasks.view(data.open(anchor)), tasks.plain(data.open(tasks.others([anchor], 1)[0]))
                 for place, share in enumerate(shares):
                     query = tasks.mixer.mix(view, other, torch.tensor(share)).numpy()
                     values[number, place] = (ssim(view.numpy(), query) + ssim(other.numpy(), query)) / 2
-        names = {"method": configuration.method.title, "mix": settings.mix}
+        names = {"method": model.spec.title, "mix": settings.mix}
         records += [
             names | {"λ": share, "mSSIM": mean}
             for share, mean in zip(shares, values.mean(axis=0).tolist(), strict=True)

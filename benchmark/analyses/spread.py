@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from fsbench.analyses.subjects import Subject, subjects
+from fsbench.analyses.subjects import subjects
 from fsbench.core.seeds import counter_hash, draw_distinct
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.samplers.base import EpisodeBatch, Stream
-from fsbench.evaluation import evaluate
 from fsbench.options.groups import Options
-from fsbench.plan.recipe import Recipe
+from fsbench.plan.model import Model
 from fsbench.plan.trials import Trial
 from fsbench.report.grid import Grid
+from fsbench.scoring.evaluation import evaluate
+from fsbench.scoring.instance import Instance
 
 _NOTES = [
     "Accuracy (%) on one task's queries, with its support images drawn again for each set. The range is the highest "
@@ -28,31 +29,31 @@ _NOTES = [
 
 def spread(options: Options, set_count: int) -> Grid:
     records = []
-    for subject in subjects(options, _objection):
-        data = subject.trial.split.data
-        for number, task in enumerate(subject.trial.episodes.batches(1), 1):
+    for instance, trial in subjects(options, _why_not):
+        data = trial.split.data
+        for number, task in enumerate(trial.episodes.batches(1), 1):
             versions = [task, *(redraw_support(data, task, number * set_count + draw) for draw in range(1, set_count))]
-            for varied, accuracies in _accuracies(subject, versions):
-                record: dict[str, Any] = {"method": subject.title, "dataset": subject.trial.split.dataset}
+            for varied, accuracies in _accuracies(instance, trial, versions):
+                record: dict[str, Any] = {"method": instance.model.spec.title, "dataset": trial.split.dataset}
                 record |= {"task": number, "varied": varied}
                 record |= {f"set {place}": accuracy for place, accuracy in enumerate(accuracies, 1)}
                 records.append(record | {"range": max(accuracies) - min(accuracies)})
     return Grid(records, _NOTES)
 
 
-def _objection(recipe: Recipe, trial: Trial) -> str | None:
+def _why_not(model: Model, trial: Trial) -> str | None:
     return "this analysis takes only the standard protocol" if trial.fixed else None
 
 
-def _accuracies(subject: Subject, versions: list[EpisodeBatch]) -> Iterator[tuple[str, list[float]]]:
-    split, model, configuration = subject.trial.split, subject.model, subject.recipe.configuration
+def _accuracies(instance: Instance, trial: Trial, versions: list[EpisodeBatch]) -> Iterator[tuple[str, list[float]]]:
+    split, traits = trial.split, instance.model.traits
 
     def accuracy(episode: EpisodeBatch, fixed: FixedSet | None = None) -> float:
-        episodes, key = Episodes.listed(split.data, [episode]), None if fixed else model.features_key
-        return evaluate(model.method, episodes, subject.seed, key, subject.title, fixed).accuracy
+        scored = replace(instance, weights=None) if fixed else instance  # features for one set are not worth storing
+        return evaluate(scored, Episodes.listed(split.data, [episode]), instance.model.spec.title, fixed).accuracy
 
     yield "support", [accuracy(version) for version in versions]
-    if configuration.adapts and not configuration.method.cls._why_no_fixed_set(configuration.settings):
+    if traits.adapts and not traits.why_no_fixed_set:
         contexts = [split.data.images.select(version.support[0]) for version in versions]
         yield (
             "adaptation",

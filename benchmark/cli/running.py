@@ -68,9 +68,9 @@ def strip_command(output: Path, overwrite: bool, **options: Any) -> None:
 
     Score the file with `fsbench run --checkpoint FILE`.
     """
-    from fsbench import runner
+    from fsbench.stripping import strip
 
-    runner.strip(parse(options), output.expanduser(), overwrite)
+    strip(parse(options), output.expanduser(), overwrite)
     click.echo(output)
 
 

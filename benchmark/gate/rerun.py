@@ -9,8 +9,8 @@ from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job
 from fsbench.plan.planning import plan_run
 from fsbench.results.cells import Cell, gather
-from fsbench.results.record import Test
-from fsbench.scoring import Scorer, check_inputs
+from fsbench.results.record import TrialInfo
+from fsbench.scoring.scorer import Scorer, check_inputs
 
 
 def rerun(baseline: Sequence[Cell], data: str | None, device: str) -> list[Cell | str]:
@@ -31,11 +31,11 @@ def _rerun(cell: Cell, data: str | None, device: str) -> Cell | str:
     keywords = cell.runs[0].provenance["request"] | {"seeds": seeds, "data": data, "device": device, "no_control": True}
     try:
         options = Options.parse(**keywords)
-        (recipe,), trials = plan_run(options, refuse_empty=False)
+        (model,), trials = plan_run(options, refuse_empty=False)
         trial = next((trial for trial in trials if _protocol(trial.describe()) == _protocol(cell.test)), None)
         if trial is None:
             return "its fixed set is no longer drawn"
-        jobs, chosen = [Job(recipe, seed, trial, options) for seed in seeds], select_device(options.execution.device)
+        jobs, chosen = [Job(model, seed, trial, options) for seed in seeds], select_device(options.execution.device)
         check_inputs(jobs, chosen)
         return gather(map(Scorer(chosen).result_of, jobs))[0]
     except FsbenchError as error:
@@ -44,5 +44,5 @@ def _rerun(cell: Cell, data: str | None, device: str) -> Cell | str:
         return f"{type(error).__name__}: {first_line(error)}"
 
 
-def _protocol(test: Test) -> tuple[str, str, int | None]:
+def _protocol(test: TrialInfo) -> tuple[str, str, int | None]:
     return test.protocol, test.fixed_from, test.fixed_seed

@@ -35,8 +35,8 @@ class Order:
         return dict.fromkeys(self.files, failure)
 
     def carry_out(self, device: str) -> Failures:
-        from fsbench.models import obtain
-        from fsbench.scoring import store_results
+        from fsbench.scoring.loading import load
+        from fsbench.scoring.scorer import store_results
 
         reuse_freed_memory()
         with log_to_stderr(self.verbosity):
@@ -45,7 +45,7 @@ class Order:
                     jobs = self._jobs()
                     if not self.only_trains:
                         return store_results(jobs, select_device(device))
-                    obtain(jobs[0].recipe, jobs[0].seed, select_device(device))
+                    load(jobs[0].model, jobs[0].seed, select_device(device))
             except Exception as error:
                 return self.all_failed(Failure.report(error, self.label))
         return {}
@@ -77,8 +77,8 @@ def orders_for(jobs: Sequence[Job]) -> list[Order]:
     for job in jobs:
         if (path := job.checkpoint) and path not in trainings and not path.exists():
             trainings[path] = Order(f"training {job.model_label}", job.options, (job.path.name,), path, True)
-        lives_in_memory = job.recipe.training and not job.recipe.configuration.method.cls._overrides("state_dict")
-        groups.setdefault((id(job.recipe), job.seed, None if lives_in_memory else job.trial.dataset), []).append(job)
+        lives_in_memory = job.model.training and not job.model.spec.stores
+        groups.setdefault((id(job.model), job.seed, None if lives_in_memory else job.trial.dataset), []).append(job)
     return [*trainings.values(), *map(_scoring, groups.values())]
 
 

@@ -16,7 +16,7 @@ from fsbench.datasets.loading import Library
 from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, SPLITS
 from fsbench.datasets.samplers import SAMPLERS, FixedSampler, MetaDatasetSampler, Sampler
 from fsbench.datasets.samplers.fixed import DEFAULT_SHOTS
-from fsbench.methods.settings import PRESETS
+from fsbench.methods.api.settings import PRESETS
 from fsbench.options.execution import ExecutionOptions
 from fsbench.options.fields import (
     Option,

@@ -9,20 +9,20 @@ from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.fixed_set import NOISE, FixedSet
 from fsbench.datasets.loading import Library
 from fsbench.options.groups import EpisodeOptions
-from fsbench.plan.recipe import Recipe
+from fsbench.plan.model import Model
 
 
 def shared_fixed_sets(
-    recipes: Sequence[Recipe], first: Dataset, library: Library, options: EpisodeOptions
+    models: Sequence[Model], first: Dataset, library: Library, options: EpisodeOptions
 ) -> list[FixedSet]:
     """From `--fixed-from`, or else a stripped model's own set, the first training dataset, or the `first` tested."""
-    built_in = [recipe.built_in_set for recipe in recipes if recipe.built_in_set]
+    built_in = [model.built_in_set for model in models if model.built_in_set]
     if built_in and not (options.fixed_from or options.fixed_size or options.fixed_seeds):
         return [FixedSet(built_in[0])]
     named = [None if _is_noise(spec) else library.open(spec) for spec in options.fixed_from]
     return [
         FixedSet.draw(source, size, seed) if source else FixedSet.noise(size, seed)
-        for source in dict.fromkeys(named or [_first_training_dataset(recipes, library) or first])
+        for source in dict.fromkeys(named or [_first_training_dataset(models, library) or first])
         for size, seed in options.fixed_draws
     ]
 
@@ -31,12 +31,12 @@ def _is_noise(spec: Any) -> bool:
     return isinstance(spec, str) and canonical(spec) == NOISE
 
 
-def _first_training_dataset(recipes: Sequence[Recipe], library: Library) -> Dataset | None:
-    for recipe in recipes:
-        if recipe.training:
-            return recipe.training.datasets[0]
-        if recipe.checkpoint:
-            name = recipe.describe().train_on[0]
+def _first_training_dataset(models: Sequence[Model], library: Library) -> Dataset | None:
+    for model in models:
+        if model.training:
+            return model.training.datasets[0]
+        if model.checkpoint:
+            name = model.train_on[0]
             try:
                 return library.open(name)
             except InputError as error:

@@ -1,4 +1,4 @@
-"""A job: one model, with one training seed, on one trial. Each gives one result file."""
+"""A job: the unit of work. It is one model, with one training seed, on one trial, and gives one result file."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fsbench.datasets.loading import Library
 from fsbench.options.groups import Options
-from fsbench.plan.applicability import obstacle
+from fsbench.plan.applicability import why_not_applicable
+from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
-from fsbench.plan.recipe import Recipe
 from fsbench.plan.trials import Trial
 from fsbench.results.record import Result
 from fsbench.results.store import ResultStore, read_result
@@ -16,33 +16,31 @@ from fsbench.results.store import ResultStore, read_result
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    recipe: Recipe
+    model: Model
     seed: int
     trial: Trial
     options: Options  # of the run that planned it
 
     @cached_property
     def path(self) -> Path:
-        return ResultStore(self.options.execution.results).path(
-            self.recipe.describe(), self.trial.describe(), self.seed
-        )
+        return ResultStore(self.options.execution.results).path(self.model.describe(), self.trial.describe(), self.seed)
 
     def stored(self) -> Result | None:
         return read_result(self.path) if self.path.exists() else None
 
     @property
-    def obstacle(self) -> str | None:
-        return obstacle(self.recipe, self.trial)
+    def why_not_applicable(self) -> str | None:
+        return why_not_applicable(self.model, self.trial)
 
     @property
     def checkpoint(self) -> Path | None:
         """Where the cache keeps the model that has to be trained for it, if there is one to keep."""
-        is_kept = self.recipe.training and self.recipe.configuration.method.cls._overrides("state_dict")
-        return self.recipe.cached_checkpoint(self.seed) if is_kept and not self.obstacle else None
+        is_kept = self.model.training and self.model.spec.stores
+        return self.model.cached_checkpoint(self.seed) if is_kept and not self.why_not_applicable else None
 
     @property
     def model_label(self) -> str:
-        return f"{self.recipe.configuration.method.name} (seed {self.seed})"
+        return f"{self.model.name} (seed {self.seed})"
 
     @property
     def label(self) -> str:
@@ -52,5 +50,5 @@ class Job:
 
 def plan_jobs(options: Options, library: Library | None = None) -> list[Job]:
     """Jobs of one model lie together, so that it is loaded once."""
-    recipes, trials = plan_run(options, library)
-    return [Job(recipe, seed, trial, options) for recipe in recipes for seed in recipe.seeds for trial in trials]
+    models, trials = plan_run(options, library)
+    return [Job(model, seed, trial, options) for model in models for seed in model.seeds for trial in trials]

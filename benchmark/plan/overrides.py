@@ -5,18 +5,18 @@ from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import canonical, choose, suggestion
-from fsbench.methods.registry import NamedMethod
-from fsbench.methods.settings import setting_names
+from fsbench.methods.api.settings import setting_names
+from fsbench.methods.api.spec import MethodSpec
 
 
-def share_overrides(given: Mapping[str, Any], methods: Sequence[NamedMethod]) -> dict[str, dict[str, Any]]:
+def share_overrides(given: Mapping[str, Any], methods: Sequence[MethodSpec]) -> dict[str, dict[str, Any]]:
     """`key` goes to every method that has it; `method.key` goes to that method, and wins."""
     shared: dict[str, dict[str, Any]] = {method.name: {} for method in methods}
     for typed in sorted(given, key=lambda key: "." in key):
         scope, _, key = typed.rpartition(".")
         names = [choose("method in --set", scope, shared)] if scope else list(shared)
         candidates = [method for method in methods if method.name in names]
-        known = [(method.name, name) for method in candidates for name in setting_names(method.cls)]
+        known = [(method.name, name) for method in candidates for name in setting_names(method.Settings)]
         takers = [(method, name) for method, name in known if canonical(name) == canonical(key)]
         if not takers:
             keys = list(dict.fromkeys(name for _, name in known))

@@ -12,16 +12,14 @@ from fsbench.datasets.readers.files import File, images_below, is_image, list_fi
 from fsbench.datasets.readers.listing import UNLABELLED
 from fsbench.datasets.scan import SKIP_REMEDY, require_readable, scan, why_unreadable
 from fsbench.options.groups import Options
-from fsbench.plan.planning import named_methods, recipes_for
-from fsbench.plan.recipe import Recipe
+from fsbench.plan.model import Model
+from fsbench.plan.planning import one_method, resolve_models
 
 
-def plan_prediction(options: Options, examples_path: Path, images_path: Path) -> tuple[Recipe, LabelledImages, Images]:
-    methods = named_methods(options.model.method)
-    if len(methods) > 1:
-        raise InputError("This command takes one method.")
-    if methods[0].cls._overrides("fit") and not (options.model.train_on or options.model.checkpoint):
-        raise InputError(f"{methods[0].name} needs training. Give --checkpoint or --train-on, or use simpleshot.")
+def plan_prediction(options: Options, examples_path: Path, images_path: Path) -> tuple[Model, LabelledImages, Images]:
+    spec = one_method(options.model.method)
+    if spec.trains and not (options.model.train_on or options.model.checkpoint):
+        raise InputError(f"{spec.name} needs training. Give --checkpoint or --train-on, or use simpleshot.")
     library = options.data.library()
     dataset = library.open(examples_path)
     dataset.require_labels("prediction")
@@ -38,9 +36,9 @@ def plan_prediction(options: Options, examples_path: Path, images_path: Path) ->
         raise InputError(f"{examples_path} has one class. Prediction chooses among two or more.")
     require_readable(examples.images)
 
-    (recipe,) = recipes_for(methods, options.changed(ways=len(examples.sizes)), library, dataset)
-    recipe.configuration.check(examples.sizes.tolist())
-    return recipe, examples, _unlabelled(images_path, options.data.skip_unreadable)
+    (model,) = resolve_models([spec], options.model, len(examples.sizes), library, dataset)
+    model.check(examples.sizes.tolist())
+    return model, examples, _unlabelled(images_path, options.data.skip_unreadable)
 
 
 def _unlabelled(path: Path, skip_unreadable: bool) -> Images:

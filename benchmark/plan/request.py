@@ -4,39 +4,36 @@ import os
 from typing import Any
 
 from fsbench.methods.backbones.pretraining import ROLE
-from fsbench.methods.settings import settings_to_json
 from fsbench.options.groups import Options, keywords_of
 from fsbench.plan.declarations import CHECKPOINT_ROLE
-from fsbench.plan.recipe import Recipe
+from fsbench.plan.model import Model
 from fsbench.plan.trials import Trial
 
 
-def request_for(recipe: Recipe, trial: Trial, options: Options) -> dict[str, Any] | None:
+def request_for(model: Model, trial: Trial, options: Options) -> dict[str, Any] | None:
     """Paths are as they were typed. None if a Python object was among the input."""
-    configuration = recipe.configuration
-    settings = settings_to_json(configuration.settings)
-    roles = recipe.declarations.roles_in(recipe.known_lineage()) if recipe.declarations.by_role else []
-    training = recipe.training.datasets if recipe.training else ()
+    roles = model.declarations.roles_in(model.known_lineage()) if model.declarations.by_role else []
+    training = model.training.datasets if model.training else ()
     keywords = keywords_of(options.data) | keywords_of(options.episodes) | keywords_of(options.model)
     # These are left out, or narrowed from the whole run to this cell.
     keywords |= dict.fromkeys(["data", "seeds", "no_control", "ways", "shots", "queries", "episodes"])
     keywords |= {
-        "method": configuration.method.spec,
+        "method": model.spec.origin or model.name,
         "dataset": [trial.dataset.spec],
         "train_on": [dataset.spec for dataset in training],
-        "preset": configuration.preset,
-        "set": {key: settings[key] for key in configuration.replaced},
-        "checkpoint": recipe.checkpoint and recipe.checkpoint.path,
-        "backbone": configuration.backbone and options.model.backbone,
+        "preset": model.preset,
+        "set": {key: model.values[key] for key in model.replaced},
+        "checkpoint": model.checkpoint,
+        "backbone": model.backbone and options.model.backbone,
         "backbone_trained_on": options.model.backbone_trained_on if ROLE in roles else None,
         "checkpoint_trained_on": options.model.checkpoint_trained_on if CHECKPOINT_ROLE in roles else None,
     }
     if not options.episodes.episodes_from:
         keywords |= {key: value for key, value in vars(trial.episodes.sampler).items() if key in keywords}
         keywords["episodes"] = trial.episodes.count
-    if recipe.is_control and configuration.backbone:  # it follows another method's backbone, not its own preset's
-        keywords["backbone"] = options.model.backbone or configuration.backbone.name
-        keywords["image_size"] = configuration.image_size
+    if model.is_control and model.backbone:  # it follows another method's backbone, not its own preset's
+        keywords["backbone"] = options.model.backbone or model.backbone.name
+        keywords["image_size"] = model.image_size
     # All of the run's protocols and fixed sets stay, because together they decide which queries are scored.
     keywords["fixed_from"] = options.episodes.fixed_from or [dataset.spec for dataset in trial.sources]
     if not any(dataset.class_split for dataset in (trial.dataset, *training, *trial.sources)):

@@ -14,13 +14,10 @@ from fsbench.datasets.entry import Kind
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.samplers import FixedSampler, MetaDatasetSampler
 from fsbench.datasets.scan import require_readable
 from fsbench.datasets.split import Split
-from fsbench.methods.configuration import Configuration
-
-_VALIDATION_EPISODES = 300
-_VALIDATION_QUERIES = 5
+from fsbench.methods.api.spec import MethodSpec
+from fsbench.methods.api.traits import Traits
 
 
 @dataclass(frozen=True)
@@ -61,62 +58,59 @@ class TrainingData:
     def lineage(self) -> Lineage:
         return tuple(split.as_source("training") for split in self.splits)
 
-    def view(self, configuration: Configuration) -> tuple[Images | LabelledImages, tuple[str, ...]]:
+    def view(self, spec: MethodSpec, traits: Traits) -> tuple[Images | LabelledImages, tuple[str, ...]]:
         """What `fit` receives, and the names of the classes that were too small for a task."""
-        method, settings, ways = configuration.method.cls, configuration.settings, configuration.ways
         data = LabelledImages.join([split.data for split in self.splits])
         try:
-            if not method.supervised:
+            if not spec.supervised:
                 images = Images.pool([part.images for part in data.parts])
-                for unlabelled in images.parts if method._draws_by_dataset else [images]:
-                    method._check_training_data(settings, ways, len(unlabelled), None)
+                for unlabelled in images.parts if traits.draws_by_dataset else [images]:
+                    _require(len(unlabelled), traits.least_images, "images", traits)
                 return images, ()
             for dataset in self.datasets:
                 dataset.require_labels("supervised training")
-            usable = data.with_at_least(method._images_per_training_class(settings, ways))
-            for labelled in usable.parts if method._draws_by_dataset else [usable]:
-                method._check_training_data(settings, ways, len(labelled), len(labelled.sizes))
-            if sampler := method._training_sampler(settings):
+            usable = data.with_at_least(traits.images_per_class)
+            classes = (
+                f"classes of {traits.images_per_class} images or more" if traits.images_per_class > 1 else "classes"
+            )
+            for labelled in usable.parts if traits.draws_by_dataset else [usable]:
+                _require(len(labelled.sizes), traits.least_classes, classes, traits)
+                _require(len(labelled), traits.least_images, "images", traits)
+            if traits.training_sampler:
                 for split, part in zip(self.splits, usable.parts, strict=True):
-                    sampler.check(part, str(split))
+                    traits.training_sampler.check(part, str(split))
         except InputError as error:
-            raise InputError(f"{configuration.method.name} on {', '.join(self.names)}: {error}") from error
+            raise InputError(f"{spec.name} on {', '.join(self.names)}: {error}") from error
         return usable, tuple(sorted(set(data.class_names) - set(usable.class_names)))
 
-    def validation(self, configuration: Configuration) -> list[tuple[Split, Episodes]]:
+    def validation(self, traits: Traits) -> list[tuple[Split, Episodes]]:
         """Episodes on the first validation split that can fill them, or on all such splits if they vote."""
-        method, settings = configuration.method.cls, configuration.settings
-        voting = method._voting_episodes(settings)
-        sampler: FixedSampler | MetaDatasetSampler
-        if voting:
-            sampler, count = voting
-            ways, class_size = sampler.MIN_WAYS, sampler.shape.smallest_class
-        else:
-            sampler, count = (
-                FixedSampler(configuration.ways, method.min_shots, _VALIDATION_QUERIES),
-                _VALIDATION_EPISODES,
-            )
-            ways, class_size = sampler.ways, sampler.shots + sampler.queries
-        found = []
+        sampler, shape, found = traits.validation_sampler, traits.validation_sampler.shape, []
         for split in self._validation_splits():
-            usable = split.data.with_at_least(class_size)
+            usable = split.data.with_at_least(shape.smallest_class)
             with suppress(InputError):
                 sampler.check(usable, str(split))
-                found.append((split, Episodes(usable, sampler, count)))
+                found.append((split, Episodes(usable, sampler, traits.validation_episodes)))
         if not found:
             raise InputError(
-                f"Validation needs {ways} val classes of {class_size} images, and {', '.join(self.names)} has too few. "
-                "Train on other data, or without validation (--set validate_every=0 --set keep_best=false)."
+                f"Validation needs {shape.ways or 'several'} val classes of {shape.smallest_class} images, and "
+                f"{', '.join(self.names)} has too few. Train on other data, or without validation "
+                "(--set validate_every=0 --set keep_best=false)."
             )
-        return found if voting else found[:1]
+        return found if traits.datasets_vote else found[:1]
 
-    def require_readable(self, configuration: Configuration) -> None:
-        validated = self.validation(configuration) if getattr(configuration.settings, "validate_every", 0) else []
+    def require_readable(self, traits: Traits) -> None:
+        validated = self.validation(traits) if traits.validates else []
         for split in (*self.splits, *(split for split, _ in validated)):
             require_readable(split.data.images)
 
-    def selection(self, configuration: Configuration) -> Lineage:
-        return tuple(split.as_source("checkpoint selection") for split, _ in self.validation(configuration))
+    def selection(self, traits: Traits) -> Lineage:
+        return tuple(split.as_source("checkpoint selection") for split, _ in self.validation(traits))
 
     def _validation_splits(self) -> list[Split]:
         return [dataset.split("val") for dataset in self.datasets if "val" in dataset.split_names]
+
+
+def _require(have: int, need: int, what: str, traits: Traits) -> None:
+    if have < need:
+        raise InputError(f"The training data has {have} {what}, but {need} are needed for {traits.needed_for}.")

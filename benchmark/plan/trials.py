@@ -14,7 +14,7 @@ from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.split import Split
 from fsbench.options.groups import EpisodeOptions
-from fsbench.results.record import AZS_1, AZS_2, STANDARD, Test
+from fsbench.results.record import AZS_1, AZS_2, STANDARD, TrialInfo
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Trial:
     unscored: NDArray[np.bool_] | None = None
     sources: tuple[Dataset, ...] = ()  # of the run's AZS-II sets
 
-    def describe(self) -> Test:
+    def describe(self) -> TrialInfo:
         split, sampler = self.split, self.episodes.sampler
         fields: dict[str, Any] = {"ways": None, "shots": None, "queries": None, "episode_seed": 0, "fixed_from": ""}
         fields |= sampler.describe()
@@ -40,7 +40,7 @@ class Trial:
         if self.unscored is not None:
             fields["unscored_queries"] = int(self.unscored.sum())
             fields["unscored_digest"] = hashlib.sha256(self.unscored.tobytes()).hexdigest()[:16]
-        return Test(
+        return TrialInfo(
             dataset=split.dataset,
             dataset_digest=split.digest,
             variant=split.variant,

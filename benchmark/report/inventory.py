@@ -1,6 +1,5 @@
 """The text of `fsbench list`."""
 
-import inspect
 import textwrap
 from typing import Any
 
@@ -11,10 +10,10 @@ from fsbench.datasets.entry import Kind
 from fsbench.datasets.loading import Library
 from fsbench.datasets.readers.listing import SPLITS
 from fsbench.datasets.sources import manual_steps
-from fsbench.methods import registry
-from fsbench.methods.backbones.finding import PRESET_BACKBONES
-from fsbench.methods.registry import NamedMethod
-from fsbench.methods.settings import PRESETS, preset_settings, settings_to_json
+from fsbench.methods.api import registry
+from fsbench.methods.api.settings import PRESETS
+from fsbench.methods.api.spec import MethodSpec
+from fsbench.methods.backbones.sources import PRESET_BACKBONES
 
 _WIDTH = 100
 
@@ -22,11 +21,9 @@ _WIDTH = 100
 def method_overview() -> str:
     rows = []
     for name in registry.BUILT_IN:
-        method = registry.find(name)
-        cls = method.cls
-        training = ("supervised" if cls.supervised else "unsupervised") if cls._overrides("fit") else "none"
-        transductive = cls._is_transductive(preset_settings(cls, name, "paper", "photos", {})[0])
-        rows.append([name, training, "yes" if transductive else "no", _summary(method)])
+        spec = registry.find(name)
+        training = ("supervised" if spec.supervised else "unsupervised") if spec.trains else "none"
+        rows.append([name, training, "yes" if spec.paper_traits().transductive else "no", spec.summary])
     # Loading an outside method would run its imports, torch among them.
     outside = [name for name in registry.method_names() if name not in registry.BUILT_IN]
     rows += [[name, "", "", f"From another package; see `fsbench list methods {name}`."] for name in outside]
@@ -64,15 +61,12 @@ def backbones() -> str:
     return f"{tabulate(rows, ['Preset', 'Backbone', 'Image size'])}\n\n{others}"
 
 
-def _summary(method: NamedMethod) -> str:
-    return inspect.cleandoc(vars(method.cls).get("__doc__") or "").partition("\n")[0]
-
-
-def _describe(method: NamedMethod, every_setting: bool) -> str:
-    cls = method.cls
-    lines = [f"{method.name}: {cls.citation or _summary(method)}"]
-    lines += [textwrap.fill(text, _WIDTH, initial_indent="  - ", subsequent_indent="    ") for text in cls.departures]
-    kinds: list[Kind] = ["photos", "characters"] if "characters" in cls.presets else ["photos"]
+def _describe(method: MethodSpec, every_setting: bool) -> str:
+    lines = [f"{method.name}: {method.citation or method.summary}"]
+    lines += [
+        textwrap.fill(text, _WIDTH, initial_indent="  - ", subsequent_indent="    ") for text in method.departures
+    ]
+    kinds: list[Kind] = ["photos", "characters"] if "characters" in method.presets else ["photos"]
     for kind in kinds:
         columns = [_values(method, preset, kind) for preset in reversed(PRESETS)]
         rows = [
@@ -86,12 +80,12 @@ def _describe(method: NamedMethod, every_setting: bool) -> str:
     return "\n".join(lines)
 
 
-def _values(method: NamedMethod, preset: str, kind: Kind) -> dict[str, str]:
-    settings, image_size = preset_settings(method.cls, method.name, preset, kind, {})
+def _values(method: MethodSpec, preset: str, kind: Kind) -> dict[str, str]:
+    changed, image_size = method.preset_values(preset, kind)
     inputs: dict[str, Any] = {"--image-size": image_size}
-    if method.cls.frozen_backbone:
+    if method.frozen_backbone:
         inputs["--backbone"], inputs["--image-size"] = PRESET_BACKBONES[preset]
-    if method.cls._adapts_backbone:
+    if method.paper_traits().adapts_backbone:
         inputs["--backbone"] = PRESET_BACKBONES[preset][0] if preset != "paper" else "the authors' ResNet-18"
-    values = inputs | settings_to_json(settings)
+    values = inputs | method.to_json(method.settings(changed))
     return {key: ",".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in values.items()}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fsbench.results.cells import Cell
-from fsbench.results.record import AZS_1, AZS_2, STANDARD, Model, Test
+from fsbench.results.record import AZS_1, AZS_2, STANDARD, ModelInfo, TrialInfo
 
 # Facts that a reader understands, and hashes to fall back on where those are all equal.
 Facts = tuple[dict[str, str], dict[str, str]]
@@ -35,7 +35,7 @@ def model_facts(cell: Cell) -> Facts:
     return readable, hashes
 
 
-def test_facts(test: Test) -> Facts:
+def test_facts(test: TrialInfo) -> Facts:
     readable = {
         "split": test.split,
         "sampler": f"{test.sampler} sampler",
@@ -81,7 +81,7 @@ def cell_labels(cells: Sequence[Cell]) -> list[str]:
 
 
 def label_models(
-    models: Sequence[Model], facts: Sequence[Facts], families: Sequence[object], always: Sequence[str] = ()
+    models: Sequence[ModelInfo], facts: Sequence[Facts], families: Sequence[object], always: Sequence[str] = ()
 ) -> list[str]:
     """Models are told apart within their family. The facts named in `always` are given even where they do not vary."""
     places: dict[object, list[int]] = {}

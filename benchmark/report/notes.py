@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.names import some
-from fsbench.methods.registry import CONTROL
+from fsbench.methods.api.registry import CONTROL
 from fsbench.results.cells import Cell
 from fsbench.results.record import AZS_1, AZS_2
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fsbench.core.device import FULL_PRECISION, MIXED_PRECISION
 from fsbench.core.errors import InputError
-from fsbench.results.record import Model, Predictions, Result, Test, cell_key
+from fsbench.results.record import ModelInfo, Predictions, Result, TrialInfo, cell_key
 
 _Z_95 = 1.959963984540054
 
@@ -22,11 +22,11 @@ class Cell:
     runs: tuple[Result, ...]
 
     @property
-    def model(self) -> Model:
+    def model(self) -> ModelInfo:
         return self.runs[0].model
 
     @property
-    def test(self) -> Test:
+    def test(self) -> TrialInfo:
         return self.runs[0].test
 
     @property

@@ -21,8 +21,8 @@ PROTOCOLS = STANDARD, AZS_1, AZS_2 = "standard", "azs-1", "azs-2"
 
 
 @dataclass(frozen=True)
-class Model:
-    """What was scored. With `Test`, this is everything but the seed that can change a score."""
+class ModelInfo:
+    """What was scored. With `TrialInfo`, this is everything but the seed that can change a score."""
 
     method: str
     title: str
@@ -44,7 +44,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Test:
+class TrialInfo:
     """What it was scored on. Ways, shots and queries are None where they vary between episodes."""
 
     dataset: str
@@ -120,8 +120,8 @@ class Predictions:
 class Result:
     """A cell that is not applicable has no predictions and no leakage, and its `note` says why."""
 
-    model: Model
-    test: Test
+    model: ModelInfo
+    test: TrialInfo
     seed: int
     selected_on: str
     leakage: Literal["clean", "overlap", "unknown", "leaked", ""]
@@ -151,7 +151,7 @@ class Result:
 _ADAPTER = TypeAdapter(Result)
 
 
-def cell_key(model: Model, test: Test) -> str:
+def cell_key(model: ModelInfo, test: TrialInfo) -> str:
     """Equal for results that differ in nothing but the seed. Fields at their default add nothing to it."""
     return digest(
         *(

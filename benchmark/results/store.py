@@ -5,14 +5,14 @@ from pathlib import Path
 
 from fsbench.core.errors import InputError
 from fsbench.core.files import write_text
-from fsbench.results.record import Model, Result, Test, cell_key, parse_result
+from fsbench.results.record import ModelInfo, Result, TrialInfo, cell_key, parse_result
 
 
 class ResultStore:
     def __init__(self, folder: Path, option: str = "--results") -> None:
         self.folder, self._option = folder, option
 
-    def path(self, model: Model, test: Test, seed: int) -> Path:
+    def path(self, model: ModelInfo, test: TrialInfo, seed: int) -> Path:
         method, dataset = (re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] for name in (model.method, test.dataset))
         key = cell_key(model, test)[:12]
         return self.folder / f"{method}_{dataset}_{test.task}_{key}_seed{seed}.json"

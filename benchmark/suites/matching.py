@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fsbench.methods.settings import PRESETS
+from fsbench.methods.api.settings import PRESETS
 from fsbench.results.cells import Cell
 from fsbench.results.record import AZS_2
 from fsbench.results.selection import stored_cells

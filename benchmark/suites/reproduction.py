@@ -121,30 +121,30 @@ class Reproduction:
             from fsbench.suites.measurements import measure
 
             first = next(iter(jobs_at.values()))[0]
-            recipe, trial = first.recipe, first.trial
-            found, conditions = measure(self.suite, list(jobs_at), options.changed(seeds=recipe.seeds[:1]))
+            model, trial = first.model, first.trial
+            found, conditions = measure(self.suite, list(jobs_at), options.changed(seeds=model.seeds[:1]))
             values: dict[str, dict[str, float | None]] = {}
             for (row, column), value in found.items():
                 values.setdefault(self.suite.rows[row].label, {})[self.suite.columns[column].heading] = value
-            model, created = recipe.describe(), datetime.now(UTC).isoformat(timespec="seconds")
+            described, created = model.describe(), datetime.now(UTC).isoformat(timespec="seconds")
             facts = [
-                f"preset {model.preset}",
-                model.backbone,
-                f"{model.image_size} px",
-                f"training data {' + '.join(model.train_on)}",
+                f"preset {described.preset}",
+                described.backbone,
+                f"{described.image_size} px",
+                f"training data {' + '.join(described.train_on)}",
             ]
-            facts += [f"{key}={model.settings[key]}" for key in recipe.configuration.replaced]
+            facts += [f"{key}={described.settings[key]}" for key in model.replaced]
             facts += [
                 f"tested on {trial.split.dataset}" * any(column.dataset for column in self.suite.columns),
                 conditions,
             ]
-            note = f"Measured for {model.title}: {', '.join(filter(None, facts))}."
-            write_measurement(path, Measurement(self.suite.name, model.preset, created, note, values))
+            note = f"Measured for {described.title}: {', '.join(filter(None, facts))}."
+            write_measurement(path, Measurement(self.suite.name, described.preset, created, note, values))
         enter(read_measurement(path), self.suite, figures)
 
     def _path(self, options: Options, jobs_at: dict[Place, list[Job]]) -> Path:
         keys = [
-            (cell_key(job.recipe.describe(), job.trial.describe()), job.seed)
+            (cell_key(job.model.describe(), job.trial.describe()), job.seed)
             for jobs in jobs_at.values()
             for job in jobs
         ]

@@ -9,8 +9,8 @@ from fsbench.core.errors import InputError
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.loading import Library
 from fsbench.datasets.sources import manual_steps
-from fsbench.methods import registry
-from fsbench.methods.checkpoint import read_info
+from fsbench.methods.api import registry
+from fsbench.methods.api.checkpoint import read_info
 from fsbench.options.groups import DEFAULT_PRESET, Options
 from fsbench.plan.overrides import share_overrides
 from fsbench.suites.catalogue import STAND_INS, WEIGHTS, Row, Suite
@@ -67,7 +67,7 @@ class Resolver:
         return list(runs.values())
 
     def _model(self, row: Row, training: Sequence[str]) -> dict[str, Any]:
-        cls = registry.find(row.method).cls
+        spec = registry.find(row.method)
         keywords: dict[str, Any] = {
             "method": row.method,
             "set": self._overrides[row.method] | row.settings(self.preset),
@@ -79,7 +79,7 @@ class Resolver:
             return keywords | self._weights(row.weights, "backbone")
         if row.backbone:
             return keywords | {"backbone": row.backbone}
-        return keywords | (self._backbone if cls.frozen_backbone or cls._adapts_backbone else {})
+        return keywords | (self._backbone if spec.frozen_backbone or spec.paper_traits().adapts_backbone else {})
 
     def _training(self, names: Sequence[str]) -> list[str]:
         """With stand-ins, several datasets may shrink to the two or more that can be trained on."""

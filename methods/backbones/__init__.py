@@ -1,1 +1,1 @@
-"""Frozen feature extractors: finding their weights, loading them, and what they were trained on."""
+"""The sources of frozen extractors. Each finds its weights without torch, and imports it only to load them."""

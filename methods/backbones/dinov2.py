@@ -1,13 +1,18 @@
-"""DINOv2 as the transformers library stores it, in the key names of timm's vision transformer."""
+"""DINOv2 as the transformers library stores it, loaded into timm's vision transformer."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.weights import load_exactly, read_weights
+from fsbench.methods.backbones import timm_models
+from fsbench.methods.backbones.hub import download
+from fsbench.methods.backbones.pretraining import lineage_of_timm_model
 
+IMAGE_SIZE = 224
+_SIZES = {384: "small", 768: "base", 1024: "large"}  # by width
 _RENAMES = (
     ("embeddings.cls_token", "cls_token"),
     ("embeddings.position_embeddings", "pos_embed"),
@@ -20,8 +25,31 @@ _RENAMES = (
 )
 
 
-def to_timm_keys(state: Mapping[str, Tensor], grid: int) -> dict[str, Tensor]:
+def find(named: str) -> Backbone | None:
+    match = re.fullmatch(r"(?:facebook/)?dinov2[-_](small|base|large)", named.strip().lower())
+    if match is None:
+        return None
+    name, architecture = f"facebook/dinov2-{match[1]}", f"vit_{match[1]}_patch14_dinov2"
+    lineage = lineage_of_timm_model(f"{architecture}.lvd142m")
+    return Backbone(name, architecture, load, download(name, name), IMAGE_SIZE, lineage)
+
+
+def architecture_of(shapes: Mapping[str, Sequence[int]]) -> str | None:
+    size = _SIZES.get(shapes.get("embeddings.mask_token", [0])[-1])
+    return size and f"vit_{size}_patch14_dinov2"
+
+
+def load(backbone: Backbone) -> Any:
+    model = timm_models.create(backbone, img_size=backbone.image_size)
+    grid = backbone.image_size // model.patch_embed.patch_size[0]
+    load_exactly(model, _to_timm_keys(read_weights(backbone.weights), grid))
+    return timm_models.standardised(model)
+
+
+def _to_timm_keys(state: Mapping[str, Any], grid: int) -> dict[str, Any]:
     """The weights for images of `grid` × `grid` patches."""
+    import torch
+
     renamed = {}
     for key, value in state.items():
         for theirs, ours in _RENAMES:
@@ -34,13 +62,9 @@ def to_timm_keys(state: Mapping[str, Tensor], grid: int) -> dict[str, Tensor]:
         if match and all(part in renamed for part in parts):
             renamed[f"{match[1]}attn.qkv.{match[2]}"] = torch.cat([renamed.pop(part) for part in parts])
     if "pos_embed" in renamed:
-        renamed["pos_embed"] = _resample_positions(renamed["pos_embed"], grid)
+        # Resampled without antialiasing, unlike timm, as the model was trained.
+        first, patches = renamed["pos_embed"][:, :1], renamed["pos_embed"][:, 1:]
+        maps = patches.unflatten(1, (math.isqrt(patches.shape[1]), -1)).permute(0, 3, 1, 2)
+        maps = torch.nn.functional.interpolate(maps, size=(grid, grid), mode="bicubic", align_corners=False)
+        renamed["pos_embed"] = torch.cat([first, maps.flatten(2).mT], dim=1)
     return renamed
-
-
-def _resample_positions(positions: Tensor, grid: int) -> Tensor:
-    """[1,1+G*G,D] -> [1,1+grid*grid,D]. Without antialiasing, unlike timm, as the model was trained."""
-    stored_grid = math.isqrt(positions.shape[1] - 1)
-    patches = positions[:, 1:].unflatten(1, (stored_grid, stored_grid)).permute(0, 3, 1, 2)
-    resampled = functional.interpolate(patches, size=(grid, grid), mode="bicubic", align_corners=False)
-    return torch.cat([positions[:, :1], resampled.flatten(2).mT], dim=1)

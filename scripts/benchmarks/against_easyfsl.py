@@ -23,12 +23,13 @@ import fsbench
 from fsbench.core.cache import empty_cache
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.loading import Library
-from fsbench.evaluation import evaluate, shared_features
-from fsbench.methods.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD
-from fsbench.methods.runtime.loading import batch_size, to_unit_range
-from fsbench.models import ReadyModel, obtain
+from fsbench.methods.api.backbone import IMAGENET_MEAN, IMAGENET_STD
+from fsbench.methods.toolkit.loading import batch_size, to_unit_range
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import plan_jobs
+from fsbench.scoring.evaluation import evaluate, shared_features
+from fsbench.scoring.instance import Instance
+from fsbench.scoring.loading import load
 
 CPU = torch.device("cpu")
 WAYS, QUERIES = 5, 15
@@ -115,10 +116,10 @@ def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int)
     return Race(f"{method}, {count} episodes", seconds, accuracies, bool(agrees))
 
 
-def _prepared(method: str, dataset: Any, data: str, count: int) -> tuple[ReadyModel, Episodes]:
+def _prepared(method: str, dataset: Any, data: str, count: int) -> tuple[Instance, Episodes]:
     keywords = {"shots": 5, "queries": QUERIES, "episodes": count, "backbone": BACKBONE, "image_size": SIZE}
     (job,) = plan_jobs(Options.parse(method=method, dataset=dataset, data=data, no_control=True, **keywords))
-    return obtain(job.recipe, 0, CPU), job.trial.episodes
+    return load(job.recipe, 0, CPU), job.trial.episodes
 
 
 def _cub_as_files(data: str, work: Path, per_class: int | None = None) -> Path:

@@ -12,15 +12,15 @@ from timing import Race, in_turns
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fsbench.evaluation import shared_features
-from fsbench.methods.learners.maml import Adaptation
-from fsbench.methods.runtime.seeding import seeded
-from fsbench.methods.runtime.training import adam
-from fsbench.methods.tasks.batch import TaskBatch
-from fsbench.methods.tasks.labelled import LabelledTasks
-from fsbench.models import obtain
+from fsbench.methods.api.context import TaskBatch
+from fsbench.methods.builtin.maml.adaptation import Adaptation
+from fsbench.methods.toolkit.seeding import seeded
+from fsbench.methods.toolkit.tasks.labelled import LabelledTasks
+from fsbench.methods.toolkit.training import adam
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import plan_jobs
+from fsbench.scoring.evaluation import shared_features
+from fsbench.scoring.loading import load
 
 CPU = torch.device("cpu")
 WAYS = 5
@@ -93,7 +93,7 @@ def camelu(data: str, work: Path) -> list[Race]:
     keywords = {"dataset": "cub", "data": data, "preset": "small", "train_on": "mini-imagenet", "episodes": 100}
     jobs = plan_jobs(Options.parse(method="camelu", no_control=True, set=["steps=100", "bank_images=100"], **keywords))
     with torch.enable_grad():
-        model = obtain(jobs[0].recipe, 0, CPU)
+        model = load(jobs[0].recipe, 0, CPU)
     return [_camelu_on(model, job.trial.episodes) for job in jobs]
 
 

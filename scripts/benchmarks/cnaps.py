@@ -18,11 +18,11 @@ from torchvision.models import resnet18
 
 import fsbench
 from fsbench import runner
-from fsbench.methods.learners.cnaps import task_loss
-from fsbench.methods.tasks.batch import TaskBatch
-from fsbench.models import obtain
+from fsbench.methods.api.context import TaskBatch
+from fsbench.methods.builtin.cnaps.method import task_loss
 from fsbench.options.groups import Options
 from fsbench.plan.planning import plan_training
+from fsbench.scoring.loading import load
 
 MEMORY_VARIANTS = ("norm=basic", "norm=task-norm", "autoregressive=true")
 UNTRAINED = ["steps=0", "validate_every=0", "keep_best=false"]
@@ -57,7 +57,7 @@ def largest_task(variant: str, backbone: str) -> None:
     recipe = plan_training(
         Options.parse(method="cnap-cmf", preset="paper", backbone=backbone, set=[variant, *UNTRAINED])
     )
-    method = obtain(recipe, 0, torch.device("cpu")).method
+    method = load(recipe, 0, torch.device("cpu")).method
     labels = torch.arange(500)[None] % 50
     task = TaskBatch(torch.rand(1, 500, 3, 84, 84), labels, torch.rand(1, 500, 3, 84, 84), labels)
     method.adapt(task.support[0])

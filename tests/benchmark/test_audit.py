@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fsbench import audit
-from fsbench.methods import registry
+from fsbench.methods.api import registry
 from helpers import PIXELS_SOURCE, cli
 
 PLANTED = {

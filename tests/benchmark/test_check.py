@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fsbench
-from fsbench.methods import registry
+from fsbench.methods.api import registry
 from fsbench.methods.learners import heads, prototypes
 from fsbench.results.record import Predictions
 from fsbench.results.store import ResultStore

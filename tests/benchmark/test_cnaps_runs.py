@@ -15,11 +15,11 @@ from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.loading import Library
 from fsbench.datasets.samplers import MetaDatasetSampler
-from fsbench.evaluation import adapt_to
 from fsbench.methods.cnaps import CNAPs
 from fsbench.methods.families.trainable import TrainingSettings
-from fsbench.methods.runtime import training
-from fsbench.methods.tasks.variable import VariableTasks
+from fsbench.methods.toolkit import training
+from fsbench.methods.toolkit.tasks.variable import VariableTasks
+from fsbench.scoring.evaluation import adapt_to
 from helpers import built, cli, cli_rows, context_in, same_weights, snapshot, split_of, trained, write_folder
 
 SMOKE = ["--preset", "smoke", "--shots", 1, "--episodes", 4]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import fsbench
-from fsbench.methods import registry
+from fsbench.methods.api import registry
 from helpers import PIXELS_SOURCE, Pixels, cli, cli_rows
 
 RUN = ["run", "--dataset", "digits", "--shots", 1, "--episodes", 20]

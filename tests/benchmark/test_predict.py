@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fsbench.methods.learners.heads import nearest_centroid
+from fsbench.methods.toolkit.heads import nearest_centroid
 from fsbench.prediction import fit_temperature
 from helpers import PIXELS_SOURCE, cli, cli_rows, encode, picture
 from layouts import write

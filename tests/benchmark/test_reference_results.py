@@ -7,8 +7,8 @@ import runpy
 import pytest
 
 import fsbench
-from fsbench.methods import registry
-from fsbench.methods.settings import preset_settings, settings_to_json
+from fsbench.methods.api import registry
+from fsbench.methods.api.settings import preset_settings, settings_to_json
 from helpers import REPOSITORY, cli_rows
 
 REFERENCE = REPOSITORY / "results" / "reference"

@@ -10,8 +10,8 @@ import torch
 from torchvision import models
 
 from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.methods import registry
-from fsbench.methods.settings import preset_settings
+from fsbench.methods.api import registry
+from fsbench.methods.api.settings import preset_settings
 from fsbench.results.store import ResultStore
 from fsbench.suites.catalogue import WEIGHTS, all_suites, find_suite
 from helpers import (

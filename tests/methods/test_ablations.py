@@ -5,9 +5,9 @@ import pytest
 import torch
 from scipy import stats
 
-from fsbench.methods.families.mixing import MixSettings
 from fsbench.methods.learners import in_context
-from fsbench.methods.tasks.mixed import Mixer
+from fsbench.methods.toolkit.task_settings import MixSettings
+from fsbench.methods.toolkit.tasks.mixed import Mixer
 from helpers import built, context_in, images_of, picture, random_episode, recipe_of, write_folder
 
 

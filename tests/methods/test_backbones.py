@@ -11,9 +11,9 @@ from torchvision import models
 
 import fsbench
 from fsbench.core.errors import InputError
-from fsbench.methods.backbones.finding import find_backbone
 from fsbench.methods.backbones.pretraining import lineage_of_timm_model
-from fsbench.methods.runtime.features import embed_images
+from fsbench.methods.backbones.sources import find_backbone
+from fsbench.methods.toolkit.features import embed_images
 from helpers import CPU, cli, cli_rows, split_of, trained
 
 MEAN, STD = (torch.tensor([0.485, 0.456, 0.406])[:, None, None], torch.tensor([0.229, 0.224, 0.225])[:, None, None])

@@ -6,9 +6,9 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import normalize
 
+from fsbench.methods.builtin.beclr.dyce import ClusteredMemory
 from fsbench.methods.learners import beclr, opta
-from fsbench.methods.learners.dyce import ClusteredMemory
-from fsbench.methods.runtime.seeding import seeded
+from fsbench.methods.toolkit.seeding import seeded
 from helpers import built, random_episode, recipe_of
 
 

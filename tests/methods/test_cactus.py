@@ -5,9 +5,9 @@ from sklearn.metrics import adjusted_rand_score
 
 import fsbench
 from fsbench.core.errors import InputError
-from fsbench.methods.learners.clustering import whiten
-from fsbench.methods.runtime.seeding import seeded
-from fsbench.methods.tasks.clustered import ClusteredTasks, partition
+from fsbench.methods.builtin.cactus.method import whiten
+from fsbench.methods.toolkit.seeding import seeded
+from fsbench.methods.toolkit.tasks.clustered import ClusteredTasks, partition
 from helpers import write_folder
 
 POINTS = np.random.default_rng(0).normal(size=(300, 6)).astype(np.float32)

@@ -8,16 +8,15 @@ from scipy.spatial.distance import mahalanobis
 from torch import nn
 from torch.nn import functional
 
+from fsbench.methods.api.context import TaskBatch
+from fsbench.methods.builtin.cnaps.generators import PlainGenerator
+from fsbench.methods.builtin.cnaps.method import fit_cnaps, task_loss
+from fsbench.methods.builtin.cnaps.network import AdaptedLinear, CNAPsNetwork, Mahalanobis, StrippedNetwork
+from fsbench.methods.builtin.cnaps.resnet import NO_MOMENTS, FilmBlock
+from fsbench.methods.builtin.cnaps.set_encoder import SetEncoder
+from fsbench.methods.builtin.cnaps.task_norm import FrozenNorm, TaskNorm
 from fsbench.methods.cnaps import CNAPsSettings
-from fsbench.methods.learners.cnaps import fit_cnaps, task_loss
 from fsbench.methods.networks import recompute
-from fsbench.methods.networks.cnaps_classifiers import AdaptedLinear, Mahalanobis
-from fsbench.methods.networks.cnaps_network import CNAPsNetwork, StrippedNetwork
-from fsbench.methods.networks.film_generators import PlainGenerator
-from fsbench.methods.networks.film_resnet import NO_MOMENTS, FilmBlock
-from fsbench.methods.networks.set_encoder import SetEncoder
-from fsbench.methods.networks.task_norm import FrozenNorm, TaskNorm
-from fsbench.methods.tasks.batch import TaskBatch
 from helpers import built, context_in
 
 PAPER = {"cnaps_stem": True, "task_norm": False, "autoregressive": False, "mahalanobis": False, "gate": None}

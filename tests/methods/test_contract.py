@@ -6,15 +6,15 @@ import torch
 
 import fsbench
 from fsbench.datasets.samplers import FixedSampler
-from fsbench.methods import registry
-from fsbench.methods.runtime.pixels import PixelSource
-from fsbench.methods.runtime.seeding import seeded
-from fsbench.methods.settings import PRESETS, make_settings, preset_settings, settings_to_json
+from fsbench.methods.api import registry
+from fsbench.methods.api.settings import PRESETS, make_settings, preset_settings, settings_to_json
+from fsbench.methods.toolkit.pixels import PixelSource
+from fsbench.methods.toolkit.seeding import seeded
 from helpers import CPU, built, recipe_of, same_weights, snapshot, split_of, trained, write_folder
 
 METHODS = registry.method_names()
-TRAINED = [name for name in METHODS if registry.find(name).cls._overrides("state_dict")]
-UNSUPERVISED = [name for name in TRAINED if not registry.find(name).cls.supervised]
+TRAINED = [name for name in METHODS if registry.find(name).stores]
+UNSUPERVISED = [name for name in TRAINED if not registry.find(name).supervised]
 
 
 def episode(method, number=0):
@@ -40,10 +40,10 @@ def close(first, second):
 def test_it_runs_and_reports_its_declarations(name):
     row = fsbench.run(name, dataset="glyphs", preset="smoke", shots=1, episodes=5, no_control=True).iloc[0]
     assert (row.method, row.episodes) == (name, 5)
-    assert row.transductive == recipe_of(name).configuration.transductive
+    assert row.transductive == recipe_of(name).traits.transductive
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if not registry.find(name).cls.fixed_ways])
+@pytest.mark.parametrize("name", [name for name in METHODS if not registry.find(name).fixed_ways])
 def test_it_takes_any_number_of_ways_with_unequal_shots(name):
     method, labels = trained(name), torch.tensor([0, 1, 2, 3, 4, 5, 6, 0, 0, 3])
     support, _, query = episode(method)
@@ -69,7 +69,7 @@ def test_other_queries_matter_exactly_when_it_is_declared_transductive(name):
     support, labels, query = episode(method)
     other_company = torch.cat([query[:1], episode(method, 1)[2][1:]])
     same = close(scores(method, support, labels, query)[0], scores(method, support, labels, other_company)[0])
-    assert same != recipe_of(name).configuration.transductive
+    assert same != recipe_of(name).traits.transductive
 
 
 @pytest.mark.parametrize("name", METHODS)

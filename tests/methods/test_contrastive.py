@@ -9,12 +9,12 @@ from torch.nn.functional import normalize
 from torchvision import models
 
 import fsbench
-from fsbench.methods.families.self_supervised import ViewSettings
-from fsbench.methods.learners.contrastive import SwAVLearner, nt_xent
-from fsbench.methods.learners.psco import PsCoHeads, PsCoLearner, pseudo_task_loss
-from fsbench.methods.learners.sinkhorn import sinkhorn
-from fsbench.methods.runtime.seeding import seeded
-from fsbench.methods.tasks.views import mask_patches, weak_view
+from fsbench.methods.builtin.contrastive.method import SwAVLearner, nt_xent
+from fsbench.methods.builtin.psco.method import PsCoHeads, PsCoLearner, pseudo_task_loss
+from fsbench.methods.toolkit.seeding import seeded
+from fsbench.methods.toolkit.sinkhorn import sinkhorn
+from fsbench.methods.toolkit.view_settings import ViewSettings
+from fsbench.methods.toolkit.views import mask_patches, weak_view
 from helpers import built, random_episode, same_weights, snapshot, trained
 
 

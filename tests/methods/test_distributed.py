@@ -10,14 +10,14 @@ import torch
 from safetensors.torch import load_file
 
 import fsbench
-from fsbench.methods.checkpoint import read_info
+from fsbench.methods.api.checkpoint import read_info
 
 # Adam's first steps are nearly signs, which magnify rounding, so the gradients are what is compared.
 TRAINING = """
 import contextlib, json, sys, torch, fsbench
 from fsbench.core import distributed
-from fsbench.methods.runtime.distributed import shared_steps
-from fsbench.methods.networks.encoders import build_encoder
+from fsbench.methods.toolkit.parallel import shared_steps
+from fsbench.methods.backbones.encoders import build_encoder
 
 cases, folder = json.loads(sys.argv[1]), sys.argv[2]
 step = torch.optim.Adam.step

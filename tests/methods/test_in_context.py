@@ -7,11 +7,11 @@ from torch import nn
 from torchvision import models
 
 import fsbench
-from fsbench.methods.camelu import CAMeLUSettings
+from fsbench.methods.builtin.in_context.spec import CAMeLUSettings
+from fsbench.methods.builtin.in_context.transformer import elmes_table
 from fsbench.methods.learners.in_context import build_transformer
-from fsbench.methods.networks.context_transformer import elmes_table
-from fsbench.methods.runtime.seeding import seeded
-from fsbench.methods.tasks.mixed import MixedBank, MixedTasks, paper_augmentations
+from fsbench.methods.toolkit.seeding import seeded
+from fsbench.methods.toolkit.tasks.mixed import MixedBank, MixedTasks, paper_augmentations
 from helpers import built, cli, context_in, images_of, random_episode, same_weights, snapshot, split_of, trained
 
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from fsbench.methods.learners.maml import Adaptation, classify
-from fsbench.methods.maml import MAMLSettings
-from fsbench.methods.networks.maml_network import MAMLNetwork, ShiftNorm, as_ink
-from fsbench.methods.runtime.seeding import seeded
-from fsbench.methods.tasks.augmented import AugmentedTasks, drop_and_shift
-from fsbench.methods.tasks.batch import TaskBatch
+from fsbench.methods.api.context import TaskBatch
+from fsbench.methods.builtin.maml.adaptation import Adaptation, classify
+from fsbench.methods.builtin.maml.network import MAMLNetwork, ShiftNorm, as_ink
+from fsbench.methods.builtin.maml.spec import MAMLSettings
+from fsbench.methods.builtin.maml.umtra_tasks import AugmentedTasks, drop_and_shift
+from fsbench.methods.toolkit.seeding import seeded
 from helpers import built, random_episode, recipe_of
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.distributions import Normal
 
+from fsbench.methods.builtin.meta_gmvae.network import SetAttention, set_posterior
 from fsbench.methods.learners import gmvae
-from fsbench.methods.learners.heads import nearest_centroid
-from fsbench.methods.networks.set_vae import SetAttention, set_posterior
-from fsbench.methods.runtime.seeding import seeded
+from fsbench.methods.toolkit.heads import nearest_centroid
+from fsbench.methods.toolkit.seeding import seeded
 from helpers import random_episode
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fsbench
-from fsbench.methods.runtime.loading import one_ahead
+from fsbench.methods.toolkit.loading import one_ahead
 from helpers import built, cli, cli_rows
 
 

@@ -12,12 +12,12 @@ from torch import nn
 
 import fsbench
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.methods import registry
+from fsbench.methods.api import registry
 from fsbench.methods.families.trainable import TrainingSettings
-from fsbench.methods.runtime import training
+from fsbench.methods.toolkit import training
 from helpers import built, cli, context_in, images_of, picture, same_weights, snapshot, trained
 
-LOOP_USERS = [name for name in registry.BUILT_IN if registry.find(name).cls._overrides("fit")]
+LOOP_USERS = [name for name in registry.BUILT_IN if registry.find(name).trains]
 
 
 def test_the_rate_warms_up_then_follows_torchs_cosine():
@@ -61,7 +61,7 @@ def test_interrupted_training_resumes_to_the_same_weights(name, tmp_path, monkey
 
 def test_a_killed_process_resumes_to_the_same_weights(empty_cache, monkeypatch, tmp_path):
     arguments = ["train", "--method", "protonet", "--preset", "smoke", "--set", "steps=150"]
-    source = "from fsbench.methods.runtime import training as t; t.SNAPSHOT_SECONDS = 0; import fsbench.__main__"
+    source = "from fsbench.methods.toolkit import training as t; t.SNAPSHOT_SECONDS = 0; import fsbench.__main__"
     process = subprocess.Popen([sys.executable, "-c", source, *arguments], stderr=subprocess.DEVNULL)
     while process.poll() is None and not list(empty_cache.glob("training/*/*.pt")):
         time.sleep(0.02)
@@ -125,7 +125,7 @@ def test_the_paper_presets_take_real_steps(name, kind, folder, tmp_path):
         settings |= {"train_queries": 1, "train_ways": 5, "embedding_batch_size": 4}
     elif name == "meta-gmvae":
         settings["simclr_batch_size"] = 4
-    elif "batch_size" in vars(registry.find(name).cls.Settings()):
+    elif "batch_size" in vars(registry.find(name).Settings()):
         settings["batch_size"] = 2
     method = built(name, preset="paper", set=settings, train_on=folder if kind == "photos" else "glyphs")
     # Classes that look alike: on easy ones ProtoNet's softmax saturates, and its gradient is exactly zero.

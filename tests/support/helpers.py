@@ -18,10 +18,10 @@ from fsbench.cli.main import main
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.images import Images, content_id
 from fsbench.datasets.loading import Library
-from fsbench.methods.base import FitContext
-from fsbench.models import obtain
+from fsbench.methods.api.method import FitContext
 from fsbench.options.groups import Options
 from fsbench.plan.planning import plan_run
+from fsbench.scoring.loading import load
 
 CPU = torch.device("cpu")
 REPOSITORY = Path(__file__).parents[2]
@@ -133,7 +133,7 @@ def built(method, **options):
 
 
 def trained(method, seed=0, **options):
-    return obtain(recipe_of(method, **options), seed, CPU).method
+    return load(recipe_of(method, **options), seed, CPU).method
 
 
 def context_in(folder, seed=0, validate=None):

@@ -15,7 +15,7 @@ import torch
 
 import fsbench
 from fsbench.methods.families.trainable import NetworkMethod, TrainingSettings
-from fsbench.methods.runtime import training
+from fsbench.methods.toolkit import training
 
 
 def log(event):

@@ -1,0 +1,181 @@
+"""A model: a method with every choice made, and where its weights come from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from fsbench.core.cache import cache_path, digest, file_digest
+from fsbench.core.errors import InputError
+from fsbench.core.lineage import Lineage, undeclared
+from fsbench.datasets.entry import Kind
+from fsbench.datasets.fixed_set import FixedSetInfo
+from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.checkpoint import CheckpointInfo, ForeignLayout
+from fsbench.methods.api.settings import MethodSettings
+from fsbench.methods.api.spec import MethodSpec
+from fsbench.methods.api.traits import Traits
+from fsbench.methods.backbones.pretraining import ROLE, declared_lineage
+from fsbench.methods.backbones.sources import RESNET_18, find_backbone
+from fsbench.options.groups import DEFAULT_PRESET, ModelOptions
+from fsbench.plan.declarations import CHECKPOINT_ROLE, Declarations
+from fsbench.plan.training_data import TrainingData
+from fsbench.results.record import ModelInfo
+
+UNDECLARED = "undeclared"
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Its weights come from `training`, from a `checkpoint`, or from neither."""
+
+    spec: MethodSpec
+    preset: str
+    settings: Any
+    replaced: Mapping[str, Any]  # the preset's own value of each setting that was changed
+    ways: int
+    image_size: int
+    backbone: Backbone | None
+    seeds: tuple[int, ...]
+    training: TrainingData | None = None
+    checkpoint: Path | None = None
+    checkpoint_info: CheckpointInfo | None = None  # if fsbench wrote it,
+    checkpoint_layout: ForeignLayout | None = None  # or else
+    declarations: Declarations = field(default_factory=Declarations)
+    is_control: bool = False  # whether it was added beside another method
+
+    @classmethod
+    def resolve(
+        cls,
+        spec: MethodSpec,
+        options: ModelOptions,
+        ways: int,
+        kind: Kind,
+        overrides: Mapping[str, Any],
+        backbone: Backbone | None = None,
+        *,
+        holds_backbone: bool = False,
+    ) -> Self:
+        """`kind` is the training data's. `holds_backbone` says that a checkpoint has the backbone's weights."""
+        preset = options.preset or DEFAULT_PRESET
+        values, preset_size = spec.preset_values(preset, kind)
+        settings, image_size = spec.settings(values | dict(overrides)), options.image_size or preset_size
+        traits = spec.traits(settings, ways)
+        if traits.adapts_backbone and not holds_backbone:
+            backbone = find_backbone(options.backbone or RESNET_18, preset, image_size)
+        elif backbone is None and traits.needs_backbone:
+            backbone = find_backbone(options.backbone, preset, options.image_size if spec.frozen_backbone else None)
+        if backbone and spec.frozen_backbone:
+            image_size = backbone.image_size
+        chosen, unchanged = spec.to_json(settings), spec.to_json(spec.settings(values)) if overrides else {}
+        replaced = {key: value for key, value in unchanged.items() if value != chosen[key]}
+        return cls(spec, preset, settings, replaced, ways, image_size, backbone, options.seeds or (0,))
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @cached_property
+    def traits(self) -> Traits:
+        return self.spec.traits(self.settings, self.ways)
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """The settings, as JSON."""
+        return self.spec.to_json(self.settings)
+
+    @property
+    def built_in_set(self) -> FixedSetInfo | None:
+        """The fixed set of a stripped model."""
+        return self.checkpoint_info.fixed_set if self.checkpoint_info else None
+
+    @property
+    def train_on(self) -> tuple[str, ...]:
+        if self.checkpoint:
+            return self.checkpoint_info.train_on if self.checkpoint_info else (UNDECLARED,)
+        return self.training.names if self.training else ()
+
+    def check(self, shots: list[int]) -> None:
+        """`shots` is empty where they vary between episodes."""
+        spec = self.spec
+        if shots and spec.max_ways is not None and self.ways > spec.max_ways:
+            raise InputError(f"{self.name} takes at most {spec.max_ways} ways, not {self.ways}.")
+        for count in shots:
+            if count < spec.min_shots:
+                raise InputError(f"{self.name} needs at least {spec.min_shots} shots, not {count}.")
+            if spec.max_shots is not None and count > spec.max_shots:
+                raise InputError(f"{self.name} takes at most {spec.max_shots} shots, not {count}.")
+        if isinstance(self.settings, MethodSettings):
+            try:
+                with spec.imports:
+                    self.settings.check(self.ways, self.image_size, self.backbone)
+            except ValueError as error:
+                raise InputError(f"{self.name}: {error}") from error
+
+    def for_training(self) -> Self:
+        """Runs that differ in test settings share a checkpoint, so training and validation get the preset's."""
+        at_test = {key: value for key, value in self.replaced.items() if key in self.spec.test_settings}
+        replaced = {key: value for key, value in self.replaced.items() if key not in at_test}
+        return replace(self, settings=self.spec.settings(self.values | at_test), replaced=replaced) if at_test else self
+
+    @property
+    def training_choices(self) -> dict[str, Any]:
+        """All that decides the trained weights, but for the data and the seed."""
+        return {
+            "method": self.name,
+            "version": self.spec.version,
+            "preset": self.preset,
+            "settings": {key: value for key, value in self.values.items() if key not in self.spec.test_settings},
+            "image_size": self.image_size,
+            "ways": self.ways if self.spec.fixed_ways or self.traits.fit_reads_ways else None,
+            "backbone": self.backbone.features_key if self.backbone else None,
+        }
+
+    def cached_checkpoint(self, seed: int) -> Path:
+        assert self.training is not None
+        key = digest(self.training_choices, self.training.names, self.training.digest, seed)
+        return cache_path("checkpoints", f"{key}.safetensors")
+
+    def known_lineage(self, selected: bool = False) -> Lineage:
+        """Without what the user declared. `selected` says that validation chose the weights."""
+        if self.checkpoint_info:
+            return self.checkpoint_info.lineage
+        lineage = declared_lineage(self.spec.pretrained_on, f"{self.spec.title}'s own weights")
+        lineage += self.backbone.lineage if self.backbone else ()
+        if self.checkpoint_layout:
+            lineage += (undeclared(ROLE),) if self.checkpoint_layout.is_whole_model else ()
+            lineage += (undeclared(CHECKPOINT_ROLE),)
+        if self.training:
+            lineage += self.training.lineage + (self.training.selection(self.traits) if selected else ())
+        return lineage
+
+    def lineage(self, selected: bool) -> Lineage:
+        return self.declarations.apply(self.known_lineage(selected))
+
+    def describe(self) -> ModelInfo:
+        spec, backbone, checkpoint = self.spec, self.backbone, self.checkpoint
+        backbone_name = backbone.name if backbone else ""
+        if self.checkpoint_info and self.traits.adapts_backbone:
+            backbone_name = self.checkpoint_info.backbone
+        declared = self.declarations.describe(self.known_lineage()) if self.declarations.by_role else ("", "")
+        return ModelInfo(
+            method=spec.name,
+            title=spec.title,
+            method_version=spec.version,
+            # Where a preset chooses only the backbone, recording it would repeat one score in several rows.
+            preset=self.preset if spec.trains or spec.presets else "",
+            settings=self.values,
+            backbone=backbone_name,
+            backbone_digest=backbone.features_key if backbone else "",
+            image_size=self.image_size,
+            checkpoint=checkpoint.name if checkpoint else "",
+            checkpoint_digest=file_digest(checkpoint) if checkpoint else "",
+            train_on=self.train_on,
+            train_digest=self.training.digest if self.training else "",
+            supervised=bool(spec.supervised),
+            transductive=self.traits.transductive,
+            frozen_backbone=bool(spec.frozen_backbone),
+            declared=declared[0],
+            declared_digest=declared[1],
+        )

@@ -1,0 +1,133 @@
+"""The one evaluation loop. Query labels stay here; a method never receives them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fsbench.core.cache import digest
+from fsbench.core.errors import InputError
+from fsbench.core.log import progress
+from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.fixed_set import FixedSet
+from fsbench.datasets.images import Images
+from fsbench.datasets.samplers.base import EpisodeBatch
+from fsbench.methods.toolkit.features import embed_images, embed_in_batches
+from fsbench.methods.toolkit.loading import to_unit_range
+from fsbench.methods.toolkit.pixels import PixelSource
+from fsbench.methods.toolkit.seeding import seeded
+from fsbench.scoring.instance import Instance
+
+_VALUES_PER_BATCH = 2**22
+
+Inputs = Callable[[NDArray[np.int64]], Tensor]  # positions -> their pixels or features
+Score = Callable[[EpisodeBatch], Tensor]  # -> scores [E,Q,N]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The queries in each episode [E], and every query's predicted and true class [total]."""
+
+    counts: NDArray[np.int64]
+    predicted: NDArray[np.uint16]
+    true: NDArray[np.uint16]
+
+    @property
+    def accuracy(self) -> float:
+        """The mean of the episodes' accuracies, in percent."""
+        return 100 * float(np.average(self.predicted == self.true, weights=np.repeat(1 / self.counts, self.counts)))
+
+
+def evaluate(instance: Instance, episodes: Episodes, label: str, fixed: FixedSet | None = None) -> Answers:
+    """A `fixed` set replaces each episode's support in `adapt`, and nowhere else."""
+    with instance.model.spec.imports:
+        return answer(episodes, *scoring_function(instance, episodes, fixed), instance.seed, label)
+
+
+def scoring_function(instance: Instance, episodes: Episodes, fixed: FixedSet | None) -> tuple[Score, int]:
+    """Also the number of episodes that it should get at a time."""
+    images, used = episodes.data.images, episodes.used_images()
+    inputs: Inputs = PixelSource(images, instance.method.image_size, instance.device)
+    if instance.adapts and fixed is None:
+        return partial(score_from_pixels, instance, inputs), 1
+    if instance.has_features:
+        inputs = _look_up(shared_features(instance, images, used, fixed), used)
+
+    def score(batch: EpisodeBatch) -> Tensor:
+        return _classify(instance, batch, inputs(batch.support), inputs(batch.query))
+
+    return score, max(1, _VALUES_PER_BATCH // (episodes.sampler.shape.most_images * inputs(used[:1]).numel()))
+
+
+def answer(episodes: Episodes, score: Score, batch_size: int, seed: int, label: str) -> Answers:
+    counts, predicted, true = [], [], []
+    with progress(None, label, "episodes", total=episodes.count) as bar:
+        for number, batch in enumerate(episodes.batches(batch_size)):
+            with seeded(seed, "classify", number):
+                scores = score(batch)
+            check_scores(scores, [*batch.query.shape, batch.ways], label)
+            counts += [batch.query.shape[1]] * len(batch)
+            predicted.append(scores.argmax(dim=-1).cpu().numpy().astype(np.uint16).ravel())
+            true.append(batch.query_labels.astype(np.uint16).ravel())
+            bar.update(len(batch))
+    return Answers(np.array(counts), np.concatenate(predicted), np.concatenate(true))
+
+
+def score_from_pixels(instance: Instance, pixels: Inputs, batch: EpisodeBatch) -> Tensor:
+    """Scores [E,Q,N] with nothing shared between episodes, or cached."""
+
+    def features(place: int) -> tuple[Tensor, ...]:
+        support, query = pixels(batch.support[place]), pixels(batch.query[place])
+        embed = partial(instance.embed, instance.adapt(support))
+        return tuple(embed_in_batches(embed, images) for images in (support, query))
+
+    support, query = map(torch.stack, zip(*map(features, range(len(batch))), strict=True))
+    return _classify(instance, batch, support, query)
+
+
+def adapt_to(instance: Instance, fixed: FixedSet) -> object:
+    with seeded(instance.seed, "adapt"):
+        return instance.adapt(to_unit_range(fixed.pixels(instance.method.image_size), instance.device))
+
+
+def shared_features(
+    instance: Instance, images: Images, positions: NDArray[np.int64], fixed: FixedSet | None = None
+) -> Tensor:
+    """Features [P,...] that hold for every episode, through the feature cache."""
+    state, key, device = None, instance.features_key, instance.device
+    if fixed and instance.adapts:
+        state, key = adapt_to(instance, fixed), instance.features_key and digest(key, fixed.info.digest, instance.seed)
+    with seeded(instance.seed, "embed"):
+        embed = partial(instance.embed, state)
+        return embed_images(embed, images, positions, instance.method.image_size, device, key).to(device)
+
+
+def _look_up(features: Tensor, positions: NDArray[np.int64]) -> Inputs:
+    rows = np.zeros(positions.max() + 1, dtype=np.int64)
+    rows[positions] = np.arange(len(positions))
+
+    def look_up(wanted: NDArray[np.int64]) -> Tensor:
+        found = features.index_select(0, torch.as_tensor(rows[wanted.ravel()], device=features.device))
+        return found.unflatten(0, wanted.shape)
+
+    return look_up
+
+
+def _classify(instance: Instance, batch: EpisodeBatch, support: Tensor, query: Tensor) -> Tensor:
+    # A copy, so that the tensor shares no storage with anything that holds query labels.
+    return instance.classify(support, torch.tensor(batch.support_labels, device=instance.device), query)
+
+
+def check_scores(scores: Tensor, expected: list[int], label: str) -> None:
+    if list(scores.shape) != expected:
+        raise InputError(
+            f"{label}: the method returned scores of shape {list(scores.shape)}, not {expected} "
+            "(episodes, queries, ways). predict must give a row for each query and a column for each class."
+        )
+    # argmax would turn either into class 0, and so into a plausible accuracy.
+    if scores.isnan().any() or scores.isinf().all(dim=-1).any():
+        raise InputError(f"{label}: the method returned scores that are NaN or all infinite. No result was stored.")

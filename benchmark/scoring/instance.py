@@ -1,0 +1,105 @@
+"""A model in memory. The harness calls a method only through this."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fsbench.core.cache import digest
+from fsbench.core.device import FULL_PRECISION, precision_on
+from fsbench.core.errors import InputError
+from fsbench.datasets.split import Split
+from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.checkpoint import TrainingReport
+from fsbench.methods.api.method import Method, NetworkMethod
+from fsbench.methods.toolkit.seeding import seeded
+from fsbench.plan.model import Model
+
+
+@dataclass(eq=False)
+class Instance:
+    model: Model
+    method: Method
+    seed: int
+    device: torch.device
+    backbone: Backbone | None  # the method's own view of it
+    weights: str | None  # names what the method has learned; None if nothing does
+    report: TrainingReport | None = None
+    file: Path | None = None
+
+    @classmethod
+    def build(cls, model: Model, seed: int, device: torch.device) -> Self:
+        """With the weights that it starts from. It shares nothing that it could change with another method."""
+        backbone: Any = model.backbone and model.backbone.for_method(device)
+        kind = model.spec.load()
+        with model.spec.imports, seeded(seed, "build"):
+            method = kind()
+            method.settings, method.image_size = copy.deepcopy(model.settings), model.image_size
+            method.ways, method.device, method.backbone = model.ways, device, backbone
+            method.build()
+        if isinstance(method, NetworkMethod):
+            if not isinstance(getattr(method, "network", None), torch.nn.Module):
+                raise InputError(f"{model.name} is a NetworkMethod, so its build must set self.network to a module.")
+            method.network.to(device).eval()
+        return cls(model, method, seed, device, backbone, None if model.spec.trains else f"seed {seed}")
+
+    @property
+    def adapts(self) -> bool:
+        return self.model.traits.adapts and not self.model.built_in_set
+
+    @property
+    def has_own_embed(self) -> bool:
+        return getattr(self.method.embed, "__func__", None) is not Method.embed
+
+    @property
+    def has_features(self) -> bool:
+        return self.has_own_embed or bool(self.method.frozen_backbone)
+
+    @property
+    def embeds_with_plain_backbone(self) -> bool:
+        """Whether no code or choice of the method's bears on its features, so that every method may share them."""
+        method, backbone = self.method, self.backbone
+        if self.has_own_embed or not method.frozen_backbone or backbone is None:
+            return False
+        return method.backbone is backbone and method.image_size == backbone.image_size and bool(backbone.cache_key)
+
+    @property
+    def features_key(self) -> str | None:
+        """Names `embed` by content. With None, features are not stored."""
+        if self.backbone and self.embeds_with_plain_backbone:
+            return self.backbone.cache_key
+        if self.weights is None or not self.has_features:
+            return None
+        return digest(self.model.training_choices, self.model.values, self.model.ways, self.weights)
+
+    @property
+    def precision(self) -> str:
+        return precision_on(self.device) if self.backbone or self.model.traits.mixes_precision else FULL_PRECISION
+
+    def face(self, tested: Split | None) -> None:
+        """Tell a method that asks whether the coming episodes are cross-domain. None stands for unknown images."""
+        if self.model.traits.reads_domain:
+            vars(self.method)["cross_domain"] = tested is None or tested.dataset not in self.model.train_on
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        with self.model.spec.imports:
+            self.method.load_state_dict({key: value.to(self.device) for key, value in state.items()})
+        if isinstance(self.method, NetworkMethod):
+            self.method.network.eval()
+
+    def adapt(self, images: Tensor) -> Any:
+        with self.model.spec.imports:
+            return self.method.adapt(images.clone()) if self.adapts else None
+
+    # Outputs are copied, since a method may fill the same buffer every time.
+
+    def embed(self, state: Any, images: Tensor) -> Tensor:
+        with self.model.spec.imports:
+            return torch.as_tensor(self.method.embed(images, state)).detach().clone()
+
+    def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        with self.model.spec.imports:
+            return torch.as_tensor(self.method.classify(support, labels, query)).detach().clone()

@@ -1,0 +1,83 @@
+"""Getting a model's instance: by training, from the checkpoint cache, or from the user's file."""
+
+import copy
+import shutil
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+
+import torch
+
+from fsbench.core import distributed
+from fsbench.core.cache import cache_path, file_digest, lock
+from fsbench.core.errors import InputError
+from fsbench.core.log import logger
+from fsbench.methods.api.checkpoint import CheckpointInfo, read_info, write_checkpoint
+from fsbench.methods.api.settings import TrainingSettings
+from fsbench.methods.api.weights import read_weights
+from fsbench.plan.checkpoints import checkpoint_error
+from fsbench.plan.model import Model
+from fsbench.scoring.instance import Instance
+from fsbench.scoring.training import train
+
+
+def load(model: Model, seed: int, device: torch.device) -> Instance:
+    if model.checkpoint:
+        return _read(model, model.checkpoint, model.checkpoint_info, seed, device)
+    if model.training is None:
+        return Instance.build(model, seed, device)
+    info, unstored = _train_once(model, seed, device)
+    if unstored:
+        if unstored.model is not model:  # it was trained with the preset's test settings
+            unstored.method.settings = copy.deepcopy(model.settings)
+        return replace(unstored, model=model, report=info.report)
+    # Read even straight after training, so that a first run scores exactly what later runs will.
+    return _read(model, model.cached_checkpoint(seed), info, seed, device)
+
+
+def train_distributed(models: Sequence[tuple[Model, int]], needed: Sequence[bool], device: torch.device) -> None:
+    """Under torchrun, every process calls this with the same models and seeds. Rank 0 says which are `needed`."""
+    with distributed.process_group(device.type):
+        for model, seed in compress(models, distributed.broadcast(needed)):
+            if isinstance(model.settings, TrainingSettings):
+                _train_once(model, seed, device)
+            elif not model.cached_checkpoint(seed).exists():
+                logger.warning(f"{model.name} has a training loop of its own, so one process will train it.")
+
+
+def _train_once(model: Model, seed: int, device: torch.device) -> tuple[CheckpointInfo, Instance | None]:
+    """Also the trained instance itself, if it has no state for the cache."""
+    path, is_first = model.cached_checkpoint(seed), distributed.rank() == 0
+    with lock(path, f"training {model.name} (seed {seed})") if is_first else nullcontext():
+        if info := distributed.broadcast(_cached_info(path) if is_first else None):
+            return info, None
+        folder = cache_path("training", path.stem)
+        trained, info = train(model.for_training(), seed, device, folder)
+        with model.spec.imports:
+            state = trained.method.state_dict()
+        distributed.barrier()
+        if is_first:
+            if state is not None:
+                write_checkpoint(path, state, info)
+            shutil.rmtree(folder, ignore_errors=True)
+    return info, trained if state is None else None
+
+
+def _cached_info(path: Path) -> CheckpointInfo | None:
+    try:
+        return read_info(path) if path.exists() else None
+    except InputError as error:
+        logger.warning(f"{error} Training again.")
+        return None
+
+
+def _read(model: Model, path: Path, info: CheckpointInfo | None, seed: int, device: torch.device) -> Instance:
+    state, layout = read_weights(path), model.checkpoint_layout
+    try:
+        instance = Instance.build(model, seed, device)
+        instance.restore(layout.own_state(state) if layout else state)
+    except (InputError, KeyError, RuntimeError) as error:
+        raise checkpoint_error(path, f"it lacks the key {error}" if isinstance(error, KeyError) else error) from error
+    return replace(instance, weights=file_digest(path), report=info.report if info else None, file=path)

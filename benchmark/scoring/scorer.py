@@ -1,0 +1,150 @@
+"""Computing and storing jobs' results in this process."""
+
+import platform
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fsbench.core.cache import cache_path, digest, lock
+from fsbench.core.device import describe_hardware
+from fsbench.core.errors import FsbenchError
+from fsbench.core.files import reporting_full_disk
+from fsbench.datasets.copies import copies_within_classes
+from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.scan import require_readable
+from fsbench.leakage import judge
+from fsbench.plan.jobs import Job
+from fsbench.plan.model import UNDECLARED
+from fsbench.plan.request import request_for
+from fsbench.results.failure import Failure, Failures
+from fsbench.results.record import Predictions, Result
+from fsbench.results.store import ResultStore
+from fsbench.scoring.evaluation import Answers, evaluate
+from fsbench.scoring.instance import Instance
+from fsbench.scoring.loading import load
+
+_RECORDED_PACKAGES = ("fsbench", "torch", "torchvision", "timm", "numpy", "pillow")
+_FIXED_FEATURES = "Its features are fixed, so the score equals the standard one."
+
+
+def check_inputs(jobs: Sequence[Job], device: torch.device) -> None:
+    """A later method's bad weights, or a broken image, must not surface after hours of training."""
+    jobs = [job for job in jobs if not job.why_not_applicable]
+    models = list({id(job.model): job.model for job in jobs}.values())
+    for model in models if len(models) > 1 else ():
+        try:
+            Instance.build(model, 0, device)
+        except FsbenchError:
+            raise
+        except Exception:  # a fault in the method's own code fails its cells alone, when their turn comes
+            continue
+    trials = dict.fromkeys(job.trial for job in jobs)
+    for split in dict.fromkeys(trial.split for trial in trials):
+        require_readable(split.data.images)
+    for fixed in dict.fromkeys(trial.fixed for trial in trials):
+        if fixed and fixed.images:
+            require_readable(fixed.images)
+    for model in models:
+        if model.training:
+            model.training.require_readable(model.traits)
+
+
+def store_results(jobs: Iterable[Job], device: torch.device) -> Failures:
+    """A job that fails stops no other, and one that another process has stored meanwhile is not repeated."""
+    scorer, failures = Scorer(device), {}
+    for job in jobs:
+        try:
+            key = digest(str(job.path.resolve()))
+            with reporting_full_disk(f"a file for {job.label}"), lock(cache_path("scoring", key), f"on {job.label}"):
+                if not job.path.exists():
+                    ResultStore(job.options.execution.results).add(scorer.result_of(job))
+        except Exception as error:
+            failures[job.path.name] = Failure.report(error, job.label)
+    return failures
+
+
+class Scorer:
+    """Keeps the last job's model. Protocols that cannot differ for it share one evaluation."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._kept: dict[tuple[int, int], Instance] = {}
+        self._answers: dict[tuple[Episodes, str | None], Answers] = {}
+        self._unobtainable: dict[Path | tuple[int, int], Exception] = {}
+
+    def result_of(self, job: Job) -> Result:
+        model, trial = job.model, job.trial
+        described, test = model.describe(), trial.describe()
+        provenance = {
+            "changed_settings": sorted(model.replaced),
+            "request": request_for(model, trial, job.options),
+        }
+        if job.why_not_applicable:
+            return Result(
+                described, test, job.seed, "", "", "", provenance, None, f"Not applicable: {job.why_not_applicable}."
+            )
+
+        instance = self._instance(job)
+        started = time.monotonic()
+        instance.face(trial.split)
+        answers = self._answer(job, instance, f"{described.method} on {test.dataset}, {test.task}, {test.protocol}")
+        lineage = model.lineage(selected=bool(instance.report and instance.report.selected_on))
+        verdict = judge(lineage, trial.split)
+        provenance["lineage"] = [f"{source.role} on {source.dataset}" for source in lineage]
+        return Result(
+            described,
+            test,
+            job.seed,
+            instance.report.selected_on if instance.report else UNDECLARED if model.checkpoint else "",
+            verdict.status,
+            verdict.reason,
+            _conditions(job, instance, time.monotonic() - started) | provenance,
+            Predictions.pack(answers.counts, answers.predicted, answers.true, trial.unscored),
+            _FIXED_FEATURES if trial.fixed and not model.traits.adapts else "",
+        )
+
+    def _instance(self, job: Job) -> Instance:
+        key = id(job.model), job.seed
+        if key not in self._kept:
+            self._kept, self._answers = {}, {}
+            weights = job.checkpoint or key
+            if weights in self._unobtainable:  # a training run that failed would only fail again
+                raise self._unobtainable[weights]
+            try:
+                self._kept[key] = load(job.model, job.seed, self._device)
+            except Exception as error:
+                self._unobtainable[weights] = error
+                raise
+        return self._kept[key]
+
+    def _answer(self, job: Job, instance: Instance, label: str) -> Answers:
+        episodes, fixed = job.trial.episodes, job.trial.fixed if job.model.traits.adapts else None
+        key = episodes, fixed.info.digest if fixed else None
+        if key not in self._answers:
+            self._answers[key] = evaluate(instance, episodes, label, fixed)
+        return self._answers[key]
+
+
+def _conditions(job: Job, instance: Instance, seconds: float) -> dict[str, Any]:
+    trial, training, device = job.trial, job.model.training, instance.device
+    skipped = [item for split in (trial.split, *(training.splits if training else ())) for item in split.skipped]
+    return {
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "seconds": round(seconds, 2),
+        "hardware": describe_hardware(device),
+        "precision": instance.precision,
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in _RECORDED_PACKAGES},
+        "classes": len(trial.split.data.sizes),
+        "images": len(trial.split.data),
+        "duplicates_left_out": trial.split.duplicates_left_out,
+        "near_copies": len(copies_within_classes(trial.split.data, trial.split.kind)),
+        "skipped": list(dict.fromkeys(skipped)),
+        "training": asdict(instance.report) if instance.report else None,
+        "fixed_set": asdict(trial.fixed.info) if trial.fixed else None,
+    }

@@ -1,0 +1,1 @@
+"""The one contract between the harness and every method, built in or not."""

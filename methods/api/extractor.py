@@ -1,0 +1,42 @@
+"""A backbone's network as a frozen module."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from fsbench.core.device import in_mixed_precision
+from fsbench.core.errors import InputError, first_line
+
+
+class FrozenExtractor(nn.Module):
+    """images [B,3,H,W] in 0..1 -> features [B,width]. It has no training mode."""
+
+    def __init__(self, network: nn.Module, image_size: int) -> None:
+        super().__init__()
+        self.network = network.requires_grad_(False).to(memory_format=torch.channels_last)
+        self.eval()
+        self.width: int = self(torch.zeros(1, 3, image_size, image_size)).shape[1]
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> Tensor:
+        return in_mixed_precision(self.network, images.contiguous(memory_format=torch.channels_last))
+
+
+def freeze(load: Callable[[], nn.Module], image_size: int, label: str) -> FrozenExtractor:
+    # Building a network draws random numbers; whether it was loaded earlier must not change a method's.
+    with torch.random.fork_rng(devices=[]):
+        try:
+            network = load()
+        except InputError as error:
+            raise InputError(f"Cannot use {label}: {error}.") from error
+        try:
+            return FrozenExtractor(network, image_size)
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"{label} cannot take {image_size}-pixel images ({first_line(error)}). Change --image-size."
+            ) from error

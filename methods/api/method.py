@@ -1,0 +1,122 @@
+"""What a method is to the harness.
+
+Plug-ins have helpers of any name, so `Method` gains no member. What is new is on `NetworkMethod` or `MethodSettings`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from fsbench.methods.api.settings import MethodSettings, TrainingSettings
+from fsbench.methods.api.weights import load_exactly
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from fsbench.methods.api.backbone import Backbone
+    from fsbench.methods.api.context import FitContext
+
+
+class Method:
+    """A few-shot classifier. The shortest one defines only `predict`.
+
+    The harness makes an instance with no arguments, sets `settings`, `image_size`, `ways`, `device`
+    and `backbone`, and calls `build`. Then come `fit` (once), `adapt`, `embed` and `classify`.
+    Images are float tensors [B,3,H,W] in 0..1.
+    """
+
+    name: ClassVar[str] = ""
+    """What users type; by default, the class's name in lower case with hyphens."""
+    title: ClassVar[str] = ""
+    """What tables print; by default, `name`."""
+    citation: ClassVar[str] = ""
+    version: ClassVar[int] = 1
+    """Raise it when scores can change for a reason that the source does not show."""
+
+    supervised: ClassVar[bool] = False
+    """Whether `fit` receives labels."""
+    transductive: ClassVar[bool] = False
+    """Whether a query's scores depend on the other queries."""
+    pretrained_on: ClassVar[Sequence[str] | None] = None
+    """The datasets behind any weights that the method brings itself: () for none, None if undeclared."""
+    frozen_backbone: ClassVar[bool] = False
+    """Whether `embed` is the frozen `--backbone`. Such a method gets a control beside it."""
+    fixed_ways: ClassVar[bool] = False
+    """Whether it has weights for each class number, and so serves only the ways that it was trained for."""
+    adapts_with_labels: ClassVar[bool] = False
+    """Whether `classify` changes the features by the support's labels. The AZS protocols then do not apply."""
+    max_ways: ClassVar[int | None] = None
+    min_shots: ClassVar[int] = 1
+    max_shots: ClassVar[int | None] = None
+
+    Settings: ClassVar[type] = MethodSettings
+    """A dataclass whose fields `--set` can change. Its defaults are the `paper` preset."""
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """For each preset, the settings (and `image_size`) that differ from the defaults."""
+    test_settings: ClassVar[Sequence[str]] = ()
+    """Settings that `fit` does not read, so that changing them needs no new training."""
+    departures: ClassVar[Sequence[str]] = ()
+    """How the method differs from its paper, beyond the values in `presets`."""
+
+    image_size: int = 84
+    settings: Any
+    ways: int
+    device: torch.device
+    backbone: Backbone
+    """None unless the method declares that it needs one."""
+
+    def build(self) -> None:
+        """Create networks. Global random generators are seeded before the call."""
+
+    def fit(self, data: Any, context: FitContext) -> None:
+        """Train on `data`: labelled images if `supervised`, and otherwise images alone."""
+
+    def adapt(self, images: Tensor) -> Any:
+        """Label-free adaptation to images [S,3,H,W], the support or a fixed set; the result goes to `embed`."""
+        return None
+
+    def embed(self, images: Tensor, state: Any) -> Tensor:
+        """images [B,3,H,W] -> features [B,...], each from its own image and `state` alone."""
+        return self.backbone.embed(images) if self.frozen_backbone else images
+
+    def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        """Embedded support [E,S,...], labels [E,S] and query [E,Q,...] -> scores [E,Q,N]."""
+        import torch
+
+        episodes = zip(support, labels, query, strict=True)
+        # Copies, since `predict` may fill the same buffer every time.
+        return torch.stack([torch.as_tensor(self.predict(*episode)).detach().clone() for episode in episodes])
+
+    def predict(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        """Embedded support [S,...], labels [S] in 0..N-1 and query [Q,...] -> scores [Q,N]."""
+        raise NotImplementedError
+
+    def state_dict(self) -> Mapping[str, Tensor] | None:
+        """Everything that `fit` learned. With None, nothing is stored and `fit` runs again when needed."""
+        return None
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` gave, after `build`."""
+        raise NotImplementedError
+
+
+class NetworkMethod(Method):
+    """A method whose whole learned state is the module `network`, which `build` makes.
+
+    The harness moves it to the device, stores and restores it, and scores it in evaluation mode.
+    """
+
+    Settings: ClassVar[type] = TrainingSettings
+    network: Any
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        return dict(self.network.state_dict())
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        load_exactly(self.network, state)
+
+
+def overrides(method: type[Method], stage: str) -> bool:
+    return getattr(method, stage) is not getattr(Method, stage)

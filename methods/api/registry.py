@@ -1,0 +1,129 @@
+"""Methods by name: the built-in ones, registered classes and installed packages' entry points."""
+
+import dataclasses
+import inspect
+import pkgutil
+import re
+from importlib.metadata import entry_points
+from typing import Any
+
+from fsbench.core.errors import InputError, first_line
+from fsbench.core.log import logger
+from fsbench.core.names import canonical, choose
+from fsbench.methods.api.method import Method, overrides
+from fsbench.methods.api.plugins import load_class, source_digest
+from fsbench.methods.api.settings import MethodSettings, setting_names
+from fsbench.methods.api.spec import MethodClass, MethodSpec
+
+ENTRY_POINT_GROUP = "fsbench.methods"
+CONTROL = "simpleshot"
+
+# Each record's folder in `methods/builtin`. Its spec.py has the record, under the name in capitals.
+BUILT_IN = {
+    **dict.fromkeys(("camelu", "caml"), "in_context"),
+    "camelu-maml": "maml",
+    "psco": "psco",
+    "umtra": "maml",
+    **dict.fromkeys(("cactus-maml", "cactus-protonet"), "cactus"),
+    **dict.fromkeys(("cnaps", "cnap-cmf"), "cnaps"),
+    "meta-gmvae": "meta_gmvae",
+    "beclr": "beclr",
+    **dict.fromkeys(("simclr", "swav"), "contrastive"),
+    **{name: name for name in ("maml", "protonet", "matchingnet", "supervised")},
+    **dict.fromkeys(("centroid", "simpleshot", "linear-probe", "finetune"), "heads"),
+}
+_GROUPS = {"cactus": ("cactus-maml", "cactus-protonet")}
+
+_registered: dict[str, type[Method]] = {}
+
+
+def register(method: MethodClass) -> MethodClass:
+    """Make a `Method` subclass available by its name. Usable as a class decorator."""
+    name = _name_outside_method(_validated(method, repr(method)))
+    earlier = _registered.get(name, method)
+    # Running a notebook cell again defines a new class of the same name, and that is no clash.
+    if (earlier.__module__, earlier.__qualname__) != (method.__module__, method.__qualname__):
+        raise InputError(f"The method name '{name}' is taken by {earlier.__module__}.{earlier.__qualname__}.")
+    _registered[name] = method
+    return method
+
+
+def method_names() -> list[str]:
+    installed = [canonical(point.name) for point in entry_points(group=ENTRY_POINT_GROUP)]
+    for name in sorted(set(installed) & {*BUILT_IN, *_GROUPS, "all"}):
+        logger.warning(f"An installed package offers a method '{name}'. It is ignored, because that name is built in.")
+    return list(dict.fromkeys([*BUILT_IN, *_registered, *installed]))
+
+
+def resolve(named: str | type[Method] | MethodSpec) -> list[MethodSpec]:
+    """The methods that a name, a group's name, `file.py:Class` or a class stands for."""
+    if isinstance(named, MethodSpec):
+        return [named]
+    if not isinstance(named, str):
+        return [_outside(_validated(named, repr(named)), named)]
+    if ":" in named or named.endswith(".py"):
+        return [_outside(_validated(load_class(named), named), named)]
+    names = method_names()
+    groups = {"all": tuple(names), **_GROUPS}
+    name = choose("method", named, [*names, *groups])
+    return [find(member) for member in groups.get(name, (name,))]
+
+
+def portable(spec: MethodSpec) -> str | type[Method] | MethodSpec:
+    """How to name it to another process. A class that cannot be imported travels whole, and so keeps its version."""
+    origin = spec.origin or spec.name
+    travels_whole = isinstance(origin, type) and (origin.__module__ == "__main__" or "<locals>" in origin.__qualname__)
+    return spec if travels_whole else origin
+
+
+def find(name: str) -> MethodSpec:
+    if name in BUILT_IN:
+        return pkgutil.resolve_name(f"fsbench.methods.builtin.{BUILT_IN[name]}.spec:{name.upper().replace('-', '_')}")
+    points = {point.value: point for point in entry_points(group=ENTRY_POINT_GROUP) if canonical(point.name) == name}
+    if not points:
+        return _outside(_registered[name], _registered[name], name)
+    if len(points) > 1:
+        raise InputError(f"Several packages provide the method '{name}': {', '.join(points)}. Uninstall one.")
+    ((target, point),) = points.items()
+    try:
+        method = point.load()
+    except Exception as error:
+        raise InputError(f"The method '{name}' ({target}) failed to load: {first_line(error)}") from error
+    return _outside(_validated(method, target), name, name)
+
+
+def _outside(method: type[Method], origin: str | type[Method], name: str | None = None) -> MethodSpec:
+    name = name or _name_outside_method(method)
+    version = f"{method.version}+{source_digest(method)}"
+    return MethodSpec.of(method, name=name, title=vars(method).get("title") or name, version=version, origin=origin)
+
+
+def _name_outside_method(method: type[Method]) -> str:
+    # Only the class's own name counts: a subclass of a built-in is not that built-in.
+    name = canonical(vars(method).get("name") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", method.__name__))
+    if name in BUILT_IN or name in _GROUPS or name == "all":
+        raise InputError(f"The method name '{name}' is built in. Give {method.__name__} another `name`.")
+    return name
+
+
+def _validated(method: Any, origin: str) -> type[Method]:
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise InputError(f"{origin} is not a subclass of fsbench.Method.")
+    if not (overrides(method, "predict") or overrides(method, "classify")):
+        raise InputError(f"{origin} defines neither predict nor classify.")
+    if overrides(method, "state_dict") != overrides(method, "load_state_dict"):
+        raise InputError(f"{origin} must define both state_dict and load_state_dict, or neither.")
+    if not dataclasses.is_dataclass(method.Settings):
+        raise InputError(f"The Settings of {origin} must be a dataclass.")
+    for kind in method.Settings.__mro__ if issubclass(method.Settings, MethodSettings) else ():
+        # Python would keep the inherited default, and say nothing.
+        declared = set(inspect.get_annotations(kind))
+        ignored = set(vars(kind)) & set(setting_names(method.Settings)) - declared
+        for key in sorted(ignored if "__dataclass_fields__" in vars(kind) else ignored | declared):
+            raise InputError(
+                f"The setting '{key}' of {origin} would be ignored. Give it a type, as in `steps: int = 500`, and "
+                f"put @dataclass(frozen=True) above {kind.__name__}."
+            )
+    if isinstance(method.pretrained_on, str):
+        raise InputError(f"The pretrained_on of {origin} must be a list of dataset names, not one string.")
+    return method

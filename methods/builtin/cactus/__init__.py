@@ -1,0 +1,1 @@
+"""CACTUs: clustered tasks with the MAML learner, or with the ProtoNet learner."""

@@ -1,0 +1,1 @@
+"""CNAPs and CNAP-CMF."""

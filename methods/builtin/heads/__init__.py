@@ -1,0 +1,1 @@
+"""Classifiers on a frozen backbone, with no meta-training: what a trained method has to beat."""

@@ -1,0 +1,1 @@
+"""CAMeLU and CAML: one in-context learner, on pseudo-tasks or on labelled ones."""

@@ -1,0 +1,169 @@
+"""CAMeLU's and CAML's settings and records."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from fsbench.core.errors import InputError
+from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.settings import Fraction
+from fsbench.methods.api.spec import MethodSpec
+from fsbench.methods.api.traits import Traits
+from fsbench.methods.toolkit.settings import (
+    LoopSettings,
+)
+from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR, MixSettings
+
+
+@dataclass(frozen=True)
+class InContextSettings(LoopSettings):
+    steps: NonNegativeInt = 50_000
+    learning_rate: PositiveFloat = 1e-5
+    warmup_steps: NonNegativeInt = 1500
+    final_rate: Fraction = 0.1
+    clip_norm: NonNegativeFloat = 1.0  # 0 for no clipping
+    tasks_per_step: PositiveInt = 1
+    queries_per_task: PositiveInt = 25
+    train_shots: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (5,)  # steps take these in turn
+    layers: PositiveInt = 8
+    heads: PositiveInt = 8
+    mlp_width: PositiveInt = 3072
+    label_width: PositiveInt = 256
+    class_table: Literal["learned", "elmes"] = "learned"
+    label_first: bool = True  # the token's layout; the authors' code has the features first
+    standardise_features: bool = False  # centre on the training mean, and scale to length √width
+    attention_gain: NonNegativeFloat = 0.0  # above 0, queries and keys start as this × the image features
+    label_gain: NonNegativeFloat = 0.0  # above 0, label codes start with entries of this size
+
+    def images_per_class(self, ways: int) -> int:
+        return max(self.train_shots) + math.ceil(self.queries_per_task / ways)
+
+    def traits(self, declared: Traits, ways: int) -> Traits:
+        return replace(super().traits(declared, ways), draws_by_dataset=True)
+
+    def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
+        super().check(ways, image_size, backbone)
+        if self.class_table == "elmes" and self.label_width < ways:
+            raise InputError(f"An ELMES table for {ways} ways needs label_width={ways} or more.")
+
+
+@dataclass(frozen=True)
+class CAMeLUSettings(MixSettings, InContextSettings):
+    tasks: Literal["views", "kmeans"] = "views"  # a class is one image's views, or a cluster of features
+    clusters: PositiveInt = 500
+    bank_images: NonNegativeInt = 0  # anchors whose views are embedded once; 0 makes every task afresh
+    bank_views: PositiveInt = 6  # support views of each anchor
+    bank_queries: PositiveInt = 4  # mixed queries of each anchor
+
+    def fewest_to_cluster(self, ways: int) -> int:
+        return ways * SPARE_IMAGES_FACTOR * self.images_per_class(ways)
+
+    def traits(self, declared: Traits, ways: int) -> Traits:
+        traits = super().traits(declared, ways)
+        if self.tasks == "kmeans":
+            return replace(traits, least_images=self.fewest_to_cluster(ways), needed_for="clusters that fill a task")
+        return replace(traits, least_images=ways + 1, needed_for=f"{ways} anchors and one image to mix in")
+
+    def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
+        super().check(ways, image_size, backbone)
+        if self.tasks == "kmeans":
+            if self.clusters < ways:
+                raise InputError(f"Its training tasks need clusters={ways} or more.")
+        elif not self.bank_images:
+            if self.standardise_features:
+                raise InputError("standardise_features takes its mean from the bank. Turn it off, or set bank_images.")
+        elif self.bank_images < ways or self.bank_views < max(self.train_shots):
+            raise InputError(
+                f"The bank is too small for its tasks: set bank_images={ways} or more, and "
+                f"bank_views={max(self.train_shots)} or more."
+            )
+
+
+@dataclass(frozen=True)
+class CAMLSettings(InContextSettings):
+    bank_images: NonNegativeInt = 0  # train on about this many images, spread over the classes; 0 for all
+
+    def traits(self, declared: Traits, ways: int) -> Traits:
+        traits = replace(super().traits(declared, ways), images_per_class=self.images_per_class(ways))
+        return replace(traits, least_classes=ways, needed_for=f"{ways}-way tasks")
+
+
+# With minutes of training the transformer cannot learn from scratch that similar images share a
+# label, so these presets start its attention there. The values were chosen on validation classes.
+_CPU_LEARNER = {
+    "learning_rate": 5e-5,
+    "warmup_steps": 30,
+    "final_rate": 0.0,
+    "clip_norm": 0.0,
+    "tasks_per_step": 64,
+    "queries_per_task": 1,
+    "train_shots": (1, 1, 1, 3),
+    "layers": 2,
+    "heads": 1,
+    "mlp_width": 256,
+    "label_width": 64,
+    "standardise_features": True,
+    "attention_gain": 1.0,
+    "label_gain": 6.0,
+}
+LEARNER_PRESETS: dict[str, dict[str, Any]] = {
+    "smoke": _CPU_LEARNER | {"steps": 40, "warmup_steps": 4, "learning_rate": 5e-4, "tasks_per_step": 16},
+    "quick": _CPU_LEARNER | {"steps": 700},
+    "small": _CPU_LEARNER | {"steps": 1500, "label_gain": 4.0, "train_shots": (1, 5, 3, 5)},
+}
+BACKBONE_DEPARTURE = (
+    "The paper's extractor is a ResNet-50 trained on ImageNet-964, which no model hub has. "
+    "The presets' extractors were trained on ImageNet-1k; pass the paper's with --backbone."
+)
+CPU_DEPARTURE = (
+    "Scaled-down presets centre and rescale the features, start attention as feature similarity and start the "
+    "label codes large (standardise_features, attention_gain, label_gain). The paper does none of these."
+)
+
+CAMELU = MethodSpec(
+    name="camelu",
+    title="CAMeLU",
+    implementation="fsbench.methods.builtin.in_context.method:CAMeLU",
+    summary="A transformer learns in-context classification from pseudo-tasks made of unlabelled images.",
+    citation="Vettoruzzo et al., Unsupervised Meta-Learning via In-Context Learning (ICLR 2025), "
+    "https://arxiv.org/abs/2405.16124",
+    departures=(
+        BACKBONE_DEPARTURE,
+        CPU_DEPARTURE,
+        "Scaled-down presets draw tasks from a bank of views and mixed queries that is embedded once (bank_images).",
+        "One model serves every number of shots, and its last weights are used.",
+    ),
+    Settings=CAMeLUSettings,
+    presets={
+        "smoke": LEARNER_PRESETS["smoke"] | {"bank_images": 48, "bank_views": 3, "bank_queries": 2},
+        "quick": LEARNER_PRESETS["quick"] | {"bank_images": 2000, "bank_views": 3, "bank_queries": 2},
+        "small": LEARNER_PRESETS["small"] | {"bank_images": 2000, "bank_views": 8, "bank_queries": 8},
+    },
+    frozen_backbone=True,
+    fixed_ways=True,
+)
+
+CAML = MethodSpec(
+    name="caml",
+    title="CAML",
+    implementation="fsbench.methods.builtin.in_context.method:CAML",
+    summary="CAMeLU's learner, trained on labelled tasks.",
+    citation="Fifty et al., Context-Aware Meta-Learning (ICLR 2024), https://arxiv.org/abs/2310.10971",
+    supervised=True,
+    departures=(
+        "The defaults are the CAML of the CAMeLU paper: its sizes, its schedule and a learned class table. "
+        "class_table=elmes gives the original frozen table; the original also has 24 layers on CLIP features.",
+        BACKBONE_DEPARTURE,
+        CPU_DEPARTURE,
+    ),
+    Settings=CAMLSettings,
+    presets={
+        "smoke": LEARNER_PRESETS["smoke"] | {"bank_images": 256},
+        "quick": LEARNER_PRESETS["quick"] | {"bank_images": 10_000},
+        "small": LEARNER_PRESETS["small"] | {"bank_images": 64_000},
+    },
+    frozen_backbone=True,
+    fixed_ways=True,
+)

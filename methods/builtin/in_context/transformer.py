@@ -1,0 +1,145 @@
+"""CAML's and CAMeLU's transformer. Parameters have the authors' names, so their state dicts load."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fsbench.core.device import in_mixed_precision
+from fsbench.methods.builtin.in_context.spec import InContextSettings
+
+_NORM_EPSILON = 1e-6
+
+
+def elmes_table(ways: int, width: int) -> Tensor:
+    """[ways,width]: unit vectors in a random orientation, every pair with cosine -1/(ways-1)."""
+    basis = torch.linalg.qr(torch.randn(width, ways)).Q
+    return (basis @ (torch.eye(ways) - 1 / ways)).T.contiguous() * math.sqrt(ways / (ways - 1))
+
+
+def _join(query: Tensor, support: Tensor) -> Tensor:
+    """[E,Q,1,W] and [E,Q or 1,S,W] -> the sequences [E,Q,1+S,W]."""
+    return torch.cat([query, support.expand(*query.shape[:2], -1, -1)], dim=2)
+
+
+class Block(nn.Module):
+    """A pre-norm encoder block over sequences whose first token is the query."""
+
+    def __init__(self, width: int, heads: int, mlp_width: int) -> None:
+        super().__init__()
+        self.ln_1 = nn.LayerNorm(width, eps=_NORM_EPSILON)
+        self.self_attention = nn.MultiheadAttention(width, heads, batch_first=True)
+        self.ln_2 = nn.LayerNorm(width, eps=_NORM_EPSILON)
+        hidden, output = nn.Linear(width, mlp_width), nn.Linear(mlp_width, width)
+        for layer in (hidden, output):
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.normal_(layer.bias, std=1e-6)
+        # The authors have a dropout of 0 in the third place, which numbers the second layer 3.
+        self.mlp = nn.Sequential(hidden, nn.GELU(), nn.Identity(), output)
+
+    def forward(self, query: Tensor, support: Tensor) -> tuple[Tensor, Tensor]:
+        """query [E,Q,1,W] and support [E,Q,S,W] -> the same shapes. A shared support may be [E,1,S,W]."""
+        weight, bias = self.self_attention.in_proj_weight, self.self_attention.in_proj_bias
+        projected = _join(*(functional.linear(self.ln_1(tokens), weight, bias) for tokens in (query, support)))
+        asking, keys, values = map(self._split_heads, projected.chunk(3, dim=-1))
+        attended = functional.scaled_dot_product_attention(asking, keys, values)
+        tokens = _join(query, support)
+        tokens = self._finish(tokens, attended.transpose(1, 2).reshape(tokens.shape))
+        return tokens[:, :, :1], tokens[:, :, 1:]
+
+    def query_output(self, query: Tensor, support: Tensor) -> Tensor:
+        """What `forward` gives for the query [E,Q,W], without projecting any support token.
+
+        The key weights are moved onto the query, and the value weights are applied after the weighted
+        mean. The keys' bias adds one number to all of a query's scores, so the softmax drops it.
+        """
+        heads = self.self_attention.num_heads
+        asks, keys, values = self.self_attention.in_proj_weight.chunk(3)
+        ask_bias, _, value_bias = self.self_attention.in_proj_bias.chunk(3)
+        normed = self.ln_1(_join(query, support))
+        asking = functional.linear(normed[:, :, 0], asks, ask_bias).unflatten(-1, (heads, -1))
+        probes = torch.einsum("eqhd,hdw->eqhw", asking * asking.shape[-1] ** -0.5, keys.unflatten(0, (heads, -1)))
+        means = (probes @ normed.mT).softmax(dim=-1) @ normed
+        attended = torch.einsum("eqhw,hdw->eqhd", means, values.unflatten(0, (heads, -1))).flatten(2) + value_bias
+        return self._finish(query[:, :, 0], attended)
+
+    def _finish(self, tokens: Tensor, attended: Tensor) -> Tensor:
+        tokens = tokens + self.self_attention.out_proj(attended)
+        return tokens + self.mlp(self.ln_2(tokens))
+
+    def _split_heads(self, tokens: Tensor) -> Tensor:
+        """[E,Q,T,W] -> [E*Q,heads,T,W/heads]."""
+        return tokens.flatten(0, 1).unflatten(-1, (self.self_attention.num_heads, -1)).transpose(1, 2)
+
+    @torch.no_grad()
+    def start_as_similarity(self, features: slice, gain: float) -> None:
+        """Make attention begin as the dot product of image features, which takes long to learn."""
+        width = self.self_attention.embed_dim
+        for projection in self.self_attention.in_proj_weight[: 2 * width].chunk(2):
+            projection.zero_()
+            projection[features, features].fill_diagonal_(gain)
+
+
+class Encoder(nn.Module):
+    def __init__(self, layers: int, width: int, heads: int, mlp_width: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleDict({f"encoder_layer_{i}": Block(width, heads, mlp_width) for i in range(layers)})
+        self.ln = nn.LayerNorm(width, eps=_NORM_EPSILON)
+
+    def forward(self, query: Tensor, support: Tensor) -> Tensor:
+        """Tokens of the queries [E,Q,W] and the support [E,S,W] -> each query's output [E,Q,W]."""
+        query, support = query[:, :, None], support[:, None]
+        blocks: list[Any] = list(self.layers.values())
+        for block in blocks[:-1]:
+            query, support = block(query, support)
+        return self.ln(blocks[-1].query_output(query, support))
+
+    def every_output(self, query: Tensor, support: Tensor) -> Tensor:
+        """The same tokens -> each sequence's outputs [E,Q,1+S,W], the query's first."""
+        query, support = query[:, :, None], support[:, None]
+        for block in self.layers.values():
+            query, support = block(query, support)
+        return self.ln(torch.cat([query, support], dim=2))
+
+
+class ContextTransformer(nn.Module):
+    """Classifies each query from its own sequence: the query and the labelled support, without positions."""
+
+    feature_mean: Tensor | None
+
+    def __init__(self, settings: InContextSettings, ways: int, feature_width: int) -> None:
+        super().__init__()
+        label_width, elmes = settings.label_width, settings.class_table == "elmes"
+        self.label_first = settings.label_first
+        codes = nn.init.kaiming_uniform_(torch.empty(ways + 1, label_width), a=math.sqrt(5))
+        if elmes:
+            codes[:ways] = elmes_table(ways, label_width)
+        if settings.label_gain:
+            codes = functional.normalize(codes, dim=1) * settings.label_gain * math.sqrt(label_width)
+        self.label_elmes = nn.Parameter(codes[:ways].clone(), requires_grad=not elmes)
+        self.elmes_scale = nn.Parameter(torch.ones(1))
+        self.unk_emb = nn.Parameter(codes[ways].view(1, 1, -1).clone())
+        self.encoder = Encoder(settings.layers, feature_width + label_width, settings.heads, settings.mlp_width)
+        self.output_proj = nn.Linear(feature_width + label_width, ways, bias=False)
+        self.register_buffer("feature_mean", torch.zeros(feature_width) if settings.standardise_features else None)
+        if settings.attention_gain:
+            features = slice(label_width, None) if self.label_first else slice(feature_width)
+            for block in self.modules():
+                if isinstance(block, Block):
+                    block.start_as_similarity(features, settings.attention_gain)
+
+    def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        """Features of the support [E,S,D], its labels [E,S] and the queries [E,Q,D] -> logits [E,Q,N]."""
+        return self.output_proj(in_mixed_precision(self.encoder, *self.tokens(support, labels, query)))
+
+    def tokens(self, support: Tensor, labels: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+        """-> the queries' tokens [E,Q,W] and the support's [E,S,W]."""
+        support_tokens = self._tokens(support, functional.embedding(labels, self.label_elmes) * self.elmes_scale)
+        return self._tokens(query, self.unk_emb.expand(*query.shape[:2], -1)), support_tokens
+
+    def _tokens(self, features: Tensor, codes: Tensor) -> Tensor:
+        if self.feature_mean is not None:
+            features = functional.normalize(features - self.feature_mean, dim=-1) * math.sqrt(features.shape[-1])
+        return torch.cat([codes, features] if self.label_first else [features, codes], dim=-1)

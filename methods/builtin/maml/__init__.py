@@ -1,0 +1,1 @@
+"""MAML, and its two unsupervised forms: UMTRA, and MAML on CAMeLU's pseudo-tasks."""

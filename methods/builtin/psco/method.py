@@ -1,0 +1,120 @@
+"""PsCo's training loss, its classifier and its test-time adaptation."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fsbench.datasets.images import Images
+from fsbench.methods.api.context import FitContext
+from fsbench.methods.api.spec import implements
+from fsbench.methods.backbones.encoders import Encoder
+from fsbench.methods.builtin.psco import spec
+from fsbench.methods.toolkit.encoders import EncoderMethod, fit_on_batches, mlp_head
+from fsbench.methods.toolkit.heads import (
+    class_means,
+)
+from fsbench.methods.toolkit.momentum import follow, frozen_copy, pushed
+from fsbench.methods.toolkit.sinkhorn import sinkhorn
+from fsbench.methods.toolkit.views import strong_view, weak_view
+
+_SINKHORN_EPSILON, _SINKHORN_ROUNDS = 0.05, 3
+_ADAPTATION_SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-3}
+
+
+class PsCoHeads(nn.Module):
+    """Supports pass through the projector g alone, and queries through the predictor h as well."""
+
+    def __init__(self, feature_width: int, settings: spec.PsCoSettings) -> None:
+        super().__init__()
+        hidden, width = settings.head_width, settings.projection_width
+        self.projector = mlp_head(feature_width, hidden, width, last_norm=True, last_affine=False)
+        self.predictor = mlp_head(width, hidden, width)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """features [B,D] -> their unit vectors [B,P] as supports, and as queries."""
+        projected = self.projector(features)
+        return functional.normalize(projected, dim=1), functional.normalize(self.predictor(projected), dim=1)
+
+    @torch.no_grad()
+    def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        """Cosines [E,Q,N] to the class means."""
+        supports = self(support.flatten(0, 1))[0].unflatten(0, support.shape[:2])
+        queries = self(query.flatten(0, 1))[1].unflatten(0, query.shape[:2])
+        return queries @ functional.normalize(class_means(supports, labels), dim=-1).mT
+
+    def adapted(self, support: Tensor, labels: Tensor, steps: int) -> "PsCoHeads":
+        """A copy, tuned on one episode's support [S,D] with each support image also acting as a query."""
+        heads = copy.deepcopy(self).train()
+        optimiser = torch.optim.SGD(heads.parameters(), **_ADAPTATION_SGD)  # type: ignore[arg-type]
+        same_class = (labels[:, None] == labels).float()
+        with torch.enable_grad():
+            for _ in range(steps):
+                supports, queries = heads(support)
+                optimiser.zero_grad()
+                functional.cross_entropy(queries @ supports.T, same_class / same_class.sum(1, keepdim=True)).backward()
+                optimiser.step()
+        return heads.eval()
+
+
+def pseudo_task_loss(queries: Tensor, supports: Tensor, temperature: float) -> Tensor:
+    """queries [B,P] against every row's supports [B,K,P], of which their own K are the positives."""
+    everyone = (queries @ supports.flatten(0, 1).T / temperature).logsumexp(dim=1)
+    return (everyone - (queries * supports.mean(dim=1)).sum(dim=1) / temperature).mean()
+
+
+class PsCoLearner(nn.Module):
+    queue: Tensor  # [L,P]
+
+    def __init__(self, encoder: Encoder, heads: PsCoHeads, settings: spec.PsCoSettings) -> None:
+        super().__init__()
+        self.encoder, self.heads, self.settings = encoder, heads, settings
+        self.slow = frozen_copy(nn.Sequential(encoder, heads.projector))
+        self.register_buffer("queue", functional.normalize(torch.randn(settings.queue_size, settings.projection_width)))
+
+    def forward(self, images: Tensor, step: int) -> Tensor:
+        settings = self.settings
+        follow(self.slow, nn.Sequential(self.encoder, self.heads.projector), settings.network_momentum)
+        queries = self.heads(self.encoder(strong_view(images, settings)))[1]
+        with torch.no_grad():
+            keys = functional.normalize(self.slow(weak_view(images, settings)), dim=1)
+            assignment = sinkhorn(keys @ self.queue.T, _SINKHORN_EPSILON, _SINKHORN_ROUNDS)
+            supports = self.queue[assignment.topk(settings.pseudo_shots, dim=1).indices]
+
+        moco_logits = torch.cat([(queries * keys).sum(dim=1, keepdim=True), queries @ self.queue.T], dim=1)
+        moco_loss = -(moco_logits / settings.moco_temperature).log_softmax(dim=1)[:, 0].mean()
+        self.queue = pushed(self.queue, keys)
+        return pseudo_task_loss(queries, supports, settings.task_temperature) + moco_loss
+
+
+@implements(spec.PSCO)
+class PsCo(EncoderMethod):
+    settings: spec.PsCoSettings
+    cross_domain = False
+
+    def build(self) -> None:
+        super().build()
+        self.heads = self.network["heads"] = PsCoHeads(self.encoder.width, self.settings)
+
+    def fit(self, data: Images, context: FitContext) -> None:
+        fit_on_batches(PsCoLearner(self.encoder, self.heads, self.settings), self.pixels(data), self.settings, context)
+
+    def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        if self.settings.adaptation == "always" or self.cross_domain:
+            return super().classify(support, labels, query)
+        return self.heads.classify(support, labels, query)
+
+    def predict(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        heads = self.heads.adapted(support, labels, self.settings.adaptation_steps)
+        return heads.classify(support[None], labels[None], query[None])[0]
+
+    def step_image_maker(self, data: Images) -> Callable[[], object]:
+        pixels, settings = self.pixels(data), self.settings
+
+        def two_views() -> object:
+            images = pixels.random_batch(min(settings.batch_size, len(pixels)))
+            return strong_view(images, settings), weak_view(images, settings)
+
+        return two_views

@@ -1,0 +1,1 @@
+"""Ordinary supervised training of an encoder: the way to make a backbone that has seen no test class."""

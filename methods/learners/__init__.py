@@ -1,1 +1,0 @@
-"""Learners: how a task becomes a loss, and a support set becomes scores."""

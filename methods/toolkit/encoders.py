@@ -1,0 +1,68 @@
+"""What the methods that train an image encoder from scratch share."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from fsbench.core.errors import InputError
+from fsbench.datasets.images import Images
+from fsbench.methods.api.checkpoint import ForeignLayout
+from fsbench.methods.api.context import LAST_STAGE, FitContext
+from fsbench.methods.api.method import NetworkMethod
+from fsbench.methods.backbones.encoders import Encoder
+from fsbench.methods.backbones.files import find_resnet
+from fsbench.methods.toolkit.parallel import divided
+from fsbench.methods.toolkit.pixels import PixelSource
+from fsbench.methods.toolkit.view_settings import TwoViewSettings
+
+
+class DividedEncoder(Encoder):
+    """Under torchrun, each process takes a share of a training batch."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return divided(super().forward, images, batch_norm=True)
+
+
+class EncoderMethod(NetworkMethod):
+    """`network["encoder"]` gives the features. Parts that only training needs are not stored."""
+
+    def build(self) -> None:
+        self.encoder = DividedEncoder(self.settings.network, self.image_size)
+        self.network = nn.ModuleDict({"encoder": self.encoder})
+
+    def embed(self, images: Tensor, state: Any) -> Tensor:
+        return self.encoder(images)
+
+    def pixels(self, images: Images) -> PixelSource:
+        return PixelSource.for_training(images, self.image_size, self.device)
+
+    @classmethod
+    def authors_layout(cls, shapes: Mapping[str, Sequence[int]]) -> ForeignLayout:
+        """A ResNet under any prefix, as SimCLR, SwAV and BECLR weights are published."""
+        prefix, resnet = find_resnet(shapes) or ("", None)
+        if resnet is None:
+            raise InputError("it is neither an fsbench checkpoint nor a standard ResNet's state dict")
+        parts = {key.removeprefix(prefix).partition(".")[0] for key in shapes if key.startswith(prefix)}
+        heads = tuple(f"{part}." for part in parts - {"conv1", "bn1", "layer1", "layer2", "layer3", "layer4"})
+        return ForeignLayout(prefix, "encoder.body.", {"network": resnet}, image_size=224, ignored=heads)
+
+
+def fit_on_batches(
+    learner: nn.Module, pixels: PixelSource, settings: TwoViewSettings, context: FitContext, stage: str = LAST_STAGE
+) -> None:
+    """`learner(images, step)` gives the loss."""
+    size = min(settings.batch_size, len(pixels))
+    context.train(learner, lambda step: learner(pixels.random_batch(size), step), settings=settings, stage=stage)
+
+
+def mlp_head(*widths: int, last_norm: bool = False, last_affine: bool = True) -> nn.Sequential:
+    """Bias-free linear layers, with batch norm and a ReLU between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths[:-1]):
+        layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
+    layers.append(nn.Linear(widths[-2], widths[-1], bias=False))
+    if last_norm:
+        layers.append(nn.BatchNorm1d(widths[-1], affine=last_affine))
+    return nn.Sequential(*layers)

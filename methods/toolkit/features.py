@@ -1,0 +1,151 @@
+"""The feature cache: each distinct image is embedded once."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from fsbench.core import distributed
+from fsbench.core.cache import cache_path, digest, lock
+from fsbench.core.device import FULL_PRECISION, precision_on
+from fsbench.core.errors import InputError
+from fsbench.core.files import atomic_path
+from fsbench.core.log import progress
+from fsbench.datasets.images import Images
+from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.toolkit.loading import batch_size, one_ahead, to_unit_range
+
+Embed = Callable[[Tensor], Tensor]
+
+_SHARD_IMAGES = 2048
+_CPU_BATCHES_DECODED_TOGETHER = 8
+
+
+@torch.no_grad()
+def embed_in_batches(embed: Embed, images: Tensor) -> Tensor:
+    """images [B,3,H,W] -> features [B,...]."""
+    features = torch.cat([embed(batch) for batch in images.split(batch_size(images.shape[-1], images.device))])
+    if len(features) != len(images):
+        raise InputError(f"embed returned {len(features)} rows for {len(images)} images.")
+    return features
+
+
+def embed_images(
+    embed: Embed, images: Images, positions: NDArray[np.int64], size: int, device: torch.device, key: str | None
+) -> Tensor:
+    """Features [P,...] on the CPU. `key` must name `embed` and `size` by content; None stores nothing."""
+    ids, first, inverse = np.unique(images.ids[positions], return_index=True, return_inverse=True)
+    distinct = positions[first]
+    table: Tensor | None = None
+    missing = np.ones(len(ids), dtype=bool)
+
+    def enter(rows: NDArray[np.int64], features: Tensor) -> None:
+        nonlocal table
+        if table is None:
+            table = features.new_empty((len(ids), *features.shape[1:]))
+        table[rows] = features
+        missing[rows] = False
+
+    folder = cache_path("features", key_on(device, key or "unkeyed"))
+    # Other sets of images are not held up: their shards have other names.
+    with lock(folder.with_name(digest(folder.name, images.digest)), "embedding these images") if key else nullcontext():
+        for rows, features in _stored_features(folder, ids):
+            enter(rows, features)
+        pending = np.flatnonzero(missing)
+        pending = pending[images.storage_order(distinct[pending])]
+        with progress(None, "Embedding", "images", total=len(pending)) as bar:
+            for shard in _pieces(pending, _SHARD_IMAGES):
+                parts = []
+                for batch in _batches(images, distinct[shard], size, device):
+                    parts.append(embed_in_batches(embed, batch).cpu())
+                    bar.update(len(batch))
+                features = torch.cat(parts)
+                enter(shard, features)
+                if key:
+                    _store(folder, ids[shard], features)
+    assert table is not None
+    return table[inverse]
+
+
+def backbone_features(backbone: Backbone, images: Images) -> Tensor:
+    """Every image's features [len,D], on the CPU."""
+    everything, device = np.arange(len(images)), torch.device(backbone.device)
+    return embed_images(backbone.embed, images, everything, backbone.image_size, device, backbone.cache_key)
+
+
+def key_on(device: torch.device, key: str) -> str:
+    """Features computed in one precision never answer for the other."""
+    precision = precision_on(device)
+    return key if precision == FULL_PRECISION else digest(key, precision)
+
+
+def cached_tensor(kind: str, key: str, compute: Callable[[], Tensor]) -> Tensor:
+    path = cache_path(kind, f"{key}.safetensors")
+    value = _read_tensor(path)
+    if value is None:
+        value = compute().cpu().contiguous()
+        _write_tensor(path, value)
+    return value
+
+
+def shared_tensor(path: Path, compute: Callable[[], Tensor]) -> Tensor:
+    """The tensor in `path`, computed if it is absent or damaged. Every process gets rank 0's."""
+    value = distributed.broadcast(_read_tensor(path))
+    if value is None:
+        value = distributed.broadcast(compute().cpu().contiguous())
+        if distributed.rank() == 0:
+            _write_tensor(path, value)
+    return value
+
+
+def _read_tensor(path: Path) -> Tensor | None:
+    try:
+        return load_file(path)["value"]
+    except (FileNotFoundError, SafetensorError):
+        return None
+
+
+def _write_tensor(path: Path, value: Tensor) -> None:
+    with atomic_path(path) as partial:
+        save_file({"value": value}, partial)
+
+
+def _pieces(values: NDArray[np.int64], length: int) -> list[NDArray[np.int64]]:
+    return [values[start : start + length] for start in range(0, len(values), length)]
+
+
+def _batches(images: Images, positions: NDArray[np.int64], size: int, device: torch.device) -> Iterator[Tensor]:
+    """An accelerator's next batch is decoded while it works. A CPU's cores do the one and then the other."""
+    step, on_cpu = batch_size(size, device), device.type == "cpu"
+    pieces = _pieces(positions, step * _CPU_BATCHES_DECODED_TOGETHER if on_cpu else step)
+    decoded = (images.pixels(piece, size) for piece in pieces)
+    for pixels in decoded if on_cpu else one_ahead(decoded):
+        for batch in torch.from_numpy(pixels).split(step):
+            yield to_unit_range(batch, device)
+
+
+def _stored_features(folder: Path, ids: NDArray[np.uint64]) -> Iterator[tuple[NDArray[np.int64], Tensor]]:
+    """For each shard that has some of the sorted `ids`: their places in `ids`, and their features."""
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            with safe_open(path, "pt") as shard:
+                stored = shard.get_tensor("ids").numpy().view(np.uint64)
+                rows = np.searchsorted(ids, stored).clip(max=len(ids) - 1)
+                wanted = ids[rows] == stored
+                if wanted.any():
+                    yield rows[wanted], shard.get_tensor("features")[wanted]
+        except SafetensorError:
+            path.unlink(missing_ok=True)
+
+
+def _store(folder: Path, ids: NDArray[np.uint64], features: Tensor) -> None:
+    name = hashlib.sha256(ids.tobytes()).hexdigest()[:32]
+    with atomic_path(folder / f"{name}.safetensors") as partial:
+        save_file({"ids": torch.from_numpy(ids.view(np.int64)), "features": features.contiguous()}, partial)

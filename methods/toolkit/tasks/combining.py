@@ -1,0 +1,51 @@
+"""Task makers made from others."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fsbench.methods.api.context import TaskBatch, TaskMaker
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """Each task comes from one of the `makers`, chosen uniformly."""
+
+    makers: Sequence[TaskMaker]
+
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        chosen = torch.randint(len(self.makers), (count,)).tolist()
+        return TaskBatch.join([self.makers[number].draw(1, ways, shots, queries) for number in chosen])
+
+
+@dataclass(frozen=True)
+class Embedded:
+    tasks: TaskMaker
+    embed: Callable[[Tensor], Tensor]
+
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        return self.tasks.draw(count, ways, shots, queries).embedded(self.embed)
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """The support in random order, as in testing, so that a learner cannot read a label from its place."""
+
+    tasks: TaskMaker
+
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        batch = self.tasks.draw(count, ways, shots, queries)
+        places = torch.arange(count)[:, None], torch.rand(count, ways * shots).argsort(dim=1)
+        return replace(batch, support=batch.support[places], support_labels=batch.support_labels[places])
+
+
+def by_dataset(makers: Sequence[TaskMaker]) -> TaskMaker:
+    """A maker for each training dataset. A single one draws all its tasks at once."""
+    return OneOf(makers) if len(makers) > 1 else makers[0]
+
+
+def grouped_labels(count: int, ways: int, per_class: int) -> Tensor:
+    """[count,ways*per_class]: 0, 0, ..., 1, 1, ..."""
+    return torch.arange(ways).repeat_interleave(per_class).expand(count, -1)

@@ -1,0 +1,180 @@
+"""CAMeLU's pseudo-tasks: augmented views of an image as support, and mixtures with other images as queries."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, field
+from functools import partial
+from typing import Self
+
+import torch
+from PIL import Image
+from scipy import special
+from torch import Tensor
+from torchvision import transforms
+
+from fsbench.core.cache import digest
+from fsbench.core.log import progress
+from fsbench.datasets.decoding import squash
+from fsbench.datasets.images import Images
+from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.context import TaskBatch, TaskMaker
+from fsbench.methods.toolkit.features import Embed, cached_tensor, embed_in_batches, key_on
+from fsbench.methods.toolkit.parallel import divided
+from fsbench.methods.toolkit.pixels import distinct_rows
+from fsbench.methods.toolkit.seeding import seeded
+from fsbench.methods.toolkit.task_settings import MixSettings
+from fsbench.methods.toolkit.tasks.combining import Embedded, grouped_labels
+
+Augmentation = Callable[[Image.Image], Image.Image]
+
+MAX_MIX = 0.5
+_BANK_CHUNK = 32
+_BANK_VERSION = 1
+
+
+def paper_augmentations(size: int) -> list[Augmentation]:
+    """The paper's Table 4."""
+    return [
+        transforms.RandomResizedCrop(size, scale=(0.2, 0.8), ratio=(0.75, 1.33)),
+        transforms.RandomRotation(60),
+        transforms.RandomHorizontalFlip(p=1.0),
+        transforms.Grayscale(num_output_channels=3),
+        transforms.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.2, hue=0.2),
+        transforms.GaussianBlur(kernel_size=3, sigma=(0.1, 2.0)),
+        transforms.RandomAffine(degrees=0, shear=[-45, 45, -45, 45]),
+    ]
+
+
+def _query_labels(count: int, ways: int, queries: int, balanced: bool) -> Tensor:
+    return torch.rand(count, queries).argsort(dim=1) % ways if balanced else torch.randint(ways, (count, queries))
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """Puts a share λ of another image into a view, by "pixel" or as a "patch"."""
+
+    how: str = "pixel"
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def share(self) -> Tensor:
+        """λ from Beta(alpha, beta), given that it is below one half."""
+        below = float(torch.rand(())) * special.betainc(self.alpha, self.beta, MAX_MIX)
+        return torch.tensor(special.betaincinv(self.alpha, self.beta, below), dtype=torch.float32)
+
+    def mix(self, view: Tensor, other: Tensor, share: Tensor) -> Tensor:
+        """Images [3,H,H] -> the same shape. A patch is a square at a random place, wholly inside the image."""
+        if self.how == "pixel":
+            return share * other + (1 - share) * view
+        mixed, side = view.clone(), round(view.shape[-1] * float(share.sqrt()))
+        top, left = torch.randint(view.shape[-1] - side + 1, (2,)).tolist()
+        mixed[:, top : top + side, left : left + side] = other[:, top : top + side, left : left + side]
+        return mixed
+
+
+@dataclass(frozen=True)
+class MixedTasks:
+    """Tasks in pixels, made afresh for every draw."""
+
+    images: Images
+    size: int
+    augmentations: Sequence[Augmentation]
+    per_view: int
+    mixer: Mixer = field(default_factory=Mixer)
+    balanced: bool = False  # whether every class has equally many queries; the paper draws their classes at random
+
+    @classmethod
+    def of(cls, images: Images, size: int, settings: MixSettings, balanced: bool = False) -> Self:
+        mixer = Mixer(settings.mix, settings.mix_alpha, settings.mix_beta)
+        return cls(images, size, paper_augmentations(size), settings.augmentations_per_view, mixer, balanced)
+
+    def in_features(self, backbone: Backbone, anchors: int, views: int, queries: int, seed: int) -> TaskMaker:
+        """From a bank of `anchors` images' `views` and mixed `queries`. With none, tasks are embedded afresh."""
+        if not anchors:
+            return Embedded(self, partial(divided, backbone.embed))
+        key = backbone.cache_key and key_on(torch.device(backbone.device), f"{_BANK_VERSION}/{backbone.cache_key}")
+        return MixedBank.embed(self, backbone.embed, anchors, views, queries, seed, key)
+
+    def view(self, image: Image.Image) -> Tensor:
+        """[3,size,size]: `per_view` different augmentations of the full-size image, then resizing."""
+        for choice in torch.randperm(len(self.augmentations))[: self.per_view].tolist():
+            image = self.augmentations[choice](image)
+        return self.plain(image)
+
+    def query(self, image: Image.Image, other: int) -> Tensor:
+        """A view, mixed with image `other`, which is not augmented."""
+        share, view = self.mixer.share(), self.view(image)
+        return view if self.mixer.how == "none" else self.mixer.mix(view, self.plain(self.images.open(other)), share)
+
+    def others(self, anchors: Sequence[int], count: int) -> list[int]:
+        """`count` random images to mix in, none of them an anchor."""
+        picks = torch.randint(len(self.images) - len(anchors), (count,))
+        for anchor in sorted(anchors):
+            picks += picks >= anchor
+        return picks.tolist()
+
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        query_labels = _query_labels(count, ways, queries, self.balanced)
+        support, query = [], []
+        for anchors, labels in zip(distinct_rows(count, ways, len(self.images)).tolist(), query_labels, strict=True):
+            originals = [self.images.open(anchor) for anchor in anchors]
+            support.append(torch.stack([self.view(image) for image in originals for _ in range(shots)]))
+            pairs = zip(labels.tolist(), self.others(anchors, queries), strict=True)
+            query.append(torch.stack([self.query(originals[label], other) for label, other in pairs]))
+        return TaskBatch(torch.stack(support), grouped_labels(count, ways, shots), torch.stack(query), query_labels)
+
+    def plain(self, image: Image.Image) -> Tensor:
+        return torch.tensor(squash(image, self.size)) / 255
+
+
+@dataclass(frozen=True)
+class MixedBank:
+    """The same tasks, drawn from views and queries that were embedded once: what a CPU can afford."""
+
+    views: Tensor  # [anchors,V,D]
+    queries: Tensor  # [anchors,M,D]
+    balanced: bool = False
+
+    @classmethod
+    def embed(
+        cls, tasks: MixedTasks, embed: Embed, anchors: int, views: int, queries: int, seed: int, key: str | None
+    ) -> Self:
+        """`key` names `embed` by content. The bank is cached in chunks, so an interruption loses little."""
+
+        def embed_chunk(chunk: list[int]) -> Tensor:
+            made = []
+            with seeded(seed, "bank", chunk[0]):
+                for anchor in chunk:
+                    image = tasks.images.open(anchor)
+                    pixels = [tasks.view(image) for _ in range(views)]
+                    pixels += [tasks.query(image, other) for other in tasks.others([anchor], queries)]
+                    made.append(torch.stack(pixels))
+            return embed_in_batches(embed, torch.cat(made)).unflatten(0, (len(chunk), -1))
+
+        with seeded(seed, "anchors"):
+            chosen = torch.randperm(len(tasks.images))[:anchors]
+        parts = []
+        with progress(None, "Embedding views", "images", total=len(chosen)) as bar:
+            for chunk in (part.tolist() for part in chosen.split(_BANK_CHUNK)):
+                chunk_key = digest(
+                    key, tasks.images.digest, tasks.per_view, astuple(tasks.mixer), views, queries, seed, chunk
+                )
+                compute = partial(embed_chunk, chunk)
+                parts.append(cached_tensor("banks", chunk_key, compute) if key else compute().cpu())
+                bar.update(len(chunk))
+        bank = torch.cat(parts)
+        return cls(bank[:, :views], bank[:, views:], tasks.balanced)
+
+    def mean(self) -> Tensor:
+        return torch.cat([self.views, self.queries], dim=1).mean(dim=(0, 1))
+
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        anchors = distinct_rows(count, ways, len(self.views))
+        picks = distinct_rows(count * ways, shots, self.views.shape[1]).view(count, ways, shots)
+        query_labels = _query_labels(count, ways, queries, self.balanced)
+        mixtures = torch.randint(self.queries.shape[1], (count, queries))
+        return TaskBatch(
+            self.views[anchors[..., None], picks].flatten(1, 2),
+            grouped_labels(count, ways, shots),
+            self.queries[anchors.gather(1, query_labels), mixtures],
+            query_labels,
+        )
