@@ -12,7 +12,7 @@ from fsbench.core.errors import InputError
 
 # Each kind's folders in the cache, and what they hold.
 KINDS = {
-    "checkpoints": (("checkpoints", "curves"), "Trained models, and the curves of `plot curves`"),
+    "checkpoints": (("checkpoints", "curves", "imports"), "Trained models, and the curves of `plot curves`"),
     "training": (("training",), "Snapshots of unfinished training runs"),
     "features": (("features", "banks"), "Embedded images and views"),
     "pixels": (("pixels", "arrays"), "Decoded images"),

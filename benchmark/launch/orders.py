@@ -11,6 +11,7 @@ from fsbench.core.errors import InputError
 from fsbench.core.files import reporting_full_disk
 from fsbench.core.log import log_level, log_to_stderr, logger
 from fsbench.core.memory import reuse_freed_memory
+from fsbench.methods.api.registry import require_same_class
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job, plan_jobs
 from fsbench.results.failure import Failure, Failures
@@ -51,6 +52,8 @@ class Order:
         return {}
 
     def _jobs(self) -> list[Job]:
+        for method in self.options.model.method:
+            require_same_class(method)
         with log_level(logging.ERROR):  # the first planning has given its warnings
             planned = {job.path.name: job for job in plan_jobs(self.options)}
         if not planned.keys() >= set(self.files):

@@ -1,43 +1,114 @@
-"""Loading a method from a user's file, and telling when its source has changed."""
+"""Loading a method from a user's file, with local modules of its own."""
 
-import ast
-import hashlib
 import importlib.util
 import inspect
 import sys
 import traceback
-import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any
 
 from fsbench.core.cache import digest
 from fsbench.core.errors import FsbenchError, InputError, first_line
+from fsbench.core.log import logger
 from fsbench.core.names import suggestion
+from fsbench.methods.api.source_files import LIBRARY_NAMES, SourceFiles, class_files, is_library
 
-# Python keeps running the code that it imported, whatever happens to the file afterwards.
-_digest_at_first_use: dict[type, str] = {}
-_sibling_sources: dict[Path, bytes] = {}
+_library_modules = {"__main__", "__mp_main__"}  # the names in sys.modules that every plug-in shares
 
 
-def load_class(spec: str) -> Any:
+class Plugin:
+    """A method's file. Inside `with plugin:`, Python imports as if that file were the only one of the user's.
+
+    So two plug-ins may each have a `utils.py`, also where they import it inside a function, and neither gets a
+    module that was imported before an edit. The caller's `sys.path` and modules are back afterwards.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.files = path, SourceFiles(path)
+        self._search_path = [str(path.parent), *sys.path]
+        self._modules: dict[str, ModuleType] = {}
+        self._entered: list[AbstractContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        active = next((finder for finder in sys.meta_path if isinstance(finder, Plugin)), None)
+        self._entered.append(nullcontext() if active is self else self._isolated())
+        self._entered[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._entered.pop().__exit__(None, None, None)
+
+    def run(self) -> ModuleType:
+        name = f"_fsbench_plugin_{digest(str(self.path))[:8]}"
+        spec = importlib.util.spec_from_file_location(name, self.path)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        exec(_Loader(name, self.path, self.files).get_code(name), vars(module))
+        return module
+
+    def digest(self, method: type, class_name: str) -> str:
+        with self:
+            # A module that is loaded by its path passes no finder, but what it defines shows where it came from.
+            values = [value for module in _local_modules().values() for value in vars(module).values()]
+            return self.files.digest(class_name, [*class_files(method), *map(local_file, values)])
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """Makes this a finder for `sys.meta_path`."""
+        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec") and type(finder) is not Plugin]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if not (spec and spec.origin and _is_local(name, spec.origin) and Path(spec.origin).is_file()):
+            return spec
+        file = Path(spec.origin).resolve()
+        folder = file.parents[1 if spec.submodule_search_locations else 0]
+        # A neighbour must not replace a library that fsbench or torch is about to import.
+        if path is None and folder == self.path.parent and sys.path.count(str(folder)) == 1:
+            installed = PathFinder.find_spec(name, list(filter(is_library, sys.path)))
+            if installed and installed.origin:
+                logger.warning(f"`import {name}` takes {installed.origin}, not {file}. Rename the latter to use it.")
+                return installed
+        spec.loader = _Loader(name, file, self.files)
+        return spec
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        outer_path, outer_modules = list(sys.path), _swap_local_modules(self._modules)
+        sys.path[:] = self._search_path
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+            self._search_path, self._modules = list(sys.path), _swap_local_modules(outer_modules)
+            # A library that has extended the path is loaded once, for everyone.
+            sys.path[:] = outer_path + [entry for entry in sys.path if entry not in outer_path and is_library(entry)]
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, file: Path, files: SourceFiles) -> None:
+        super().__init__(name, str(file))
+        self._files = files
+
+    def get_code(self, fullname: str) -> CodeType:
+        """Compiled from the text that is hashed. Python's bytecode cache misses a same-length edit in one second."""
+        return compile(self._files.read(Path(self.path)), self.path, "exec", dont_inherit=True)
+
+
+def load_class(named: str) -> tuple[Any, Plugin]:
     """The object that `path/to/file.py:Class` names."""
-    file_name, _, class_name = spec.rpartition(":")
+    file_name, _, class_name = named.rpartition(":")
     if not file_name.endswith(".py") or not class_name.isidentifier():
-        raise InputError(f"'{spec}' does not name a class. Write --method path/to/file.py:ClassName.")
+        raise InputError(f"'{named}' does not name a class. Write --method path/to/file.py:ClassName.")
     path = Path(file_name).expanduser().resolve()
     if not path.is_file():
         raise InputError(f"The method file {file_name} does not exist.")
-
-    module_spec = importlib.util.spec_from_file_location(f"_fsbench_plugin_{digest(str(path))[:8]}", path)
-    assert module_spec is not None
-    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    _forget_edited_siblings(path)
+    importlib.invalidate_caches()
+    plugin = Plugin(path)
     try:
-        # Compiled here because Python's bytecode cache misses a same-length edit within one second.
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        with plugin:
+            module = plugin.run()
     except FsbenchError:
         raise
     except Exception as error:
@@ -46,79 +117,43 @@ def load_class(spec: str) -> Any:
         raise InputError(f"{file_name} failed to load{where}: {type(error).__name__}: {first_line(error)}") from error
     if not hasattr(module, class_name):
         raise InputError(f"{file_name} has no class '{class_name}'.{suggestion(class_name, vars(module))}")
-    return getattr(module, class_name)
+    return getattr(module, class_name), plugin
 
 
-def source_digest(method: type) -> str:
-    """A hash of the files that define `method` and of the modules beside them that they import.
-
-    A class with no source of its own (from a notebook, or made by a function) gets a new value on
-    each call: nothing shows that it is unchanged, so nothing stored may answer for it.
-    """
-    own_classes = [
-        cls
-        for cls in method.__mro__
-        if cls.__module__.partition(".")[0] not in ("fsbench", *sys.stdlib_module_names) or cls is method
-    ]
-    files = [_source_file(cls) for cls in own_classes]
-    if not all(files):
-        return uuid.uuid4().hex[:12]
-    if method not in _digest_at_first_use:
-        reached = {found for file in files if file for found in _with_local_imports(file)}
-        hashes = sorted(hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest() for file in reached)
-        _digest_at_first_use[method] = digest(method.__qualname__, hashes)[:12]
-    return _digest_at_first_use[method]
+def local_file(value: object) -> Path | None:
+    """The user's own file that is this module, or that defines this function or this class's methods."""
+    if inspect.isclass(value):
+        return next(filter(None, map(local_file, filter(inspect.isfunction, vars(value).values()))), None)
+    names = value.__globals__ if inspect.isfunction(value) else _names_in(value)
+    file = names.get("__file__")
+    return Path(file).resolve() if file and _is_local(names.get("__name__", ""), file) and Path(file).exists() else None
 
 
-def _source_file(cls: type) -> Path | None:
-    try:
-        name = inspect.getsourcefile(cls)
-    except (TypeError, OSError):
-        return None
-    return Path(name) if name and Path(name).is_file() and "<locals>" not in cls.__qualname__ else None
+def _is_local(module: str, file: str) -> bool:
+    return file.endswith(".py") and module.partition(".")[0] not in LIBRARY_NAMES and not is_library(file)
 
 
-def _forget_edited_siblings(plugin: Path) -> None:
-    siblings = {file: file.read_bytes() for file in _with_local_imports(plugin) - {plugin}}
-    if any(_sibling_sources.get(file, source) != source for file, source in siblings.items()):
-        for name, module in list(sys.modules.items()):
-            if Path(vars(module).get("__file__") or "") in siblings:
-                del sys.modules[name]
-    _sibling_sources.update(siblings)
+def _names_in(module: object) -> dict[str, Any]:
+    """Without waking a lazy module."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 
 
-def _with_local_imports(file: Path) -> set[Path]:
-    reached, pending = {file}, [file]
-    while pending:
-        found = set(_local_imports(pending.pop())) - reached
-        reached |= found
-        pending += found
-    return reached
+def _local_modules() -> dict[str, ModuleType]:
+    found = {}
+    for name in sys.modules.keys() - _library_modules:
+        names = _names_in(sys.modules[name])
+        files = [str(names["__file__"])] if names.get("__file__") else []
+        # A package with no __init__.py has folders alone.
+        files = files or [f"{folder}/__init__.py" for folder in names.get("__path__") or ()]
+        if not all(_is_local(name, file) for file in files):
+            _library_modules.add(name)
+        elif files:
+            found[name] = sys.modules[name]
+    return found
 
 
-def _local_imports(file: Path) -> Iterator[Path]:
-    """The files that `file` imports from its own package or, outside a package, from its folder."""
-    try:
-        tree = ast.parse(file.read_bytes())
-    except SyntaxError:
-        return
-    root = file.parent
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root = root.parent
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            names, bases = [alias.name for alias in node.names], {root, file.parent}
-        elif isinstance(node, ast.ImportFrom):
-            names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
-            bases = set(file.parents[node.level - 1 : node.level]) if node.level else {root, file.parent}
-        else:
-            continue
-        for base in bases:
-            for parts in (name.split(".") for name in names):
-                # In site-packages, every other installed library lies beside the method's package.
-                installed = base.name in ("site-packages", "dist-packages")
-                if parts[0] == "fsbench" or (installed and not file.is_relative_to(base / parts[0])):
-                    continue
-                for depth in range(1, len(parts) + 1):
-                    target = base.joinpath(*parts[:depth])
-                    yield from filter(Path.is_file, (target.with_suffix(".py"), target / "__init__.py"))
+def _swap_local_modules(modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
+    """Returns those that it took out."""
+    taken = {name: sys.modules.pop(name) for name in _local_modules()}
+    sys.modules.update(modules)
+    return taken

@@ -4,14 +4,16 @@ import dataclasses
 import inspect
 import pkgutil
 import re
+import sys
 from importlib.metadata import entry_points
 from typing import Any
 
-from fsbench.core.errors import InputError, first_line
+from fsbench.core.errors import FsbenchError, InputError, first_line
 from fsbench.core.log import logger
 from fsbench.core.names import canonical, choose
+from fsbench.methods.api.class_state import class_version, has_version
 from fsbench.methods.api.method import Method, overrides
-from fsbench.methods.api.plugins import load_class, source_digest
+from fsbench.methods.api.plugins import Plugin, load_class
 from fsbench.methods.api.settings import MethodSettings, setting_names
 from fsbench.methods.api.spec import MethodClass, MethodSpec
 
@@ -35,6 +37,8 @@ BUILT_IN = {
 _GROUPS = {"cactus": ("cactus-maml", "cactus-protonet")}
 
 _registered: dict[str, type[Method]] = {}
+_imported_here: set[str] = set()  # the modules of entry points, where the user had not imported them
+_loaded_points: set[str] = set()
 
 
 def register(method: MethodClass) -> MethodClass:
@@ -60,20 +64,29 @@ def resolve(named: str | type[Method] | MethodSpec) -> list[MethodSpec]:
     if isinstance(named, MethodSpec):
         return [named]
     if not isinstance(named, str):
-        return [_outside(_validated(named, repr(named)), named)]
+        return [_outside(_validated(named, repr(named)), class_version(named), origin=named)]
     if ":" in named or named.endswith(".py"):
-        return [_outside(_validated(load_class(named), named), named)]
+        method, plugin = load_class(named)
+        source = plugin.digest(_validated(method, named), named.rpartition(":")[2])
+        return [_outside(method, source, origin=named, imports=plugin)]
     names = method_names()
     groups = {"all": tuple(names), **_GROUPS}
     name = choose("method", named, [*names, *groups])
     return [find(member) for member in groups.get(name, (name,))]
 
 
-def portable(spec: MethodSpec) -> str | type[Method] | MethodSpec:
-    """How to name it to another process. A class that cannot be imported travels whole, and so keeps its version."""
-    origin = spec.origin or spec.name
-    travels_whole = isinstance(origin, type) and (origin.__module__ == "__main__" or "<locals>" in origin.__qualname__)
-    return spec if travels_whole else origin
+def portable(spec: MethodSpec) -> str | MethodSpec:
+    """How to name it to another process, which reads a file again and imports a class if it can."""
+    return str(spec.origin or spec.name) if spec.origin is None or isinstance(spec.imports, Plugin) else spec
+
+
+def require_same_class(named: object) -> None:
+    """In the process that got `named` from `portable`."""
+    if isinstance(named, MethodSpec) and not has_version(named.implementation, named.version.rpartition("+")[2]):
+        raise InputError(
+            f"Another process gets a different {named.name} when it imports it: the class or its file has changed "
+            "since the import. Put what varies in its Settings, or run without `jobs`."
+        )
 
 
 def find(name: str) -> MethodSpec:
@@ -81,21 +94,27 @@ def find(name: str) -> MethodSpec:
         return pkgutil.resolve_name(f"fsbench.methods.builtin.{BUILT_IN[name]}.spec:{name.upper().replace('-', '_')}")
     points = {point.value: point for point in entry_points(group=ENTRY_POINT_GROUP) if canonical(point.name) == name}
     if not points:
-        return _outside(_registered[name], _registered[name], name)
+        return _outside(_registered[name], class_version(_registered[name]), name, origin=_registered[name])
     if len(points) > 1:
         raise InputError(f"Several packages provide the method '{name}': {', '.join(points)}. Uninstall one.")
     ((target, point),) = points.items()
+    before = set(sys.modules)
     try:
-        method = point.load()
+        method = _validated(point.load(), target)
+    except FsbenchError:
+        raise
     except Exception as error:
         raise InputError(f"The method '{name}' ({target}) failed to load: {first_line(error)}") from error
-    return _outside(_validated(method, target), name, name)
+    _imported_here.update(sys.modules.keys() - before)
+    just_imported = point.module in _imported_here and target not in _loaded_points
+    _loaded_points.add(target)
+    return _outside(method, class_version(method, just_imported=just_imported), name, origin=name)
 
 
-def _outside(method: type[Method], origin: str | type[Method], name: str | None = None) -> MethodSpec:
+def _outside(method: type[Method], source: str, name: str | None = None, **route: Any) -> MethodSpec:
     name = name or _name_outside_method(method)
-    version = f"{method.version}+{source_digest(method)}"
-    return MethodSpec.of(method, name=name, title=vars(method).get("title") or name, version=version, origin=origin)
+    title = vars(method).get("title") or name
+    return MethodSpec.of(method, name=name, title=title, version=f"{method.version}+{source}", **route)
 
 
 def _name_outside_method(method: type[Method]) -> str:

@@ -1,0 +1,128 @@
+"""The files that an outside method is made of, and the hash that names them."""
+
+import ast
+import hashlib
+import json
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from fsbench.core.cache import cache_path, cached_json, digest, lock
+from fsbench.core.files import write_text
+from fsbench.core.log import logger
+
+# Libraries wherever they are installed. The last is a module that torch writes to a temporary folder.
+LIBRARY_NAMES = frozenset({"fsbench", "torch", "torchvision", "_remote_module_non_scriptable"})
+_LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(np.__file__).parents[1])
+
+
+@cache
+def is_library(path: str | Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(Path(path).parts)) or any(
+        map(Path(path).is_relative_to, _LIBRARY_FOLDERS)
+    )
+
+
+class SourceFiles:
+    """Each file is read once, so the hash names the text that runs, whatever is edited afterwards."""
+
+    def __init__(self, main: Path) -> None:
+        self._main, self._key = main, ""
+        self.texts: dict[Path, bytes] = {}
+
+    def read(self, file: Path) -> bytes:
+        if file not in self.texts:
+            self.texts[file] = file.read_bytes()
+            if self._key:
+                self._remember(file)
+        return self.texts[file]
+
+    def digest(self, class_name: str, files: Iterable[Path | None]) -> str:
+        """Of `files`, of those read so far, and of all that these import from the user's folders.
+
+        A file that is first read after this call showed up only while the method ran. The cache remembers those.
+        """
+        done: set[Path] = set()
+        pending = {*filter(None, files), *self.texts}
+        while pending:
+            done |= pending
+            pending = {found for file in pending for found in _local_imports(file, self.read(file))} - done
+        hashes = [_hash(text) + ("" if file == self._main else self._name(file)) for file, text in self.texts.items()]
+        self._key = digest(class_name, sorted(hashes))
+        edited = {}
+        for name, first in self._late_files().items():
+            file = (self._main.parent / name).resolve()
+            if (now := _hash(self.read(file)) if file.is_file() else "") != first:
+                edited[name] = now
+        return (digest(self._key, edited) if edited else self._key)[:12]
+
+    def _name(self, file: Path) -> str:
+        """The same wherever the method's folder is moved."""
+        return file.relative_to(self._main.parent).as_posix() if file.is_relative_to(self._main.parent) else file.name
+
+    def _late_files(self) -> dict[str, str]:
+        """By path from the main file: the hash of each when it was first seen."""
+        return cached_json("imports", self._key, dict) if cache_path("imports", f"{self._key}.json").exists() else {}
+
+    def _remember(self, file: Path) -> None:
+        path, name = cache_path("imports", f"{self._key}.json"), os.path.relpath(file, self._main.parent)
+        with lock(path):
+            if name not in (known := self._late_files()):
+                write_text(path, json.dumps(known | {name: _hash(self.read(file))}))
+                logger.warning(
+                    f"{self._main.name} finds {file} only while it runs, so an edit to that file is noticed only with "
+                    "this cache. Import it at the top of the file."
+                )
+
+
+def own_classes(method: type) -> list[type]:
+    others = LIBRARY_NAMES | sys.stdlib_module_names
+    return [cls for cls in method.__mro__ if cls.__module__.partition(".")[0] not in others or cls is method]
+
+
+def class_files(method: type) -> Iterator[Path | None]:
+    """The file of it and of each base. None stands for a class from a notebook or a function."""
+    for cls in own_classes(method):
+        file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+        is_source = file and file.endswith(".py") and Path(file).is_file() and "<locals>" not in cls.__qualname__
+        yield Path(str(file)).resolve() if is_source else None
+
+
+def _hash(text: bytes) -> str:
+    return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()
+
+
+def _local_imports(file: Path, text: bytes) -> Iterator[Path]:
+    try:
+        tree = ast.parse(text)
+    except SyntaxError:
+        return
+    root = file.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    folders = [*(folder for entry in sys.path if not is_library(folder := Path(entry).resolve())), file.parent, root]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names, bases = [alias.name for alias in node.names], folders
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+            bases = list(file.parents[node.level - 1 : node.level]) if node.level else folders
+            names += ["__init__"] if node.level else []
+        else:
+            continue
+        for parts in (name.split(".") for name in names if name.partition(".")[0] not in LIBRARY_NAMES):
+            # Of the installed packages, only the method's own counts.
+            own = [base for base in bases if not is_library(base) or base != root or base / parts[0] in file.parents]
+            yield from next(filter(None, (_module_files(base, parts) for base in own)), ())
+
+
+def _module_files(folder: Path, parts: list[str]) -> list[Path]:
+    """Those that importing the dotted name runs. A package need not have an __init__.py."""
+    targets = [folder.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)]
+    files = (file for target in targets for file in (target.with_suffix(".py"), target / "__init__.py"))
+    return [file.resolve() for file in files if file.is_file()]
