@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fsbench.core.cache import empty_cache
@@ -23,14 +22,13 @@ from fsbench.report.grid import Grid
 from fsbench.scoring.evaluation import Inputs, check_scores, score_from_pixels
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
+from fsbench.scoring.spot_check import FINDINGS, NOISE_MARGIN, ROUNDING, TIES, change, embed_faults, share_of_ties
 
 FAULT = "FAULT"
 _EPISODES = 4
-_ROUNDING = 1e-3  # a relative change below this is put down to the order of sums
-_NOISE_MARGIN = 2.5  # times the change from another seed and an invisible change of the pixels
 _JITTER = 1e-5
 
-Scores = NDArray[np.float64]  # [E,Q,N]
+Scores = Tensor  # [E,Q,N]
 Finding = tuple[str, str, str]  # the property, the outcome and the evidence
 
 
@@ -72,10 +70,10 @@ class _Probe:
         with seeded(seed, "audit"):
             scores = score_from_pixels(self.instance, self.pixels, batch)
         check_scores(scores, [*batch.query.shape, batch.ways], self.instance.model.name)
-        return scores.cpu().double().numpy()
+        return scores.cpu()
 
     def each(self, batch: EpisodeBatch, seed: int = 0) -> Scores:
-        return np.concatenate([self.together(batch.select([place]), seed) for place in range(len(batch))])
+        return torch.cat([self.together(batch.select([place]), seed) for place in range(len(batch))])
 
 
 def _findings(options: Options, place: int, model: Model, trial: Trial) -> Iterator[Finding]:
@@ -83,26 +81,30 @@ def _findings(options: Options, place: int, model: Model, trial: Trial) -> Itera
     batch, others = drawn.select(range(_EPISODES)), drawn.select(range(_EPISODES, 2 * _EPISODES))
     probe, twin = (_Probe.make(model, trial, options.execution.device) for _ in range(2))
     first = probe.each(batch)
-    repeated = _change(first, twin.each(batch))
+    repeated = change(first, twin.each(batch))
+    for name in embed_faults(twin.instance, trial.episodes) + ([TIES] if share_of_ties(first) > 0.5 else []):
+        yield "spot check", FAULT, FINDINGS[name]
     # What a class or a module remembers looks like chance, until each run has a process to itself.
     unstable = (
-        repeated > _ROUNDING and _change(*(in_new_process(_first_scores, options, place) for _ in range(2))) > _ROUNDING
+        repeated > ROUNDING and change(*(in_new_process(_first_scores, options, place) for _ in range(2))) > ROUNDING
     )
-    yield _finding("deterministic", unstable * repeated, _ROUNDING, "training and scoring again with the same seed")
+    yield _finding(
+        "deterministic", repeated if unstable else 0, ROUNDING, "training and scoring again with the same seed"
+    )
 
     probe.each(others)
     swapped = drawn.select([_EPISODES, *range(1, _EPISODES)])
     carried = max(
         repeated,
-        _change(first, probe.each(batch.select(range(_EPISODES)[::-1]))[::-1]),
-        _change(probe.together(batch)[1:], probe.together(swapped)[1:]),
+        change(first, probe.each(batch.select(range(_EPISODES)[::-1])).flip(0)),
+        change(probe.together(batch)[1:], probe.together(swapped)[1:]),
     )
     later = ["independent of other queries", "independent of query order", "independent of class numbering"]
     if unstable:
         yield from ((name, "not tested", "the scores do not repeat") for name in ("no state between episodes", *later))
         return
-    yield _finding("no state between episodes", carried, _ROUNDING, "other episodes before or beside it")
-    if carried > _ROUNDING:
+    yield _finding("no state between episodes", carried, ROUNDING, "other episodes before or beside it")
+    if carried > ROUNDING:
         yield from ((name, "not tested", "the scores do not repeat") for name in later)
         return
 
@@ -110,36 +112,26 @@ def _findings(options: Options, place: int, model: Model, trial: Trial) -> Itera
     company = replace(batch, query=np.hstack([batch.query[:, :kept], others.query[:, kept:]]))
     mirrored = replace(batch, query=np.hstack([others.query[:, :kept], batch.query[:, kept:]]))
     moved = max(
-        _change(first[:, :kept], probe.each(company)[:, :kept]),
-        _change(first[:, kept:], probe.each(mirrored)[:, kept:]),
+        change(first[:, :kept], probe.each(company)[:, :kept]),
+        change(first[:, kept:], probe.each(mirrored)[:, kept:]),
     )
-    declared = "transductive" * model.traits.transductive
-    yield _finding(later[0], moved, _ROUNDING, "replacing the other queries", declared)
+    declared = "transductive" if model.traits.transductive else ""
+    yield _finding(later[0], moved, ROUNDING, "replacing the other queries", declared)
 
     # At another position a method draws other random numbers and rounds otherwise, so its own noise is allowed for.
     jittered = replace(probe, pixels=lambda positions: _jitter(probe.pixels(positions)))
-    limit = max(_ROUNDING, _NOISE_MARGIN * _change(first, jittered.each(batch, seed=1)))
+    limit = max(ROUNDING, NOISE_MARGIN * change(first, jittered.each(batch, seed=1)))
     shifted = probe.each(replace(batch, query=np.roll(batch.query, 1, axis=1)[:, ::-1]))
-    yield _finding(later[1], _change(first, np.roll(shifted[:, ::-1], -1, axis=1)), limit, "reordering the queries")
+    yield _finding(later[1], change(first, shifted.flip(1).roll(-1, 1)), limit, "reordering the queries")
     renumbered = probe.each(replace(batch, support_labels=(batch.support_labels + 1) % batch.ways))
-    declared = "fixed_ways" * model.spec.fixed_ways
-    yield _finding(
-        later[2], _change(first, np.roll(renumbered, -1, axis=2)), limit, "renumbering the classes", declared
-    )
+    declared = "fixed_ways" if model.spec.fixed_ways else ""
+    yield _finding(later[2], change(first, renumbered.roll(-1, 2)), limit, "renumbering the classes", declared)
 
 
-def _finding(name: str, change: float, limit: float, experiment: str, declaration: str = "") -> Finding:
-    if change <= limit:
-        return name, "pass", f"no change from {experiment}" + " beyond its own noise" * (change > _ROUNDING)
-    return name, f"declared: {declaration}" if declaration else FAULT, f"a change of {change:.1%} from {experiment}"
-
-
-def _change(first: Scores, second: Scores) -> float:
-    """The root mean square difference over the spread. Adding a constant to a query's scores changes nothing."""
-    finite = np.concatenate([scores[np.isfinite(scores)] for scores in (first, second)])
-    first, second = (scores.clip(finite.min(), finite.max()) for scores in (first, second))
-    first, second = (scores - scores.mean(axis=2, keepdims=True) for scores in (first, second))
-    return float((first - second).std() / (max(first.std(), second.std()) or 1))
+def _finding(name: str, moved: float, limit: float, experiment: str, declaration: str = "") -> Finding:
+    if moved <= limit:
+        return name, "pass", f"no change from {experiment}" + (" beyond its own noise" if moved > ROUNDING else "")
+    return name, f"declared: {declaration}" if declaration else FAULT, f"a change of {moved:.1%} from {experiment}"
 
 
 def _jitter(images: Tensor) -> Tensor:

@@ -69,7 +69,8 @@ def _shared_classes(source: Source, vocabulary: str, test: Split, subject: str) 
     seen = sorted({_unrotated(name, vocabulary) for name in source.classes})
     same: list[str] = []
     related: dict[str, str] = {}
-    if vocabulary == test.vocabulary and (vocabulary != OWN_VOCABULARY or source.dataset == test.dataset):
+    is_same_dataset = source.dataset == test.dataset and test.is_domain_of(source)
+    if vocabulary == test.vocabulary and (vocabulary != OWN_VOCABULARY or is_same_dataset):
         same = sorted(set(tested) & set(seen))
     else:
         bearers = {concept: name for name in reversed(seen) for concept in _concepts(vocabulary, name)}

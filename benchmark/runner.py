@@ -10,7 +10,9 @@ from fsbench.core.cache import cache_root
 from fsbench.core.device import select_device
 from fsbench.core.errors import FailedJobsError, InputError
 from fsbench.core.files import atomic_path, require_free, require_writable
+from fsbench.core.log import logger
 from fsbench.methods.api import registry
+from fsbench.methods.api.class_state import keeping_versions
 from fsbench.options.execution import SLURM
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job, plan_jobs
@@ -35,6 +37,7 @@ class Outcome:
             raise FailedJobsError("\n".join([heading, *reasons]), any(why.is_crash for why in self.failures.values()))
 
 
+@keeping_versions()
 def run(options: Options) -> Outcome:
     """The results that `options` asks for, stored ones and new ones."""
     require_writable(cache_root(), "FSBENCH_CACHE")
@@ -79,6 +82,9 @@ def complete(jobs: Sequence[Job]) -> Outcome:
 
         failures = dispatch(missing)
     results = {job: result for job in jobs if (result := job.stored())}
+    for job, result in results.items():
+        if job.model.spec.origin and result.predictions and "spot_check" not in result.provenance:
+            logger.warning(f"{job.path} was stored without a spot check. Delete it to score {job.label} again.")
     lost = Failure("Its file is gone from the results folder, or that folder is not shared with the job.")
     return Outcome(results, {job: failures.get(job.path.name, lost) for job in jobs if job not in results})
 

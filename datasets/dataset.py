@@ -109,6 +109,7 @@ class Dataset:
             duplicates_left_out=(len(images) - len(data)) // copies,
             skipped=tuple(skipped),
             original_sides=entry.original_sides if entry else None,
+            whole=self.listing.images,
         )
 
     @property

@@ -29,6 +29,7 @@ class Episodes:
     def batches(self, size: int = 1024) -> Iterator[EpisodeBatch]:
         return self.sampler.batches(self.data, self.count, size)
 
+    @cached_property
     def used_images(self) -> NDArray[np.int64]:
         used = np.zeros(len(self.data), dtype=bool)
         for batch in self.batches():

@@ -51,13 +51,14 @@ def rotated_name(name: str, turns: int) -> str:
     return f"{name}@{90 * turns}" if turns else name
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Images:
     """Images without labels."""
 
     _stores: tuple[Store, ...]
     _records: NDArray[np.void]
     _parts: tuple["Images", ...] = ()
+    _hides_paths: bool = False
 
     @classmethod
     def from_store(cls, store: Store, ids: ArrayLike) -> Self:
@@ -76,14 +77,13 @@ class Images:
             records["store"] += len(stores)
             stores += part._stores
             blocks.append(records)
-        return cls(tuple(stores), np.concatenate(blocks))
+        return cls(tuple(stores), np.concatenate(blocks), (), any(part._hides_paths for part in parts))
 
     @classmethod
     def pool(cls, datasets: Sequence["Images"]) -> Self:
-        """All their images in content order. Which dataset an image is from is no label, and stays known."""
-        return replace(
-            cls.join(datasets).in_content_order(), _parts=tuple(part.in_content_order() for part in datasets)
-        )
+        """All their images, with no trace of their classes. Which dataset an image is from stays known."""
+        parts = tuple(replace(part.in_content_order(), _hides_paths=True) for part in datasets)
+        return replace(cls.join(parts).in_content_order(), _parts=parts)
 
     @property
     def parts(self) -> tuple["Images", ...]:
@@ -132,7 +132,7 @@ class Images:
         wanted = np.asarray(positions, dtype=np.int64)
         distinct, inverse = np.unique(wanted, return_inverse=True)
         decoded = np.empty((len(distinct), 3, size, size), dtype=np.uint8)
-        order = self.storage_order(distinct)
+        order = storage_order(self, distinct)
         squashed = self.map_files(
             lambda position, stored: squash(self._decode(position, stored), size), distinct[order]
         )
@@ -160,17 +160,11 @@ class Images:
                     yield from chain.from_iterable(pool.map(do_share, shares))
 
     def names(self, positions: ArrayLike) -> list[str]:
-        """Each image's path within its dataset."""
+        """Each image's path within its dataset. In a `pool`, where that could show its class, its content id."""
+        if self._hides_paths:
+            return [f"{image_id:016x}" for image_id in self.ids[np.asarray(positions, dtype=np.int64)].tolist()]
         records = self._records[np.asarray(positions, dtype=np.int64)][["store", "row", "turns"]].tolist()
         return [rotated_name(self._stores[store].name(row), turns) for store, row, turns in records]
-
-    def as_stored(self) -> tuple[Self, NDArray[np.int64]]:
-        """The distinct files behind these images, unaltered and in storage order; and each image's file [len]."""
-        _, first, file_of = np.unique(self._records["stored_id"], return_index=True, return_inverse=True)
-        order = self.storage_order(first)
-        records = self._records[first[order]]
-        records["id"], records["turns"], records["inverted"] = records["stored_id"], 0, False
-        return replace(self, _records=records), np.argsort(order)[file_of]
 
     def _read(self, position: int) -> bytes:
         _, _, store, row, _, _ = self._records[position].item()
@@ -180,7 +174,20 @@ class Images:
         _, _, store, row, _, _ = self._records[position].item()
         return self._stores[store].describe(row)
 
-    def storage_order(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The permutation of `positions` that reads each store front to back."""
-        records = self._records[positions]
-        return np.lexsort((records["row"], records["store"]))
+
+# Files are stored by class, so these are no methods of what an unsupervised `fit` receives.
+
+
+def storage_order(images: Images, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The permutation of `positions` that reads each store front to back."""
+    records = images._records[positions]
+    return np.lexsort((records["row"], records["store"]))
+
+
+def as_stored(images: Images) -> tuple[Images, NDArray[np.int64]]:
+    """The distinct files behind the images, unaltered and in storage order; and each image's file [len]."""
+    _, first, file_of = np.unique(images._records["stored_id"], return_index=True, return_inverse=True)
+    order = storage_order(images, first)
+    records = images._records[first[order]]
+    records["id"], records["turns"], records["inverted"] = records["stored_id"], 0, False
+    return replace(images, _records=records), np.argsort(order)[file_of]

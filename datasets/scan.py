@@ -12,7 +12,7 @@ from fsbench.core.errors import InputError, UnreadableImageError
 from fsbench.core.files import atomic_path
 from fsbench.core.log import progress
 from fsbench.datasets.decoding import decode_sized
-from fsbench.datasets.images import Images
+from fsbench.datasets.images import Images, as_stored
 
 THUMBNAIL_SIDE = 12
 SKIP_REMEDY = "Replace or remove it, or go on without it with --skip-unreadable."
@@ -37,7 +37,7 @@ class Scan:
 
 def scan(images: Images) -> Scan:
     """Cached in shards, so that an interrupted scan of a large dataset goes on from where it stopped."""
-    files, file_of = images.as_stored()
+    files, file_of = as_stored(images)
     facts = np.zeros(len(files), dtype=_FACTS)
     with progress(None, "Checking", "images", total=len(files)) as bar:
         for start in range(0, len(files), _FILES_PER_SHARD):

@@ -11,7 +11,9 @@ from fsbench.core.cache import cached_json, digest
 from fsbench.core.errors import UnreadableImageError
 from fsbench.core.lineage import Lineage, Source, pack, pack_image_ids
 from fsbench.core.log import logger
+from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.entry import Kind
+from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.scan import scan
 
@@ -34,6 +36,7 @@ class Split:
     duplicates_left_out: int
     skipped: tuple[str, ...]  # what --skip-unreadable left out, a sentence each
     original_sides: tuple[int, int] | None  # the range of the official images' median longer side
+    whole: Images  # the dataset's images, in all its splits
 
     def __str__(self) -> str:
         return f"{self.dataset}'s {self.name} split"
@@ -50,6 +53,12 @@ class Split:
             return None
         side = cached_json("sides", self.data.images.digest, self._median_side)
         return None if side is None or self.original_sides[0] <= side <= self.original_sides[1] else int(side)
+
+    def is_domain_of(self, source: Source) -> bool:
+        """Whether `source` is a part of this split's dataset. Only catalogue names prove that; others need content."""
+        if not source.packed_images or (source.dataset in CATALOGUE and self.dataset in CATALOGUE):
+            return source.dataset == self.dataset
+        return bool(np.isin(source.image_ids, self.whole.ids).mean() > 0.5)
 
     def warn_of_omissions(self) -> None:
         if self.duplicates_left_out:

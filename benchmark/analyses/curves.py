@@ -47,7 +47,7 @@ def plot_curves(options: Options, points: int) -> Figure:
 
     figure, grid = panels(len(models), len(trials))
     for model, row in zip(models, grid, strict=True):
-        key = digest([cell_key(model.describe(), trial.describe()) for trial in trials], model.seeds, points)
+        key = digest([cell_key(model.describe(trial.split), trial.describe()) for trial in trials], model.seeds, points)
         steps, *curves = np.array(
             cached_json("curves", key, partial(_follow, model, trials, options.execution.device, points))
         ).T

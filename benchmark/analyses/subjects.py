@@ -39,7 +39,7 @@ def subjects(options: Options, why_not: Callable[[Model, Trial], str | None]) ->
 
 def episode_features(instance: Instance, trial: Trial) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """Features [P,D] and class numbers [P] of the images in the trial's episodes."""
-    data, used = trial.split.data, trial.episodes.used_images()
+    data, used = trial.split.data, trial.episodes.used_images
     features = shared_features(instance, data.images, used, trial.fixed)
     return features.flatten(1).cpu().double().numpy(), data.labels[used]
 

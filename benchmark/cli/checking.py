@@ -107,10 +107,11 @@ def _tolerances(typed: Sequence[str], methods: Collection[str]) -> dict[str, flo
 @model_options
 @format_option
 def audit_command(format_name: str, **options: Any) -> None:
-    """TrialInfo a method's declared properties by experiment. The exit status is 1 if it has a fault.
+    """Test a method's declared properties by experiment. The exit status is 1 if it has a fault.
 
     It looks for undeclared use of other queries, dependence on query order or class numbering, state
-    carried between episodes, and nondeterminism. Here the defaults are glyphs and the smoke preset.
+    carried between episodes, nondeterminism, a random or batch-dependent embed, and tied scores. Here the
+    defaults are glyphs and the smoke preset.
     """
     from fsbench.audit import FAULT, audit
 

@@ -1,6 +1,7 @@
 """Choosing AZS-II's fixed sets, which all tested datasets share."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from fsbench.core.errors import InputError
@@ -37,11 +38,12 @@ def _first_training_dataset(models: Sequence[Model], library: Library) -> Datase
             return model.training.datasets[0]
         if model.checkpoint:
             name = model.train_on[0]
-            try:
-                return library.open(name)
-            except InputError as error:
-                raise InputError(
-                    f"The fixed set comes from the checkpoint's first training dataset, {name}, which was not found. "
-                    f"Name a dataset, or {NOISE}, with --fixed-from."
-                ) from error
+            with suppress(InputError):
+                dataset = library.open(name)
+                if any(map(dataset.split(dataset.split_names[0]).is_domain_of, model.training_sources[:1])):
+                    return dataset
+            raise InputError(
+                f"The fixed set comes from the checkpoint's first training dataset, {name}, which was not found. "
+                f"Name a dataset, or {NOISE}, with --fixed-from."
+            )
     return None

@@ -23,7 +23,8 @@ class Job:
 
     @cached_property
     def path(self) -> Path:
-        return ResultStore(self.options.execution.results).path(self.model.describe(), self.trial.describe(), self.seed)
+        model = self.model.describe(self.trial.split)
+        return ResultStore(self.options.execution.results).path(model, self.trial.describe(), self.seed)
 
     def stored(self) -> Result | None:
         return read_result(self.path) if self.path.exists() else None
@@ -45,7 +46,7 @@ class Job:
     @property
     def label(self) -> str:
         test = self.trial.describe()
-        return f"{self.model_label} on {test.dataset} {test.task}" + f" {test.protocol}" * bool(self.trial.fixed)
+        return f"{self.model_label} on {test.dataset} {test.task}" + (f" {test.protocol}" if self.trial.fixed else "")
 
 
 def plan_jobs(options: Options, library: Library | None = None) -> list[Job]:

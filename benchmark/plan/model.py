@@ -11,6 +11,7 @@ from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage, undeclared
 from fsbench.datasets.entry import Kind
 from fsbench.datasets.fixed_set import FixedSetInfo
+from fsbench.datasets.split import Split
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.checkpoint import CheckpointInfo, ForeignLayout
 from fsbench.methods.api.settings import MethodSettings
@@ -20,7 +21,7 @@ from fsbench.methods.backbones.pretraining import ROLE, declared_lineage
 from fsbench.methods.backbones.sources import RESNET_18, find_backbone
 from fsbench.options.groups import DEFAULT_PRESET, ModelOptions
 from fsbench.plan.declarations import CHECKPOINT_ROLE, Declarations
-from fsbench.plan.training_data import TrainingData
+from fsbench.plan.training_data import TRAINING_ROLE, TrainingData
 from fsbench.results.record import ModelInfo
 
 UNDECLARED = "undeclared"
@@ -153,7 +154,15 @@ class Model:
     def lineage(self, selected: bool) -> Lineage:
         return self.declarations.apply(self.known_lineage(selected))
 
-    def describe(self) -> ModelInfo:
+    @cached_property
+    def training_sources(self) -> Lineage:
+        return tuple(source for source in self.known_lineage() if source.role == TRAINING_ROLE)
+
+    def is_in_domain(self, tested: Split) -> bool:
+        return any(map(tested.is_domain_of, self.training_sources))
+
+    def describe(self, tested: Split | None = None) -> ModelInfo:
+        in_domain = tested and self.is_in_domain(tested)
         spec, backbone, checkpoint = self.spec, self.backbone, self.checkpoint
         backbone_name = backbone.name if backbone else ""
         if self.checkpoint_info and self.traits.adapts_backbone:
@@ -178,4 +187,5 @@ class Model:
             frozen_backbone=bool(spec.frozen_backbone),
             declared=declared[0],
             declared_digest=declared[1],
+            in_domain=None if tested is None or in_domain == (tested.dataset in self.train_on) else bool(in_domain),
         )

@@ -19,6 +19,8 @@ from fsbench.datasets.split import Split
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 
+TRAINING_ROLE = "training"
+
 
 @dataclass(frozen=True)
 class TrainingData:
@@ -56,7 +58,7 @@ class TrainingData:
 
     @property
     def lineage(self) -> Lineage:
-        return tuple(split.as_source("training") for split in self.splits)
+        return tuple(split.as_source(TRAINING_ROLE) for split in self.splits)
 
     def view(self, spec: MethodSpec, traits: Traits) -> tuple[Images | LabelledImages, tuple[str, ...]]:
         """What `fit` receives, and the names of the classes that were too small for a task."""

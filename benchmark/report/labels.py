@@ -75,7 +75,7 @@ def cell_labels(cells: Sequence[Cell]) -> list[str]:
     """A name for each cell's model, outside the table's groups."""
     facts = [model_facts(cell) for cell in cells]
     for cell, (readable, hashes) in zip(cells, facts, strict=True):
-        if cell.model.train_on == (cell.test.dataset,):
+        if cell.is_trained_on_its_dataset_alone:
             readable["trained on"], hashes["training data"] = "in-domain", ""
     return label_models([cell.model for cell in cells], facts, [cell.model.title for cell in cells])
 

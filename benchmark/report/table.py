@@ -115,7 +115,7 @@ def _group(cell: Cell) -> str:
         return UNTRAINED
     if cell.test.ways is None:  # Meta-Dataset's tables keep a model in one row
         return f"Trained on {' + '.join(cell.model.train_on)}"
-    return IN_DOMAIN if cell.test.dataset in cell.model.train_on else CROSS_DOMAIN
+    return IN_DOMAIN if cell.in_domain else CROSS_DOMAIN
 
 
 def _column_key(cell: Cell) -> tuple[str, ...]:
@@ -161,13 +161,13 @@ def _row_facts(cell: Cell) -> tuple[dict[str, str], dict[str, str]]:
     readable, hashes = model_facts(cell)
     if _group(cell) not in (IN_DOMAIN, CROSS_DOMAIN):
         readable["trained on"] = ""
-    elif cell.model.train_on == (cell.test.dataset,):
+    elif cell.is_trained_on_its_dataset_alone:
         readable["trained on"] = hashes["training data"] = ""
     return readable, hashes
 
 
 def _row_labels(rows: list[list[Cell]]) -> list[str]:
-    firsts = [row[0] for row in rows]
+    firsts = [max(row, key=lambda cell: cell.model.transductive) for row in rows]
     facts = [(_row_facts(cell)[0], model_facts(cell)[1]) for cell in firsts]
     families = [(_group(cell), cell.model.title) for cell in firsts]
     return label_models([cell.model for cell in firsts], facts, families, always=["trained on"])

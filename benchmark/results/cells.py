@@ -33,6 +33,14 @@ class Cell:
     def applicable(self) -> bool:
         return self.runs[0].predictions is not None
 
+    @property
+    def in_domain(self) -> bool:
+        return self.test.dataset in self.model.train_on if self.model.in_domain is None else self.model.in_domain
+
+    @property
+    def is_trained_on_its_dataset_alone(self) -> bool:
+        return self.in_domain and len(self.model.train_on) == 1
+
     @cached_property
     def scores(self) -> NDArray[np.float64]:
         """[seeds,E], in percent."""

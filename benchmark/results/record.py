@@ -41,6 +41,7 @@ class ModelInfo:
     frozen_backbone: bool
     declared: str = ""  # what the user says that its weights were trained on
     declared_digest: str = ""
+    in_domain: bool | None = None  # set only where the content says otherwise than `train_on` and the dataset's name
 
 
 @dataclass(frozen=True)

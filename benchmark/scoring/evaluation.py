@@ -50,7 +50,7 @@ def evaluate(instance: Instance, episodes: Episodes, label: str, fixed: FixedSet
 
 def scoring_function(instance: Instance, episodes: Episodes, fixed: FixedSet | None) -> tuple[Score, int]:
     """Also the number of episodes that it should get at a time."""
-    images, used = episodes.data.images, episodes.used_images()
+    images, used = episodes.data.images, episodes.used_images
     inputs: Inputs = PixelSource(images, instance.method.image_size, instance.device)
     if instance.adapts and fixed is None:
         return partial(score_from_pixels, instance, inputs), 1
@@ -102,8 +102,12 @@ def shared_features(
     if fixed and instance.adapts:
         state, key = adapt_to(instance, fixed), instance.features_key and digest(key, fixed.info.digest, instance.seed)
     with seeded(instance.seed, "embed"):
-        embed = partial(instance.embed, state)
-        return embed_images(embed, images, positions, instance.method.image_size, device, key).to(device)
+        embed, size, plain = (
+            partial(instance.embed, state),
+            instance.method.image_size,
+            instance.embeds_with_plain_backbone,
+        )
+        return embed_images(embed, images, positions, size, device, key, by_storage=plain).to(device)
 
 
 def _look_up(features: Tensor, positions: NDArray[np.int64]) -> Inputs:

@@ -82,7 +82,15 @@ class Instance:
     def face(self, tested: Split | None) -> None:
         """Tell a method that asks whether the coming episodes are cross-domain. None stands for unknown images."""
         if self.model.traits.reads_domain:
-            vars(self.method)["cross_domain"] = tested is None or tested.dataset not in self.model.train_on
+            vars(self.method)["cross_domain"] = tested is None or not self.model.is_in_domain(tested)
+
+    def state(self) -> dict[str, Tensor] | None:
+        with self.model.spec.imports:
+            state = self.method.state_dict()
+        for key, value in (state or {}).items():
+            if not isinstance(value, Tensor):
+                raise InputError(f"The state_dict of {self.model.name} must hold only tensors, and '{key}' is none.")
+        return None if state is None else {key: value.detach().to("cpu", copy=True) for key, value in state.items()}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         with self.model.spec.imports:

@@ -20,6 +20,7 @@ from fsbench.methods.api.weights import read_weights
 from fsbench.plan.checkpoints import checkpoint_error
 from fsbench.plan.model import Model
 from fsbench.scoring.instance import Instance
+from fsbench.scoring.spot_check import require_restored
 from fsbench.scoring.training import train
 
 
@@ -55,8 +56,9 @@ def _train_once(model: Model, seed: int, device: torch.device) -> tuple[Checkpoi
             return info, None
         folder = cache_path("training", path.stem)
         trained, info = train(model.for_training(), seed, device, folder)
-        with model.spec.imports:
-            state = trained.method.state_dict()
+        state = trained.state()
+        if state is not None and model.spec.origin and model.training:
+            require_restored(trained, state, model.training.splits[0].data.images)
         distributed.barrier()
         if is_first:
             if state is not None:

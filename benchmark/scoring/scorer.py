@@ -3,7 +3,7 @@
 import platform
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 from fsbench.core.cache import cache_path, digest, lock
 from fsbench.core.device import describe_hardware
 from fsbench.core.errors import FsbenchError
-from fsbench.core.files import reporting_full_disk
+from fsbench.core.files import reporting_full_disk, write_text
 from fsbench.datasets.copies import copies_within_classes
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.scan import require_readable
@@ -24,10 +24,10 @@ from fsbench.plan.model import UNDECLARED
 from fsbench.plan.request import request_for
 from fsbench.results.failure import Failure, Failures
 from fsbench.results.record import Predictions, Result
-from fsbench.results.store import ResultStore
 from fsbench.scoring.evaluation import Answers, evaluate
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
+from fsbench.scoring.spot_check import BATCH_EMBED, FINDINGS, OTHER_QUERIES, evaluate_checked
 
 _RECORDED_PACKAGES = ("fsbench", "torch", "torchvision", "timm", "numpy", "pillow")
 _FIXED_FEATURES = "Its features are fixed, so the score equals the standard one."
@@ -63,7 +63,8 @@ def store_results(jobs: Iterable[Job], device: torch.device) -> Failures:
             key = digest(str(job.path.resolve()))
             with reporting_full_disk(f"a file for {job.label}"), lock(cache_path("scoring", key), f"on {job.label}"):
                 if not job.path.exists():
-                    ResultStore(job.options.execution.results).add(scorer.result_of(job))
+                    # Named as it was planned, also if the spot check has since marked it transductive.
+                    write_text(job.path, scorer.result_of(job).to_json())
         except Exception as error:
             failures[job.path.name] = Failure.report(error, job.label)
     return failures
@@ -75,13 +76,13 @@ class Scorer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._kept: dict[tuple[int, int], Instance] = {}
-        self._answers: dict[tuple[Episodes, str | None], Answers] = {}
-        self._unobtainable: dict[Path | tuple[int, int], Exception] = {}
+        self._answers: dict[tuple[Episodes, str | None], tuple[Answers, list[str]]] = {}
+        self._load_errors: dict[Path | tuple[int, int], Exception] = {}
 
     def result_of(self, job: Job) -> Result:
         model, trial = job.model, job.trial
-        described, test = model.describe(), trial.describe()
-        provenance = {
+        described, test = model.describe(trial.split), trial.describe()
+        provenance: dict[str, Any] = {
             "changed_settings": sorted(model.replaced),
             "request": request_for(model, trial, job.options),
         }
@@ -93,7 +94,12 @@ class Scorer:
         instance = self._instance(job)
         started = time.monotonic()
         instance.face(trial.split)
-        answers = self._answer(job, instance, f"{described.method} on {test.dataset}, {test.task}, {test.protocol}")
+        answers, found = self._answer(job, instance, f"{model.name} on {test.dataset}, {test.task}, {test.protocol}")
+        notes = [_FIXED_FEATURES] if trial.fixed and not model.traits.adapts else []
+        if model.spec.origin:
+            provenance["spot_check"] = found
+        if OTHER_QUERIES in found or BATCH_EMBED in found:
+            described = replace(described, transductive=True)
         lineage = model.lineage(selected=bool(instance.report and instance.report.selected_on))
         verdict = judge(lineage, trial.split)
         provenance["lineage"] = [f"{source.role} on {source.dataset}" for source in lineage]
@@ -106,7 +112,7 @@ class Scorer:
             verdict.reason,
             _conditions(job, instance, time.monotonic() - started) | provenance,
             Predictions.pack(answers.counts, answers.predicted, answers.true, trial.unscored),
-            _FIXED_FEATURES if trial.fixed and not model.traits.adapts else "",
+            " ".join([*notes, *map(FINDINGS.__getitem__, found)]),
         )
 
     def _instance(self, job: Job) -> Instance:
@@ -114,20 +120,22 @@ class Scorer:
         if key not in self._kept:
             self._kept, self._answers = {}, {}
             weights = job.checkpoint or key
-            if weights in self._unobtainable:  # a training run that failed would only fail again
-                raise self._unobtainable[weights]
+            if weights in self._load_errors:  # a training run that failed would only fail again
+                raise self._load_errors[weights]
             try:
                 self._kept[key] = load(job.model, job.seed, self._device)
             except Exception as error:
-                self._unobtainable[weights] = error
+                self._load_errors[weights] = error
                 raise
         return self._kept[key]
 
-    def _answer(self, job: Job, instance: Instance, label: str) -> Answers:
+    def _answer(self, job: Job, instance: Instance, label: str) -> tuple[Answers, list[str]]:
+        """With the spot check's findings. The tests hold built-in methods to their declarations instead."""
         episodes, fixed = job.trial.episodes, job.trial.fixed if job.model.traits.adapts else None
         key = episodes, fixed.info.digest if fixed else None
         if key not in self._answers:
-            self._answers[key] = evaluate(instance, episodes, label, fixed)
+            run = instance, episodes, label, fixed
+            self._answers[key] = evaluate_checked(*run) if job.model.spec.origin else (evaluate(*run), [])
         return self._answers[key]
 
 

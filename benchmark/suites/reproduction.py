@@ -144,7 +144,7 @@ class Reproduction:
 
     def _path(self, options: Options, jobs_at: dict[Place, list[Job]]) -> Path:
         keys = [
-            (cell_key(job.model.describe(), job.trial.describe()), job.seed)
+            (cell_key(job.model.describe(job.trial.split), job.trial.describe()), job.seed)
             for jobs in jobs_at.values()
             for job in jobs
         ]

@@ -18,7 +18,7 @@ from fsbench.core.device import FULL_PRECISION, precision_on
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
 from fsbench.core.log import progress
-from fsbench.datasets.images import Images
+from fsbench.datasets.images import Images, storage_order
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.toolkit.loading import batch_size, one_ahead, to_unit_range
 
@@ -26,6 +26,8 @@ Embed = Callable[[Tensor], Tensor]
 
 _SHARD_IMAGES = 2048
 _CPU_BATCHES_DECODED_TOGETHER = 8
+_SCATTERED_BYTES = 256 * 2**20
+_CACHE_VERSION = 2  # in version 1, a plug-in could store its altered backbone's features for every method
 
 
 @torch.no_grad()
@@ -38,9 +40,20 @@ def embed_in_batches(embed: Embed, images: Tensor) -> Tensor:
 
 
 def embed_images(
-    embed: Embed, images: Images, positions: NDArray[np.int64], size: int, device: torch.device, key: str | None
+    embed: Embed,
+    images: Images,
+    positions: NDArray[np.int64],
+    size: int,
+    device: torch.device,
+    key: str | None,
+    *,
+    by_storage: bool = False,
 ) -> Tensor:
-    """Features [P,...] on the CPU. `key` must name `embed` and `size` by content; None stores nothing."""
+    """Features [P,...] on the CPU. `key` must name `embed` and `size` by content; None stores nothing.
+
+    Batches are in the order of content ids, which says nothing of classes. `by_storage` reads faster, but groups
+    the images by class, so it is only for an `embed` that no method has a hand in.
+    """
     ids, first, inverse = np.unique(images.ids[positions], return_index=True, return_inverse=True)
     distinct = positions[first]
     table: Tensor | None = None
@@ -53,17 +66,18 @@ def embed_images(
         table[rows] = features
         missing[rows] = False
 
-    folder = cache_path("features", key_on(device, key or "unkeyed"))
+    folder = cache_path("features", key_on(device, digest(key, _CACHE_VERSION)))
     # Other sets of images are not held up: their shards have other names.
     with lock(folder.with_name(digest(folder.name, images.digest)), "embedding these images") if key else nullcontext():
         for rows, features in _stored_features(folder, ids):
             enter(rows, features)
         pending = np.flatnonzero(missing)
-        pending = pending[images.storage_order(distinct[pending])]
+        if by_storage:
+            pending = pending[storage_order(images, distinct[pending])]
         with progress(None, "Embedding", "images", total=len(pending)) as bar:
             for shard in _pieces(pending, _SHARD_IMAGES):
                 parts = []
-                for batch in _batches(images, distinct[shard], size, device):
+                for batch in _batches(images, distinct[shard], size, device, by_storage):
                     parts.append(embed_in_batches(embed, batch).cpu())
                     bar.update(len(batch))
                 features = torch.cat(parts)
@@ -76,8 +90,8 @@ def embed_images(
 
 def backbone_features(backbone: Backbone, images: Images) -> Tensor:
     """Every image's features [len,D], on the CPU."""
-    everything, device = np.arange(len(images)), torch.device(backbone.device)
-    return embed_images(backbone.embed, images, everything, backbone.image_size, device, backbone.cache_key)
+    everything, device, key = np.arange(len(images)), torch.device(backbone.device), backbone.cache_key
+    return embed_images(backbone.embed, images, everything, backbone.image_size, device, key, by_storage=bool(key))
 
 
 def key_on(device: torch.device, key: str) -> str:
@@ -121,10 +135,15 @@ def _pieces(values: NDArray[np.int64], length: int) -> list[NDArray[np.int64]]:
     return [values[start : start + length] for start in range(0, len(values), length)]
 
 
-def _batches(images: Images, positions: NDArray[np.int64], size: int, device: torch.device) -> Iterator[Tensor]:
+def _batches(
+    images: Images, positions: NDArray[np.int64], size: int, device: torch.device, by_storage: bool
+) -> Iterator[Tensor]:
     """An accelerator's next batch is decoded while it works. A CPU's cores do the one and then the other."""
     step, on_cpu = batch_size(size, device), device.type == "cpu"
-    pieces = _pieces(positions, step * _CPU_BATCHES_DECODED_TOGETHER if on_cpu else step)
+    together = _CPU_BATCHES_DECODED_TOGETHER if on_cpu else 1
+    if not by_storage:  # each piece is a pass through the files, so there are few
+        together = max(together, _SCATTERED_BYTES // (3 * size**2 * step))
+    pieces = _pieces(positions, step * together)
     decoded = (images.pixels(piece, size) for piece in pieces)
     for pixels in decoded if on_cpu else one_ahead(decoded):
         for batch in torch.from_numpy(pixels).split(step):
