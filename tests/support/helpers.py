@@ -18,9 +18,10 @@ from fsbench.cli.main import main
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.images import Images, content_id
 from fsbench.datasets.loading import Library
-from fsbench.methods.api.method import FitContext
+from fsbench.methods.toolkit.context import TrainingContext
 from fsbench.options.groups import Options
 from fsbench.plan.planning import plan_run
+from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
 
 CPU = torch.device("cpu")
@@ -123,22 +124,49 @@ def python(source, *arguments):
     return finished.stdout
 
 
-def recipe_of(method, **options):
+def model_of(method, **options):
     options = {"dataset": "glyphs", "preset": "smoke", "no_control": True, "shots": 1} | options
     return plan_run(Options.parse(method=method, **options))[0][0]
 
 
+def instance_of(method, **options):
+    """Before any training."""
+    return Instance.build(model_of(method, **options), 0, CPU)
+
+
 def built(method, **options):
-    return recipe_of(method, **options).configuration.build(CPU, 0)
+    return instance_of(method, **options).method
 
 
 def trained(method, seed=0, **options):
-    return load(recipe_of(method, **options), seed, CPU).method
+    return load(model_of(method, **options), seed, CPU).method
 
 
-def context_in(folder, seed=0, validate=None):
+def context_in(folder, validate=None, **fields):
+    """Without `fields` it serves only `train`. `validate` gives an accuracy, or one for each validation set."""
+
+    def validate_each(step, selects):
+        return np.atleast_1d(validate()).tolist()
+
     folder.mkdir(exist_ok=True)
-    return FitContext(seed, CPU, folder, validate, lambda selects: np.atleast_1d(validate()).tolist())
+    unused = dict.fromkeys(["data", "settings", "preset", "ways", "image_size", "frozen_backbone", "draws_by_dataset"])
+    return TrainingContext(0, CPU, folder, validate_each=validate_each, **unused | fields)
+
+
+def fit_on(instance, data, folder):
+    """Call `fit` with other data than the model's own."""
+    model = instance.model
+    context = context_in(
+        folder,
+        data=data,
+        settings=model.settings,
+        preset=model.preset,
+        ways=model.ways,
+        image_size=model.image_size,
+        frozen_backbone=instance.backbone if model.spec.frozen_backbone else None,
+        draws_by_dataset=model.traits.draws_by_dataset,
+    )
+    instance.method.fit(data, context)
 
 
 def snapshot(module):

@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 
 import fsbench
-from fsbench.methods.families.trainable import NetworkMethod, TrainingSettings
 from fsbench.methods.toolkit import training
 
 
@@ -42,15 +41,16 @@ def pause_on_cue(cue):
 
 
 @dataclass(frozen=True)
-class Steps(TrainingSettings):
+class Steps(fsbench.TrainingSettings):
     steps: int = 6
     learning_rate: float = 0.1
 
 
-class Learner(NetworkMethod):
+class Learner(fsbench.NetworkMethod):
     """A linear map of pixels, trained on noise by the shared loop, with a snapshot after every step."""
 
     image_size = 8
+    pretrained_on = ()
     Settings = Steps
 
     def build(self):
@@ -65,7 +65,7 @@ class Learner(NetworkMethod):
         usual = training.SNAPSHOT_SECONDS, training._SNAPSHOT_TIME_SHARE
         training.SNAPSHOT_SECONDS, training._SNAPSHOT_TIME_SHARE = 0, 1e9
         try:
-            training.train(self.network, loss_at, training.adam(self.network), self.settings, context)
+            context.train(self.network, loss_at)
         finally:
             training.SNAPSHOT_SECONDS, training._SNAPSHOT_TIME_SHARE = usual
 
