@@ -107,7 +107,7 @@ def _tolerances(typed: Sequence[str], methods: Collection[str]) -> dict[str, flo
 @model_options
 @format_option
 def audit_command(format_name: str, **options: Any) -> None:
-    """TrialInfo a method's declared properties by experiment. The exit status is 1 if it has a fault.
+    """Test a method's declared properties by experiment. The exit status is 1 if it has a fault.
 
     It looks for undeclared use of other queries, dependence on query order or class numbering, state
     carried between episodes, and nondeterminism. Here the defaults are glyphs and the smoke preset.
