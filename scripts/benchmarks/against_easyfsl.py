@@ -23,7 +23,7 @@ import fsbench
 from fsbench.core.cache import empty_cache
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.loading import Library
-from fsbench.methods.api.backbone import IMAGENET_MEAN, IMAGENET_STD
+from fsbench.methods.backbones.encoders import IMAGENET_MEAN, IMAGENET_STD
 from fsbench.methods.toolkit.loading import batch_size, to_unit_range
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import plan_jobs
@@ -79,16 +79,16 @@ def from_files(data: str, work: Path) -> list[Race]:
 
 def embedding(data: str, work: Path) -> list[Race]:
     """Reading, decoding, resizing and storing, against the same module at the same batch size on ready tensors."""
-    model, episodes = _prepared("centroid", _cub_as_files(data, work, per_class=20), data, 200)
+    instance, episodes = _prepared("centroid", _cub_as_files(data, work, per_class=20), data, 200)
     images, everything = episodes.data.images, np.arange(len(episodes.data))
     ready = to_unit_range(images.pixels(everything, SIZE), CPU).contiguous(memory_format=torch.channels_last)
 
     def ours() -> torch.Tensor:
         with empty_cache():
-            return shared_features(model.method, images, everything, 0, model.features_key, None)
+            return shared_features(instance, images, everything)
 
     def theirs() -> torch.Tensor:
-        return torch.cat([model.method.embed(batch, None) for batch in ready.split(batch_size(SIZE, CPU))])
+        return torch.cat([instance.method.embed(batch, None) for batch in ready.split(batch_size(SIZE, CPU))])
 
     theirs()
     seconds, *features = in_turns(ours, theirs, 5)
@@ -98,13 +98,11 @@ def embedding(data: str, work: Path) -> list[Race]:
 
 def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int) -> Race:
     """Each side draws its own episodes. fsbench's time includes reading the features from its cache."""
-    model, episodes = _prepared(method, "cub", data, count)
+    instance, episodes = _prepared(method, "cub", data, count)
     everything = np.arange(len(episodes.data))
-    features = _as_peer(
-        episodes, shared_features(model.method, episodes.data.images, everything, 0, model.features_key, None)
-    )
+    features = _as_peer(episodes, shared_features(instance, episodes.data.images, everything))
     seconds, answers, their_accuracy = in_turns(
-        lambda: evaluate(model.method, episodes, 0, model.features_key, method),
+        lambda: evaluate(instance, episodes, method),
         lambda: _score(peer, features, 5, peer_count),
         5,
         count / peer_count,
@@ -119,7 +117,7 @@ def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int)
 def _prepared(method: str, dataset: Any, data: str, count: int) -> tuple[Instance, Episodes]:
     keywords = {"shots": 5, "queries": QUERIES, "episodes": count, "backbone": BACKBONE, "image_size": SIZE}
     (job,) = plan_jobs(Options.parse(method=method, dataset=dataset, data=data, no_control=True, **keywords))
-    return load(job.recipe, 0, CPU), job.trial.episodes
+    return load(job.model, 0, CPU), job.trial.episodes
 
 
 def _cub_as_files(data: str, work: Path, per_class: int | None = None) -> Path:

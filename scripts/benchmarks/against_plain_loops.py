@@ -14,12 +14,14 @@ from torch.nn import functional
 
 from fsbench.methods.api.context import TaskBatch
 from fsbench.methods.builtin.maml.adaptation import Adaptation
+from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.methods.toolkit.tasks.labelled import LabelledTasks
-from fsbench.methods.toolkit.training import adam
+from fsbench.methods.toolkit.training import optimiser_for
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import plan_jobs
 from fsbench.scoring.evaluation import shared_features
+from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
 
 CPU = torch.device("cpu")
@@ -33,14 +35,16 @@ def maml(data: str, work: Path) -> list[Race]:
     Both start from the same weights and take the same tasks. The peer has torch's own batch norm, which is faster.
     """
     keywords = {"dataset": "omniglot", "data": data, "preset": "paper", "set": ["adapt_norms=true", "head_init=xavier"]}
-    recipe = plan_jobs(Options.parse(method="maml", **keywords))[0].recipe
-    method, labelled = recipe.configuration.build(CPU, 0), recipe.training.view(recipe.configuration)[0]
-    settings, tasks = method.settings, LabelledTasks(labelled.sizes, method._inputs(labelled.images))
+    model = plan_jobs(Options.parse(method="maml", **keywords))[0].model
+    method, labelled = Instance.build(model, 0, CPU).method, model.training.view(model.spec, model.traits)[0]
+    settings, pixels = method.settings, PixelSource.for_training(labelled.images, model.image_size, CPU)
+    tasks = LabelledTasks(labelled.sizes, lambda positions: method.prepare(pixels(positions)))
+    shape = WAYS, settings.train_shots, WAYS * settings.train_queries
     with seeded(0):
-        batches = [tasks.draw(*settings.draw_arguments(WAYS)) for _ in range(MAML_STEPS)]
+        batches = [tasks.draw(settings.tasks_per_step, *shape) for _ in range(MAML_STEPS)]
 
     def train(network: nn.Module, logits_with_gradient: Callable[[TaskBatch], Tensor]) -> float:
-        optimiser, hits = adam(network), []
+        optimiser, hits = optimiser_for(network, settings), []
         for batch in batches:
             hits.append(logits_with_gradient(batch).argmax(dim=-1) == batch.query_labels)
             optimiser.step()
@@ -93,15 +97,15 @@ def camelu(data: str, work: Path) -> list[Race]:
     keywords = {"dataset": "cub", "data": data, "preset": "small", "train_on": "mini-imagenet", "episodes": 100}
     jobs = plan_jobs(Options.parse(method="camelu", no_control=True, set=["steps=100", "bank_images=100"], **keywords))
     with torch.enable_grad():
-        model = load(jobs[0].recipe, 0, CPU)
-    return [_camelu_on(model, job.trial.episodes) for job in jobs]
+        instance = load(jobs[0].model, 0, CPU)
+    return [_camelu_on(instance, job.trial.episodes) for job in jobs]
 
 
-def _camelu_on(model: Any, episodes: Any) -> Race:
+def _camelu_on(instance: Instance, episodes: Any) -> Race:
     (batch,), used = episodes.batches(), episodes.used_images()
-    features = shared_features(model.method, episodes.data.images, used, 0, model.features_key, None)
+    features = shared_features(instance, episodes.data.images, used)
     support, query = (features[np.searchsorted(used, positions)] for positions in (batch.support, batch.query))
-    labels, network = torch.tensor(batch.support_labels), model.method.network
+    labels, network = torch.tensor(batch.support_labels), instance.method.network
 
     def plain(episode: int) -> Tensor:
         """An episode's queries are one batch of whole sequences, through torch's own attention."""
@@ -115,7 +119,9 @@ def _camelu_on(model: Any, episodes: Any) -> Race:
         return network.output_proj(network.encoder.ln(tokens[:, 0]))
 
     seconds, *logits = in_turns(
-        lambda: model.method.classify(support, labels, query), lambda: torch.stack([*map(plain, range(len(batch)))]), 5
+        lambda: instance.method.classify(support, labels, query),
+        lambda: torch.stack([*map(plain, range(len(batch)))]),
+        5,
     )
     mine, peers = (100 * float((found.argmax(dim=-1).numpy() == batch.query_labels).mean()) for found in logits)
     return Race(f"camelu, {episodes.sampler.shots} shots", seconds, (mine, peers), torch.allclose(*logits, atol=1e-3))

@@ -17,7 +17,7 @@ from torch import nn
 from torchvision.models import resnet18
 
 import fsbench
-from fsbench import runner
+from fsbench import runner, stripping
 from fsbench.methods.api.context import TaskBatch
 from fsbench.methods.builtin.cnaps.method import task_loss
 from fsbench.options.groups import Options
@@ -30,9 +30,9 @@ UNTRAINED = ["steps=0", "validate_every=0", "keep_best=false"]
 
 def speed(data: str, work: Path) -> None:
     """Each run decodes and embeds its images itself: the cache starts with only the dataset's index."""
-    model = Options.parse(method="cnaps", preset="small", set=UNTRAINED, data=data)
-    whole = runner.train(model, None, overwrite=False)
-    runner.strip(model, work / "stripped.safetensors", overwrite=False)
+    options = Options.parse(method="cnaps", preset="small", set=UNTRAINED, data=data)
+    whole = runner.train(options, None, overwrite=False)
+    stripping.strip(options, work / "stripped.safetensors", overwrite=False)
     episodes = {"dataset": "cub", "shots": 5, "episodes": 600, "data": data, "results": work / "results"}
     fsbench.run("cnaps", checkpoint=whole, **(episodes | {"episodes": 1}))
     seconds = []
@@ -54,10 +54,10 @@ def memory(work: Path) -> None:
 
 def largest_task(variant: str, backbone: str) -> None:
     """The paper's CNAP-CMF at 84 pixels, on 50 ways with 500 support images and 500 queries."""
-    recipe = plan_training(
+    model = plan_training(
         Options.parse(method="cnap-cmf", preset="paper", backbone=backbone, set=[variant, *UNTRAINED])
     )
-    method = load(recipe, 0, torch.device("cpu")).method
+    method = load(model, 0, torch.device("cpu")).method
     labels = torch.arange(500)[None] % 50
     task = TaskBatch(torch.rand(1, 500, 3, 84, 84), labels, torch.rand(1, 500, 3, 84, 84), labels)
     method.adapt(task.support[0])

@@ -10,7 +10,9 @@ import torch
 
 import fsbench
 from fsbench.methods.api import registry
-from fsbench.methods.learners import heads, prototypes
+from fsbench.methods.builtin.heads import method as controls
+from fsbench.methods.toolkit import heads
+from fsbench.methods.toolkit.context import TrainingContext
 from fsbench.results.record import Predictions
 from fsbench.results.store import ResultStore
 from helpers import PIXELS_SOURCE, REPOSITORY, Pixels, cli, write_folder
@@ -49,7 +51,8 @@ def test_unchanged_code_passes_whatever_the_cells_were_run_with(tmp_path):
 def test_damaged_logits_fail_even_though_no_version_changed(monkeypatch):
     fsbench.run("centroid", preset="smoke", dataset="digits", shots=1, episodes=40, results="baseline")
     intact = heads.nearest_centroid
-    monkeypatch.setattr(heads, "nearest_centroid", lambda *episode: intact(*episode).roll(1, dims=2))
+    for module in (controls, heads):  # Centroid's, and SimpleShot's
+        monkeypatch.setattr(module, "nearest_centroid", lambda *episode: intact(*episode).roll(1, dims=2))
     checked = cli(*CHECK, "--junit", "out/junit.xml", "--markdown", "out/report.md")
     assert checked.exit_code == 1 and "FAIL: dropped" in Path("out/report.md").read_text()
     suite = ElementTree.parse("out/junit.xml").find("testsuite")
@@ -59,7 +62,7 @@ def test_damaged_logits_fail_even_though_no_version_changed(monkeypatch):
 def test_damaged_training_is_not_hidden_by_a_cached_checkpoint(monkeypatch):
     fsbench.run("protonet", preset="smoke", dataset="glyphs", shots=1, episodes=60, results="baseline")
     monkeypatch.setattr(
-        prototypes, "train", lambda encoder, *_: [torch.nn.init.zeros_(p) for p in encoder.parameters()]
+        TrainingContext, "train", lambda self, encoder, loss: [torch.nn.init.zeros_(p) for p in encoder.parameters()]
     )
     assert cli(*CHECK).exit_code == 1
 

@@ -15,12 +15,26 @@ from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.loading import Library
 from fsbench.datasets.samplers import MetaDatasetSampler
-from fsbench.methods.cnaps import CNAPs
-from fsbench.methods.families.trainable import TrainingSettings
-from fsbench.methods.toolkit import training
+from fsbench.methods.api.settings import TrainingSettings
+from fsbench.methods.builtin.cnaps.method import CNAPs
 from fsbench.methods.toolkit.tasks.variable import VariableTasks
 from fsbench.scoring.evaluation import adapt_to
-from helpers import built, cli, cli_rows, context_in, same_weights, snapshot, split_of, trained, write_folder
+from fsbench.scoring.loading import load
+from helpers import (
+    CPU,
+    built,
+    cli,
+    cli_rows,
+    context_in,
+    fit_on,
+    instance_of,
+    model_of,
+    same_weights,
+    snapshot,
+    split_of,
+    trained,
+    write_folder,
+)
 
 SMOKE = ["--preset", "smoke", "--shots", 1, "--episodes", 4]
 
@@ -66,8 +80,9 @@ def test_the_stripped_model_gives_the_same_logits(name, settings):
         cli("strip", "--method", name, "--preset", "smoke", *sets, "--fixed-seed", 3, "--output", "s.st").exit_code == 0
     )
     assert {key.split(".")[0] for key in load_file("s.st")} == {"backbone", "classifier", "film"}
-    whole, stripped = trained(name, set=settings), trained(name, checkpoint="s.st")
-    state = adapt_to(whole, FixedSet.draw(Library().open("glyphs"), 25, 3), 0)
+    instance = load(model_of(name, set=settings), 0, CPU)
+    whole, stripped = instance.method, trained(name, checkpoint="s.st")
+    state = adapt_to(instance, FixedSet.draw(Library().open("glyphs"), 25, 3))
     expected = logits(whole, state, [0, 1, 2, 0])
     assert torch.equal(logits(stripped, None, [0, 1, 2, 0]), expected)
     assert not torch.allclose(logits(whole, None, [0, 1, 2, 0]), expected)
@@ -128,14 +143,15 @@ def test_the_paper_preset_takes_the_authors_backbone_and_real_steps(name, tmp_pa
     resnet, images = authors_backbone(), torch.rand(2, 3, 84, 84)
     torch.save({"state_dict": resnet.state_dict()}, "pretrained_resnet.pt.tar")
     settings = {"steps": 2, "tasks_per_step": 2, "train_limits": "5,5,1", "validate_every": 0, "keep_best": False}
-    method = built(name, preset="paper", backbone="pretrained_resnet.pt.tar", set=settings)
+    instance = instance_of(name, preset="paper", backbone="pretrained_resnet.pt.tar", set=settings)
+    method = instance.method
     assert (
         sum(value.numel() for value in method.network.parameters())
         == {"cnaps": 20_559_493, "cnap-cmf": 20_568_005}[name]
     )
     assert torch.allclose(method.embed(images, None), resnet(2 * images - 1), atol=1e-4)
     before = snapshot(method)
-    method.fit(split_of("digits").data, context_in(tmp_path / "run"))
+    fit_on(instance, split_of("digits").data, tmp_path / "run")
     changed = {key.split(".")[0] for key, value in snapshot(method).items() if not torch.equal(value, before[key])}
     assert changed == {"set_encoder", "generators", "classifier"}
 
@@ -225,8 +241,7 @@ def test_weights_are_kept_when_more_than_half_of_the_datasets_improve(tmp_path):
         return next(votes)
 
     settings = TrainingSettings(steps=4, validate_every=1, keep_best=True)
-    loss = lambda step: network(torch.ones(1)).sum()  # noqa: E731
-    training.train(network, loss, training.adam(network), settings, context_in(tmp_path, validate=validate))
+    context_in(tmp_path, validate=validate).train(network, lambda step: network(torch.ones(1)).sum(), settings=settings)
     assert same_weights(snapshot(network), weights[1])
 
 

@@ -8,7 +8,6 @@ import pytest
 
 import fsbench
 from fsbench.methods.api import registry
-from fsbench.methods.api.settings import preset_settings, settings_to_json
 from helpers import REPOSITORY, cli_rows
 
 REFERENCE = REPOSITORY / "results" / "reference"
@@ -19,12 +18,16 @@ def table():
     return fsbench.load_results(REFERENCE)
 
 
+def small_settings(spec, kind, **changes):
+    return spec.to_json(spec.settings(spec.preset_values("small", kind)[0] | changes))
+
+
 def test_they_were_measured_with_todays_versions_and_presets(table):
     for row in table.itertuples():
         method, stored = registry.find(row.method), json.loads(row.settings)
         kind = "characters" if row.train_on == "omniglot" else "photos"
         chosen = {"classifier": "knn"} if "classifier" in stored else {}
-        assert settings_to_json(preset_settings(method.cls, row.method, "small", kind, chosen)[0]) == stored, row.method
+        assert small_settings(method, kind, **chosen) == stored, row.method
         assert row.method_version == method.version
 
 
@@ -74,7 +77,7 @@ def test_cnaps_results_are_whole_current_and_quoted():
     cells, manual = fsbench.load_results(REFERENCE / "meta-dataset"), (REPOSITORY / "docs" / "results.md").read_text()
     assert len(cells) == 3 * 11 * 11 and cells.fingerprint.nunique() == 11
     for name in ("cnaps", "cnap-cmf"):
-        today = settings_to_json(preset_settings(registry.find(name).cls, name, "small", "photos", {})[0])
+        today = small_settings(registry.find(name), "photos")
         assert [json.loads(settings) for settings in set(cells[cells.method == name].settings)] == [today]
     assert all(f"{accuracy:.2f}" in manual for accuracy in cells[cells.protocol == "standard"].accuracy)
     losses = [

@@ -11,7 +11,6 @@ from torchvision import models
 
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.methods.api import registry
-from fsbench.methods.api.settings import preset_settings
 from fsbench.results.store import ResultStore
 from fsbench.suites.catalogue import WEIGHTS, all_suites, find_suite
 from helpers import (
@@ -42,7 +41,8 @@ def test_every_table_is_a_sound_suite():
     for suite in all_suites():
         assert {column.dataset for column in suite.columns} <= {"", *CATALOGUE}
         for row in suite.rows:
-            preset_settings(registry.find(row.method).cls, row.method, "paper", "photos", row.settings("paper"))
+            spec = registry.find(row.method)
+            spec.settings(spec.preset_values("paper", "photos")[0] | row.settings("paper"))
             assert {*row.train_on, row.fixed_from} <= {"", *CATALOGUE} and {row.weights, row.checkpoint} <= {
                 "",
                 *WEIGHTS,

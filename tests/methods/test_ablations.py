@@ -5,10 +5,12 @@ import pytest
 import torch
 from scipy import stats
 
-from fsbench.methods.learners import in_context
+from fsbench.methods.toolkit.context import TrainingContext
+from fsbench.methods.toolkit.features import backbone_features
 from fsbench.methods.toolkit.task_settings import MixSettings
-from fsbench.methods.toolkit.tasks.mixed import Mixer
-from helpers import built, context_in, images_of, picture, random_episode, recipe_of, write_folder
+from fsbench.methods.toolkit.tasks.mixed import MixedTasks, Mixer
+from fsbench.scoring.training import fit
+from helpers import built, images_of, instance_of, picture, random_episode, write_folder
 
 
 @pytest.mark.parametrize(("alpha", "beta"), [(1, 1), (0.1, 0.1), (2, 5), (5, 5)])
@@ -28,24 +30,24 @@ def test_a_patch_is_one_square_of_the_shares_area():
 @pytest.mark.parametrize("mix", ["none", "pixel", "patch"])
 def test_only_without_mixing_is_a_query_a_plain_view(mix):
     torch.manual_seed(0)
-    task = MixSettings(0, mix).mixed_tasks(images_of([picture(n, n) for n in range(8)]), 16).draw(1, 5, 1, 10)
+    task = MixedTasks.of(images_of([picture(n, n) for n in range(8)]), 16, MixSettings(0, mix)).draw(1, 5, 1, 10)
     assert torch.equal(task.query[0], task.support[0, task.query_labels[0]]) == (mix == "none")
 
 
 def tasks_of(name, monkeypatch, tmp_path, count, **options):
-    drawn = []
-    monkeypatch.setattr(in_context, "fit_transformer", lambda network, draw, *_: drawn.append(draw(count, 5, 1, 5)))
-    recipe, method = recipe_of(name, **options), built(name, **options)
-    torch.manual_seed(0)
-    method.fit(recipe.training.view(recipe.configuration)[0], context_in(tmp_path / "run"))
-    return method, recipe.training.splits, drawn[0]
+    """From the maker that the method hands to its context."""
+    instance, drawn = instance_of(name, **options), []
+    monkeypatch.setattr(TrainingContext, "tasks", lambda self, *, maker, **_: drawn.append(maker.draw(count, 5, 1, 5)))
+    monkeypatch.setattr(TrainingContext, "train", lambda *_, **__: None)
+    fit(instance, tmp_path, None)
+    return instance.method, instance.model.training.splits, drawn[0]
 
 
 @pytest.mark.parametrize(("name", "settings"), [("caml", {}), ("camelu", {"augmentations_per_view": 0})])
 def test_each_task_comes_from_one_dataset_and_a_small_one_is_as_likely(name, settings, monkeypatch, tmp_path):
     small = write_folder(tmp_path / "small", per_class=4)
     method, splits, tasks = tasks_of(name, monkeypatch, tmp_path, 200, train_on=["glyphs", small], set=settings)
-    distances = torch.cdist(tasks.support, method._features(splits[1].data.images)[None]).amin(dim=2)
+    distances = torch.cdist(tasks.support, backbone_features(method.backbone, splits[1].data.images)[None]).amin(dim=2)
     share_from_small = (distances < 0.1).float().mean(dim=1)
     assert set(share_from_small.tolist()) == {0, 1} and share_from_small.mean() == pytest.approx(0.5, abs=0.1)
 
@@ -58,7 +60,7 @@ def test_k_means_tasks_recover_well_separated_classes(monkeypatch, tmp_path):
         image.putpixel((0, 0), (number, 0, 0))
         image.save(folder / str(label) / f"{number}.png")
     method, (split,), tasks = tasks_of("camelu", monkeypatch, tmp_path, 20, train_on=folder, set={"tasks": "kmeans"})
-    features = method._features(split.data.images)[None]
+    features = backbone_features(method.backbone, split.data.images)[None]
     support, query = (
         split.data.labels[torch.cdist(part, features).argmin(dim=2)] for part in (tasks.support, tasks.query)
     )

@@ -5,16 +5,17 @@ import math
 import numpy as np
 import pytest
 import torch
-from golden import assert_within, golden, noise, pictures, scores, weights
 from torch.nn import functional
 
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.sampler import MetaDatasetSampler
-from fsbench.methods.learners import gmvae, psco
-from fsbench.methods.learners.beclr import beclr_loss
-from fsbench.methods.learners.opta import transport
+from fsbench.datasets.samplers import MetaDatasetSampler
+from fsbench.methods.builtin.beclr.method import beclr_loss
+from fsbench.methods.builtin.beclr.opta import transport
+from fsbench.methods.builtin.meta_gmvae import mixture
+from fsbench.methods.builtin.psco import method as psco
+from golden import assert_within, golden, noise, pictures, scores, weights
 from helpers import built
 
 PSCO_NETWORKS = {"photos": "conv5", "characters": "conv4-grey-ceil"}
@@ -92,14 +93,16 @@ def test_meta_gmvaes_posterior():
 
 def test_meta_gmvaes_semi_supervised_em():
     case, labels = golden("meta_gmvae"), torch.arange(20)[None] % 5
-    means, variances = gmvae.semi_supervised_em(noise("support", [1, 20, 32]), labels, noise("query", [1, 30, 32]), 10)
+    means, variances = mixture.semi_supervised_em(
+        noise("support", [1, 20, 32]), labels, noise("query", [1, 30, 32]), 10
+    )
     assert_within(1e-5, means[0], case["semi_supervised_means"])
     assert_within(1e-5, variances[0], case["semi_supervised_variances"])
 
 
 def test_meta_gmvaes_unsupervised_em(monkeypatch):
-    monkeypatch.setattr(gmvae, "distinct_rows", lambda *_: torch.arange(5)[None])
-    means, _ = gmvae.fit_mixture(noise("query", [1, 30, 32]), components=5, rounds=10)
+    monkeypatch.setattr(mixture, "distinct_rows", lambda *_: torch.arange(5)[None])
+    means, _ = mixture.fit_mixture(noise("query", [1, 30, 32]), components=5, rounds=10)
     assert_within(1e-5, means[0], golden("meta_gmvae")["unsupervised_means"])
 
 
@@ -110,7 +113,7 @@ def test_meta_datasets_episode_statistics(name):
     sizes = np.array(list(case["class_sizes"].values()))
     data = LabelledImages(Images.from_store(None, np.arange(sizes.sum())), tuple(case["class_sizes"]), sizes, groups)
     sampler = MetaDatasetSampler(*case["limits"])
-    shapes = (sampler.shape(data, episode) for episode in range(count))
+    shapes = (sampler.composition(data, episode) for episode in range(count))
     means = np.mean([(len(shots), shots.sum(), queries, shots.min(), shots.max()) for _, shots, queries in shapes], 0)
     allowed = 4 * np.array(case["std"]) * math.sqrt(1 / SAMPLER["episodes"] + 1 / count)
     assert (abs(means - case["mean"]) <= allowed).all(), f"{means} against {case['mean']} ± {allowed}"

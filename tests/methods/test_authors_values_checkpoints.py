@@ -5,14 +5,14 @@ import re
 import pytest
 import timm
 import torch
-from golden import assert_within, golden, noise, picture, pictures, scores, weight, weights
 from PIL import Image
 
-from fsbench.methods.learners.cnaps import task_loss
-from fsbench.methods.learners.in_context import build_transformer
-from fsbench.methods.runtime.training import learning_rate_at
-from fsbench.methods.tasks.batch import TaskBatch
-from helpers import built, images_of, recipe_of, trained
+from fsbench.methods.api.context import TaskBatch
+from fsbench.methods.builtin.cnaps.method import task_loss
+from fsbench.methods.builtin.in_context.transformer import ContextTransformer
+from fsbench.methods.toolkit.training import learning_rate_at
+from golden import assert_within, golden, noise, picture, pictures, scores, weight, weights
+from helpers import built, images_of, model_of, trained
 
 CNAPS_FORMS = [
     "cnaps_film",
@@ -59,7 +59,7 @@ def hollow(shapes):
 
 def transformer_shapes(settings, feature_width):
     with torch.device("meta"):
-        network = build_transformer(settings, 5, feature_width)
+        network = ContextTransformer(settings, 5, feature_width)
     return {key: list(value.shape) for key, value in network.state_dict().items()}
 
 
@@ -72,8 +72,8 @@ def camelus_pictures(case):
 def test_camelus_paper_preset_and_its_reading_of_the_full_size_file_have_the_authors_keys(saved):
     shapes = golden("camelu_keys")["best_model.pth"]
     expected = {key: shape for key, shape in shapes.items() if not key.startswith("extractor.")}
-    read = recipe_of("camelu", preset="paper", checkpoint=saved(hollow(shapes))).configuration
-    preset = recipe_of("camelu", preset="paper", backbone="resnet18.a1_in1k").configuration
+    read = model_of("camelu", preset="paper", checkpoint=saved(hollow(shapes)))
+    preset = model_of("camelu", preset="paper", backbone="resnet18.a1_in1k")
     assert read.backbone.architecture == "resnet50"
     assert transformer_shapes(read.settings, 2048) == expected
     assert transformer_shapes(preset.settings, 2048) == expected
@@ -97,16 +97,16 @@ def test_camelus_features_and_logits(saved):
 
 def test_camelus_schedule_is_the_paper_preset_with_a_final_rate_of_zero():
     case = golden("camelu_schedule")
-    recipe = recipe_of("camelu", preset="paper", backbone="resnet18.a1_in1k", set={"final_rate": 0})
-    rates = [learning_rate_at(step, recipe.configuration.settings) for step in case["steps"]]
+    settings = model_of("camelu", preset="paper", backbone="resnet18.a1_in1k", set={"final_rate": 0}).settings
+    rates = [learning_rate_at(step, settings, settings.learning_rate) for step in case["steps"]]
     assert_within(1e-8, rates, case["rate"])
 
 
 @pytest.mark.parametrize(("size", "width"), [("CAML_CLIP", 768), ("CAML_Laion2b", 1280), ("CAML_ResNet34", 512)])
 def test_camls_published_sizes_are_read_into_networks_with_the_authors_keys(size, width, saved, backbone_of_768):
     shapes = golden("caml_keys")[size]
-    recipe = recipe_of("caml", preset="paper", checkpoint=saved(hollow(shapes)), backbone=backbone_of_768)
-    own = transformer_shapes(recipe.configuration.settings, width)
+    model = model_of("caml", preset="paper", checkpoint=saved(hollow(shapes)), backbone=backbone_of_768)
+    own = transformer_shapes(model.settings, width)
     assert {f"transformer_encoder.{key}": shape for key, shape in own.items()} == shapes
 
 

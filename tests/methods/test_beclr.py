@@ -6,10 +6,11 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import normalize
 
+from fsbench.methods.builtin.beclr import method as beclr
+from fsbench.methods.builtin.beclr import opta
 from fsbench.methods.builtin.beclr.dyce import ClusteredMemory
-from fsbench.methods.learners import beclr, opta
 from fsbench.methods.toolkit.seeding import seeded
-from helpers import built, random_episode, recipe_of
+from helpers import built, model_of, random_episode
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +57,7 @@ def test_without_opta_it_is_inductive():
     torch.testing.assert_close(
         method.classify(support, labels, query)[:, :2], method.classify(support, labels, query[:, :2])
     )
-    assert not recipe_of("beclr", set={"opta": False}).describe().transductive
+    assert not model_of("beclr", set={"opta": False}).describe().transductive
 
 
 def test_new_vectors_join_their_nearest_cluster_not_the_farthest(memory):

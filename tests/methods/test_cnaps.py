@@ -10,17 +10,17 @@ from torch.nn import functional
 
 from fsbench.methods.api.context import TaskBatch
 from fsbench.methods.builtin.cnaps.generators import PlainGenerator
-from fsbench.methods.builtin.cnaps.method import fit_cnaps, task_loss
+from fsbench.methods.builtin.cnaps.method import task_loss
 from fsbench.methods.builtin.cnaps.network import AdaptedLinear, CNAPsNetwork, Mahalanobis, StrippedNetwork
 from fsbench.methods.builtin.cnaps.resnet import NO_MOMENTS, FilmBlock
 from fsbench.methods.builtin.cnaps.set_encoder import SetEncoder
+from fsbench.methods.builtin.cnaps.spec import CMFSettings, CNAPsSettings
 from fsbench.methods.builtin.cnaps.task_norm import FrozenNorm, TaskNorm
-from fsbench.methods.cnaps import CNAPsSettings
-from fsbench.methods.networks import recompute
-from helpers import built, context_in
+from fsbench.methods.toolkit import recompute
+from fsbench.methods.toolkit.tasks.variable import VariableTasks
+from helpers import built, fit_on, instance_of
 
-PAPER = {"cnaps_stem": True, "task_norm": False, "autoregressive": False, "mahalanobis": False, "gate": None}
-VARIANTS = {"basic": {}, "task-norm": {"task_norm": True}, "auto-regressive": {"autoregressive": True}}
+VARIANTS = {"basic": {}, "task-norm": {"norm": "task-norm"}, "auto-regressive": {"autoregressive": True}}
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,8 @@ def seed():
 
 
 def network_with(scale_std=0.1, **changes):
-    return CNAPsNetwork(**(PAPER | changes), scale_std=scale_std)
+    """The paper's network, but for `changes`."""
+    return CNAPsNetwork((CMFSettings if "gate" in changes else CNAPsSettings)(scale_std=scale_std, **changes))
 
 
 def count(module):
@@ -187,7 +188,7 @@ def test_recomputing_large_tasks_changes_no_gradient(variant, monkeypatch):
 
 
 def test_a_step_sums_its_tasks_losses_and_trains_no_backbone_weight(tmp_path, monkeypatch):
-    network, batches = network_with(task_norm=True), [task(), task(), task()]
+    network, batches = network_with(norm="task-norm"), [task(), task(), task()]
     expected = 0
     for batch in batches:
         adaptation = network.adapt(batch.support[0])
@@ -198,7 +199,10 @@ def test_a_step_sums_its_tasks_losses_and_trains_no_backbone_weight(tmp_path, mo
     (gradient,), seen = torch.autograd.grad(expected, watched), []
     monkeypatch.setattr(torch.optim.Adam, "step", lambda self: seen.append(watched.grad.clone()))
     tasks = SimpleNamespace(choose=lambda: (batches.pop(),), make=lambda batch: batch)
-    fit_cnaps(network, tasks, CNAPsSettings(steps=1, tasks_per_step=3, validate_every=0), context_in(tmp_path))
+    monkeypatch.setattr(VariableTasks, "of", lambda *_: tasks)
+    instance = instance_of("cnaps", set={"steps": 1, "tasks_per_step": 3, "penalty": 0.001, "logit_scale": 1})
+    instance.method.network = network
+    fit_on(instance, None, tmp_path)
     assert torch.allclose(seen[0], gradient, rtol=1e-3, atol=1e-4)
     learned = {name.rpartition(".")[2] for name, value in network.backbone.named_parameters() if value.requires_grad}
     assert learned == {"a", "b"}

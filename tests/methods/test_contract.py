@@ -7,10 +7,10 @@ import torch
 import fsbench
 from fsbench.datasets.samplers import FixedSampler
 from fsbench.methods.api import registry
-from fsbench.methods.api.settings import PRESETS, make_settings, preset_settings, settings_to_json
+from fsbench.methods.api.settings import PRESETS, MethodSettings
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
-from helpers import CPU, built, recipe_of, same_weights, snapshot, split_of, trained, write_folder
+from helpers import CPU, built, model_of, same_weights, snapshot, split_of, trained, write_folder
 
 METHODS = registry.method_names()
 TRAINED = [name for name in METHODS if registry.find(name).stores]
@@ -40,7 +40,7 @@ def close(first, second):
 def test_it_runs_and_reports_its_declarations(name):
     row = fsbench.run(name, dataset="glyphs", preset="smoke", shots=1, episodes=5, no_control=True).iloc[0]
     assert (row.method, row.episodes) == (name, 5)
-    assert row.transductive == recipe_of(name).traits.transductive
+    assert row.transductive == model_of(name).traits.transductive
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if not registry.find(name).fixed_ways])
@@ -69,7 +69,7 @@ def test_other_queries_matter_exactly_when_it_is_declared_transductive(name):
     support, labels, query = episode(method)
     other_company = torch.cat([query[:1], episode(method, 1)[2][1:]])
     same = close(scores(method, support, labels, query)[0], scores(method, support, labels, other_company)[0])
-    assert same != recipe_of(name).traits.transductive
+    assert same != model_of(name).traits.transductive
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -88,12 +88,14 @@ def test_it_uses_the_support_labels_but_not_their_order(name):
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("kind", ["characters", "photos"])
 def test_every_preset_is_valid(name, preset, kind):
-    cls = registry.find(name).cls
-    settings, image_size = preset_settings(cls, name, preset, kind, {})
-    cls._check(settings, 5, image_size)
-    assert make_settings(cls, name, settings_to_json(settings)) == settings
+    spec = registry.find(name)
+    values, image_size = spec.preset_values(preset, kind)
+    settings = spec.settings(values)
+    if isinstance(settings, MethodSettings):
+        settings.check(5, image_size, None)
+    assert spec.settings(spec.to_json(settings)) == settings
     layers = {"characters", "photos", "cpu", *PRESETS}
-    assert all(set(layer.split("/")) <= layers for layer in cls.presets), "a misspelt layer would be ignored"
+    assert all(set(layer.split("/")) <= layers for layer in spec.presets), "a misspelt layer would be ignored"
 
 
 @pytest.mark.parametrize("name", TRAINED)

@@ -17,7 +17,7 @@ TRAINING = """
 import contextlib, json, sys, torch, fsbench
 from fsbench.core import distributed
 from fsbench.methods.toolkit.parallel import shared_steps
-from fsbench.methods.backbones.encoders import build_encoder
+from fsbench.methods.toolkit.encoders import DividedEncoder
 
 cases, folder = json.loads(sys.argv[1]), sys.argv[2]
 step = torch.optim.Adam.step
@@ -42,7 +42,7 @@ for name, (method, settings) in cases.items():
         torch.save((gradients, sum(seen)), f"{folder}/{name}.pt")
 
 torch.manual_seed(0)
-encoder, images = build_encoder("conv4", 16).double(), torch.rand(7, 3, 16, 16).double()
+encoder, images = DividedEncoder("conv4", 16).double(), torch.rand(7, 3, 16, 16).double()
 with distributed.process_group("cpu") if distributed.under_torchrun() else contextlib.nullcontext():
     loss_at = shared_steps(encoder, lambda step: torch.pdist(encoder(images)).sum())
     loss_at(0).backward()

@@ -6,7 +6,8 @@ from sklearn.neighbors import KNeighborsClassifier, NearestCentroid
 from torch import nn
 
 import fsbench
-from fsbench.methods.learners import heads
+from fsbench.methods.builtin.heads import method as controls
+from fsbench.methods.toolkit import heads
 from helpers import SHARED_DATA, built, needs_shared_data, random_episode
 
 
@@ -63,12 +64,13 @@ def test_matching_sums_each_classs_attention(unit_query):
     similarity = torch.cosine_similarity(query[0, :, None], support[0], dim=-1)
     attention = (similarity if unit_query else similarity * query[0].norm(dim=1, keepdim=True)).softmax(dim=1)
     expected = torch.stack([attention[:, labels[0] == label].sum(dim=1) for label in range(5)], dim=1)
-    assert torch.allclose(heads.matching_attention(support, labels, query, unit_query)[0].exp(), expected, atol=1e-6)
+    method = built("matchingnet", set={"unit_query": unit_query})
+    assert torch.allclose(method.classify(support, labels, query)[0].exp(), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("rate", "temperature"), [(1e-4, 1.0), (0.02, 10.0)])
 def test_the_tuned_head_is_easyfsls_finetune(rate, temperature, monkeypatch):
-    monkeypatch.setattr(heads, "_VALUES_IN_CACHE", 600)  # two episodes at a time
+    monkeypatch.setattr(controls, "_VALUES_IN_CACHE", 600)  # two episodes at a time
     support, labels, query = random_episode([30], count=3)
     support, query = support.double(), query.double()
     settings = {"tuning_steps": 50, "tuning_rate": rate, "tuning_temperature": temperature}

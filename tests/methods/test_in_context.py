@@ -8,11 +8,21 @@ from torchvision import models
 
 import fsbench
 from fsbench.methods.builtin.in_context.spec import CAMeLUSettings
-from fsbench.methods.builtin.in_context.transformer import elmes_table
-from fsbench.methods.learners.in_context import build_transformer
+from fsbench.methods.builtin.in_context.transformer import ContextTransformer, elmes_table
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.methods.toolkit.tasks.mixed import MixedBank, MixedTasks, paper_augmentations
-from helpers import built, cli, context_in, images_of, random_episode, same_weights, snapshot, split_of, trained
+from helpers import (
+    built,
+    cli,
+    fit_on,
+    images_of,
+    instance_of,
+    random_episode,
+    same_weights,
+    snapshot,
+    split_of,
+    trained,
+)
 
 
 def authors_state(feature_width=512, label_width=16, layers=2, mlp_width=32, ways=5):
@@ -59,7 +69,8 @@ def authors_file(tmp_path):
 
 
 def test_the_paper_preset_has_the_papers_size_and_takes_real_steps(folder, tmp_path):
-    method = built("camelu", preset="paper", image_size=32, set={"steps": 2, "queries_per_task": 1})
+    instance = instance_of("camelu", preset="paper", image_size=32, set={"steps": 2, "queries_per_task": 1})
+    method = instance.method
     trainable = [parameter for parameter in method.network.parameters() if parameter.requires_grad]
     assert sum(parameter.numel() for parameter in trainable) == 283_323_649
     extractor = method.backbone.extractor(method.device)
@@ -69,7 +80,7 @@ def test_the_paper_preset_has_the_papers_size_and_takes_real_steps(folder, tmp_p
         method.network.output_proj.weight.clone(),
     )
 
-    method.fit(split_of(folder).data.images, context_in(tmp_path / "run"))
+    fit_on(instance, split_of(folder).data.images, tmp_path / "run")
     assert not torch.equal(method.network.label_elmes, table)
     assert not torch.equal(method.network.output_proj.weight, head)
     assert same_weights(snapshot(extractor), frozen)
@@ -77,7 +88,7 @@ def test_the_paper_preset_has_the_papers_size_and_takes_real_steps(folder, tmp_p
 
 def test_the_papers_layout_has_the_authors_keys_and_shapes():
     with torch.device("meta"):
-        ours = build_transformer(CAMeLUSettings(layers=1), 5, 2048).state_dict()
+        ours = ContextTransformer(CAMeLUSettings(layers=1), 5, 2048).state_dict()
     theirs = authors_state(2048, 256, 1, 3072)
     assert {key: value.shape for key, value in ours.items()} == {key: value.shape for key, value in theirs.items()}
 

@@ -5,12 +5,13 @@ import torch
 from torch import nn
 
 from fsbench.methods.api.context import TaskBatch
-from fsbench.methods.builtin.maml.adaptation import Adaptation, classify
+from fsbench.methods.builtin.maml.adaptation import Adaptation
+from fsbench.methods.builtin.maml.method import MAML
 from fsbench.methods.builtin.maml.network import MAMLNetwork, ShiftNorm, as_ink
 from fsbench.methods.builtin.maml.spec import MAMLSettings
 from fsbench.methods.builtin.maml.umtra_tasks import AugmentedTasks, drop_and_shift
 from fsbench.methods.toolkit.seeding import seeded
-from helpers import built, random_episode, recipe_of
+from helpers import built, model_of, random_episode
 
 
 def small_network(strided=True, ways=5):
@@ -69,7 +70,7 @@ def test_other_queries_matter_only_under_query_batch_norm(name, norm, transducti
     support, labels, query = random_episode([3, 28, 28])
     together, apart = (method.classify(support, labels, query)[:, :3], method.classify(support, labels, query[:, :3]))
     assert torch.allclose(together, apart, atol=1e-4) != transductive
-    assert recipe_of(name, set={"norm": norm}).describe().transductive == transductive
+    assert model_of(name, set={"norm": norm}).describe().transductive == transductive
 
 
 def test_the_norm_is_torchs_batch_norm_without_a_scale():
@@ -83,8 +84,12 @@ def test_the_norm_is_torchs_batch_norm_without_a_scale():
 def test_a_wider_head_is_tested_on_its_first_logits():
     wide, narrow, batch = small_network(ways=20), small_network(), tasks()
     narrow.load_state_dict({key: value[:5] if "head" in key else value for key, value in wide.state_dict().items()})
-    episode = (MAMLSettings(), batch.support, batch.support_labels, batch.query)
-    torch.testing.assert_close(classify(wide, *episode), classify(narrow, *episode))
+    method, logits = MAML(), []
+    method.settings = MAMLSettings()
+    for network in (wide, narrow):
+        method.network = network
+        logits.append(method.classify(batch.support, batch.support_labels, batch.query))
+    torch.testing.assert_close(*logits)
 
 
 def test_each_umtra_query_derives_from_its_own_support_image():

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.distributions import Normal
 
+from fsbench.methods.builtin.meta_gmvae import mixture
 from fsbench.methods.builtin.meta_gmvae.network import SetAttention, set_posterior
-from fsbench.methods.learners import gmvae
 from fsbench.methods.toolkit.heads import nearest_centroid
 from fsbench.methods.toolkit.seeding import seeded
 from helpers import random_episode
@@ -37,13 +37,15 @@ def test_training_em_never_lowers_the_likelihood():
     latents, likelihoods = 2 * torch.randn(3, 60, 4).double(), []
     for rounds in range(11):
         with seeded(1):
-            likelihoods.append(gmvae.log_joint(latents, *gmvae.fit_mixture(latents, 5, rounds)).logsumexp(-1).mean(-1))
+            likelihoods.append(
+                mixture.log_joint(latents, *mixture.fit_mixture(latents, 5, rounds)).logsumexp(-1).mean(-1)
+            )
     assert all((later > earlier).all() for earlier, later in pairwise(likelihoods))
 
 
 def test_densities_agree_with_torchs_distributions():
     posterior = torch.randn(2, 3, 8)
-    latents, log_density = gmvae.sample_latents(posterior, 1)
+    latents, log_density = mixture.sample_latents(posterior, 1)
     torch.testing.assert_close(
         log_density, Normal(posterior[..., :4], (posterior[..., 4:] / 2).exp()).log_prob(latents).sum(-1)
     )
@@ -51,18 +53,18 @@ def test_densities_agree_with_torchs_distributions():
     unit, scaled = (
         Normal(means[:, None], s).log_prob(latents[:, :, None]).sum(-1) for s in (1.0, variances[:, None].sqrt())
     )
-    torch.testing.assert_close(gmvae.log_joint(latents, means, torch.zeros(2, 1, 5)), unit)
-    torch.testing.assert_close(gmvae.class_posteriors(latents, means, variances), scaled.softmax(-1))
+    torch.testing.assert_close(mixture.log_joint(latents, means, torch.zeros(2, 1, 5)), unit)
+    torch.testing.assert_close(mixture.class_posteriors(latents, means, variances), scaled.softmax(-1))
 
 
 def test_zero_test_rounds_give_nearest_prototype_posteriors():
     support, labels, query = random_episode([4])
-    posteriors = gmvae.class_posteriors(query, *gmvae.semi_supervised_em(support, labels, query, 0))
+    posteriors = mixture.class_posteriors(query, *mixture.semi_supervised_em(support, labels, query, 0))
     torch.testing.assert_close(posteriors, (nearest_centroid(support, labels, query) / 2).softmax(dim=-1))
 
 
 def test_queries_move_the_means_and_supports_keep_their_labels():
     support, labels = torch.tensor([[[0.0], [100.0]]]), torch.tensor([[0, 1]])
-    means, variances = gmvae.semi_supervised_em(support, labels, torch.tensor([[[2.0], [4.0], [96.0]]]), 10)
+    means, variances = mixture.semi_supervised_em(support, labels, torch.tensor([[[2.0], [4.0], [96.0]]]), 10)
     assert means.flatten().tolist() == pytest.approx([2, 98])
     assert variances.flatten().tolist() == pytest.approx([8 / 3, 4], rel=1e-3)

@@ -13,9 +13,9 @@ from torch import nn
 import fsbench
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.methods.api import registry
-from fsbench.methods.families.trainable import TrainingSettings
+from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.toolkit import training
-from helpers import built, cli, context_in, images_of, picture, same_weights, snapshot, trained
+from helpers import cli, context_in, fit_on, images_of, instance_of, picture, same_weights, snapshot, trained
 
 LOOP_USERS = [name for name in registry.BUILT_IN if registry.find(name).trains]
 
@@ -29,7 +29,7 @@ def test_the_rate_warms_up_then_follows_torchs_cosine():
         expected += cosine.get_last_lr()
         optimiser.step()
         cosine.step()
-    assert [training.learning_rate_at(step, settings) for step in range(111)] == pytest.approx(expected)
+    assert [training.learning_rate_at(step, settings, 1e-5) for step in range(111)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", LOOP_USERS)
@@ -91,9 +91,9 @@ def test_keep_best_ends_on_the_best_validated_weights(tmp_path):
 
     context = context_in(tmp_path, validate=validate)
     settings = TrainingSettings(steps=3, validate_every=1, keep_best=True)
-    training.train(network, lambda step: network(torch.ones(1)).sum(), training.adam(network), settings, context)
+    context.train(network, lambda step: network(torch.ones(1)).sum(), settings=settings)
     assert same_weights(snapshot(network), weights[1]) and not same_weights(weights[1], weights[2])
-    assert context._curve == [(1, 50), (2, 70), (3, 60)]
+    assert context.curve == [(1, 50), (2, 70), (3, 60)]
 
 
 def test_selection_is_recorded_and_monitoring_changes_nothing():
@@ -127,10 +127,11 @@ def test_the_paper_presets_take_real_steps(name, kind, folder, tmp_path):
         settings["simclr_batch_size"] = 4
     elif "batch_size" in vars(registry.find(name).Settings()):
         settings["batch_size"] = 2
-    method = built(name, preset="paper", set=settings, train_on=folder if kind == "photos" else "glyphs")
+    instance = instance_of(name, preset="paper", set=settings, train_on=folder if kind == "photos" else "glyphs")
+    method = instance.method
     # Classes that look alike: on easy ones ProtoNet's softmax saturates, and its gradient is exactly zero.
     noise = images_of([picture(0, number) for number in range(96)])
     data, before = LabelledImages.group(noise, [str(number % 6) for number in range(96)]), snapshot(method)
-    method.fit(data if method.supervised else data.images, context_in(tmp_path / "run"))
+    fit_on(instance, data if method.supervised else data.images, tmp_path / "run")
     changed = [key for key, value in method.network.named_parameters() if not torch.equal(value, before[key])]
     assert len(changed) > 0.8 * len(list(method.network.parameters()))
