@@ -5,7 +5,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -53,7 +53,11 @@ class Plugin:
         with self:
             # A module that is loaded by its path passes no finder, but what it defines shows where it came from.
             values = [value for module in _local_modules().values() for value in vars(module).values()]
-            return self.files.digest(class_name, [*class_files(method), *map(local_file, values)])
+            by_path = set(filter(None, map(local_file, values))) - self.files.texts.keys()
+            for file in by_path:
+                with suppress(OSError):  # its bytecode could outlive an edit
+                    Path(importlib.util.cache_from_source(file)).unlink()
+            return self.files.digest(class_name, [*class_files(method), *by_path])
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         """Makes this a finder for `sys.meta_path`."""

@@ -42,7 +42,10 @@ def users_files(tmp_path, monkeypatch):
         write_folder(Path("my", name), first_label=1000 + 10 * number)
     Path("my/unsorted").symlink_to("images/class1020")
     Path("my_method.py").write_text(PIXELS_SOURCE.replace("Pixels", "MyMethod"))
-    Path("pixels.py").write_text(blocks(REPOSITORY / "docs" / "adding-a-method.md", "python")[0])
+    for name, source in zip(
+        ["pixels.py", "head.py"], blocks(REPOSITORY / "docs" / "adding-a-method.md", "python"), strict=True
+    ):
+        Path(name).write_text(source)
     Path("results").mkdir()
     Path("results/reference").symlink_to(REPOSITORY / "results" / "reference")
 
