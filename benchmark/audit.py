@@ -63,7 +63,7 @@ class _Probe:
     def make(cls, model: Model, trial: Trial, device: str) -> "_Probe":
         with empty_cache():
             instance = load(model, model.seeds[0], select_device(device))
-        instance.face(trial.split)
+        instance.set_domain(trial.split)
         return cls(instance, PixelSource(trial.split.data.images, instance.method.image_size, instance.device))
 
     def together(self, batch: EpisodeBatch, seed: int = 0) -> Scores:

@@ -114,7 +114,7 @@ def _shared_images(source: Source, test: Split, subject: str) -> Iterator[Findin
         leaked = shared.mean() >= _LEAKED_SHARE_OF_SPLIT or worst_class >= _LEAKED_SHARE_OF_CLASS
         near = int((shared & ~exact).sum())
         reason = f"{subject} includes {shared.sum()} of the {len(shared)} tested images"
-        reason += f" ({near} as near copies)" * bool(near) + ", too few to count as a leak" * (not leaked)
+        reason += (f" ({near} as near copies)" if near else "") + (", too few to count as a leak" if not leaked else "")
         details = []
         for position in np.flatnonzero(shared):
             twin = (

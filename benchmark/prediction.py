@@ -32,7 +32,7 @@ def predict(options: Options, examples_path: Path, images_path: Path) -> Grid:
     model, examples, images = plan_prediction(options, examples_path, images_path)
     seed, name = model.seeds[0], model.name
     instance = load(model, seed, select_device(options.execution.device))
-    instance.face(None)
+    instance.set_domain(None)
     if model.traits.transductive:
         logger.warning(
             f"{name} is transductive: an image's class depends on the other images, {_IMAGES_AT_ONCE} at a time."

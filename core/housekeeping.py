@@ -31,7 +31,7 @@ def usage(kind: str) -> tuple[int, int]:
     sizes = []
     for path in _files(kind):
         try:
-            sizes += [path.stat().st_size] * (path.suffix != ".lock")
+            sizes += [path.stat().st_size] if path.suffix != ".lock" else []
         except FileNotFoundError:  # a running process has just renamed it
             continue
     return len(sizes), sum(sizes)

@@ -32,8 +32,10 @@ class Dataset:
         skip_unreadable: bool = False,
     ) -> None:
         if listing.gaps and not skip_unreadable:
-            others = f" {len(listing.gaps) - 1} more are missing; `fsbench data inspect` lists them." * (
-                len(listing.gaps) > 1
+            others = (
+                f" {len(listing.gaps) - 1} more are missing; `fsbench data inspect` lists them."
+                if len(listing.gaps) > 1
+                else ""
             )
             raise InputError(
                 f"{listing.gaps[0].message} Mend that, or go on without it with --skip-unreadable.{others}"

@@ -58,7 +58,9 @@ def why_unreadable(images: Images, position: int) -> str:
 def require_readable(images: Images) -> None:
     broken = np.flatnonzero(~scan(images).readable)
     if len(broken):
-        others = f" {len(broken) - 1} more are unreadable; `fsbench data inspect` lists them." * (len(broken) > 1)
+        others = (
+            f" {len(broken) - 1} more are unreadable; `fsbench data inspect` lists them." if len(broken) > 1 else ""
+        )
         raise InputError(f"{why_unreadable(images, broken[0])} {SKIP_REMEDY}{others}")
 
 

@@ -70,7 +70,7 @@ def _follow(model: Model, trials: list[Trial], device: str, points: int) -> list
     instance, rows = Instance.build(replace(model, settings=settings), model.seeds[0], select_device(device)), []
 
     def accuracy(trial: Trial) -> float:
-        instance.face(trial.split)
+        instance.set_domain(trial.split)
         return evaluate(instance, trial.episodes, "Validating", trial.fixed).accuracy
 
     def measure(step: int, selects: bool) -> list[float]:

@@ -63,7 +63,9 @@ def contact_sheet(dataset: Dataset) -> Figure:
         for _, split, places in rows
     ]
     return image_sheet(
-        dataset.name + ": class (split, images)" * dataset.is_labelled, [label for label, _, _ in rows], tiles
+        dataset.name + (": class (split, images)" if dataset.is_labelled else ""),
+        [label for label, _, _ in rows],
+        tiles,
     )
 
 

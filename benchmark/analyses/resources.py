@@ -76,7 +76,7 @@ def _inference(options: Options, place: int) -> dict[str, float | None]:
     """The time does not depend on the weights' values, so they are left untrained."""
     models, trials = plan_run(options.changed(episodes=1))
     instance = _build(models[place], options.execution.device)
-    instance.face(None)
+    instance.set_domain(None)
     (episode,) = trials[0].episodes.batches()
     pixels = PixelSource(trials[0].split.data.images, instance.model.image_size, instance.device)
     seconds = _seconds_each(lambda: score_from_pixels(instance, pixels, episode), instance.device)

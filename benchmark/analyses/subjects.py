@@ -33,7 +33,7 @@ def subjects(options: Options, why_not: Callable[[Model, Trial], str | None]) ->
     for model in models:
         instance = load(model, model.seeds[0], select_device(options.execution.device))
         for trial in trials:
-            instance.face(trial.split)
+            instance.set_domain(trial.split)
             yield instance, trial
 
 

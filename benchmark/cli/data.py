@@ -109,7 +109,7 @@ def leakage(show_all: bool, **options: Any) -> None:
     from fsbench.report.escaping import one_line
 
     for found in explain(parse(options)):
-        click.echo(one_line(f"{found.subject}{' on ' * bool(found.subject)}{found.test}: {found.verdict.status}"))
+        click.echo(one_line(f"{found.subject}{' on ' if found.subject else ''}{found.test}: {found.verdict.status}"))
         for finding in found.verdict.findings:
             click.echo(f"  {finding.status}: {one_line(finding.reason)}{_listed(finding.details, show_all)}")
         if not found.verdict.findings:
@@ -122,5 +122,5 @@ def _listed(lines: Sequence[str], show_all: bool) -> str:
     from fsbench.report.escaping import one_line
 
     shown = list(lines if show_all else lines[:_SHOWN])
-    more = [f"and {len(lines) - len(shown)} more; --all lists them"] * (len(shown) < len(lines))
+    more = [f"and {len(lines) - len(shown)} more; --all lists them"] if len(shown) < len(lines) else []
     return "".join(f"\n    {one_line(line)}" for line in shown + more)

@@ -45,7 +45,7 @@ def _unlabelled(path: Path, skip_unreadable: bool) -> Images:
     """One image, or all in a folder and its subfolders, copies included."""
     root = (path if path.is_dir() else path.parent).absolute()
     try:
-        names = images_below(root) if path.is_dir() else [path.name] * (path.is_file() and is_image(path.name))
+        names = images_below(root) if path.is_dir() else ([path.name] if path.is_file() and is_image(path.name) else [])
         listing = list_files("", root, [File(name, UNLABELLED) for name in names])
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error

@@ -48,7 +48,7 @@ def accuracy_chart(cells: Sequence[Cell]) -> Figure:
         for place, (label, points) in enumerate(series.items()):
             handles[label] = _series(axes, sorted(points, key=lambda cell: cell.test.shots or 0), place, numbers[label])
         shots = sorted({cell.test.shots for points in series.values() for cell in points if cell.test.shots})
-        axes.set(xticks=shots, xlabel="Shots" * bool(shots), ylabel="Accuracy (%)")
+        axes.set(xticks=shots, xlabel="Shots" if shots else "", ylabel="Accuracy (%)")
         axes.margins(x=0.12)
     for axes in spare:
         axes.remove()
@@ -71,7 +71,11 @@ def difference_chart(comparison: Grid) -> Figure:
     rows = [(f"{record['dataset']} {record['task']}", f"{record['A']} − {record['B']}") for record in records]
     axes.set_yticks(range(len(records)), ["\n".join(map(plot_text, row)) for row in rows], fontsize="small")
     axes.set(ylim=(len(records) - 0.5, -0.5), xlabel="Paired difference in accuracy (points), with its 95% interval")
-    scope = "\nWith one seed, this is for these checkpoints only" * any(row["scope"] != "methods" for row in records)
+    scope = (
+        "\nWith one seed, this is for these checkpoints only"
+        if any(row["scope"] != "methods" for row in records)
+        else ""
+    )
     axes.set_title(f"Filled: significant after Holm's correction{scope}", fontsize="medium")
     return figure
 

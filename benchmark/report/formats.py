@@ -12,11 +12,11 @@ from fsbench.results.cells import Cell
 
 def as_text(table: Table) -> str:
     def show(entry: Entry) -> str:
-        return f"{entry.number(' ± ')}{entry.mark}{' *' * entry.best}"
+        return f"{entry.number(' ± ')}{entry.mark}{' *' if entry.best else ''}"
 
     headers = ["\nMethod", *(f"{one_line(column.dataset)}\n{column.task}" for column in table.columns)]
     body = _body(table, one_line, lambda label: f"  {one_line(label)}", show)
-    return frames.text(headers + ["Average\nrank"] * table.has_ranks, body, table.notes)
+    return frames.text(headers + (["Average\nrank"] if table.has_ranks else []), body, table.notes)
 
 
 def as_markdown(table: Table) -> str:
@@ -26,7 +26,7 @@ def as_markdown(table: Table) -> str:
 
     headers = ["Method", *(markdown(f"{column.dataset} {column.task}") for column in table.columns)]
     body = _body(table, lambda name: f"**{markdown(name)}**", markdown, show)
-    return frames.markdown(headers + ["Average rank"] * table.has_ranks, body, table.notes)
+    return frames.markdown(headers + (["Average rank"] if table.has_ranks else []), body, table.notes)
 
 
 def as_latex(table: Table) -> str:
@@ -38,7 +38,7 @@ def as_latex(table: Table) -> str:
     spans = groupby(column.dataset for column in table.columns)
     datasets = ["", *(rf"\multicolumn{{{len(list(span))}}}{{c}}{{{latex(name)}}}" for name, span in spans)]
     tasks = ["Method", *(latex(column.task) for column in table.columns)]
-    headers = [datasets + ["Average"] * table.has_ranks, tasks + ["rank"] * table.has_ranks]
+    headers = [datasets + (["Average"] if table.has_ranks else []), tasks + (["rank"] if table.has_ranks else [])]
     body = _body(table, lambda name: rf"\midrule \textit{{{latex(name)}}}", latex, show)
     return frames.latex([*headers, *body], table.notes)
 

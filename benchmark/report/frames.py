@@ -59,7 +59,7 @@ def html(
     head = "".join(f'<th scope="col"><button>{header}</button></th>' for header in headers)
     bodies = [
         "<tbody>"
-        + f'<tr><th colspan="{len(headers)}">{name}</th></tr>' * bool(name)
+        + (f'<tr><th colspan="{len(headers)}">{name}</th></tr>' if name else "")
         + "".join(f"\n<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
         + "</tbody>"
         for name, rows in groups.items()
@@ -96,7 +96,7 @@ def framed(
     for name, rows in groups.items():
         title = [heading.format(name), *[""] * (len(headers) - 1)]
         first, rest = (title, rows) if name else (rows[0], rows[1:])
-        lines += [[r"\midrule " * (format_name == "latex") + first[0], *first[1:]], *rest]
+        lines += [[(r"\midrule " if format_name == "latex" else "") + first[0], *first[1:]], *rest]
     if format_name == "latex":
         return latex([headers, *lines], notes)
     return (markdown if format_name == "markdown" else text)(headers, lines, notes)

@@ -30,7 +30,7 @@ def model_facts(cell: Cell) -> Facts:
         "checkpoint weights": f"checkpoint {model.checkpoint_digest[:6]}",
         "training data": f"data {model.train_digest[:6]}",
         "declared data": f"declared data {model.declared_digest[:6]}",
-        "fixed set": f"fixed set {test.fixed_digest[:6]}" * (test.protocol == AZS_2),
+        "fixed set": f"fixed set {test.fixed_digest[:6]}" if test.protocol == AZS_2 else "",
     }
     return readable, hashes
 
@@ -40,9 +40,9 @@ def test_facts(test: TrialInfo) -> Facts:
         "split": test.split,
         "sampler": f"{test.sampler} sampler",
         "variant": test.variant,
-        "queries": f"{test.queries} queries" * bool(test.queries),
-        "limits": f"limits {'/'.join(map(str, test.limits))}" * bool(test.limits),
-        "unscored": f"{test.unscored_queries} unscored" * bool(test.unscored_queries),
+        "queries": f"{test.queries} queries" if test.queries else "",
+        "limits": f"limits {'/'.join(map(str, test.limits))}" if test.limits else "",
+        "unscored": f"{test.unscored_queries} unscored" if test.unscored_queries else "",
         "episodes": f"{test.episodes} episodes",
         "episode seed": f"episode seed {test.episode_seed}",
     }
@@ -91,7 +91,11 @@ def label_models(
     for members in places.values():
         for place, details in zip(members, distinguish([facts[place] for place in members]), strict=True):
             model, readable = models[place], facts[place][0]
-            kinds = ["supervised" * model.supervised, "transductive" * model.transductive, readable["protocol"]]
+            kinds = [
+                "supervised" if model.supervised else "",
+                "transductive" if model.transductive else "",
+                readable["protocol"],
+            ]
             words = [*(readable[key] for key in always), *kinds, *details]
             labels[place] = with_details(model.title, list(dict.fromkeys(filter(None, words))))
     return labels

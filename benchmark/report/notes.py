@@ -20,7 +20,7 @@ def notes_for(cells: LabelledCells) -> list[str]:
     cells = [(label, cell) for label, cell in cells if cell.applicable]
     return [
         "Accuracy (%) ± the 95% interval over episodes."
-        + " NwKs is N-way K-shot." * any(cell.test.ways for _, cell in cells),
+        + (" NwKs is N-way K-shot." if any(cell.test.ways for _, cell in cells) else ""),
         *by_fact(((cell.test.dataset, _episodes(cell)) for _, cell in cells), "{names}: {fact}."),
         *by_fact(((label, _conditions(cell)) for label, cell in cells), "{names}: {fact}."),
         *_flag(
@@ -59,21 +59,23 @@ def _episodes(cell: Cell) -> str:
     test = cell.test
     facts = cell.runs[0].provenance
     near_copies = facts.get("near_copies", 0)
-    shape = f"{test.queries} queries a class" * bool(test.queries)
+    shape = f"{test.queries} queries a class" if test.queries else ""
     if test.limits:
         shape = "Meta-Dataset's sampler with at most {} ways, {} support images and {} queries a class".format(
             *test.limits
         )
     parts = [
-        f"{test.episodes} episodes" + " from a file" * (test.sampler == "file"),
+        f"{test.episodes} episodes" + (" from a file" if test.sampler == "file" else ""),
         shape,
         test.variant,
-        "a subset of the official images" * test.subset,
-        f"a resized or cropped copy (about {test.resized} pixels long)" * bool(test.resized),
+        "a subset of the official images" if test.subset else "",
+        f"a resized or cropped copy (about {test.resized} pixels long)" if test.resized else "",
         f"{near_copies} of {facts.get('images')} images have a near copy in their class"
-        * (near_copies > _NOTABLE_SHARE_OF_COPIES * facts.get("images", 0)),
+        if near_copies > _NOTABLE_SHARE_OF_COPIES * facts.get("images", 0)
+        else "",
         f"{test.unscored_queries} queries unscored because a fixed set holds their images"
-        * bool(test.unscored_queries),
+        if test.unscored_queries
+        else "",
     ]
     return ", ".join(filter(None, parts))
 
@@ -97,8 +99,8 @@ def _conditions(cell: Cell) -> str:
         model.backbone,
         model.declared and f"declared {model.declared}",
         f"{model.image_size} px",
-        f"mixed precision ({MIXED_PRECISION})" * (cell.precision == MIXED_PRECISION),
-        f"mean of {seeds} seeds" if seeds > 1 else "one training run" * bool(model.train_on),
+        f"mixed precision ({MIXED_PRECISION})" if cell.precision == MIXED_PRECISION else "",
+        f"mean of {seeds} seeds" if seeds > 1 else ("one training run" if model.train_on else ""),
         selected_on and f"weights selected on {selected_on}",
     ]
     return ", ".join(filter(None, parts))

@@ -33,7 +33,7 @@ def results_page(table: Table) -> str:
     }
     notes = [*table.notes, "Click a heading to sort, and a score for its leakage reason and provenance."]
     sections = {"Plots": _plot(table), "Cells": "\n".join(details)}
-    return frames.html(headers + ["Average<br>rank"] * table.has_ranks, groups, notes, sections)
+    return frames.html(headers + (["Average<br>rank"] if table.has_ranks else []), groups, notes, sections)
 
 
 def cell_details(cell: Cell, label: str, anchor: str) -> str:

@@ -62,7 +62,7 @@ class Table:
 
     def rank_of(self, row: Row) -> list[str]:
         """The rank column's text, or nothing if there is no such column."""
-        return [f"{row.rank:.2f}" if row.rank else "-"] * self.has_ranks
+        return [f"{row.rank:.2f}" if row.rank else "-"] if self.has_ranks else []
 
 
 def lay_out(cells: Sequence[Cell], ranks: bool = False) -> Table:
@@ -80,7 +80,7 @@ def lay_out(cells: Sequence[Cell], ranks: bool = False) -> Table:
         labelled_cells += [(label, cell) for cell in row]
     filled = {name: groups[name] for name in sorted(groups, key=UNTRAINED.__eq__) if groups[name]}
     opening, *notes = notes_for(labelled_cells)
-    notes += [_RANK_NOTE] if average_ranks else ["No ranks: fewer than two rows fill every column."] * ranks
+    notes += [_RANK_NOTE] if average_ranks else (["No ranks: fewer than two rows fill every column."] if ranks else [])
     return Table(list(columns.values()), filled, [opening, _BEST_NOTE, *notes])
 
 

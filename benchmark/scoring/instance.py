@@ -79,7 +79,7 @@ class Instance:
     def precision(self) -> str:
         return precision_on(self.device) if self.backbone or self.model.traits.mixes_precision else FULL_PRECISION
 
-    def face(self, tested: Split | None) -> None:
+    def set_domain(self, tested: Split | None) -> None:
         """Tell a method that asks whether the coming episodes are cross-domain. None stands for unknown images."""
         if self.model.traits.reads_domain:
             vars(self.method)["cross_domain"] = tested is None or not self.model.is_in_domain(tested)

@@ -93,7 +93,7 @@ class Scorer:
 
         instance = self._instance(job)
         started = time.monotonic()
-        instance.face(trial.split)
+        instance.set_domain(trial.split)
         answers, found = self._answer(job, instance, f"{model.name} on {test.dataset}, {test.task}, {test.protocol}")
         notes = [_FIXED_FEATURES] if trial.fixed and not model.traits.adapts else []
         if model.spec.origin:

@@ -68,4 +68,5 @@ def enter(measurement: Measurement, suite: Suite, figures: Figures) -> None:
         value = measurement.values.get(suite.rows[row].label, {}).get(suite.columns[column].heading)
         if value is not None and (row, column) not in figures.values:
             figures.values[row, column] = value
-            figures.notes += [measurement.conditions] * (measurement.conditions not in figures.notes)
+            if measurement.conditions not in figures.notes:
+                figures.notes.append(measurement.conditions)

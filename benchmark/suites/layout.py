@@ -62,7 +62,7 @@ def _published(row: Row, column: int) -> str:
     if figure is None:
         return "-"
     text = f"{figure:,}" if isinstance(figure, int) else f"{figure:.{_decimals(row)}f}"
-    return text + (f" ({row.deviations[column]:.2f})" if row.deviations else "") + "†" * (column in row.leaked)
+    return text + (f" ({row.deviations[column]:.2f})" if row.deviations else "") + ("†" if column in row.leaked else "")
 
 
 def _decimals(row: Row) -> int:
@@ -103,10 +103,14 @@ def _notes(suite: Suite, figures: Figures) -> list[str]:
         f"{suite.name}: {suite.title}. Published figures were not measured here. From {suite.source.citation}.",
         f"The paper's conditions: {suite.source.conditions}.",
         *suite.notes,
-        *["Brackets hold the standard deviation over training runs."] * any(row.deviations for row in suite.rows),
+        *(
+            ["Brackets hold the standard deviation over training runs."]
+            if any(row.deviations for row in suite.rows)
+            else []
+        ),
         *by_fact(differences, "Unlike the paper, for {names}: {fact}.", limit=4),
         *by_fact(gaps, f"{_GAP} in {{names}}: {{fact}}", limit=4),
-        *[f"Transductive as measured here: {', '.join(transductive)}."] * bool(transductive),
+        *([f"Transductive as measured here: {', '.join(transductive)}."] if transductive else []),
         *figures.notes,
         *(notes_for([(_name(row), cell) for row, _, cell in cells]) if cells else ()),
     ]
@@ -137,4 +141,4 @@ def _differences(suite: Suite, row: Row, column: Column, cell: Cell) -> Iterator
     if test.episodes != paper.episodes:
         yield f"{test.episodes} episodes, not {paper.episodes}"
     if len(cell.runs) != paper.seeds and not model.checkpoint:
-        yield f"{len(cell.runs)} training run{'s' * (len(cell.runs) > 1)}, not {paper.seeds}"
+        yield f"{len(cell.runs)} training run{'s' if len(cell.runs) > 1 else ''}, not {paper.seeds}"

@@ -135,7 +135,7 @@ class Reproduction:
             ]
             facts += [f"{key}={described.settings[key]}" for key in model.replaced]
             facts += [
-                f"tested on {trial.split.dataset}" * any(column.dataset for column in self.suite.columns),
+                f"tested on {trial.split.dataset}" if any(column.dataset for column in self.suite.columns) else "",
                 conditions,
             ]
             note = f"Measured for {described.title}: {', '.join(filter(None, facts))}."

@@ -22,7 +22,7 @@ def read_folder(root: Path) -> Listing:
     loose = [name for name in files if is_image(name)]
     if not folders:
         if not loose:
-            hint = " If the files are archives, unpack them." * bool(files)
+            hint = " If the files are archives, unpack them." if files else ""
             raise InputError(f"{root} has no class folders and no images. Lay them out as <class>/<image>.{hint}")
         return list_files("a flat folder", root, [File(name, UNLABELLED) for name in images_below(root)])
 

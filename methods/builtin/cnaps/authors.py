@@ -19,7 +19,7 @@ _UNUSED = re.compile(
 def describe_authors_checkpoint(shapes: Mapping[str, Sequence[int]]) -> ForeignLayout:
     stem = "feature_extractor.conv1.weight"
     if stem not in shapes:
-        remedy = " It looks like a backbone; pass it with --backbone" * ("conv1.weight" in shapes)
+        remedy = " It looks like a backbone; pass it with --backbone" if "conv1.weight" in shapes else ""
         raise InputError(f"it lacks the key {stem}.{remedy}")
     settings = {
         "stem": "cnaps" if shapes[stem][-1] == 5 else "imagenet",

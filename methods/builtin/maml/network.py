@@ -45,7 +45,7 @@ class MAMLNetwork(nn.Module):
         )
         width = filters if strided else filters * (image_size // 2**blocks) ** 2
         self.hidden = nn.Linear(width, hidden, bias=False) if hidden else None
-        self.norms = nn.ModuleList(ShiftNorm(size) for size in [filters] * blocks + [hidden] * bool(hidden))
+        self.norms = nn.ModuleList(ShiftNorm(size) for size in [filters] * blocks + ([hidden] if hidden else []))
         self.head = nn.Linear(hidden or width, ways)
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):
