@@ -36,6 +36,10 @@ def request_for(model: Model, trial: Trial, options: Options) -> dict[str, Any] 
         keywords["image_size"] = model.image_size
     # All of the run's protocols and fixed sets stay, because together they decide which queries are scored.
     keywords["fixed_from"] = options.episodes.fixed_from or [dataset.spec for dataset in trial.sources]
+    if keywords["fixed_from"] or options.episodes.fixed_size or options.episodes.fixed_seeds:
+        sizes, seeds = zip(*options.episodes.fixed_draws, strict=True)  # spelled out, in case a default changes
+        keywords |= {"fixed_size": sizes[0], "fixed_seeds": seeds}
+    keywords["skip_unreadable"] = options.data.skip_unreadable or None
     if not any(dataset.class_split for dataset in (trial.dataset, *training, *trial.sources)):
         keywords |= dict.fromkeys(["class_split", "class_split_seed"])
     try:
