@@ -15,9 +15,7 @@ from fsbench.methods.builtin.beclr import spec
 from fsbench.methods.builtin.beclr.dyce import ClusteredMemory
 from fsbench.methods.builtin.beclr.opta import logistic_scores, standardise, transport
 from fsbench.methods.toolkit.encoders import EncoderMethod, fit_on_batches, mlp_head
-from fsbench.methods.toolkit.heads import (
-    class_means,
-)
+from fsbench.methods.toolkit.heads import class_means
 from fsbench.methods.toolkit.momentum import follow, frozen_copy
 from fsbench.methods.toolkit.views import mask_patches, sometimes, strong_view
 

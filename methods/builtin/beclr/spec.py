@@ -9,10 +9,7 @@ from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.settings import Fraction
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
-from fsbench.methods.toolkit.settings import (
-    CHARACTER_NETWORK,
-    CPU_PHOTO_NETWORK,
-)
+from fsbench.methods.toolkit.settings import CHARACTER_NETWORK, CPU_PHOTO_NETWORK
 from fsbench.methods.toolkit.view_settings import (
     CPU_CHARACTER_VIEWS,
     NO_COLOUR,

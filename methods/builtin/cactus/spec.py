@@ -12,12 +12,7 @@ from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.builtin.maml.spec import CHARACTER_MAML, CPU_MAML, SMOKE_MAML, MAMLSettings, MAMLSpec
 from fsbench.methods.builtin.protonet.spec import PROTOTYPE_PRESETS, ProtoNetSettings
-from fsbench.methods.toolkit.settings import (
-    Architecture,
-    BatchSize,
-    check_image_size,
-    merge_presets,
-)
+from fsbench.methods.toolkit.settings import Architecture, BatchSize, check_image_size, merge_presets
 from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR
 
 _CITATION = "Hsu et al., Unsupervised Learning via Meta-Learning (2019), https://arxiv.org/abs/1810.02334"

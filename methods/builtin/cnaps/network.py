@@ -6,12 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fsbench.methods.builtin.cnaps.generators import (
-    FILM_SHAPE,
-    AutoRegressiveGenerator,
-    PlainGenerator,
-    identity_film,
-)
+from fsbench.methods.builtin.cnaps.generators import FILM_SHAPE, AutoRegressiveGenerator, PlainGenerator, identity_film
 from fsbench.methods.builtin.cnaps.resnet import NO_MOMENTS, STAGE_INPUTS, STAGE_WIDTHS, BlockMoments, FilmResNet
 from fsbench.methods.builtin.cnaps.set_encoder import SetEncoder
 from fsbench.methods.builtin.cnaps.spec import CNAPsSettings

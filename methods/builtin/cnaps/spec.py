@@ -10,9 +10,7 @@ from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.backbones.files import CNAPS_RESNET
-from fsbench.methods.toolkit.settings import (
-    LoopSettings,
-)
+from fsbench.methods.toolkit.settings import LoopSettings
 from fsbench.methods.toolkit.task_settings import VariableTaskShape
 
 _SMALLEST_IMAGE = 32  # the set encoder halves it five times

@@ -12,10 +12,7 @@ from fsbench.methods.api.spec import implements
 from fsbench.methods.backbones.encoders import Encoder
 from fsbench.methods.builtin.contrastive import spec
 from fsbench.methods.toolkit.encoders import EncoderMethod, fit_on_batches, mlp_head
-from fsbench.methods.toolkit.heads import (
-    cosine_knn,
-    linear_probe,
-)
+from fsbench.methods.toolkit.heads import cosine_knn, linear_probe
 from fsbench.methods.toolkit.momentum import pushed
 from fsbench.methods.toolkit.sinkhorn import sinkhorn
 from fsbench.methods.toolkit.views import strong_view

@@ -6,9 +6,7 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fsbench.methods.api.spec import MethodSpec
-from fsbench.methods.toolkit.settings import (
-    ProbeSettings,
-)
+from fsbench.methods.toolkit.settings import ProbeSettings
 from fsbench.methods.toolkit.view_settings import (
     CONTRASTIVE_PRESETS,
     STEPS_DEPARTURE,

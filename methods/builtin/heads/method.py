@@ -7,13 +7,7 @@ from torch.nn import functional
 from fsbench.methods.api.method import Method
 from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.heads import spec
-from fsbench.methods.toolkit.heads import (
-    class_means,
-    linear_probe,
-    nearest_centroid,
-    nearest_unit_centroid,
-    one_hot,
-)
+from fsbench.methods.toolkit.heads import class_means, linear_probe, nearest_centroid, nearest_unit_centroid, one_hot
 
 _VALUES_IN_CACHE = 2**19
 

@@ -6,9 +6,7 @@ from functools import partial
 from pydantic import PositiveFloat, PositiveInt
 
 from fsbench.methods.api.spec import MethodSpec
-from fsbench.methods.toolkit.settings import (
-    ProbeSettings,
-)
+from fsbench.methods.toolkit.settings import ProbeSettings
 
 
 @dataclass(frozen=True)

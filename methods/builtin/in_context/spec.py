@@ -11,9 +11,7 @@ from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.settings import Fraction
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
-from fsbench.methods.toolkit.settings import (
-    LoopSettings,
-)
+from fsbench.methods.toolkit.settings import LoopSettings
 from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR, MixSettings
 
 

@@ -8,9 +8,7 @@ from fsbench.methods.api.context import FitContext
 from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.matchingnet import spec
 from fsbench.methods.toolkit.encoders import EncoderMethod
-from fsbench.methods.toolkit.heads import (
-    one_hot,
-)
+from fsbench.methods.toolkit.heads import one_hot
 from fsbench.methods.toolkit.tasks.variable import VariableTasks
 
 

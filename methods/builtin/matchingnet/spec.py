@@ -5,11 +5,7 @@ from dataclasses import dataclass
 from pydantic import NonNegativeInt
 
 from fsbench.methods.api.spec import MethodSpec
-from fsbench.methods.toolkit.settings import (
-    CPU_PHOTO_NETWORK,
-    Architecture,
-    EncoderSettings,
-)
+from fsbench.methods.toolkit.settings import CPU_PHOTO_NETWORK, Architecture, EncoderSettings
 from fsbench.methods.toolkit.task_settings import Limits, VariableTaskShape
 
 

@@ -9,12 +9,7 @@ from fsbench.core.errors import InputError
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
-from fsbench.methods.toolkit.settings import (
-    CHARACTER_NETWORK,
-    CPU_PHOTO_NETWORK,
-    BatchSize,
-    EncoderSettings,
-)
+from fsbench.methods.toolkit.settings import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, BatchSize, EncoderSettings
 
 
 @dataclass(frozen=True)

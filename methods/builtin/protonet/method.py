@@ -8,9 +8,7 @@ from fsbench.methods.api.context import FitContext, TaskMaker
 from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.protonet import spec
 from fsbench.methods.toolkit.encoders import EncoderMethod
-from fsbench.methods.toolkit.heads import (
-    nearest_centroid,
-)
+from fsbench.methods.toolkit.heads import nearest_centroid
 
 
 @implements(spec.PROTONET)

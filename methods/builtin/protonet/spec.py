@@ -6,11 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt
 
 from fsbench.methods.api.spec import MethodSpec
-from fsbench.methods.toolkit.settings import (
-    CPU_PHOTO_NETWORK,
-    Architecture,
-    EncoderSettings,
-)
+from fsbench.methods.toolkit.settings import CPU_PHOTO_NETWORK, Architecture, EncoderSettings
 from fsbench.methods.toolkit.task_settings import TaskShape
 
 

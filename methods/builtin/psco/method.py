@@ -13,9 +13,7 @@ from fsbench.methods.api.spec import implements
 from fsbench.methods.backbones.encoders import Encoder
 from fsbench.methods.builtin.psco import spec
 from fsbench.methods.toolkit.encoders import EncoderMethod, fit_on_batches, mlp_head
-from fsbench.methods.toolkit.heads import (
-    class_means,
-)
+from fsbench.methods.toolkit.heads import class_means
 from fsbench.methods.toolkit.momentum import follow, frozen_copy, pushed
 from fsbench.methods.toolkit.sinkhorn import sinkhorn
 from fsbench.methods.toolkit.views import strong_view, weak_view

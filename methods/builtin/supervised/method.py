@@ -9,9 +9,7 @@ from fsbench.methods.api.context import FitContext
 from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.supervised import spec
 from fsbench.methods.toolkit.encoders import EncoderMethod
-from fsbench.methods.toolkit.heads import (
-    nearest_unit_centroid,
-)
+from fsbench.methods.toolkit.heads import nearest_unit_centroid
 from fsbench.methods.toolkit.pixels import distinct_rows
 from fsbench.methods.toolkit.views import strong_view
 

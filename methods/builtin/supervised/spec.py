@@ -6,18 +6,8 @@ from pydantic import NonNegativeInt
 
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
-from fsbench.methods.toolkit.settings import (
-    CHARACTER_NETWORK,
-    CPU_PHOTO_NETWORK,
-    BatchSize,
-    EncoderSettings,
-)
-from fsbench.methods.toolkit.view_settings import (
-    CPU_CHARACTER_VIEWS,
-    NO_COLOUR,
-    VIEWS_DEPARTURE,
-    ViewSettings,
-)
+from fsbench.methods.toolkit.settings import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, BatchSize, EncoderSettings
+from fsbench.methods.toolkit.view_settings import CPU_CHARACTER_VIEWS, NO_COLOUR, VIEWS_DEPARTURE, ViewSettings
 
 
 @dataclass(frozen=True)
