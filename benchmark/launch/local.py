@@ -14,19 +14,21 @@ from loky import ProcessPoolExecutor
 from fsbench.core.device import devices_in_turn
 from fsbench.core.log import hide_bars, logger
 from fsbench.core.processes import usable_cores
-from fsbench.launch.orders import Order
+from fsbench.launch.job_groups import JobGroup
+from fsbench.options.execution import ExecutionOptions
 from fsbench.results.failure import Failure, Failures
 
 _PARENT_CHECK_SECONDS = 0.5
 
 
 class LocalLauncher:
-    """Each process is a pool of its own, so that its death takes no other order with it."""
+    """Each process is a pool of its own, so that its death takes no other group with it."""
 
-    def __init__(self, processes: int, device: str) -> None:
-        self._devices = devices_in_turn(device, processes)
+    def __init__(self, execution: ExecutionOptions, group_count: int) -> None:
+        processes = min(execution.jobs or 1, group_count)
+        self._devices = devices_in_turn(execution.device, processes)
         self._pools: dict[int, ProcessPoolExecutor] = {}
-        self._running: dict[int, tuple[Order, Future[Failures]]] = {}
+        self._running: dict[int, tuple[JobGroup, Future[Failures]]] = {}
         # Trained weights depend on the number of threads, so each process has as many as a serial run.
         self._threads = torch.get_num_threads()
         if self._threads > 1 and self._threads * processes > usable_cores() and "cuda" not in self._devices[0]:
@@ -38,11 +40,11 @@ class LocalLauncher:
     def has_room(self) -> bool:
         return len(self._running) < len(self._devices)
 
-    def start(self, order: Order) -> None:
+    def start(self, group: JobGroup) -> None:
         slot = min(set(range(len(self._devices))) - self._running.keys())
         if slot in self._pools:
             with suppress(BrokenExecutor):
-                self._running[slot] = order, self._pools[slot].submit(order.carry_out, self._devices[slot])
+                self._running[slot] = group, self._pools[slot].submit(group.run, self._devices[slot])
                 return
         # Threads that spin while they wait would starve the other processes.
         environment = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
@@ -50,19 +52,20 @@ class LocalLauncher:
             1, initializer=_become_worker, initargs=(os.getpid(), self._threads), env=environment
         )
         with _interrupts_ignored():
-            self._running[slot] = order, self._pools[slot].submit(order.carry_out, self._devices[slot])
+            self._running[slot] = group, self._pools[slot].submit(group.run, self._devices[slot])
 
-    def finished(self) -> dict[Order, Failures]:
+    def finished(self) -> dict[JobGroup, Failures]:
+        """Waits until at least one started group has ended."""
         wait([future for _, future in self._running.values()], return_when=FIRST_COMPLETED)
         ended = {}
         for slot in [slot for slot, (_, future) in self._running.items() if future.done()]:
-            order, future = self._running.pop(slot)
+            group, future = self._running.pop(slot)
             try:
-                ended[order] = future.result()
+                ended[group] = future.result()
             except BrokenExecutor as error:
-                if error.__cause__:  # it lives, but could not read the order
+                if error.__cause__:  # it lives, but could not read the group
                     raise
-                ended[order] = order.all_failed(Failure("Its process died, perhaps for want of memory."))
+                ended[group] = group.all_failed(Failure("Its process died, perhaps for want of memory."))
         return ended
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""`--launcher slurm`: a Slurm job for each order, through submitit."""
+"""`--launcher slurm`: a Slurm job for each group, through submitit."""
 
 import getpass
 import os
@@ -18,7 +18,7 @@ from fsbench.core.errors import FullDiskError, InputError
 from fsbench.core.files import write_text
 from fsbench.core.log import logger
 from fsbench.core.processes import usable_cores
-from fsbench.launch.orders import Order
+from fsbench.launch.job_groups import JobGroup
 from fsbench.options.execution import ExecutionOptions
 from fsbench.results.failure import Failure, Failures
 
@@ -34,15 +34,15 @@ _OUTCOME = TypeAdapter(Failures)
 
 @dataclass(frozen=True)
 class _Work:
-    order: Order
+    group: JobGroup
     device: str
     outcome: Path
 
     def __call__(self) -> None:
         try:
-            failures = self.order.carry_out(self.device)
+            failures = self.group.run(self.device)
         except FullDiskError as error:
-            failures = self.order.all_failed(Failure(str(error), is_crash=False))
+            failures = self.group.all_failed(Failure(str(error), is_crash=False))
         write_text(self.outcome, _OUTCOME.dump_json(failures).decode())
 
     def checkpoint(self) -> Any:
@@ -60,18 +60,18 @@ class _Submitted:
 class SlurmLauncher:
     """A job's end is read from its outcome file and from squeue, since sacct needs an accounting database."""
 
-    def __init__(self, launch: ExecutionOptions, device: str) -> None:
-        self._most, self._device = launch.jobs, device
+    def __init__(self, execution: ExecutionOptions) -> None:
+        self._most, self._device = execution.jobs, execution.device
         self._folder = cache_path("jobs", uuid.uuid4().hex).absolute()
-        self._folder.mkdir(mode=0o700, parents=True)  # the jobs unpickle their orders from here
-        wants_gpu = device.startswith("cuda") and not _GPU_OPTIONS & launch.slurm.keys()
+        self._folder.mkdir(mode=0o700, parents=True)  # the jobs unpickle their groups from here
+        wants_gpu = execution.device.startswith("cuda") and not _GPU_OPTIONS & execution.slurm.keys()
         threads = os.environ.get("OMP_NUM_THREADS")
         options = {"job-name": "fsbench", "cpus-per-task": threads or str(min(_USUAL_CPUS, usable_cores()))}
-        options |= ({"gpus-per-node": "1"} if wants_gpu else {}) | dict(launch.slurm)
+        options |= ({"gpus-per-node": "1"} if wants_gpu else {}) | dict(execution.slurm)
         options.pop("time", None)
         self._executor = submitit.SlurmExecutor(self._folder, max_num_timeout=_MOST_TIMEOUTS)
         self._executor.update_parameters(
-            time=launch.slurm_minutes,
+            time=execution.slurm_minutes,
             signal_delay_s=_WARNING_SECONDS,
             stderr_to_stdout=True,
             # Trained weights depend on the number of threads, which must not change with the node.
@@ -87,28 +87,28 @@ class SlurmLauncher:
     def has_room(self) -> bool:
         return self._most is None or len(self._running) < self._most
 
-    def start(self, order: Order) -> None:
-        work = _Work(order, self._device, self._folder / f"{uuid.uuid4().hex}.json")
+    def start(self, group: JobGroup) -> None:
+        work = _Work(group, self._device, self._folder / f"{uuid.uuid4().hex}.json")
         try:
             job = self._executor.submit(work)
         except submitit.core.utils.FailedJobError as error:
             raise InputError(f"sbatch refused the job: {str(error).strip()} Check --slurm.") from error
         self._running.append(_Submitted(job, work, time.monotonic()))
-        logger.info(f"Slurm job {job.job_id} is {order.label}. Its log is {job.paths.stdout}.")
+        logger.info(f"Slurm job {job.job_id} is {group.label}. Its log is {job.paths.stdout}.")
 
-    def finished(self) -> dict[Order, Failures]:
+    def finished(self) -> dict[JobGroup, Failures]:
         while True:
             asked = time.monotonic() >= self._next_question and self._ask_scheduler()
             ended = {}
             for submitted in self._running:
                 job, work = submitted.job, submitted.work
                 if work.outcome.exists():
-                    ended[work.order] = _OUTCOME.validate_json(work.outcome.read_bytes())
+                    ended[work.group] = _OUTCOME.validate_json(work.outcome.read_bytes())
                 elif asked and time.monotonic() > submitted.last_seen + _LATE_FILE_SECONDS:
                     reason = f"Slurm job {job.job_id} was cancelled or died. Its log is {job.paths.stdout}."
-                    ended[work.order] = work.order.all_failed(Failure(reason))
+                    ended[work.group] = work.group.all_failed(Failure(reason))
             if ended:
-                self._running = [submitted for submitted in self._running if submitted.work.order not in ended]
+                self._running = [submitted for submitted in self._running if submitted.work.group not in ended]
                 return ended
             time.sleep(_LOOK_SECONDS)
 

@@ -1,4 +1,4 @@
-"""Where a run's jobs are carried out and stored. These options change no result."""
+"""Where a run's jobs are run and stored. These options change no result."""
 
 import re
 import shutil

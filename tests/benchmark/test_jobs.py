@@ -5,7 +5,7 @@ import torch
 
 import fsbench
 from fsbench.core.device import devices_in_turn
-from fsbench.launch.orders import orders_for
+from fsbench.launch.job_groups import group_jobs
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import plan_jobs
 from helpers import PIXELS_SOURCE, cli
@@ -36,19 +36,19 @@ def test_a_process_that_dies_takes_no_other_cell_with_it():
 def test_only_models_that_are_not_in_the_cache_get_a_training_order(empty_cache):
     keywords = {"method": [Learner, "simpleshot"], "dataset": "glyphs,digits", "preset": "smoke", "episodes": 2}
     fsbench.run(Learner, dataset="glyphs", preset="smoke", episodes=1, shots=1, seeds=0)
-    orders = orders_for(plan_jobs(Options.parse(**keywords, seeds="0,1")))
-    assert [order.label for order in orders if order.only_trains] == ["training learner (seed 1)"]
-    assert [order.checkpoint == orders[0].checkpoint for order in orders[1:]] == [0, 0, 1, 1, 0, 0, 0, 0]
+    groups = group_jobs(plan_jobs(Options.parse(**keywords, seeds="0,1")))
+    assert [group.label for group in groups if group.only_trains] == ["training learner (seed 1)"]
+    assert [group.checkpoint == groups[0].checkpoint for group in groups[1:]] == [0, 0, 1, 1, 0, 0, 0, 0]
 
 
 def test_a_method_edited_while_its_order_waits_gives_no_result():
     Path("mine.py").write_text(PIXELS_SOURCE)
-    (order,) = orders_for(plan_jobs(Options.parse(method="mine.py:Pixels", dataset="digits", episodes=2, shots=1)))
+    (group,) = group_jobs(plan_jobs(Options.parse(method="mine.py:Pixels", dataset="digits", episodes=2, shots=1)))
     Path("mine.py").write_text(PIXELS_SOURCE.replace("-torch", "torch"))
-    (failure,) = order.carry_out("cpu").values()
+    (failure,) = group.run("cpu").values()
     assert "changed after the run began" in failure.reason and not Path("results").exists()
     Path("mine.py").write_text(PIXELS_SOURCE)
-    assert order.carry_out("cpu") == {} and len(predictions_in("results")) == 1
+    assert group.run("cpu") == {} and len(predictions_in("results")) == 1
 
 
 def test_processes_take_the_gpus_in_turn(monkeypatch):

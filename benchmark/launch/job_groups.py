@@ -1,10 +1,9 @@
-"""An order: the jobs that one other process takes on."""
+"""A job group: the jobs that one other process takes on."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
@@ -18,10 +17,10 @@ from fsbench.results.failure import Failure, Failures
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
+class JobGroup:
     """It names its jobs by their results' files, which are named by content.
 
-    The other process plans the run again. So data or code that changed while the order was queued gives other
+    The other process plans the run again. So data or code that changed while the group was queued gives other
     names and fails, instead of giving a wrong result under the old name.
     """
 
@@ -35,7 +34,7 @@ class Order:
     def all_failed(self, failure: Failure) -> Failures:
         return dict.fromkeys(self.files, failure)
 
-    def carry_out(self, device: str) -> Failures:
+    def run(self, device: str) -> Failures:
         from fsbench.scoring.loading import load
         from fsbench.scoring.scorer import store_results
 
@@ -61,32 +60,20 @@ class Order:
         return [planned[name] for name in self.files]
 
 
-class Launcher(Protocol):
-    def has_room(self) -> bool: ...
-
-    def start(self, order: Order) -> None: ...
-
-    def finished(self) -> dict[Order, Failures]:
-        """Waits until at least one started order has ended."""
-
-    def close(self) -> None:
-        """Stops whatever still runs."""
-
-
-def orders_for(jobs: Sequence[Job]) -> list[Order]:
-    """First an order for each model that has to be trained; then one for each model and dataset."""
-    trainings: dict[Path, Order] = {}
-    groups: dict[object, list[Job]] = {}
+def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
+    """First a group for each model that has to be trained; then one for each model and dataset."""
+    trainings: dict[Path, JobGroup] = {}
+    scored: dict[object, list[Job]] = {}
     for job in jobs:
         if (path := job.checkpoint) and path not in trainings and not path.exists():
-            trainings[path] = Order(f"training {job.model_label}", job.options, (job.path.name,), path, True)
+            trainings[path] = JobGroup(f"training {job.model_label}", job.options, (job.path.name,), path, True)
         lives_in_memory = job.model.training and not job.model.spec.stores
-        groups.setdefault((id(job.model), job.seed, None if lives_in_memory else job.trial.dataset), []).append(job)
-    return [*trainings.values(), *map(_scoring, groups.values())]
+        scored.setdefault((id(job.model), job.seed, None if lives_in_memory else job.trial.dataset), []).append(job)
+    return [*trainings.values(), *map(_scoring, scored.values())]
 
 
-def _scoring(jobs: Sequence[Job]) -> Order:
+def _scoring(jobs: Sequence[Job]) -> JobGroup:
     datasets = ", ".join(dict.fromkeys(job.trial.dataset.name for job in jobs))
     checkpoint = next(filter(None, (job.checkpoint for job in jobs)), None)
     files = tuple(job.path.name for job in jobs)
-    return Order(f"scoring {jobs[0].model_label} on {datasets}", jobs[0].options, files, checkpoint)
+    return JobGroup(f"scoring {jobs[0].model_label} on {datasets}", jobs[0].options, files, checkpoint)
