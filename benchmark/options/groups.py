@@ -69,7 +69,9 @@ class EpisodeOptions:
     episodes: int | None = option(_count, "N", "Episodes a cell.", otherwise=_DEFAULT_EPISODES)
     episodes_from: Path | None = option(path, "FILE", "Score the episodes in this CSV file.")
     episode_seed: int = option(_seed, "S", "Chooses the episodes.", default=0)
-    sampler: str = option(one_of("sampler", SAMPLERS), "NAME", f"{' or '.join(SAMPLERS)}.", default=FixedSampler.name)
+    sampler: str = option(
+        one_of("sampler", SAMPLERS), "NAME", f"How episodes are drawn: {', '.join(SAMPLERS)}.", default=FixedSampler.name
+    )
     max_ways: int | None = option(
         _count, "N", "The meta-dataset sampler's most ways.", otherwise=MetaDatasetSampler.max_ways
     )

@@ -102,7 +102,7 @@ def camelu(data: str, work: Path) -> list[Race]:
 
 
 def _camelu_on(instance: Instance, episodes: Any) -> Race:
-    (batch,), used = episodes.batches(), episodes.used_images()
+    (batch,), used = episodes.batches(), episodes.used_images
     features = shared_features(instance, episodes.data.images, used)
     support, query = (features[np.searchsorted(used, positions)] for positions in (batch.support, batch.query))
     labels, network = torch.tensor(batch.support_labels), instance.method.network

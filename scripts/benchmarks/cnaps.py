@@ -18,6 +18,7 @@ from torchvision.models import resnet18
 
 import fsbench
 from fsbench import runner, stripping
+from fsbench.core.memory import reuse_freed_memory
 from fsbench.methods.api.context import TaskBatch
 from fsbench.methods.builtin.cnaps.method import task_loss
 from fsbench.options.groups import Options
@@ -75,6 +76,7 @@ def peak_gigabytes() -> float:
 if __name__ == "__main__":
     if len(sys.argv) != 3 or sys.argv[1] not in ("speed", "memory", *MEMORY_VARIANTS):
         sys.exit(__doc__)
+    reuse_freed_memory()  # as the command line does
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FSBENCH_CACHE"] = folder
         if sys.argv[1] == "speed":

@@ -15,6 +15,7 @@ import torch
 from timing import Race
 
 from fsbench.core.device import describe_hardware
+from fsbench.core.memory import reuse_freed_memory
 from fsbench.report.grid import Grid
 
 RACES = {
@@ -29,6 +30,7 @@ RACES = {
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= RACES.keys():
         sys.exit(__doc__)
+    reuse_freed_memory()  # as the command line does; the peers gain from it too
     races: list[Race] = []
     for name in sys.argv[2:] or RACES:
         with tempfile.TemporaryDirectory() as work:
