@@ -70,7 +70,10 @@ class EpisodeOptions:
     episodes_from: Path | None = option(path, "FILE", "Score the episodes in this CSV file.")
     episode_seed: int = option(_seed, "S", "Chooses the episodes.", default=0)
     sampler: str = option(
-        one_of("sampler", SAMPLERS), "NAME", f"How episodes are drawn: {', '.join(SAMPLERS)}.", default=FixedSampler.name
+        one_of("sampler", SAMPLERS),
+        "NAME",
+        f"How episodes are drawn: {', '.join(SAMPLERS)}.",
+        default=FixedSampler.name,
     )
     max_ways: int | None = option(
         _count, "N", "The meta-dataset sampler's most ways.", otherwise=MetaDatasetSampler.max_ways
