@@ -49,8 +49,8 @@ def test_a_method_sees_unit_range_images_and_never_a_support_image_as_a_query(fo
             return super().predict(support, labels, query)
 
     assert run(Spy, dataset=folder, ways=3, shots=4, queries=8).accuracy == 100
-    assert len(episodes) == 20
-    for support, labels, query in episodes:
+    assert len(episodes) == 2 * 4 + 20, "the spot check scores four of them twice"
+    for support, labels, query in episodes[-20:]:
         assert (support.shape, query.shape, labels.dtype) == ((12, 3, 8, 8), (24, 3, 8, 8), torch.int64)
         assert len(torch.cat([support, query]).unique(dim=0)) == 36
         assert support.min() >= 0 and 0.5 < support.max() <= 1
@@ -84,7 +84,7 @@ def test_a_method_may_take_gradient_steps_and_return_numpy():
 @pytest.mark.parametrize(
     ("scores", "message"),
     [
-        (torch.zeros(25), r"shape \[20, 25\], not \[20, 25, 5\]"),
+        (torch.zeros(25), r"shape \[4, 25\], not \[4, 25, 5\]"),
         (torch.zeros(25, 6), "shape"),
         (torch.full((25, 5), torch.nan), "NaN"),
         (torch.full((25, 5), -torch.inf), "infinite"),

@@ -17,6 +17,11 @@ from staged import FailsAtOneShot, events, predictions_in, run_of, serial_predic
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 ALL_STEPS = [f"seed 0 step {step}" for step in range(6)]
+RESTORING = ["scored 2 shots"] * 2  # the check of the state_dict
+
+
+def scoring(shots):
+    return [f"scored {shots} shots"] * 3  # twice for the spot check
 
 
 def is_gone(pid):
@@ -53,7 +58,7 @@ def test_after_ctrl_c_in_scoring_a_rerun_takes_only_the_remaining_cell():
     Path("pause 5 shots").unlink()
 
     assert cli(*run_of("Learner")).exit_code == 0
-    assert events() == [*ALL_STEPS, "scored 1 shots", "paused 5 shots", "scored 5 shots"]
+    assert events() == [*ALL_STEPS, *RESTORING, *scoring(1), "paused 5 shots", *scoring(5)]
 
 
 def test_two_runs_that_share_a_cache_and_results_do_each_thing_once():
@@ -68,7 +73,7 @@ def test_two_runs_that_share_a_cache_and_results_do_each_thing_once():
 
     tables = [process.communicate()[0] for process in (first, second)]
     assert first.returncode == second.returncode == 0 and tables[0] == tables[1] != ""
-    assert [event for event in events() if "paused" not in event] == [*ALL_STEPS, "scored 1 shots", "scored 5 shots"]
+    assert [event for event in events() if "paused" not in event] == [*ALL_STEPS, *RESTORING, *scoring(1), *scoring(5)]
 
 
 @contextmanager

@@ -51,19 +51,20 @@ def test_the_protocol_chooses_what_adapt_sees_and_nothing_else():
     for protocol in ALL.split(","):
         method = recording()
         table = fsbench.run(method, protocol=protocol, **SMALL)
-        seen[protocol] = method.adapted, table.fingerprint.tolist()
+        distinct = {images.numpy().tobytes(): images for images in method.adapted}  # the spot check repeats some
+        seen[protocol] = list(distinct.values()), table.fingerprint.tolist()
         assert table.accuracy.min() > 30, "the classifier lost the task's own support"
     assert [len(images) for images in seen["standard"][0]] == [5] * 12
-    (on_glyphs, on_digits), (shared, shared_again) = seen["azs-1"][0], seen["azs-2"][0]
+    (on_glyphs, on_digits), (shared,) = seen["azs-1"][0], seen["azs-2"][0]
     assert len(on_glyphs) == len(on_digits) == 25 and not torch.equal(on_glyphs, on_digits)
-    assert torch.equal(shared, shared_again) and torch.equal(shared, on_glyphs)
+    assert torch.equal(shared, on_glyphs)
     assert seen["standard"][1] == seen["azs-1"][1] == seen["azs-2"][1]
 
 
 def test_each_image_is_embedded_once_under_a_fixed_set(folder):
     method = recording()
     fsbench.run(method, dataset=folder, protocol="azs-2", fixed_from="noise", shots=1, episodes=200)
-    assert sum(method.embedded) == 72
+    assert method.embedded == [6, 6, 6, 72], "the spot check's three batches, and then all"
 
 
 def test_cached_features_belong_to_one_fixed_set(tmp_path, monkeypatch):
