@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from fsbench.core.distributed import is_main_process
 from fsbench.core.log import quietly
@@ -19,7 +20,9 @@ Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 def parse(options: dict[str, Any], **defaults: Any) -> Options:
     """`defaults` are a command's own, where they differ from `fsbench.run`'s."""
-    return Options.parse(**(defaults | given(options)))
+    source = click.get_current_context().get_parameter_source
+    unless_typed = {name: value for name, value in defaults.items() if source(name) is ParameterSource.DEFAULT}
+    return Options.parse(**(defaults | given(options) | unless_typed))
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -60,6 +60,7 @@ def test_it_is_validated_and_has_a_curve():
     (row, _) = cli_rows("run", *OPTIONS, *steps, "--shots", 1, "--set", "validate_every=20", "--set", "keep_best=true")
     assert row["selected_on"] == "glyphs:val"
     assert cli("plot", "curves", *OPTIONS, *steps, "--shots", 1, "--episodes", 20, "--output", "c.svg").exit_code == 0
+    assert "on glyphs (val)" in Path("c.svg").read_text()
     assert Path("c.svg").stat().st_size > 5000
 
 
