@@ -22,8 +22,8 @@ class FrozenExtractor(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
-    @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
+        # A method may unfreeze its own copy, or train what lies before it. Otherwise no graph is built.
         return in_mixed_precision(self.network, images.contiguous(memory_format=torch.channels_last))
 
 

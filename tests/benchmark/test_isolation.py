@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import fsbench
-from helpers import Pixels, cli, cli_rows, write_folder
+from helpers import Pixels, built, cli, cli_rows, write_folder
 
 RUN = {"dataset": "digits", "shots": 1, "episodes": 20}
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -193,3 +193,10 @@ def test_a_namesake_gives_neither_leakage_nor_a_fixed_set(monkeypatch):
     assert cli_rows(*run, "--dataset", "images")[0]["leakage"] == "unknown"
     assert cli_rows(*run, "--dataset", "../a/images")[0]["leakage"] == "leaked"
     assert "--fixed-from" in cli(*run, "--dataset", "digits", "--protocol", "azs-2").stderr
+
+
+def test_an_unfrozen_copy_of_the_backbone_gets_gradients():
+    backbone, images = built(OnFeatures).backbone, torch.rand(2, 3, 32, 32)
+    assert not backbone.embed(images).requires_grad
+    backbone.extractor().requires_grad_(True)(images).sum().backward()
+    assert next(backbone.extractor().parameters()).grad.abs().sum() > 0
