@@ -105,7 +105,7 @@ def _findings(options: Options, place: int, model: Model, trial: Trial) -> Itera
         return
     yield _finding("no state between episodes", carried, ROUNDING, "other episodes before or beside it")
     if carried > ROUNDING:
-        yield from ((name, "not tested", "the scores do not repeat") for name in later)
+        yield from ((name, "not tested", "the scores depend on other episodes") for name in later)
         return
 
     kept = batch.query.shape[1] // 2

@@ -15,6 +15,7 @@ from fsbench.core.cache import cache_path, file_digest, lock
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
 from fsbench.methods.api.checkpoint import CheckpointInfo, read_info, write_checkpoint
+from fsbench.methods.api.class_state import memory_of
 from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.api.weights import read_weights
 from fsbench.plan.checkpoints import checkpoint_error
@@ -55,16 +56,22 @@ def _train_once(model: Model, seed: int, device: torch.device) -> tuple[Checkpoi
         if info := distributed.broadcast(_cached_info(path) if is_first else None):
             return info, None
         folder = cache_path("training", path.stem)
+        memory = _memory(model)
         trained, info = train(model.for_training(), seed, device, folder)
         state = trained.state()
         if state is not None and model.spec.origin and model.training:
-            require_restored(trained, state, model.training.splits[0].data.images)
+            require_restored(trained, state, model.training.splits[0].data.images, _memory(model) != memory)
         distributed.barrier()
         if is_first:
             if state is not None:
                 write_checkpoint(path, state, info)
             shutil.rmtree(folder, ignore_errors=True)
     return info, trained if state is None else None
+
+
+def _memory(model: Model) -> str:
+    with model.spec.imports:
+        return memory_of(model.spec.load()) if model.spec.origin and model.spec.stores else ""
 
 
 def _cached_info(path: Path) -> CheckpointInfo | None:

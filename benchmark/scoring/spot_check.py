@@ -15,6 +15,7 @@ from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
 from fsbench.datasets.samplers.base import EpisodeBatch
+from fsbench.methods.api import registry
 from fsbench.methods.toolkit.features import embed_in_batches
 from fsbench.methods.toolkit.loading import to_unit_range
 from fsbench.methods.toolkit.seeding import seeded
@@ -89,10 +90,19 @@ def embed_faults(instance: Instance, episodes: Episodes, fixed: FixedSet | None 
     return [name for name, applies in ((RANDOM_EMBED, is_random), (BATCH_EMBED, is_mixed)) if applies]
 
 
-def require_restored(trained: Instance, state: dict[str, Tensor], images: Images) -> None:
-    """A new instance with `state` must score as `trained` does, on an episode made up of these training images."""
+def require_restored(trained: Instance, state: dict[str, Tensor], images: Images, memory_changed: bool) -> None:
+    """A new instance with `state` must score as `trained` does, on an episode made up of these training images.
+
+    It must not see a class attribute or a global that `fit` changed, since a later run would not.
+    """
     model, name = trained.model, trained.model.name
-    fresh = Instance.build(model, trained.seed, trained.device)
+    spec = registry.read_again(model.spec)
+    if memory_changed and spec is model.spec:
+        logger.warning(
+            f"The fit of {name} changed a class attribute or a global. Unless its state_dict holds that too, or no "
+            "score depends on it, a later run from the stored weights will score differently."
+        )
+    fresh = Instance.build(replace(model, spec=spec), trained.seed, trained.device)
     try:
         fresh.restore(copy.deepcopy(state))
     except (InputError, KeyError, RuntimeError) as error:

@@ -62,6 +62,11 @@ def keeping_versions() -> Iterator[None]:
                 _known.setdefault(hashes, version)
 
 
+def memory_of(method: type) -> str:
+    """Changes when the class's attributes do, or the globals that it uses."""
+    return _State(method).hash.hexdigest()
+
+
 def _read(method: type) -> tuple[SourceFiles, tuple[str, str]]:
     own_files, state = list(filter(None, class_files(method))), _State(method)
     files = SourceFiles(own_files[0])

@@ -2,14 +2,16 @@
 
 import dataclasses
 import inspect
+import logging
 import pkgutil
 import re
 import sys
+from contextlib import suppress
 from importlib.metadata import entry_points
 from typing import Any
 
 from fsbench.core.errors import FsbenchError, InputError, first_line
-from fsbench.core.log import logger
+from fsbench.core.log import log_level, logger
 from fsbench.core.names import canonical, choose
 from fsbench.methods.api.class_state import class_version, has_version
 from fsbench.methods.api.method import Method, overrides
@@ -73,6 +75,15 @@ def resolve(named: str | type[Method] | MethodSpec) -> list[MethodSpec]:
     groups = {"all": tuple(names), **_GROUPS}
     name = choose("method", named, [*names, *groups])
     return [find(member) for member in groups.get(name, (name,))]
+
+
+def read_again(spec: MethodSpec) -> MethodSpec:
+    """With class attributes and globals that no run has touched, if it is from a file that has not changed."""
+    if isinstance(spec.imports, Plugin):
+        with log_level(logging.ERROR), suppress(InputError):  # the first reading has given its warnings
+            (again,) = resolve(f"{spec.imports.path}:{str(spec.origin).rpartition(':')[2]}")
+            return again if again.version == spec.version else spec
+    return spec
 
 
 def portable(spec: MethodSpec) -> str | MethodSpec:

@@ -201,6 +201,52 @@ def test_a_state_that_does_not_restore_is_an_error_every_time(method, cause, emp
     assert not list(Path().glob("results/*.json")) and not list(empty_cache.glob("checkpoints/*.safetensors"))
 
 
+GLOBAL_SOURCE = """
+import torch
+import fsbench
+
+STATS = {"calls": 0}
+
+class Counting(fsbench.NetworkMethod):
+    image_size = 8
+
+    def build(self):
+        self.network = torch.nn.Linear(1, 1)
+
+    def fit(self, data, context):
+        STATS["calls"] += 1
+
+    def predict(self, support, labels, query):
+        support, query = ((images - STATS.get("mean", 0)).relu().flatten(1) for images in (support, query))
+        return -torch.cdist(query, support[labels.argsort()].view(5, -1, 192).mean(1))
+
+class Forgetting(Counting):
+    def fit(self, data, context):
+        STATS["mean"] = torch.from_numpy(data.pixels(range(100), 8)).float().mean(0) / 255
+"""
+
+
+def test_what_fit_leaves_in_a_global_is_an_error_if_a_score_depends_on_it(caplog):
+    Path("globals.py").write_text(GLOBAL_SOURCE)
+    with pytest.raises(fsbench.FsbenchError, match="does not restore"):
+        fsbench.run("globals.py:Forgetting", train_on="glyphs", **RUN)
+    assert len(fsbench.run("globals.py:Counting", train_on="glyphs", **RUN)) == 1 and "a global" not in caplog.text
+
+
+class Remembering(Whole):
+    learned = {}
+
+    def fit(self, data, context):
+        self.learned["images"] = len(data)
+
+
+def test_a_class_that_cannot_be_read_again_is_warned_of_instead(caplog):
+    fsbench.run(Whole, train_on="glyphs", **RUN)
+    assert "class attribute" not in caplog.text
+    fsbench.run(Remembering, train_on="glyphs", **RUN)
+    assert "changed a class attribute or a global" in caplog.text
+
+
 def test_a_whole_state_passes_and_training_mode_is_told_apart():
     whole, left = fsbench.run([Whole, LeftTraining], train_on="glyphs", **RUN).note
     assert whole == "" and ".eval()" in left
