@@ -1,7 +1,7 @@
 """Each built-in method's first training steps and its scores after them, as figures that hold on any CPU.
 
-The methods run in float64. Rounding then stays far below any term of a loss, even after Adam has amplified it,
-and is too small to change which entry an argmax, a top-k or a max-pool picks.
+The methods run in float64. Rounding then stays far below any term of a loss, and is too small to change which entry
+an argmax, a top-k or a max-pool picks.
 """
 
 import json
@@ -22,6 +22,7 @@ from torch import nn
 from fsbench.datasets.samplers import FixedSampler
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import setting_names
+from fsbench.methods.toolkit import training
 from fsbench.methods.toolkit.context import TrainingContext
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
@@ -32,6 +33,8 @@ from helpers import CPU, FIXTURES, fit_on, model_of, split_of
 RECORD = FIXTURES / "first-steps.json"
 TOLERANCE = 1e-6
 _UNLABELLED_IMAGES = 48
+# Some biases' gradients are zero but for rounding. With Adam's usual ε, weight decay grows that a thousandfold a step.
+_EPSILON_FACTOR = 1e4
 
 # Changes to `smoke`, for every method that has the setting.
 _SHARED = {
@@ -157,7 +160,15 @@ def _test_data():
 
 @contextmanager
 def _portable(folder):
-    """Float64 throughout, with a cache of its own, and clusters that no release of scikit-learn can change."""
+    """Float64 throughout, a larger ε for Adam, a cache of its own, and clusters that scikit-learn cannot change."""
+    optimiser_for = training.optimiser_for
+
+    def damped(network, settings):
+        optimiser = optimiser_for(network, settings)
+        for group in optimiser.param_groups:
+            if "eps" in group:
+                group["eps"] *= _EPSILON_FACTOR
+        return optimiser
 
     def in_turn(model, vectors):
         return np.arange(len(vectors)) % model.n_clusters
@@ -167,6 +178,7 @@ def _portable(folder):
     try:
         with (
             mock.patch.object(torch.Tensor, "float", torch.Tensor.double),
+            mock.patch.object(training, "optimiser_for", damped),
             mock.patch.dict(os.environ, FSBENCH_CACHE=str(folder / "cache")),
             mock.patch.object(KMeans, "fit_predict", in_turn),
             mock.patch.object(MiniBatchKMeans, "fit_predict", in_turn),
