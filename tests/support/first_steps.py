@@ -64,7 +64,7 @@ _OWN = {
     "caml": _IN_CONTEXT,
     "umtra": {"train_shots": 1},
     "cnaps": _CNAPS,
-    "cnap-cmf": _CNAPS | {"tasks_per_step": 1},
+    "cnap-cmf": _CNAPS | {"steps": 1},
     "psco": {"queue_size": 16, "pseudo_shots": 2, "adaptation": "always"},
     "swav": {"prototypes": 8, "frozen_prototype_steps": 1, "queue_size": 12, "queue_start": 1},
     "meta-gmvae": {"sets_per_step": 2, "samples": 3},
@@ -73,7 +73,7 @@ _OWN = {
 
 # Further changes, which reach other code.
 _VARIANTS = {
-    "camelu": {"paper": _PAPERS_LEARNER | {"bank_images": 0}, "kmeans": {"tasks": "kmeans"}},
+    "camelu": {"paper": _PAPERS_LEARNER | {"bank_images": 0}, "kmeans": {"tasks": "kmeans"}, "patch": {"mix": "patch"}},
     "caml": {"elmes": _PAPERS_LEARNER | {"class_table": "elmes", "label_first": False, "queries_per_task": 1}},
     "maml": {
         "first-order": {"first_order": True, "inner_steps": 2},
@@ -84,10 +84,10 @@ _VARIANTS = {
         "task-norm": {"norm": "task-norm", "tasks_per_step": 1},
         "autoregressive-mahalanobis": {"autoregressive": True, "head": "mahalanobis", "steps": 1},
     },
-    "cnap-cmf": {gate: {"gate": gate, "steps": 1} for gate in ("before-norm", "input")},
+    "cnap-cmf": {gate: {"gate": gate, "tasks_per_step": 1} for gate in ("before-norm", "input")},
     "meta-gmvae": {"pixels": {"reconstruct": "pixels"}},
     "matchingnet": {"unit-query": {"unit_query": True}},
-    "simclr": {"sgd-knn": {"optimiser": "sgd", "classifier": "knn"}},
+    "simclr": {"sgd-knn": {"optimiser": "sgd", "weight_decay": 1.0, "classifier": "knn"}},
 }
 
 CASES = [*registry.BUILT_IN, *(f"{name}/{variant}" for name, variants in _VARIANTS.items() for variant in variants)]
@@ -160,7 +160,7 @@ def _test_data():
 
 @contextmanager
 def _portable(folder):
-    """Float64 throughout, a larger ε for Adam, a cache of its own, and clusters that scikit-learn cannot change."""
+    """Float64, one thread, a larger ε for Adam, a cache of its own, and clusters that scikit-learn cannot change."""
     optimiser_for = training.optimiser_for
 
     def damped(network, settings):
@@ -173,8 +173,9 @@ def _portable(folder):
     def in_turn(model, vectors):
         return np.arange(len(vectors)) % model.n_clusters
 
-    before = torch.get_default_dtype()
+    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
     torch.set_default_dtype(torch.float64)
+    torch.set_num_threads(1)
     try:
         with (
             mock.patch.object(torch.Tensor, "float", torch.Tensor.double),
@@ -185,7 +186,8 @@ def _portable(folder):
         ):
             yield
     finally:
-        torch.set_default_dtype(before)
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)
 
 
 def _recording(figures):
