@@ -1,6 +1,7 @@
-"""Writes that a reader sees whole or not at all."""
+"""Writes that a reader sees whole or not at all, and reading what was written."""
 
 import errno
+import json
 import os
 import re
 import tempfile
@@ -8,6 +9,9 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
 
 from fsbench.core.errors import FullDiskError, InputError
 
@@ -58,6 +62,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="\n")
+
+
+def parse_json(stored: bytes) -> Any:
+    """As `json.loads`, but deep nesting is a ValueError here, and not a RecursionError now or later."""
+    return from_json(stored.decode(json.detect_encoding(stored)))
 
 
 def require_writable(folder: Path, option: str) -> None:

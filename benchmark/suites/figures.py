@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from fsbench.core.errors import InputError, first_line
-from fsbench.core.files import write_text
+from fsbench.core.files import parse_json, write_text
 from fsbench.results.cells import Cell
 from fsbench.suites.catalogue import Suite
 
@@ -50,7 +50,7 @@ def write_measurement(path: Path, measurement: Measurement) -> None:
 
 def read_measurement(path: Path) -> Measurement:
     try:
-        document = json.loads(path.read_bytes())
+        document = parse_json(path.read_bytes())
         if document["format"] != FORMAT:
             raise ValueError("it is not an fsbench analysis")
         if int(document["version"]) <= FORMAT_VERSION:

@@ -67,6 +67,6 @@ def _parse(path: Path) -> list[Annotation]:
             (files[item["image_id"]], item["category_id"], names[item["category_id"]], item["id"], item.get("bbox", []))
             for item in document["annotations"]
         )
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"{path} is damaged or holds no COCO annotations: {cause}.") from error

@@ -1,7 +1,6 @@
 """Hugging Face image parquet: one file, or a folder of shards."""
 
 import bisect
-import json
 import re
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import pyarrow.parquet as pq
 
 from fsbench.core.cache import cached_json, digest, file_stamp
 from fsbench.core.errors import InputError, first_line
+from fsbench.core.files import parse_json
 from fsbench.core.log import progress
 from fsbench.datasets.images import Images, content_id
 from fsbench.datasets.readers.files import list_folder
@@ -177,8 +177,11 @@ def _labels(file: pq.ParquetFile, shard: Path) -> list[str]:
         raise InputError(
             f"{shard} has no label column ({', '.join(_LABEL_COLUMNS)}); it has {', '.join(file.schema_arrow.names)}."
         )
-    metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    names = metadata.get("info", {}).get("features", {}).get(column, {}).get("names")
+    try:
+        metadata = parse_json((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+        names = metadata.get("info", {}).get("features", {}).get(column, {}).get("names")
+    except (ValueError, AttributeError) as error:
+        raise InputError(f"The Hugging Face metadata in {shard} is damaged: {first_line(error)}.") from error
     labels = []
     for row, value in enumerate(file.read(columns=[column]).column(0).to_pylist()):
         # Hugging Face marks a withheld label as -1.

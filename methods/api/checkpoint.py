@@ -99,6 +99,6 @@ def read_info(path: Path) -> CheckpointInfo | None:
         version = int(document["version"])
         if version <= FORMAT_VERSION:
             return _ADAPTER.validate_python(document)
-    except (ValidationError, ValueError, KeyError, TypeError) as error:
+    except (ValidationError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"The description inside {path} is damaged: {first_line(error)}") from error
     raise InputError(f"{path} has checkpoint format {version}, from a newer fsbench. Upgrade fsbench.")

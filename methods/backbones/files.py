@@ -91,7 +91,7 @@ def _architecture_in_config(weights: Path) -> str | None:
         config = json.loads(weights.with_name("config.json").read_text(encoding="utf-8-sig"))
         tag = config.get("pretrained_cfg", {}).get("tag")
         return f"{config['architecture']}.{tag}" if tag else str(config["architecture"])
-    except (OSError, ValueError, KeyError, AttributeError):
+    except (OSError, ValueError, KeyError, AttributeError, RecursionError):
         return None
 
 
