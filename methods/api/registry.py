@@ -93,7 +93,10 @@ def portable(spec: MethodSpec) -> str | MethodSpec:
 
 def require_same_class(named: object) -> None:
     """In the process that got `named` from `portable`."""
-    if isinstance(named, MethodSpec) and not has_version(named.implementation, named.version.rpartition("+")[2]):
+    if not isinstance(named, MethodSpec):
+        return
+    method: type = named.load()
+    if not has_version(method, named.version.rpartition("+")[2]):
         raise InputError(
             f"Another process gets a different {named.name} when it imports it: the class or its file has changed "
             "since the import. Put what varies in its Settings, or run without `jobs`."
