@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,22 @@ class EpisodeBatch:
         return type(self)(self.ways, *(part[list(episodes)] for part in parts))
 
 
+class Classes(Protocol):
+    """All that a sampler reads of a split. A result stores it, so that its episodes can be drawn again."""
+
+    @property
+    def sizes(self) -> NDArray[np.int64]: ...
+
+    @property
+    def starts(self) -> NDArray[np.int64]: ...
+
+    @property
+    def class_groups(self) -> list[list[int]]: ...
+
+    @property
+    def takes_whole_groups(self) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Shape:
     """What a sampler's episodes ask of a method and of the data."""
@@ -58,6 +74,7 @@ class Sampler(ABC):
 
     name: ClassVar[str]
     title: ClassVar[str]  # for messages
+    keeps_within_groups: ClassVar[bool] = False
 
     @classmethod
     def from_options(cls, **given: Any) -> list[Self]:
@@ -76,5 +93,5 @@ class Sampler(ABC):
         """Raise InputError if `data` cannot fill its episodes."""
 
     @abstractmethod
-    def batches(self, data: LabelledImages, count: int, size: int) -> Iterator[EpisodeBatch]:
+    def batches(self, data: Classes, count: int, size: int) -> Iterator[EpisodeBatch]:
         """The first `count` episodes, at most `size` in a batch."""

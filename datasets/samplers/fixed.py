@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fsbench.core.errors import InputError
 from fsbench.core.seeds import counter_hash, draw_distinct
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.samplers.base import EpisodeBatch, Sampler, Shape, Stream
+from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape, Stream
 
 DEFAULT_SHOTS = (1, 5)
 
@@ -54,7 +54,7 @@ class FixedSampler(Sampler):
                 f"+ {self.queries} queries).{others} Lower --shots or --queries, or add images."
             )
 
-    def batches(self, data: LabelledImages, count: int, size: int) -> Iterator[EpisodeBatch]:
+    def batches(self, data: Classes, count: int, size: int) -> Iterator[EpisodeBatch]:
         return (self.draw(data.sizes, first, min(size, count - first)) for first in range(0, count, size))
 
     def draw(self, sizes: NDArray[np.int64], first: int, count: int) -> EpisodeBatch:

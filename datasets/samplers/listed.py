@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.samplers.base import EpisodeBatch, Sampler, Shape
+from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape
 
 
 @dataclass(frozen=True)
@@ -38,5 +37,5 @@ class Listed(Sampler):
         is_uniform = all(len(values) == 1 for values in self._counts.values())
         return {key: max(values) for key, values in self._counts.items() if is_uniform}
 
-    def batches(self, data: LabelledImages, count: int, size: int) -> Iterator[EpisodeBatch]:
+    def batches(self, data: Classes, count: int, size: int) -> Iterator[EpisodeBatch]:
         return iter(self.episodes[:count])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fsbench.core.errors import InputError
 from fsbench.core.seeds import counter_hash, draw_distinct, uniform
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.samplers.base import EpisodeBatch, Sampler, Shape, Stream
+from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape, Stream
 
 _MOST_ASKED_OF_A_CLASS = 100
 
@@ -24,6 +24,7 @@ class MetaDatasetSampler(Sampler):
 
     name = "meta-dataset"
     title = "the meta-dataset sampler"
+    keeps_within_groups = True
     MIN_WAYS: ClassVar[int] = 5
 
     def __post_init__(self) -> None:
@@ -52,11 +53,11 @@ class MetaDatasetSampler(Sampler):
                 f"Class '{name}' of {where} has {size} images, but a support image and a query are needed."
             )
 
-    def batches(self, data: LabelledImages, count: int, size: int) -> Iterator[EpisodeBatch]:
+    def batches(self, data: Classes, count: int, size: int) -> Iterator[EpisodeBatch]:
         """Episodes differ in shape, so each is a batch of its own."""
         return (self.draw(data, episode) for episode in range(count))
 
-    def draw(self, data: LabelledImages, episode: int) -> EpisodeBatch:
+    def draw(self, data: Classes, episode: int) -> EpisodeBatch:
         classes, shots, queries = self.composition(data, episode)
         picks = np.arange(queries + shots.max())
         bits = counter_hash(self.seed, Stream.MEMBERS, episode, np.arange(len(classes))[:, None], picks)
@@ -69,7 +70,7 @@ class MetaDatasetSampler(Sampler):
             *self._shuffle(members, in_query, Stream.QUERY_ORDER, episode),
         )
 
-    def composition(self, data: LabelledImages, episode: int) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
+    def composition(self, data: Classes, episode: int) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
         """The episode's classes [N], their shots [N], and the queries of each."""
         classes = self._classes(data, episode)
         sizes, ways = data.sizes[classes], len(classes)
@@ -82,7 +83,7 @@ class MetaDatasetSampler(Sampler):
         shots = (weights / weights.sum() * (budget - ways)).astype(np.int64) + 1
         return classes, np.minimum(shots, remaining), queries
 
-    def _classes(self, data: LabelledImages, episode: int) -> NDArray[np.int64]:
+    def _classes(self, data: Classes, episode: int) -> NDArray[np.int64]:
         groups = self._usable_groups(data)
         group_bits, ways_bits = counter_hash(self.seed, Stream.GROUP, episode, [0, 1]).tolist()
         group = groups[group_bits % len(groups)]
@@ -92,7 +93,7 @@ class MetaDatasetSampler(Sampler):
             draw_distinct(counter_hash(self.seed, Stream.CLASSES, episode, np.arange(ways)), len(group))
         ]
 
-    def _usable_groups(self, data: LabelledImages) -> list[list[int]]:
+    def _usable_groups(self, data: Classes) -> list[list[int]]:
         return [group for group in data.class_groups if len(group) >= self.MIN_WAYS]
 
     def _shuffle(
