@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from fsbench.plan.planning import plan_training, resolve_methods
 from fsbench.report.notes import by_fact
 from fsbench.results.failure import Failure
 from fsbench.results.record import Result
+from fsbench.results.side_files import write_side_files
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def run(options: Options) -> Outcome:
 
 def check(jobs: Sequence[Job]) -> None:
     """Raise for any bad input that can be found before the long work."""
-    missing = [job for job in jobs if job.stored() is None]
+    missing = [job for job in jobs if job.stored() is None or job.is_due]
     if missing:
         options = missing[0].options
         require_writable(options.execution.results, "--results")
@@ -69,10 +71,10 @@ def complete(jobs: Sequence[Job]) -> Outcome:
 
         train_distributed(
             [(job.model, job.seed) for job in jobs],
-            [bool(job.checkpoint) and not job.path.exists() for job in jobs],
+            [bool(job.checkpoint) and job.is_due for job in jobs],
             select_device(jobs[0].options.execution.device),
         )
-    missing, failures = [job for job in jobs if not job.path.exists()], {}
+    missing, failures = [job for job in jobs if job.is_due], {}
     if missing and missing[0].options.execution.is_serial:
         from fsbench.scoring.scorer import store_results
 
@@ -81,10 +83,12 @@ def complete(jobs: Sequence[Job]) -> Outcome:
         from fsbench.launch.dispatch import dispatch
 
         failures = dispatch(missing)
-    results = {job: result for job in jobs if (result := job.stored())}
+    results = {job: result for job in jobs if not job.is_due and (result := job.stored())}
     for job, result in results.items():
-        if job.model.spec.origin and result.predictions and "spot_check" not in result.provenance:
-            logger.warning(f"{job.path} was stored without a spot check. Delete it to score {job.label} again.")
+        if job.skipped_check(result):
+            logger.warning(f"{job.path} was stored without a spot check. Add --rescore to score {job.label} again.")
+        with suppress(OSError):  # stored results can be read from a folder that cannot be written
+            write_side_files(job.path.parent, result, job.trial.episodes)
     lost = Failure("Its file is gone from the results folder, or that folder is not shared with the job.")
     return Outcome(results, {job: failures.get(job.path.name, lost) for job in jobs if job not in results})
 

@@ -15,7 +15,15 @@ from fsbench.cli.shared import (
     parse_analysis,
     scoring_options,
 )
-from fsbench.cli.tables import comparison, comparison_options, protocol_filter, selected_cells, selection_options
+from fsbench.cli.tables import (
+    comparison,
+    comparison_options,
+    over_option,
+    protocol_filter,
+    selected_cells,
+    selection_options,
+    shots_filter,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,12 +58,13 @@ _number_option = click.option(
 @flags("results")
 @selection_options
 @protocol_filter
+@over_option("episodes")
 @_saved
-def shots(**selection: Any) -> "Figure":
+def shots(over: str | None, **selection: Any) -> "Figure":
     """Stored accuracies by shots, with their intervals."""
     from fsbench.report.charts import accuracy_chart
 
-    return accuracy_chart(selected_cells(**selection))
+    return accuracy_chart(selected_cells(**selection), over or "episodes")
 
 
 @plot_command.command()
@@ -66,6 +75,36 @@ def differences(**options: Any) -> "Figure":
     from fsbench.report.charts import difference_chart
 
     return difference_chart(comparison(**options))
+
+
+@plot_command.command()
+@flags("results")
+@selection_options
+@protocol_filter
+@shots_filter
+@click.option(
+    "--classes", type=click.IntRange(2, 200), default=20, show_default=True, help="Show at most this many classes."
+)
+@_saved
+def confusion(classes: int, **selection: Any) -> "Figure":
+    """Which classes are taken for which, in up to four stored cells."""
+    from fsbench.analyses.mistakes import plot_confusion
+
+    return plot_confusion(selected_cells(**selection), classes)
+
+
+@plot_command.command()
+@flags("results", "data")
+@selection_options
+@protocol_filter
+@shots_filter
+@click.option("--images", type=click.IntRange(1, 240), default=24, show_default=True, help="How many to show.")
+@_saved
+def missed(data: str | None, images: int, **selection: Any) -> "Figure":
+    """The images of one dataset that the stored results miss most often."""
+    from fsbench.analyses.mistakes import plot_missed
+
+    return plot_missed(selected_cells(**selection), data, images)
 
 
 @plot_command.command()

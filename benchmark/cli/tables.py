@@ -7,11 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fsbench.cli.shared import (
-    flags,
-    format_option,
-    together,
-)
+from fsbench.cli.shared import Decorator, flags, format_option, together
 from fsbench.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,7 +19,20 @@ selection_options = together(
     click.option("--method", metavar="A,B", multiple=True, help="Only these methods, in this order."), _dataset_option
 )
 protocol_filter = click.option("--protocol", metavar="A,B", multiple=True, help="Only these protocols.")
-comparison_options = together(click.argument("a"), click.argument("b"), flags("results"), _dataset_option)
+shots_filter = click.option("--shots", metavar="K,K", multiple=True, help="Only these numbers of shots.")
+
+
+def over_option(default: str) -> Decorator:
+    return click.option(
+        "--over",
+        type=click.Choice(["episodes", "images", "classes"], case_sensitive=False),
+        help=f"Judge for these same images, for new images of these classes, or for new classes.  [default: {default}]",
+    )
+
+
+comparison_options = together(
+    click.argument("a"), click.argument("b"), flags("results"), _dataset_option, over_option("images")
+)
 
 
 @click.command("table")
@@ -31,14 +40,17 @@ comparison_options = together(click.argument("a"), click.argument("b"), flags("r
 @format_option
 @selection_options
 @protocol_filter
+@over_option("images for the marks, episodes for ±")
 @click.option("--ranks", is_flag=True, help="Add each row's average rank.")
 @click.option("--paper", metavar="NAME", help="Lay them out as this table of a paper, beside its published figures.")
-def table_command(format_name: str, ranks: bool, paper: str | None, results: str, **selection: Any) -> None:
+def table_command(
+    format_name: str, ranks: bool, paper: str | None, over: str | None, results: str, **selection: Any
+) -> None:
     """Print the stored results."""
     if paper is None:
         from fsbench.report.formats import render
 
-        return click.echo(render(selected_cells(results, **selection), format_name, ranks))
+        return click.echo(render(selected_cells(results, **selection), format_name, ranks, over))
     if ranks or any(selection.values()):
         raise InputError(
             "--paper sets the rows and columns, so it goes with no --method, --dataset, --protocol or --ranks."
@@ -48,7 +60,7 @@ def table_command(format_name: str, ranks: bool, paper: str | None, results: str
     from fsbench.suites.matching import stored_figures
 
     suite = find_suite(paper)
-    return click.echo(paper_table(suite, stored_figures(suite, Path(results).expanduser()), format_name))
+    return click.echo(paper_table(suite, stored_figures(suite, Path(results).expanduser()), format_name, over))
 
 
 @click.command("compare")
@@ -69,11 +81,11 @@ def selected_cells(results: str, **selection: Sequence[str]) -> list["Cell"]:
     return narrow(stored_cells(Path(results)), **selection)
 
 
-def comparison(a: str, b: str, results: str, dataset: Sequence[str]) -> "Grid":
+def comparison(a: str, b: str, results: str, dataset: Sequence[str], over: str | None) -> "Grid":
     from fsbench.report.comparisons import comparison_grid
     from fsbench.results.comparison import compare
     from fsbench.results.selection import narrow, side, stored_cells
 
     stored = cache(partial(stored_cells, Path(results)))
     firsts, seconds = (narrow(side(spec, stored), dataset=dataset) for spec in (a, b))
-    return comparison_grid(*compare(firsts, seconds))
+    return comparison_grid(*compare(firsts, seconds, over), over)

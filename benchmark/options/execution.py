@@ -1,4 +1,4 @@
-"""Where a run's jobs are run and stored. These options change no result."""
+"""Where a run's jobs are run and stored. These options change no score."""
 
 import re
 import shutil
@@ -37,6 +37,7 @@ class ExecutionOptions:
     slurm: Mapping[str, str] = option(
         _sbatch_options, "KEY=VALUE", "An option of sbatch, such as partition=gpu.", repeatable=True
     )
+    rescore: bool = switch("Score again what is stored in result format 1. The old files are kept as *.json.old.")
     quiet: bool = switch("Show warnings and errors, but no progress.")
 
     def __post_init__(self) -> None:

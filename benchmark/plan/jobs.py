@@ -10,7 +10,7 @@ from fsbench.plan.applicability import why_not_applicable
 from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
 from fsbench.plan.trials import Trial
-from fsbench.results.record import Result
+from fsbench.results.record import FORMAT_VERSION, Result
 from fsbench.results.store import ResultStore, read_result
 
 
@@ -28,6 +28,18 @@ class Job:
 
     def stored(self) -> Result | None:
         return read_result(self.path) if self.path.exists() else None
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it has no result yet, or one that `--rescore` replaces."""
+        stored = self.stored() if self.options.execution.rescore else None
+        return not self.path.exists() or bool(
+            stored and (stored.version < FORMAT_VERSION or self.skipped_check(stored))
+        )
+
+    def skipped_check(self, result: Result) -> bool:
+        """Release 1 scored outside methods without a spot check."""
+        return bool(self.model.spec.origin and result.predictions) and "spot_check" not in result.provenance
 
     @property
     def why_not_applicable(self) -> str | None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.split import Split
 from fsbench.options.groups import EpisodeOptions
+from fsbench.results.predictions import MOST_EPISODES, MOST_IMAGES
 from fsbench.results.record import AZS_1, AZS_2, STANDARD, TrialInfo
+from fsbench.results.sampling import Sampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,10 @@ class Trial:
     fixed: FixedSet | None = None
     unscored: NDArray[np.bool_] | None = None
     sources: tuple[Dataset, ...] = ()  # of the run's AZS-II sets
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        return Sampling.of(self.episodes)
 
     def describe(self) -> TrialInfo:
         split, sampler = self.split, self.episodes.sampler
@@ -60,9 +67,22 @@ def episode_sets(dataset: Dataset, options: EpisodeOptions) -> list[Episodes]:
     split = dataset.split(options.split)
     split.warn_of_omissions()
     if options.episode_file:
-        return [options.episode_file.on(split)]
-    max(options.samplers, key=lambda sampler: sampler.shape.most_images).check(split.data, str(split))
+        listed = options.episode_file.on(split)
+        _require_storable(listed.count, listed.sampler.shape.most_images)
+        return [listed]
+    largest = max(options.samplers, key=lambda sampler: sampler.shape.most_images)
+    largest.check(split.data, str(split))
+    _require_storable(options.count, min(largest.shape.most_images, len(split.data)))
     return [Episodes(split.data, sampler, options.count) for sampler in options.samplers]
+
+
+def _require_storable(episodes: int, images: int) -> None:
+    most = min(MOST_EPISODES, MOST_IMAGES // images)
+    if episodes > most:
+        raise InputError(
+            f"A result holds at most {MOST_EPISODES:,} episodes, and {MOST_IMAGES:,} images in all of them. With up to "
+            f"{images:,} images each, that is {most:,} episodes, not {episodes:,}. Lower --episodes."
+        )
 
 
 def trials_on(

@@ -12,19 +12,22 @@ from fsbench.report.escaping import plot_text
 from fsbench.report.figures import COLOURS, colour_and_marker, panels
 from fsbench.report.grid import Grid
 from fsbench.report.labels import cell_labels, distinguish, test_facts
-from fsbench.report.notes import LEAKAGE_MARKS
+from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, scope_words
 from fsbench.results.cells import Cell
+from fsbench.results.scopes import require_intervals
+from fsbench.results.statistics import CLASSES, EPISODES
 
 _LINES = ("-", "--", ":", "-.")  # one for each round of the colours
 _PANELS_IN_A_ROW = 3
 _LEGEND_LINE_INCHES = 0.17
 
 
-def accuracy_chart(cells: Sequence[Cell]) -> Figure:
+def accuracy_chart(cells: Sequence[Cell], scope: str) -> Figure:
     """A panel for each dataset and kind of episode: accuracy by shots, or a point for each row where shots vary."""
     cells = [cell for cell in cells if cell.applicable]
     if not cells:
         raise InputError("None of these cells has a score to plot.")
+    require_intervals(cells, scope)
     labels = cell_labels(cells)
     numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
     grouped: dict[tuple[object, ...], dict[str, list[Cell]]] = {}
@@ -46,7 +49,8 @@ def accuracy_chart(cells: Sequence[Cell]) -> Figure:
         details = distinguish([test_facts(other) for other in alike])[alike.index(test)]
         axes.set_title(plot_text(", ".join([test.dataset, f"{test.ways}-way" if test.ways else test.task, *details])))
         for place, (label, points) in enumerate(series.items()):
-            handles[label] = _series(axes, sorted(points, key=lambda cell: cell.test.shots or 0), place, numbers[label])
+            points.sort(key=lambda cell: cell.test.shots or 0)
+            handles[label] = _series(axes, points, place, numbers[label], scope)
         shots = sorted({cell.test.shots for points in series.values() for cell in points if cell.test.shots})
         axes.set(xticks=shots, xlabel="Shots" if shots else "", ylabel="Accuracy (%)")
         axes.margins(x=0.12)
@@ -55,37 +59,48 @@ def accuracy_chart(cells: Sequence[Cell]) -> Figure:
     figure.legend(
         handles.values(), map(plot_text, handles), loc="outside lower center", ncols=columns, fontsize="small"
     )
-    figure.suptitle("Bars: 95% intervals over episodes.  † leaked, ‡ overlap, ? unknown", fontsize="medium")
+    lines = [f"Bars: 95% intervals over {scope_words(scope)}.  † leaked, ‡ overlap, ? unknown"]
+    if scope == CLASSES and any(cell.interval(scope) is None for cell in cells):
+        lines.append(NO_CLASS_INTERVAL)
+    figure.suptitle("\n".join(lines), fontsize="medium", wrap=True)
     return figure
 
 
 def difference_chart(comparison: Grid) -> Figure:
     """A row for each record of `fsbench compare`."""
     records = comparison.records
-    figure = Figure(figsize=(9, 1.6 + 0.42 * len(records)), layout="constrained")
+    figure = Figure(figsize=(9, 1.8 + 0.42 * len(records)), layout="constrained")
     axes = figure.subplots()
     axes.axvline(0, color="0.4", linewidth=1)
     for place, record in enumerate(records):
         fill = "C0" if record["verdict"].endswith("better") else "white"
-        axes.errorbar(record["difference"], place, xerr=record["ci95"], fmt="o", color="C0", mfc=fill, capsize=3)
-    rows = [(f"{record['dataset']} {record['task']}", f"{record['A']} − {record['B']}") for record in records]
+        width = record["ci95" if record["over"] == EPISODES else f"ci95_{record['over']}"]
+        axes.errorbar(record["difference"], place, xerr=width, fmt="o", color="C0", mfc=fill, capsize=3)
+    scopes = sorted({record["over"] for record in records})
+    rows = [
+        (
+            f"{record['dataset']} {record['task']}"
+            + (f", over {record['over']}" if len(scopes) > 1 else "")
+            + (", not testable" if record["p"] is None else ""),
+            f"{record['A']} − {record['B']}",
+        )
+        for record in records
+    ]
     axes.set_yticks(range(len(records)), ["\n".join(map(plot_text, row)) for row in rows], fontsize="small")
     axes.set(ylim=(len(records) - 0.5, -0.5), xlabel="Paired difference in accuracy (points), with its 95% interval")
-    scope = (
-        "\nWith one seed, this is for these checkpoints only"
-        if any(row["scope"] != "methods" for row in records)
-        else ""
-    )
-    axes.set_title(f"Filled: significant after Holm's correction{scope}", fontsize="medium")
+    lines = [f"Over {' or '.join(map(scope_words, scopes))}", "Filled: significant after Holm's correction"]
+    if any(record["scope"] != "methods" for record in records):
+        lines.append("With one seed, this is for these checkpoints only")
+    axes.set_title("\n".join(lines), fontsize="medium")
     return figure
 
 
-def _series(axes: Axes, cells: list[Cell], place: int, number: int) -> Any:
+def _series(axes: Axes, cells: list[Cell], place: int, number: int, scope: str) -> Any:
     style: dict[str, Any] = colour_and_marker(number)
     style |= {"linestyle": _LINES[number // COLOURS % len(_LINES)]}
     across = [cell.test.shots or place for cell in cells]
     for position, cell in zip(across, cells, strict=True):
         mark = LEAKAGE_MARKS[cell.runs[0].leakage]
         axes.annotate(mark, (position, cell.accuracy), (5, 2), textcoords="offset points", color=style["color"])
-    accuracies, intervals = [cell.accuracy for cell in cells], [cell.ci95 or 0 for cell in cells]
+    accuracies, intervals = [cell.accuracy for cell in cells], [cell.interval(scope) or 0 for cell in cells]
     return axes.errorbar(across, accuracies, intervals, capsize=2, markersize=4, linewidth=1.2, **style)

@@ -4,17 +4,20 @@ from collections.abc import Sequence
 
 from fsbench.report.grid import Grid
 from fsbench.report.labels import cell_labels
-from fsbench.report.notes import LEAKAGE_MARKS, leakage_notes
+from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, leakage_notes, over_episodes_note
 from fsbench.results.cells import Cell
 from fsbench.results.comparison import Pair
+from fsbench.results.scopes import MEANINGS
+from fsbench.results.statistics import CLASSES, EPISODES, IMAGES
 
 _METHOD = (
-    "difference is A less B, in points, on identical episodes, and ci95 is its 95% half-width. p has Holm's correction "
-    "over these rows, and a verdict needs it below 0.05. No clear difference does not show that two methods are equal."
+    "difference is A less B, in points, on identical episodes. Its 95% half-width is ci95 over episodes, ci95_images "
+    "for new images and ci95_classes for new classes. p has Holm's correction over these rows, and a verdict needs it "
+    "below 0.05. No clear difference does not show that two methods are equal."
 )
 
 
-def comparison_grid(pairs: Sequence[Pair], unpaired: Sequence[Cell]) -> Grid:
+def comparison_grid(pairs: Sequence[Pair], unpaired: Sequence[Cell], over: str | None) -> Grid:
     cells = [cell for pair in pairs for cell in (pair.first, pair.second)]
     labels = cell_labels(cells)
     records = [
@@ -26,15 +29,23 @@ def comparison_grid(pairs: Sequence[Pair], unpaired: Sequence[Cell]) -> Grid:
             "seeds": f"{len(pair.first.runs)} and {len(pair.second.runs)}",
             "accuracy_a": pair.means[0],
             "accuracy_b": pair.means[1],
-            "difference": pair.difference.mean,
-            "ci95": pair.difference.ci95,
-            "p": pair.p_value,
+            "difference": pair.differences[EPISODES].mean,
+            "ci95": _interval(pair, EPISODES),
+            "p": None if _is_untestable(pair) else pair.p_value,
             "verdict": _verdict(pair),
             "scope": "methods" if pair.covers_training else "these checkpoints only",
+            "over": pair.over,
+            "ci95_images": _interval(pair, IMAGES),
+            "ci95_classes": _interval(pair, CLASSES),
         }
         for pair, first, second in zip(pairs, labels[::2], labels[1::2], strict=True)
     ]
     notes = [_METHOD]
+    notes += [f"A verdict over {scope} holds for {MEANINGS[scope]}." for scope in sorted({pair.over for pair in pairs})]
+    if not over:
+        notes += over_episodes_note([pair.first for pair in pairs if pair.over == EPISODES], "Verdicts")
+    if any(map(_is_untestable, pairs)):
+        notes.append(NO_CLASS_INTERVAL)
     if any(len(cell.runs) > 1 for cell in cells):
         notes.append("With several seeds, the interval includes the variation between training runs.")
     if not all(pair.covers_training for pair in pairs):
@@ -48,7 +59,15 @@ def comparison_grid(pairs: Sequence[Pair], unpaired: Sequence[Cell]) -> Grid:
     return Grid(records, notes + leakage_notes(list(zip(labels, cells, strict=True))))
 
 
+def _interval(pair: Pair, scope: str) -> float | None:
+    return pair.differences[scope].ci95 if scope in pair.differences else None
+
+
+def _is_untestable(pair: Pair) -> bool:
+    return pair.over == CLASSES and _interval(pair, CLASSES) is None
+
+
 def _verdict(pair: Pair) -> str:
     if not pair.is_significant:
-        return "no clear difference"
-    return "A is better" if pair.difference.mean > 0 else "B is better"
+        return "not testable" if _is_untestable(pair) else "no clear difference"
+    return "A is better" if pair.differences[EPISODES].mean > 0 else "B is better"

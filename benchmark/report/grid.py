@@ -22,7 +22,7 @@ class Grid:
 
 
 def _show(key: str, value: Any) -> str:
-    if key == "p":
+    if key == "p" and value is not None:
         return "<0.0001" if value < 0.0001 else f"{value:.4f}"
     if isinstance(value, bool):
         return "yes" if value else "no"

@@ -7,20 +7,26 @@ from fsbench.core.names import some
 from fsbench.methods.api.registry import CONTROL
 from fsbench.results.cells import Cell
 from fsbench.results.record import AZS_1, AZS_2
+from fsbench.results.scopes import MEANINGS
+from fsbench.results.statistics import CLASSES, EPISODES
 
 LEAKAGE_MARKS = {"leaked": "†", "overlap": "‡", "unknown": "?", "clean": "", "": ""}
+
+NO_CLASS_INTERVAL = "Where every episode holds the same classes, there is no interval or test over classes."
 
 _NOTABLE_SHARE_OF_COPIES = 0.01
 
 LabelledCells = Sequence[tuple[str, Cell]]
 
 
-def notes_for(cells: LabelledCells) -> list[str]:
+def notes_for(cells: LabelledCells, scope: str = EPISODES) -> list[str]:
+    """`scope` is that of the intervals shown."""
     remarks = by_fact(((label, cell.runs[0].note) for label, cell in cells if cell.runs[0].note), "{names}: {fact}")
     cells = [(label, cell) for label, cell in cells if cell.applicable]
     return [
-        "Accuracy (%) ± the 95% interval over episodes."
+        f"Accuracy (%) ± the 95% interval over {scope_words(scope)}."
         + (" NwKs is N-way K-shot." if any(cell.test.ways for _, cell in cells) else ""),
+        *_flag(cells, lambda cell: scope == CLASSES and cell.interval(scope) is None, NO_CLASS_INTERVAL),
         *by_fact(((cell.test.dataset, _episodes(cell)) for _, cell in cells), "{names}: {fact}."),
         *by_fact(((label, _conditions(cell)) for label, cell in cells), "{names}: {fact}."),
         *_flag(
@@ -39,6 +45,20 @@ def notes_for(cells: LabelledCells) -> list[str]:
         *leakage_notes(cells),
         *_control_wins(cells),
     ]
+
+
+def scope_words(scope: str) -> str:
+    return scope if scope == EPISODES else f"{scope} (for {MEANINGS[scope]})"
+
+
+def over_episodes_note(cells: Sequence[Cell], subject: str) -> list[str]:
+    """For `cells` whose tests fell back from images to episodes."""
+    names = list(dict.fromkeys(f"{cell.test.dataset} {cell.test.task}" for cell in cells))
+    note = (
+        f"{subject} on {some(names)} are over episodes, so they may not hold for new images: some results there are in "
+        "format 1, or lack their side file. --over images names the command that mends that."
+    )
+    return [note] if names else []
 
 
 def by_fact(named_facts: Iterable[tuple[str, str]], template: str, limit: int | None = None) -> list[str]:

@@ -20,7 +20,8 @@ def results_page(table: Table) -> str:
             return "-"
         cell, anchor = entry.cell, f"cell-{len(details)}"
         details.append(cell_details(cell, label, anchor))
-        number = f"<b>{entry.number(' ± ')}</b>" if entry.best else entry.number(" ± ")
+        tag = "b" if entry.best else "u" if entry.close else ""
+        number = f"<{tag}>{entry.number(' ± ')}</{tag}>" if tag else entry.number(" ± ")
         reason = cell.runs[0].leakage_reason or cell.runs[0].note
         return f'<a href="#{anchor}" title="{html(reason)}">{number}</a> {entry.mark}'
 
@@ -62,6 +63,6 @@ def _plot(table: Table) -> str:
     if not any(cell.applicable for cell in cells):
         return ""
     drawn = io.BytesIO()
-    accuracy_chart(cells).savefig(drawn, format="svg", bbox_inches="tight", metadata={"Date": None})
+    accuracy_chart(cells, table.scope).savefig(drawn, format="svg", bbox_inches="tight", metadata={"Date": None})
     source = base64.b64encode(drawn.getvalue()).decode()
     return f'<img alt="Accuracy on each dataset, with 95% intervals" src="data:image/svg+xml;base64,{source}">'

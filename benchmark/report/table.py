@@ -3,28 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress, takewhile
 from statistics import fmean
 
 from fsbench.report.labels import distinguish, label_models, model_facts, test_facts, with_details
-from fsbench.report.notes import LEAKAGE_MARKS, notes_for
+from fsbench.report.notes import LEAKAGE_MARKS, notes_for, over_episodes_note, scope_words
 from fsbench.results.cells import Cell
-from fsbench.results.statistics import ALPHA, difference, holm, tied_ranks
+from fsbench.results.scopes import paired_difference, scope_for
+from fsbench.results.statistics import EPISODES, IMAGES, significant, tied_ranks
 
 IN_DOMAIN, CROSS_DOMAIN, UNTRAINED = "In-domain", "Cross-domain", "No meta-training"
 _BEST_NOTE = (
-    "Bold, or *, marks a column's best and all that are not significantly worse (paired, 5%, Holm). Leaked and "
-    "transductive cells compete only where there are no others."
+    "Bold, or *, marks a column's best. Underlining, or ~, marks the next best that are not significantly worse over "
+    "{scope}: paired, at 5%, with Holm's correction. Leaked and transductive cells compete only where there are no "
+    "others."
 )
 _RANK_NOTE = (
     "The average rank is Meta-Dataset's, over the rows that fill every column: scores within their joint interval "
-    "of the best remaining one share a rank."
+    "over episodes of the best remaining one share a rank."
 )
 
 
 @dataclass(frozen=True)
 class Entry:
     cell: Cell
+    scope: str = EPISODES  # of its interval
     best: bool = False
+    close: bool = False  # not significantly worse than the best
 
     @property
     def mark(self) -> str:
@@ -34,7 +39,8 @@ class Entry:
         cell = self.cell
         if not cell.applicable:
             return "n/a"
-        return f"{cell.accuracy:.2f}" + ("" if cell.ci95 is None else f"{plus_minus}{cell.ci95:.2f}")
+        interval = cell.interval(self.scope)
+        return f"{cell.accuracy:.2f}" + ("" if interval is None else f"{plus_minus}{interval:.2f}")
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class Table:
     columns: list[Column]
     groups: dict[str, list[Row]]
     notes: list[str]
+    scope: str  # of the intervals
 
     @cached_property
     def has_ranks(self) -> bool:
@@ -65,38 +72,54 @@ class Table:
         return [f"{row.rank:.2f}" if row.rank else "-"] if self.has_ranks else []
 
 
-def lay_out(cells: Sequence[Cell], ranks: bool = False) -> Table:
-    """Cells share a column only if they share their episodes, and a row only if they share their model."""
-    columns, rows = _columns(cells), _rows(cells)
+def lay_out(cells: Sequence[Cell], ranks: bool = False, over: str | None = None) -> Table:
+    """Cells share a column only if they share their episodes, and a row only if they share their model.
+
+    Papers print the interval over episodes, so it stays unless the user chooses a scope, `over`.
+    """
+    columns, rows, shown = _columns(cells), _rows(cells), over or EPISODES
     grid = [list(map({_column_key(cell): cell for cell in row}.get, columns)) for row in rows]
-    best = {id(cell) for column in zip(*grid, strict=True) for cell in _leaders(column)}
+    contests = [rivals for column in zip(*grid, strict=True) if (rivals := _rivals(column))]
+    best = {id(cell) for rivals in contests for cell in rivals if _ties(cell, rivals[0])}
+    tested = [(rivals, scope_for(rivals, over)) for rivals in contests if len(rivals) > 1]
+    close = {id(cell) for rivals, scope in tested for cell in _close(rivals, scope)} - best
     average_ranks = _average_ranks(grid) if ranks or all(cell.test.ways is None for cell in cells) else {}
 
     groups: dict[str, list[Row]] = {IN_DOMAIN: [], CROSS_DOMAIN: []}
     labelled_cells = []
     for place, (row, label) in enumerate(zip(rows, _row_labels(rows), strict=True)):
-        entries = [Entry(cell, id(cell) in best) if cell else None for cell in grid[place]]
+        entries = [Entry(cell, shown, id(cell) in best, id(cell) in close) if cell else None for cell in grid[place]]
         groups.setdefault(_group(row[0]), []).append(Row(label, entries, average_ranks.get(place)))
         labelled_cells += [(label, cell) for cell in row]
     filled = {name: groups[name] for name in sorted(groups, key=UNTRAINED.__eq__) if groups[name]}
-    opening, *notes = notes_for(labelled_cells)
+    opening, *notes = notes_for(labelled_cells, shown)
     notes += [_RANK_NOTE] if average_ranks else (["No ranks: fewer than two rows fill every column."] if ranks else [])
-    return Table(list(columns.values()), filled, [opening, _BEST_NOTE, *notes])
+    fell_back = [] if over else [rivals[0] for rivals, scope in tested if scope == EPISODES]
+    usual = EPISODES if fell_back and len(fell_back) == len(tested) else over or IMAGES
+    marks = [_BEST_NOTE.format(scope=scope_words(usual)), *over_episodes_note(fell_back, "The marks")]
+    return Table(list(columns.values()), filled, [opening, *marks, *notes], shown)
 
 
-def _leaders(column: Sequence[Cell | None]) -> list[Cell]:
-    """The best cell and those not significantly worse, among the cells with the fewest unfair advantages."""
+def _rivals(column: Sequence[Cell | None]) -> list[Cell]:
+    """The cells with the fewest unfair advantages, the best first."""
 
     def advantages(cell: Cell) -> tuple[bool, bool]:
         return cell.runs[0].leakage == "leaked", cell.model.transductive
 
     scored = [cell for cell in column if cell and cell.applicable]
-    if not scored:
-        return []
-    fewest = min(map(advantages, scored))
-    best, *others = sorted((cell for cell in scored if advantages(cell) == fewest), key=lambda cell: -cell.accuracy)
-    adjusted = holm([difference(best.scores, cell.scores).p_value for cell in others])
-    return [best, *(cell for cell, p_value in zip(others, adjusted, strict=True) if p_value >= ALPHA)]
+    fewest = min(map(advantages, scored), default=None)
+    return sorted((cell for cell in scored if advantages(cell) == fewest), key=lambda cell: -cell.accuracy)
+
+
+def _close(rivals: Sequence[Cell], scope: str) -> list[Cell]:
+    """Those not significantly worse than the first, down to the highest that is: mere noise earns no mark."""
+    best, *others = rivals
+    worse = list(compress(others, significant([paired_difference(best, cell, scope) for cell in others])))
+    return list(takewhile(lambda cell: not (worse and _ties(cell, worse[0])), others))
+
+
+def _ties(cell: Cell, other: Cell) -> bool:
+    return abs(cell.accuracy - other.accuracy) < 1e-9  # but for the order of summing
 
 
 def _average_ranks(grid: list[list[Cell | None]]) -> dict[int, float]:

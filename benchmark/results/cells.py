@@ -1,7 +1,6 @@
 """Cells: the results of one model on one set of episodes, over its training seeds."""
 
 import json
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,9 +11,13 @@ from numpy.typing import NDArray
 
 from fsbench.core.device import FULL_PRECISION, MIXED_PRECISION
 from fsbench.core.errors import InputError
-from fsbench.results.record import ModelInfo, Predictions, Result, TrialInfo, cell_key
-
-_Z_95 = 1.959963984540054
+from fsbench.results.draws import Draws
+from fsbench.results.jackknife import Variances, variances
+from fsbench.results.predictions import Predictions, episode_means
+from fsbench.results.record import ModelInfo, Result, TrialInfo, cell_key, damaged
+from fsbench.results.sampling import redraw
+from fsbench.results.side_files import read_listed
+from fsbench.results.statistics import CLASSES, EPISODES, IMAGES, half_width, interval
 
 
 @dataclass(frozen=True)
@@ -49,18 +52,32 @@ class Cell:
     @cached_property
     def scored(self) -> NDArray[np.bool_]:
         """[total]: whether each query counts."""
-        return self._predictions[0].scored()
+        return self._predictions.scored(self.runs[0].total)
 
     def scores_on(self, scored: NDArray[np.bool_]) -> NDArray[np.float64]:
         """[seeds,E], over the `scored` queries [total] alone. Both sides of a comparison take the same ones."""
+        counts = self._predictions.counts(self.test.episodes)
         try:
-            return np.stack([predictions.episode_accuracies(scored) for predictions in self._predictions])
+            return np.stack([episode_means(run.hits, counts, scored) for run in self.runs])
         except ValueError as error:
             raise InputError(f"On {self.test.dataset}, {error} that all the compared results share.") from error
 
     @property
-    def _predictions(self) -> list[Predictions]:
-        return [run.predictions for run in self.runs if run.predictions]
+    def hits(self) -> NDArray[np.float64]:
+        """[total]: the percentage of the seeds that answer each query right."""
+        return np.stack([run.hits for run in self.runs]).sum(axis=0, dtype=np.uint16) * (100 / len(self.runs))
+
+    @property
+    def _predictions(self) -> Predictions:
+        assert self.runs[0].predictions
+        return self.runs[0].predictions
+
+    @cached_property
+    def draws(self) -> Draws | None:
+        """None if a seed is in format 1, or if the episodes were listed and their side file is absent."""
+        if not all(run.sampling for run in self.runs):
+            return None
+        return next(filter(None, map(_draws_of, self.runs)), None)
 
     @cached_property
     def accuracy(self) -> float:
@@ -72,7 +89,23 @@ class Cell:
         count = self.test.episodes
         if count == 1 or not self.applicable:
             return None
-        return _Z_95 * float(self.scores.mean(axis=0).std(ddof=1)) / math.sqrt(count)
+        return half_width(float(self.scores.mean(axis=0).var(ddof=1)) / count)
+
+    def interval(self, scope: str) -> float | None:
+        """The 95% half-width in that scope. Like `ci95`, it leaves out the variation between training runs."""
+        if scope == EPISODES or self.ci95 is None:
+            return self.ci95
+        return interval(self._variances, scope) if self._variances else self.own_intervals.get(scope)
+
+    @property
+    def own_intervals(self) -> dict[str, float | None]:
+        """What a single result on listed episodes records, for when it is copied without its side file."""
+        sampling = self.runs[0].sampling
+        return sampling.intervals if sampling and len(self.runs) == 1 else {}
+
+    @cached_property
+    def _variances(self) -> Variances | None:
+        return variances(self.draws, self.hits, self.scored) if self.draws else None
 
     @property
     def std(self) -> float | None:
@@ -127,7 +160,23 @@ class Cell:
             "skipped": len(first.provenance.get("skipped", ())),
             "declared": model.declared,
             "precision": self.precision,
+            "ci95_images": self.interval(IMAGES),
+            "ci95_classes": self.interval(CLASSES),
         }
+
+
+def _draws_of(result: Result) -> Draws | None:
+    assert result.sampling and result.predictions
+    try:
+        if result.sampling.listed_images:
+            draws = read_listed(result)
+        else:
+            draws = redraw(result.sampling, result.test.sampler, result.test.episodes)
+        if draws and (draws.checksum, len(draws.query)) != (result.sampling.checksum, result.total):
+            raise ValueError("its episodes cannot be drawn again as they were")
+    except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+        raise error if isinstance(error, InputError) else damaged(result.file, error) from error
+    return draws
 
 
 def common_scores(*cells: Cell) -> list[NDArray[np.float64]]:
@@ -143,9 +192,11 @@ def gather(results: Iterable[Result]) -> list[Cell]:
     by_cell: dict[tuple[str, str, str], dict[int, Result]] = {}
     for result in results:
         runs = by_cell.setdefault((cell_key(result.model, result.test), result.selected_on, result.leakage), {})
-        if runs.setdefault(result.seed, result).predictions != result.predictions:
+        earlier = runs.setdefault(result.seed, result)
+        if earlier is not result and not earlier.answers_as(result):
             raise InputError(
                 f"Two files hold different predictions for {result.model.method} on {result.test.dataset}, "
                 f"{result.test.task}, seed {result.seed}, under the same conditions. Keep one."
             )
+        runs[result.seed] = max(earlier, result, key=lambda run: run.version)
     return [Cell(tuple(runs[seed] for seed in sorted(runs))) for runs in by_cell.values()]

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.results.cells import Cell, common_scores
-from fsbench.results.statistics import ALPHA, Difference, difference, holm
+from fsbench.results.scopes import paired_difference, scope_for
+from fsbench.results.statistics import ALPHA, EPISODES, SCOPES, Difference, holm
 
 Facet = Callable[[Cell], Any]
 
@@ -26,9 +28,19 @@ _LIKENESS: tuple[Facet, ...] = (
 class Pair:
     first: Cell
     second: Cell
-    means: tuple[float, float]  # on the queries that both score
-    difference: Difference
+    over: str  # the scope of the verdict
     p_value: float  # after Holm's correction over all the pairs
+
+    @property
+    def means(self) -> list[float]:
+        """On the queries that both score."""
+        return [float(scores.mean()) for scores in common_scores(self.first, self.second)]
+
+    @cached_property
+    def differences(self) -> dict[str, Difference]:
+        """In each scope that the results allow."""
+        scopes = SCOPES if self.first.draws and self.second.draws else (EPISODES,)
+        return {scope: paired_difference(self.first, self.second, scope) for scope in scopes}
 
     @property
     def is_significant(self) -> bool:
@@ -40,7 +52,7 @@ class Pair:
         return all(len(cell.runs) > 1 or not cell.model.train_on for cell in (self.first, self.second))
 
 
-def compare(firsts: Sequence[Cell], seconds: Sequence[Cell]) -> tuple[list[Pair], list[Cell]]:
+def compare(firsts: Sequence[Cell], seconds: Sequence[Cell], over: str | None = None) -> tuple[list[Pair], list[Cell]]:
     """The pairs, and the cells whose dataset and task the other side lacks."""
     # The broader side gives up the cells that both name, as in `camelu` against `camelu:mix=none`.
     narrower = min(firsts, seconds, key=len)
@@ -63,13 +75,9 @@ def compare(firsts: Sequence[Cell], seconds: Sequence[Cell]) -> tuple[list[Pair]
     if not matches:
         raise InputError("The two sides have no dataset and task in common, or are the same results.")
 
-    scores = [common_scores(*match) for match in matches]
-    differences = [difference(*both) for both in scores]
-    adjusted = holm([found.p_value for found in differences])
-    pairs = [
-        Pair(*match, (float(both[0].mean()), float(both[1].mean())), found, p_value)
-        for match, both, found, p_value in zip(matches, scores, differences, adjusted, strict=True)
-    ]
+    scopes = [scope_for(match, over) for match in matches]
+    adjusted = holm([paired_difference(*match, scope).p_value for match, scope in zip(matches, scopes, strict=True)])
+    pairs = [Pair(*match, scope, p_value) for match, scope, p_value in zip(matches, scopes, adjusted, strict=True)]
     used = {id(cell) for match in matches for cell in match}
     return pairs, [cell for cell in (*firsts, *seconds) if id(cell) not in used]
 

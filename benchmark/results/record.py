@@ -1,21 +1,22 @@
 """The result format: one method, one seed and one set of episodes. docs/formats.md describes it."""
 
-import base64
 import json
-import zlib
-from dataclasses import dataclass, fields
-from functools import lru_cache
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter, ValidationError
 
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError, first_line
+from fsbench.core.files import parse_json
+from fsbench.results.predictions import MOST_EPISODES, Predictions, episode_means
+from fsbench.results.sampling import Sampling
 
 FORMAT = "fsbench-result"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 PROTOCOLS = STANDARD, AZS_1, AZS_2 = "standard", "azs-1", "azs-2"
 
@@ -59,7 +60,7 @@ class TrialInfo:
     ways: int | None
     shots: int | None
     queries: int | None
-    episodes: int
+    episodes: Annotated[int, Field(ge=1, le=MOST_EPISODES)]
     episode_seed: int
     fingerprint: str
     limits: tuple[int, ...] = ()  # the meta-dataset sampler's most ways, support images, and queries a class
@@ -76,48 +77,6 @@ class TrialInfo:
 
 
 @dataclass(frozen=True)
-class Predictions:
-    """Each field is base64 of zlib of little-endian uint16; zlib's checksum exposes damage."""
-
-    queries_per_episode: str
-    predicted: str
-    true: str
-    unscored: str = ""  # 1 for each query that does not count; empty if all do
-
-    @classmethod
-    def pack(cls, counts: ArrayLike, predicted: ArrayLike, true: ArrayLike, unscored: ArrayLike | None = None) -> Self:
-        return cls(_pack(counts), _pack(predicted), _pack(true), "" if unscored is None else _pack(unscored))
-
-    def unpack(self) -> tuple[NDArray[np.int64], NDArray[np.uint16], NDArray[np.uint16]]:
-        """Queries in each episode [E], and the predicted and true class of every query [total]."""
-        return (
-            _unpack_shared(self.queries_per_episode).astype(np.int64),
-            _unpack(self.predicted),
-            _unpack_shared(self.true),
-        )
-
-    def scored(self) -> NDArray[np.bool_]:
-        """[total]: whether each query counts."""
-        return _unpack(self.unscored) == 0 if self.unscored else np.ones(len(_unpack_shared(self.true)), dtype=bool)
-
-    def episode_accuracies(self, scored: NDArray[np.bool_] | None = None) -> NDArray[np.float64]:
-        """[E], in percent, over the `scored` queries: by default, its own."""
-        counts, predicted, true = self.unpack()
-        if scored is None and self.unscored:
-            scored = self.scored()
-        if not counts.all() or not counts.sum() == len(predicted) == len(true) == len(
-            true if scored is None else scored
-        ):
-            raise ValueError("the predictions do not match the number of queries")
-        starts, hits, total = np.cumsum(counts) - counts, predicted == true, counts
-        if scored is not None:
-            hits, total = hits & scored, np.add.reduceat(scored, starts, dtype=np.int64)
-        if not total.all():
-            raise ValueError("an episode has no scored query")
-        return 100 * np.add.reduceat(hits, starts, dtype=np.int64) / total
-
-
-@dataclass(frozen=True)
 class Result:
     """A cell that is not applicable has no predictions and no leakage, and its `note` says why."""
 
@@ -130,22 +89,51 @@ class Result:
     provenance: dict[str, Any]
     predictions: Predictions | None
     note: str = ""
+    sampling: Sampling | None = None  # format 1 has none
+    file: Annotated[Path | None, Field(exclude=True)] = field(default=None, compare=False)  # that it was read from
 
     def __post_init__(self) -> None:
-        if self.predictions is None and not self.note:
-            raise ValueError("it has no predictions, and no reason for that")
-        accuracies = self.predictions.episode_accuracies() if self.predictions else np.full(self.test.episodes, np.nan)
-        if len(accuracies) != self.test.episodes:
-            raise ValueError("the predictions do not match the number of episodes")
-        object.__setattr__(self, "_episode_accuracies", accuracies)
+        if self.predictions is None:
+            if not self.note:
+                raise ValueError("it has no predictions, and no reason for that")
+            vars(self)["_accuracies"] = np.broadcast_to(np.nan, self.test.episodes)
+            return
+        counts = self.predictions.counts(self.test.episodes)
+        total = int(counts.sum())
+        hits, scored = self.predictions.hits(total), self.predictions.scored(total)
+        self.predictions.check(total)
+        accuracies = episode_means(hits, counts, scored if self.predictions.unscored else None)
+        vars(self).update(_accuracies=accuracies, _hits=np.packbits(hits), _total=total)
+
+    @property
+    def version(self) -> int:
+        return 1 if self.predictions and not self.sampling else FORMAT_VERSION
 
     @property
     def episode_accuracies(self) -> NDArray[np.float64]:
         """[E], in percent."""
-        return vars(self)["_episode_accuracies"]
+        return vars(self)["_accuracies"]
+
+    @property
+    def total(self) -> int:
+        """The queries in all the episodes."""
+        return vars(self)["_total"]
+
+    @property
+    def hits(self) -> NDArray[np.bool_]:
+        """[total]: whether each answer is right."""
+        return np.unpackbits(vars(self)["_hits"], count=self.total).view(bool)
+
+    def answers_as(self, other: "Result") -> bool:
+        """Whatever their formats and confidences."""
+        if self.predictions is None or other.predictions is None:
+            return self.predictions is other.predictions
+        return np.array_equal(self.predictions.wrong_labels(self.total), other.predictions.wrong_labels(other.total))
 
     def to_json(self) -> str:
-        document = {"format": FORMAT, "version": FORMAT_VERSION, **_ADAPTER.dump_python(self, mode="json")}
+        document = {"format": FORMAT, "version": self.version, **_ADAPTER.dump_python(self, mode="json")}
+        for key in ("predictions", "sampling"):
+            document[key] = document[key] and {name: value for name, value in document[key].items() if value}
         return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
 
 
@@ -156,41 +144,28 @@ def cell_key(model: ModelInfo, test: TrialInfo) -> str:
     """Equal for results that differ in nothing but the seed. Fields at their default add nothing to it."""
     return digest(
         *(
-            {field.name: value for field in fields(part) if (value := getattr(part, field.name)) != field.default}
+            {entry.name: value for entry in fields(part) if (value := getattr(part, entry.name)) != entry.default}
             for part in (model, test)
         )
     )
 
 
-def parse_result(stored: bytes, name: str) -> Result:
+def parse_result(stored: bytes, file: Path) -> Result:
     try:
-        document = json.loads(stored)
+        document = parse_json(stored)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError("it is not an fsbench result")
         version = int(document["version"])
         if version <= FORMAT_VERSION:
-            return _ADAPTER.validate_python(document)
-    except (ValueError, KeyError, TypeError, zlib.error) as error:
-        raise InputError(
-            f"The result file {name} is damaged: {_describe(error)}. Move it away, and rerun it if it was a result."
-        ) from error
-    raise InputError(f"{name} has result format {version}, from a newer fsbench. Upgrade fsbench to read it.")
+            return _ADAPTER.validate_python(document | {"file": file})
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
+        raise damaged(file, error) from error
+    raise InputError(f"{file} has result format {version}, from a newer fsbench. Upgrade fsbench to read it.")
 
 
-def _describe(error: Exception) -> str:
+def damaged(file: Path | None, error: Exception) -> InputError:
+    cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
     if isinstance(error, ValidationError):
         problem = error.errors()[0]
-        return f"{'.'.join(map(str, problem['loc']))} {problem['msg']}".strip()
-    return f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-
-
-def _pack(values: ArrayLike) -> str:
-    return base64.b64encode(zlib.compress(np.asarray(values).astype("<u2").tobytes())).decode()
-
-
-def _unpack(text: str) -> NDArray[np.uint16]:
-    return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype="<u2")
-
-
-# Results on the same episodes have the same counts and true classes. The arrays are read-only.
-_unpack_shared = lru_cache(maxsize=256)(_unpack)
+        cause = f"{'.'.join(map(str, problem['loc']))} {problem['msg'].removeprefix('Value error, ')}".strip()
+    return InputError(f"The result file {file} is damaged: {cause}. Move it away, and rerun it if it was a result.")

@@ -21,9 +21,14 @@ def stored_cells(folder: Path, option: str = "--results") -> list[Cell]:
 
 
 def narrow(
-    cells: list[Cell], method: Sequence[str] = (), dataset: Sequence[str] = (), protocol: Sequence[str] = ()
+    cells: list[Cell],
+    method: Sequence[str] = (),
+    dataset: Sequence[str] = (),
+    protocol: Sequence[str] = (),
+    shots: Sequence[str] = (),
 ) -> list[Cell]:
     """Each list is as typed, with commas, and orders the cells too."""
+    cells = _named(cells, "number of shots", shots, lambda cell: str(cell.test.shots or "variable"))
     cells = _named(cells, "protocol", protocol, lambda cell: cell.test.protocol)
     cells = _named(cells, "method", method, lambda cell: cell.model.method)
     return _named(cells, "dataset", dataset, lambda cell: cell.test.dataset)

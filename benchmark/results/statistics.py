@@ -8,7 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from fsbench.results.jackknife import Variances
+
 ALPHA = 0.05
+POWER = 0.8
+_Z_95 = 1.959963984540054
+# What a verdict holds for: these very episodes, new images of these classes, or new classes.
+SCOPES = EPISODES, IMAGES, CLASSES = "episodes", "images", "classes"
 
 Scores = NDArray[np.float64]  # [R,E]: R repeats, such as training seeds or fixed sets, each on the same E episodes
 
@@ -26,17 +32,44 @@ class Difference:
 
     @property
     def ci95(self) -> float | None:
-        """None with a single episode."""
+        """None where nothing varies that could give one, as with a single episode."""
         return self._half_width(ALPHA) if self.parts else None
 
     @property
     def p_value(self) -> float:
         return self._level_that_reaches(abs(self.mean))
 
+    def is_significant(self, level: float) -> bool:
+        return bool(self.parts) and abs(self.mean) > self._half_width(level)
+
     def p_below(self, bound: float) -> float:
         """One-sided: small if the true difference is below `bound`."""
         tail = self._level_that_reaches(abs(self.mean - bound)) / 2
         return tail if self.mean < bound else 1 - tail
+
+    def over(self, scope: str, variances: Variances) -> "Difference":
+        """The same difference, for new images or classes. The episodes' part comes first, and it grows."""
+        (variance, degrees), *repeats = self.parts
+        added = variances.images if scope == IMAGES else variances.classes
+        if added is None:
+            return Difference(self.mean, ())
+        degrees = degrees if scope == IMAGES else min(degrees, variances.class_count - 1)
+        return Difference(self.mean, ((variance + added, degrees), *repeats))
+
+    def detectable_drop(self, tolerance: float, level: float, queries: int) -> float | None:
+        """The drop, in points, that `p_below(-tolerance)` would put under `level` with the chance `POWER`.
+
+        Unchanged answers show no variance, so it is at least that of a drop that strikes the queries at random.
+        """
+        if not self.parts:
+            return None
+        (variance, degrees), *repeats = self.parts
+        drop = tolerance
+        for _ in range(20):  # the variance depends a little on the drop
+            struck = min(max(drop, 100 / queries), 50)
+            noisy = Difference(0, ((max(variance, struck * (100 - struck) / queries), degrees), *repeats))
+            drop = tolerance + noisy._half_width(2 * level) + noisy._half_width(2 * (1 - POWER))
+        return min(drop, 100.0)
 
     def _half_width(self, level: float) -> float:
         return math.hypot(*(special.stdtrit(count, level / 2) * math.sqrt(part) for part, count in self.parts if part))
@@ -65,6 +98,20 @@ class Difference:
         return math.exp(brentq(excess, math.log(low) - 1e-6, min(math.log(high) + 1e-6, -1e-15), xtol=1e-8))
 
 
+def half_width(variance: float, degrees: int | None = None) -> float:
+    """Of a 95% interval: the normal one, or Student's with `degrees`."""
+    return (_Z_95 if degrees is None else -float(special.stdtrit(degrees, ALPHA / 2))) * math.sqrt(variance)
+
+
+def interval(variances: Variances, scope: str) -> float | None:
+    """Of one accuracy, for new images or classes."""
+    if scope == IMAGES:
+        return half_width(variances.episodes + variances.images)
+    if variances.classes is None:
+        return None
+    return half_width(variances.episodes + variances.classes, variances.class_count - 1)
+
+
 def difference(first: Scores, second: Scores) -> Difference:
     """`first` less `second`, paired by episode. Their repeats are independent, and may differ in number."""
     return _from_means(first.mean(axis=0) - second.mean(axis=0), first.mean(axis=1), second.mean(axis=1))
@@ -87,6 +134,18 @@ def holm(p_values: Sequence[float]) -> list[float]:
     for rank, place in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         adjusted[place] = highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[place]))
     return adjusted
+
+
+def significant(differences: Sequence[Difference]) -> list[bool]:
+    """As `holm` finds at `ALPHA`, but without solving for each p, which is slow."""
+    found = [False] * len(differences)
+    while remaining := found.count(False):
+        found = [
+            before or one.is_significant(ALPHA / remaining) for before, one in zip(found, differences, strict=True)
+        ]
+        if found.count(False) == remaining:
+            break
+    return found
 
 
 def tied_ranks(means: Sequence[float], intervals: Sequence[float]) -> list[float]:

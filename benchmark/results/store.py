@@ -1,11 +1,12 @@
 """A results folder: a file for each result, named by its content."""
 
-import re
+import shutil
 from pathlib import Path
 
 from fsbench.core.errors import InputError
-from fsbench.core.files import write_text
+from fsbench.core.files import atomic_path, write_text
 from fsbench.results.record import ModelInfo, Result, TrialInfo, cell_key, parse_result
+from fsbench.results.side_files import file_stem, side_paths
 
 
 class ResultStore:
@@ -13,11 +14,15 @@ class ResultStore:
         self.folder, self._option = folder, option
 
     def path(self, model: ModelInfo, test: TrialInfo, seed: int) -> Path:
-        method, dataset = (re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] for name in (model.method, test.dataset))
         key = cell_key(model, test)[:12]
-        return self.folder / f"{method}_{dataset}_{test.task}_{key}_seed{seed}.json"
+        return self.folder / f"{file_stem(model.method)}_{file_stem(test.dataset)}_{test.task}_{key}_seed{seed}.json"
 
     def add(self, result: Result) -> Path:
+        """With the side files that lie beside its own file."""
+        for source in side_paths(result.file.parent, result.test) if result.file else ():
+            if source.exists() and not (self.folder / source.name).exists():
+                with atomic_path(self.folder / source.name) as partial:
+                    shutil.copyfile(source, partial)
         path = self.path(result.model, result.test, result.seed)
         write_text(path, result.to_json())
         return path
@@ -41,6 +46,6 @@ class ResultStore:
 
 def read_result(path: Path) -> Result:
     try:
-        return parse_result(path.read_bytes(), str(path))
+        return parse_result(path.read_bytes(), path)
     except OSError as error:
         raise InputError(f"Cannot read the result file {path}: {error.strerror}.") from error

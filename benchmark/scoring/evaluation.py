@@ -1,7 +1,6 @@
 """The one evaluation loop. Query labels stay here; a method never receives them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -20,26 +19,13 @@ from fsbench.methods.toolkit.features import embed_images, embed_in_batches
 from fsbench.methods.toolkit.loading import to_unit_range
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
+from fsbench.results.predictions import Answers
 from fsbench.scoring.instance import Instance
 
 _VALUES_PER_BATCH = 2**22
 
 Inputs = Callable[[NDArray[np.int64]], Tensor]  # positions -> their pixels or features
 Score = Callable[[EpisodeBatch], Tensor]  # -> scores [E,Q,N]
-
-
-@dataclass(frozen=True)
-class Answers:
-    """The queries in each episode [E], and every query's predicted and true class [total]."""
-
-    counts: NDArray[np.int64]
-    predicted: NDArray[np.uint16]
-    true: NDArray[np.uint16]
-
-    @property
-    def accuracy(self) -> float:
-        """The mean of the episodes' accuracies, in percent."""
-        return 100 * float(np.average(self.predicted == self.true, weights=np.repeat(1 / self.counts, self.counts)))
 
 
 def evaluate(instance: Instance, episodes: Episodes, label: str, fixed: FixedSet | None = None) -> Answers:
@@ -64,7 +50,7 @@ def scoring_function(instance: Instance, episodes: Episodes, fixed: FixedSet | N
 
 
 def answer(episodes: Episodes, score: Score, batch_size: int, seed: int, label: str) -> Answers:
-    counts, predicted, true = [], [], []
+    counts, predicted, true, confidence = [], [], [], []
     with progress(None, label, "episodes", total=episodes.count) as bar:
         for number, batch in enumerate(episodes.batches(batch_size)):
             with seeded(seed, "classify", number):
@@ -73,8 +59,14 @@ def answer(episodes: Episodes, score: Score, batch_size: int, seed: int, label: 
             counts += [batch.query.shape[1]] * len(batch)
             predicted.append(scores.argmax(dim=-1).cpu().numpy().astype(np.uint16).ravel())
             true.append(batch.query_labels.astype(np.uint16).ravel())
+            confidence.append(_confidence(scores).cpu().numpy().ravel())
             bar.update(len(batch))
-    return Answers(np.array(counts), np.concatenate(predicted), np.concatenate(true))
+    return Answers(np.array(counts), np.concatenate(predicted), np.concatenate(true), np.concatenate(confidence))
+
+
+def _confidence(scores: Tensor) -> Tensor:
+    """The softmax at the best score. Infinite scores become the largest finite ones, which softmax can take."""
+    return scores.detach().float().nan_to_num().softmax(dim=-1).amax(dim=-1)
 
 
 def score_from_pixels(instance: Instance, pixels: Inputs, batch: EpisodeBatch) -> Tensor:

@@ -1,6 +1,8 @@
 """Computing and storing jobs' results in this process."""
 
+import json
 import platform
+import shutil
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
@@ -9,12 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fsbench.core.cache import cache_path, digest, lock
 from fsbench.core.device import describe_hardware
 from fsbench.core.errors import FsbenchError
-from fsbench.core.files import reporting_full_disk, write_text
+from fsbench.core.files import atomic_path, reporting_full_disk, write_text
 from fsbench.datasets.copies import copies_within_classes
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.scan import require_readable
@@ -22,14 +25,22 @@ from fsbench.leakage import judge
 from fsbench.plan.jobs import Job
 from fsbench.plan.model import UNDECLARED
 from fsbench.plan.request import request_for
+from fsbench.plan.trials import Trial
+from fsbench.results.draws import Draws
 from fsbench.results.failure import Failure, Failures
-from fsbench.results.record import Predictions, Result
-from fsbench.scoring.evaluation import Answers, evaluate
+from fsbench.results.jackknife import variances
+from fsbench.results.predictions import Answers, Predictions
+from fsbench.results.record import Result
+from fsbench.results.sampling import Sampling
+from fsbench.results.side_files import write_side_files
+from fsbench.results.statistics import CLASSES, IMAGES, interval
+from fsbench.scoring.evaluation import evaluate
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
 from fsbench.scoring.spot_check import BATCH_EMBED, FINDINGS, OTHER_QUERIES, evaluate_checked
 
 _RECORDED_PACKAGES = ("fsbench", "torch", "torchvision", "timm", "numpy", "pillow")
+_LEAST_DESCRIPTION = 1500  # the characters that a result has beside its predictions, in any format
 _FIXED_FEATURES = "Its features are fixed, so the score equals the standard one."
 
 
@@ -62,12 +73,20 @@ def store_results(jobs: Iterable[Job], device: torch.device) -> Failures:
         try:
             key = digest(str(job.path.resolve()))
             with reporting_full_disk(f"a file for {job.label}"), lock(cache_path("scoring", key), f"on {job.label}"):
-                if not job.path.exists():
-                    # Named as it was planned, also if the spot check has since marked it transductive.
-                    write_text(job.path, scorer.result_of(job).to_json())
+                if job.is_due:
+                    _store(job, scorer.result_of(job))
         except Exception as error:
             failures[job.path.name] = Failure.report(error, job.label)
     return failures
+
+
+def _store(job: Job, result: Result) -> None:
+    write_side_files(job.path.parent, result, job.trial.episodes)
+    if job.path.exists():  # a paper may quote it, and training again need not give its figure
+        with atomic_path(job.path.with_suffix(".json.old")) as partial:
+            shutil.copyfile(job.path, partial)
+    # Named as it was planned, also if the spot check has since marked it transductive.
+    write_text(job.path, result.to_json())
 
 
 class Scorer:
@@ -103,6 +122,7 @@ class Scorer:
         lineage = model.lineage(selected=bool(instance.report and instance.report.selected_on))
         verdict = judge(lineage, trial.split)
         provenance["lineage"] = [f"{source.role} on {source.dataset}" for source in lineage]
+        predictions, sampling = _recorded(answers, trial)
         return Result(
             described,
             test,
@@ -111,8 +131,9 @@ class Scorer:
             verdict.status,
             verdict.reason,
             _conditions(job, instance, time.monotonic() - started) | provenance,
-            Predictions.pack(answers.counts, answers.predicted, answers.true, trial.unscored),
+            predictions,
             " ".join([*notes, *map(FINDINGS.__getitem__, found)]),
+            sampling,
         )
 
     def _instance(self, job: Job) -> Instance:
@@ -137,6 +158,17 @@ class Scorer:
             run = instance, episodes, label, fixed
             self._answers[key] = evaluate_checked(*run) if job.model.spec.origin else (evaluate(*run), [])
         return self._answers[key]
+
+
+def _recorded(answers: Answers, trial: Trial) -> tuple[Predictions, Sampling]:
+    sampling = trial.sampling
+    if sampling.listed_images and trial.episodes.count > 1:
+        hits = 100.0 * (answers.predicted == answers.true)
+        scored = np.ones(len(hits), dtype=bool) if trial.unscored is None else ~trial.unscored
+        found = variances(Draws.of(sampling.sizes, trial.episodes.batches()), hits, scored)
+        sampling = replace(sampling, intervals={scope: interval(found, scope) for scope in (IMAGES, CLASSES)})
+    spare = _LEAST_DESCRIPTION - len(json.dumps(asdict(sampling)))
+    return Predictions.of(answers, trial.unscored, bool(sampling.listed_images), spare), sampling
 
 
 def _conditions(job: Job, instance: Instance, seconds: float) -> dict[str, Any]:

@@ -19,8 +19,8 @@ from fsbench.methods.api import registry
 from fsbench.methods.toolkit.features import embed_in_batches
 from fsbench.methods.toolkit.loading import to_unit_range
 from fsbench.methods.toolkit.seeding import seeded
+from fsbench.results.predictions import Answers
 from fsbench.scoring.evaluation import (
-    Answers,
     Score,
     adapt_to,
     answer,

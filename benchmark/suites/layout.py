@@ -9,6 +9,8 @@ from fsbench.report.notes import by_fact, notes_for
 from fsbench.report.page import cell_details
 from fsbench.report.table import Entry
 from fsbench.results.cells import Cell
+from fsbench.results.scopes import require_intervals
+from fsbench.results.statistics import EPISODES
 from fsbench.suites.catalogue import Column, Row, Suite
 from fsbench.suites.figures import Figures, Place
 
@@ -16,11 +18,13 @@ _GAP = "gap"
 _FULL_LIMITS = (50, 500, 10)
 
 
-def paper_table(suite: Suite, figures: Figures, format_name: str) -> str:
+def paper_table(suite: Suite, figures: Figures, format_name: str, over: str | None = None) -> str:
+    require_intervals(list(figures.cells.values()), over)
+    scope = over or EPISODES
     if format_name in ("csv", "json"):
         records = [_record(suite, figures, place) for place in suite.places]
         return (frames.as_csv if format_name == "csv" else frames.as_json)(records)
-    headings, groups = _grid(suite, figures)
+    headings, groups = _grid(suite, figures, scope)
     escape = escaping.for_format(format_name)
     escaped = {escape(name): [list(map(escape, line)) for line in lines] for name, lines in groups.items()}
     details = [
@@ -29,11 +33,11 @@ def paper_table(suite: Suite, figures: Figures, format_name: str) -> str:
         if format_name == "html"
     ]
     return frames.framed(
-        format_name, list(map(escape, headings)), escaped, _notes(suite, figures), {"Cells": "\n".join(details)}
+        format_name, list(map(escape, headings)), escaped, _notes(suite, figures, scope), {"Cells": "\n".join(details)}
     )
 
 
-def _grid(suite: Suite, figures: Figures) -> tuple[list[str], dict[str, list[list[str]]]]:
+def _grid(suite: Suite, figures: Figures, scope: str) -> tuple[list[str], dict[str, list[list[str]]]]:
     """Each line of the paper becomes two: what was measured here, and what it published."""
     lines: dict[tuple[str, str], list[Place]] = {}
     for place in suite.places:
@@ -41,16 +45,16 @@ def _grid(suite: Suite, figures: Figures) -> tuple[list[str], dict[str, list[lis
         lines.setdefault((row.group, column.heading if suite.transposed else row.label), []).append(place)
     groups: dict[str, list[list[str]]] = {}
     for (group, label), places in lines.items():
-        measured = [label, "measured", *(_measured(figures, place) for place in places)]
+        measured = [label, "measured", *(_measured(figures, place, scope) for place in places)]
         published = [label, "published", *(_published(suite.rows[row], column) for row, column in places)]
         groups.setdefault(group, []).extend([measured, published])
     headings = [suite.rows[row].label if suite.transposed else suite.columns[column].heading for row, column in places]
     return ["", "Source", *headings], groups
 
 
-def _measured(figures: Figures, place: Place) -> str:
+def _measured(figures: Figures, place: Place, scope: str) -> str:
     if cell := figures.cells.get(place):
-        entry = Entry(cell)
+        entry = Entry(cell, scope)
         return entry.number(" ± ") + ("" if cell.std is None else f" ({cell.std:.2f})") + entry.mark
     if place in figures.values:
         return f"{figures.values[place]:,.2f}"
@@ -88,10 +92,11 @@ def _record(suite: Suite, figures: Figures, place: Place) -> dict[str, Any]:
         "published_std": row.deviations[place[1]] if row.deviations else None,
         "differences": "; ".join(_differences(suite, row, column, cell)) if cell else "",
         "gap": figures.gaps.get(place, ""),
+        **{key: facts.get(key) for key in ("ci95_images", "ci95_classes")},
     }
 
 
-def _notes(suite: Suite, figures: Figures) -> list[str]:
+def _notes(suite: Suite, figures: Figures, scope: str) -> list[str]:
     cells = [(suite.rows[row], suite.columns[column], cell) for (row, column), cell in figures.cells.items()]
     by_row: dict[str, dict[str, None]] = {}
     for row, column, cell in cells:
@@ -112,7 +117,7 @@ def _notes(suite: Suite, figures: Figures) -> list[str]:
         *by_fact(gaps, f"{_GAP} in {{names}}: {{fact}}", limit=4),
         *([f"Transductive as measured here: {', '.join(transductive)}."] if transductive else []),
         *figures.notes,
-        *(notes_for([(_name(row), cell) for row, _, cell in cells]) if cells else ()),
+        *(notes_for([(_name(row), cell) for row, _, cell in cells], scope) if cells else ()),
     ]
 
 

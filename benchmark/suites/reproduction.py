@@ -59,7 +59,9 @@ class Reproduction:
         for _, options, jobs_at in self._planned:
             for place, jobs in jobs_at.items():
                 is_stored = (
-                    self._path(options, jobs_at).exists() if self.suite.analysis else all(job.stored() for job in jobs)
+                    self._path(options, jobs_at).exists()
+                    if self.suite.analysis
+                    else not any(job.is_due for job in jobs)
                 )
                 states[place] = "stored" if is_stored else "to run"
         records = []

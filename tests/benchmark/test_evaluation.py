@@ -128,7 +128,7 @@ def test_calling_validate_is_recorded():
 def test_training_leaves_out_small_classes_and_records_them(folder, tmp_path):
     write_folder(folder, names=["rare"], per_class=2, first_label=9)
     run("protonet", preset="smoke", train_on=folder)
-    assert '"rare"' in next((tmp_path / "results").iterdir()).read_text().partition("classes_left_out")[2]
+    assert '"rare"' in next((tmp_path / "results").glob("*.json")).read_text().partition("classes_left_out")[2]
 
 
 def test_seeds_are_scored_on_the_same_episodes_and_summarised_as_stated():

@@ -54,7 +54,7 @@ def test_after_ctrl_c_in_scoring_a_rerun_takes_only_the_remaining_cell():
     os.killpg(process.pid, signal.SIGINT)
     _, stderr = process.communicate()
     assert process.returncode == 130 and "Interrupted" in stderr and "Traceback" not in stderr
-    assert len(list(Path("results").iterdir())) == 1
+    assert len(list(Path("results").glob("*.json"))) == 1
     Path("pause 5 shots").unlink()
 
     assert cli(*run_of("Learner")).exit_code == 0

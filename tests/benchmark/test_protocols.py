@@ -93,7 +93,7 @@ def test_fixed_images_are_left_out_of_the_scores_under_every_protocol(folder):
     table = fsbench.run(Guessing, **options)
     fixed = {
         i
-        for path in Path("results").iterdir()
+        for path in Path("results").glob("*.json")
         for i in (json.loads(path.read_text())["provenance"]["fixed_set"] or {"image_ids": []})["image_ids"]
     }
     trial = plan_run(Options.parse(method=Guessing, **options))[1][0]

@@ -96,7 +96,7 @@ FOUND = {
 @pytest.mark.parametrize("method", FOUND)
 def test_each_fault_is_warned_of_recorded_and_named_alone(method, caplog):
     row = fsbench.run(method, **RUN).iloc[0]
-    (path,) = Path("results").iterdir()
+    (path,) = Path("results").glob("*.json")
     assert json.loads(path.read_text())["provenance"]["spot_check"] == FOUND[method]
     assert row.transductive == (
         method is Declared or bool({"other queries", "batch-dependent embed"} & {*FOUND[method]})
@@ -106,7 +106,7 @@ def test_each_fault_is_warned_of_recorded_and_named_alone(method, caplog):
 
     created = path.stat().st_mtime_ns
     assert fsbench.run(method, **RUN).iloc[0].transductive == row.transductive
-    assert [file.stat().st_mtime_ns for file in Path("results").iterdir()] == [created]
+    assert [file.stat().st_mtime_ns for file in Path("results").glob("*.json")] == [created]
 
 
 def test_other_queries_are_noticed_where_the_shapes_vary():
@@ -141,7 +141,7 @@ def test_it_asks_for_under_a_twentieth_of_a_runs_work():
             return super().predict(support, labels, query)
 
     fsbench.run(Counting, **RUN | {"episodes": 500})
-    images = json.loads(next(Path("results").iterdir()).read_text())["provenance"]["images"]
+    images = json.loads(next(Path("results").glob("*.json")).read_text())["provenance"]["images"]
     assert 500 < work["episodes"] < 525 and images < work["images"] < 1.05 * images
 
 
@@ -254,9 +254,11 @@ def test_a_whole_state_passes_and_training_mode_is_told_apart():
 
 def test_a_result_from_before_the_spot_check_is_kept_and_pointed_out(caplog):
     fsbench.run(Pixels, **RUN)
-    (path,) = Path("results").iterdir()
+    (path,) = Path("results").glob("*.json")
     document = json.loads(path.read_text())
     del document["provenance"]["spot_check"]
     path.write_text(json.dumps(document))
     fsbench.run(Pixels, **RUN)
     assert "without a spot check" in caplog.text and json.loads(path.read_text()) == document
+    fsbench.run(Pixels, rescore=True, **RUN)
+    assert json.loads(path.read_text())["provenance"]["spot_check"] == []

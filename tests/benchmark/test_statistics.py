@@ -7,7 +7,7 @@ from scipy import stats
 from fsbench.gate.verdicts import judge_cells
 from fsbench.results.cells import gather
 from fsbench.results.comparison import compare
-from fsbench.results.statistics import difference, holm, matched_difference
+from fsbench.results.statistics import difference, holm, matched_difference, significant
 from fsbench.results.store import ResultStore
 from helpers import cli, cli_rows
 from made_up import result
@@ -43,6 +43,17 @@ def test_the_p_value_is_the_level_at_which_the_interval_reaches_zero():
 def test_holms_correction_is_that_of_statsmodels():
     """The expected values are from its multipletests(method="holm")."""
     assert holm([0.01, 0.04, 0.03, 0.005, 0.6]) == pytest.approx([0.04, 0.09, 0.09, 0.025, 0.6])
+
+
+def test_the_quick_test_of_a_column_is_holms():
+    generator, found = np.random.default_rng(0), []
+    for _ in range(100):
+        differences = [
+            difference(*generator.normal([[[shift]], [[0]]], 1, (2, 3, 20))) for shift in generator.uniform(0, 4, 6)
+        ]
+        found += significant(differences)
+        assert found[-6:] == [p_value < 0.05 for p_value in holm([one.p_value for one in differences])]
+    assert 0.2 < np.mean(found) < 0.8
 
 
 def simulated(generator, method, seeds, seed_spread, difficulty, shift=0.0):

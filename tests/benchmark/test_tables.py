@@ -110,20 +110,26 @@ def test_a_users_names_stay_text():
     assert escaped in render(cells, "latex") and "a_b" not in render(cells, "latex")
 
 
-def highlighted(*results):
+def highlighted(*results, mark="best"):
     rows = [row for rows in lay_out(gather(results)).groups.values() for row in rows]
-    return [row.label for row in rows if row.entries[0].best]
+    return [row.label for row in rows if getattr(row.entries[0], mark)]
 
 
-def test_all_that_are_not_significantly_worse_are_bold_with_the_best():
+def test_the_best_alone_is_bold_and_no_mark_lies_below_a_significantly_worse_cell():
     """Each row's own interval is wide, and only the pairing shows that `steady` is always a little worse."""
     best = np.tile([2, 9], 50)
-    noisy = np.roll(best, 1) - np.tile([0, 0, 0, 1], 25)
-    steady = best - np.tile([0, 0, 0, 0, 1], 20)
-    assert highlighted(result("best", "d", best), result("noisy", "d", noisy), result("steady", "d", steady)) == [
-        "best",
-        "noisy",
-    ]
+    scores = {
+        "best": best,
+        "near": np.roll(best, 1) - np.tile([1] + [0] * 9, 10),
+        "steady": best - np.tile([0, 0, 0, 0, 1], 20),
+        "noisy": np.roll(best, 1) - np.tile([0, 0, 0, 1], 25),
+    }
+    results = [result(name, "d", correct) for name, correct in scores.items()]
+    assert highlighted(*results) == ["best"] and highlighted(*results, mark="close") == ["near"]
+    assert highlighted(*results[:2], results[3], mark="close") == ["near", "noisy"]
+    shown = {"text": " ~\n", "markdown": r" \~ ", "latex": r"\underline{54.00", "html": "<u>54.00"}
+    for format_name, text in shown.items():
+        assert render(gather(results), format_name).count(text) == 1
 
 
 def test_leaked_and_transductive_rows_win_only_among_themselves():

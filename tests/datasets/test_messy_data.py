@@ -143,7 +143,7 @@ def test_a_fault_is_named_before_training_or_skipped_and_recorded(fault, role, f
     assert "Training" not in refused.stderr and not Path("results").exists()
 
     (row,) = cli_rows(*run, role, folder, "--skip-unreadable")
-    (stored,) = Path("results").iterdir()
+    (stored,) = Path("results").glob("*.json")
     assert row["skipped"] == "1" and message in json.loads(stored.read_text())["provenance"]["skipped"][0]
     assert "were skipped" in " ".join(cli("table").stdout.split())
     (expected,) = cli_rows(*run, role, clean, "--results", "other")
