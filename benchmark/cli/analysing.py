@@ -10,12 +10,25 @@ from fsbench.cli.shared import (
     parse_analysis,
     scoring_options,
 )
-from fsbench.cli.tables import selected_cells, selection_options
+from fsbench.cli.tables import protocol_filter, selected_cells, selection_options, shots_filter
 
 
 @click.group("analyse")
 def analyse_command() -> None:
-    """The papers' analyses that are not tables of accuracy."""
+    """Accuracy by class, and the papers' analyses that are not tables of accuracy."""
+
+
+@analyse_command.command()
+@flags("results")
+@selection_options
+@protocol_filter
+@shots_filter
+@format_option
+def classes(format_name: str, **selection: Any) -> None:
+    """Each class's accuracy in the stored results, the worst first."""
+    from fsbench.analyses.mistakes import class_accuracies
+
+    click.echo(class_accuracies(selected_cells(**selection)).render(format_name))
 
 
 @analyse_command.command()
