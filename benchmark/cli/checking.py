@@ -1,6 +1,7 @@
 """`fsbench check` and `fsbench audit`."""
 
 import math
+import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ def check_command(
     """Run a baseline's cells again, from an empty cache, and fail on a regression.
 
     Make a baseline with `fsbench run --results DIR`. The exit status is 1 on a significant drop, a
-    missing cell, changed episodes or worse leakage.
+    missing cell, a crash, changed episodes or worse leakage, and 2 if a dataset cannot be found.
     """
     from fsbench.core.device import check_device_name
     from fsbench.core.files import require_free, require_writable, write_text
@@ -71,11 +72,19 @@ def check_command(
         require_writable(baseline, "--baseline")
     if results and results.expanduser().resolve() == baseline.resolve():
         raise InputError("--results is the baseline itself, so the check could not fail. Name another folder.")
+    if data and not Path(data).expanduser().is_dir():
+        raise InputError(f"The data folder {data} does not exist. Check --data.")
 
-    new = match_cells(old, stored_cells(results)) if results else rerun(old, data, check_device_name(device))
+    if results:
+        new = match_cells(old, stored_cells(results))
+    else:
+        scratch = click.get_current_context().with_resource(tempfile.TemporaryDirectory(prefix="fsbench-"))
+        new = rerun(old, data, check_device_name(device), Path(scratch))
     outcomes = judge_cells(old, new, tolerances)
     grid = reports.outcome_grid(outcomes)
     click.echo(grid.render(format_name))
+    for warning in reports.weakness_warning(outcomes):
+        logger.warning(warning)
     if markdown:
         write_text(markdown, grid.render("markdown") + "\n")
     if junit:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
+from fsbench.core.names import some
 from fsbench.gate.verdicts import Outcome
 from fsbench.report.escaping import one_line
 from fsbench.report.grid import Grid
@@ -10,7 +11,8 @@ from fsbench.report.labels import cell_labels
 
 _RULE = (
     "A cell fails if its drop is significantly beyond its tolerance (one-sided, 5%, with Holm's correction over the "
-    "cells), if it is missing, or if its episodes changed or its leakage grew worse."
+    "cells), if it is missing or crashes, or if its episodes changed or its leakage grew worse. detectable is the "
+    "smallest drop that this test would catch 4 times in 5."
 )
 
 
@@ -20,20 +22,34 @@ def outcome_grid(outcomes: Sequence[Outcome]) -> Grid:
             "method": label,
             "dataset": outcome.baseline.test.dataset,
             "task": outcome.baseline.test.task,
-            "baseline": outcome.baseline.row()["accuracy"],
-            "now": outcome.current.row()["accuracy"] if outcome.current else None,
+            "baseline": outcome.baseline.accuracy if outcome.baseline.applicable else None,
+            "now": outcome.current.accuracy if outcome.current and outcome.current.applicable else None,
             "change": outcome.change.mean if outcome.change else None,
             "ci95": outcome.change.ci95 if outcome.change else None,
             "tolerance": outcome.tolerance,
             "outcome": f"FAIL: {'; '.join(outcome.failures)}" if outcome.failures else "pass",
+            "detectable": outcome.detectable,
         }
         for outcome, label in zip(outcomes, cell_labels([outcome.baseline for outcome in outcomes]), strict=True)
     ]
     failed = sum(bool(outcome.failures) for outcome in outcomes)
-    return Grid(
-        records,
-        [f"{failed} of {len(outcomes)} cells failed." if failed else f"All {len(outcomes)} cells passed.", _RULE],
+    summary = f"{failed} of {len(outcomes)} cells failed." if failed else f"All {len(outcomes)} cells passed."
+    return Grid(records, [summary, *weakness_warning(outcomes), _RULE])
+
+
+def weakness_warning(outcomes: Sequence[Outcome]) -> list[str]:
+    weak = [
+        f"{outcome.baseline.model.method} on {outcome.baseline.test.dataset} {outcome.baseline.test.task} ("
+        + ("any drop" if outcome.detectable is None else f"up to {outcome.detectable:.1f} points")
+        + f", against a tolerance of {outcome.tolerance:g})"
+        for outcome in outcomes
+        if outcome.is_weak
+    ]
+    warning = (
+        f"A drop far beyond the tolerance could pass unseen in {some(weak)}. Make the baseline with more episodes, or "
+        "with more seeds if training varies."
     )
+    return [warning] if weak else []
 
 
 def as_junit(grid: Grid) -> str:

@@ -10,18 +10,19 @@ from fsbench.results.store import ResultStore
 def update_baseline(store: ResultStore, outcomes: Sequence[Outcome]) -> int:
     """Returns how many cells changed. A missing cell is kept, and a new file is written before its old one goes."""
     changed = [
-        (outcome.baseline, outcome.current)
+        (outcome.baseline.runs, outcome.current.runs)
         for outcome in outcomes
-        if outcome.current and list(map(_content, outcome.current.runs)) != list(map(_content, outcome.baseline.runs))
+        if outcome.current and not all(map(_is_same, outcome.baseline.runs, outcome.current.runs))
     ]
-    outdated = [_content(run) for old, _ in changed for run in old.runs]
-    old_files = {path for path, result in store.read_files() if _content(result) in outdated}
-    new_files = {store.add(run) for _, new in changed for run in new.runs}
+    outdated = [run for old, _ in changed for run in old]
+    old_files = {path for path, result in store.read_files() if any(_is_same(result, run) for run in outdated)}
+    new_files = {store.add(run) for _, new in changed for run in new}
     for path in old_files - new_files:
         path.unlink()
     return len(changed)
 
 
-def _content(result: Result) -> tuple[object, ...]:
-    """All but the provenance, whose date and time would rewrite every file."""
-    return result.model, result.test, result.seed, result.leakage, result.leakage_reason, result.predictions
+def _is_same(first: Result, second: Result) -> bool:
+    """But for the provenance and the confidences, whose dates and rounding would rewrite every file."""
+    facts = [(run.model, run.test, run.seed, run.leakage, run.leakage_reason) for run in (first, second)]
+    return facts[0] == facts[1] and first.answers_as(second)

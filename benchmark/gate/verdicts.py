@@ -7,6 +7,7 @@ from typing import Any
 from fsbench.leakage import SEVERITY
 from fsbench.results.cells import Cell
 from fsbench.results.comparison import Facet, most_like
+from fsbench.results.failure import Failure
 from fsbench.results.statistics import ALPHA, Difference, holm, matched_difference
 
 # Among today's cells of one identity, the match is the one most like the baseline's, in this order.
@@ -25,6 +26,13 @@ class Outcome:
     tolerance: float
     change: Difference | None = None
     failures: tuple[str, ...] = ()
+    detectable: float | None = None  # the smallest drop that the test would probably have caught
+
+    @property
+    def is_weak(self) -> bool:
+        """Whether a drop far beyond the tolerance could pass."""
+        least = max(2 * self.tolerance, self.tolerance + 1)
+        return self.change is not None and (self.detectable is None or self.detectable > least)
 
 
 def identity(cell: Cell) -> tuple[Any, ...]:
@@ -38,7 +46,7 @@ def identity(cell: Cell) -> tuple[Any, ...]:
 
 
 def judge_cells(
-    baseline: Sequence[Cell], current: Sequence[Cell | str], tolerances: Mapping[str, float]
+    baseline: Sequence[Cell], current: Sequence[Cell | Failure], tolerances: Mapping[str, float]
 ) -> list[Outcome]:
     """`current` has each cell's match, or the reason that there is none. The default tolerance is under ""."""
     outcomes = [
@@ -48,23 +56,29 @@ def judge_cells(
     tested = {place: outcome.change for place, outcome in enumerate(outcomes) if outcome.change}
     p_values = [change.p_below(-outcomes[place].tolerance) for place, change in tested.items()]
     for (place, change), p_value in zip(tested.items(), holm(p_values), strict=True):
+        outcome = outcomes[place]
+        queries = len(outcome.baseline.runs) * int(outcome.baseline.scored.sum())
+        # A lone drop meets the strictest of Holm's levels.
+        outcomes[place] = replace(
+            outcome, detectable=change.detectable_drop(outcome.tolerance, ALPHA / len(tested), queries)
+        )
         if p_value < ALPHA:
             drop = f"dropped {-change.mean:.2f} points (p = {p_value:.2g})"
             outcomes[place] = replace(outcomes[place], failures=(drop, *outcomes[place].failures))
     return outcomes
 
 
-def match_cells(baseline: Sequence[Cell], stored: Sequence[Cell]) -> list[Cell | str]:
+def match_cells(baseline: Sequence[Cell], stored: Sequence[Cell]) -> list[Cell | Failure]:
     """For each baseline cell, the stored one that answers it: the newest, if older code left others."""
     by_identity: dict[tuple[Any, ...], list[Cell]] = {}
     for cell in stored:
         by_identity.setdefault(identity(cell), []).append(cell)
-    matches: list[Cell | str] = []
+    matches: list[Cell | Failure] = []
     for old in baseline:
         candidates = most_like(old, by_identity.get(identity(old), []), _LIKENESS)
         # Within one second, a changed model is the later one.
         newest = max(candidates, key=lambda cell: (_created(cell), cell.model != old.model), default=None)
-        matches.append(newest or "no such result")
+        matches.append(newest or Failure("no such result", is_crash=False))
     return matches
 
 
@@ -72,9 +86,9 @@ def _created(cell: Cell) -> str:
     return max(str(run.provenance.get("created", "")) for run in cell.runs)
 
 
-def _judge(old: Cell, new: Cell | str, tolerance: float) -> Outcome:
-    if isinstance(new, str):
-        return Outcome(old, None, tolerance, failures=(f"missing: {new}",))
+def _judge(old: Cell, new: Cell | Failure, tolerance: float) -> Outcome:
+    if isinstance(new, Failure):
+        return Outcome(old, None, tolerance, failures=(f"{'crashed' if new.is_crash else 'missing'}: {new.reason}",))
     if not old.applicable:
         return Outcome(old, new, tolerance)
     if not new.applicable:

@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,14 +8,15 @@ import pytest
 import torch
 
 import fsbench
+from fsbench.gate.verdicts import judge_cells
 from fsbench.methods.api import registry
 from fsbench.methods.builtin.heads import method as controls
 from fsbench.methods.toolkit import heads
 from fsbench.methods.toolkit.context import TrainingContext
-from fsbench.results.record import Predictions
+from fsbench.results.cells import Cell, gather
 from fsbench.results.store import ResultStore
-from helpers import PIXELS_SOURCE, REPOSITORY, Pixels, cli, write_folder
-from made_up import HOSTILE, result
+from helpers import PIXELS_SOURCE, REPOSITORY, Pixels, cli, write_catalogue_folders, write_folder
+from made_up import HOSTILE, drawn, result, with_hits
 
 CHECK = ["check", "--baseline", "baseline"]
 
@@ -77,11 +77,9 @@ def test_damaged_training_is_not_hidden_by_a_cached_checkpoint(monkeypatch):
 @pytest.mark.parametrize(("points", "tolerance", "status"), [(2, 0.5, 1), (2, 2.5, 0), (0.4, 0.5, 0), (0.4, 0, 1)])
 def test_a_planted_drop_in_500_episodes(points, tolerance, status):
     old = pixels_baseline()
-    counts, predicted, true = old.predictions.unpack()
-    spoiled = np.random.default_rng(0).choice(np.flatnonzero(predicted == true), int(125 * points), replace=False)
-    predicted = predicted.copy()
-    predicted[spoiled] = (true[spoiled] + 1) % 5
-    ResultStore(Path("new")).add(replace(old, predictions=Predictions.pack(counts, predicted, true)))
+    hits = old.hits
+    hits[np.random.default_rng(0).choice(np.flatnonzero(hits), int(125 * points), replace=False)] = False
+    ResultStore(Path("new")).add(with_hits(old, old.sampling, Cell((old,)).draws, hits))
     checked = cli(*CHECK, "--results", "new", "--tolerance", f"pixels={tolerance}")
     assert checked.exit_code == status and f"-{points:.2f}" in checked.stdout
 
@@ -112,7 +110,7 @@ def test_update_accepts_new_values_and_keeps_missing_cells():
     Path("pixels.py").write_text(Path("pixels.py").read_text().replace("-torch.cdist", "torch.cdist"))
     assert cli(*CHECK).exit_code == 1 and cli(*CHECK, "--update").exit_code == 0
     updated = files("baseline")
-    assert len(updated) == 1 and fsbench.load_results("baseline").accuracy[0] < 10
+    assert len(list(Path("baseline").glob("*.json"))) == 1 and fsbench.load_results("baseline").accuracy[0] < 10
     assert cli(*CHECK).exit_code == cli(*CHECK, "--update").exit_code == 0 and files("baseline") == updated
     Path("pixels.py").unlink()
     assert cli(*CHECK, "--update").exit_code == 1 and files("baseline") == updated
@@ -131,6 +129,49 @@ def test_a_check_that_could_not_fail_is_refused():
     ):
         refused = cli(*CHECK, *arguments)
         assert refused.exit_code == 2 and message in refused.stderr
+
+
+def test_a_crash_shows_its_traceback_and_missing_data_is_bad_input(tmp_path):
+    pixels_baseline(5)
+    Path("pixels.py").write_text(Path("pixels.py").read_text().replace("import torch", "1 / 0"))
+    crashed = cli(*CHECK)
+    assert crashed.exit_code == 1 and "FAIL: crashed: ZeroDivisionError" in crashed.stdout
+    assert "Traceback" in crashed.stderr and "pixels.py" in crashed.stderr
+
+    write_catalogue_folders("cifar-fs", classes=5, per_class=6)
+    fsbench.run("centroid", dataset="cifar-fs", data="data", preset="smoke", shots=1, episodes=2, results="baseline")
+    for data, cause in (
+        ([], "needs a data folder"),
+        (["--data", "dta"], "does not exist"),
+        (["--data", "baseline"], "is not in"),
+    ):
+        refused = cli(*CHECK, *data)
+        assert refused.exit_code == 2 and cause in refused.stderr and "Traceback" not in refused.stderr
+
+
+@pytest.mark.parametrize("churn", [0, 0.15])
+def test_the_detectable_drop_is_caught_four_times_in_five(churn):
+    """With `churn`, that share of the answers is drawn afresh, as after training on another CPU."""
+    generator, (sampling, draws) = np.random.default_rng(0), drawn([50] * 10, 60)
+    before = generator.random(len(draws.query)) < 0.7
+
+    def outcome(drop):
+        after = np.where(generator.random(len(before)) < churn, generator.random(len(before)) < before.mean(), before)
+        after &= generator.random(len(before)) >= drop / 100 / before.mean()
+        old, new = (gather([with_hits(result("m", "d", [5]), sampling, draws, hits)]) for hits in (before, after))
+        return judge_cells(old, new, {"": 0.5})[0]
+
+    detectable = np.mean([outcome(0).detectable for _ in range(10)])
+    assert np.mean([bool(outcome(detectable).failures) for _ in range(300)]) == pytest.approx(0.8, abs=0.1)
+
+
+@pytest.mark.parametrize(("episodes", "is_weak"), [(1, True), (5, True), (500, False)])
+def test_a_gate_too_small_to_see_its_tolerance_says_so(episodes, is_weak):
+    for folder in ("baseline", "new"):
+        ResultStore(Path(folder)).add(result("m", "d", [5] * episodes))
+    checked = cli(*CHECK, "--results", "new", "--format", "json")
+    assert checked.exit_code == 0 and ("could pass unseen" in checked.stderr) == is_weak
+    assert (json.loads(checked.stdout)[0]["detectable"] is None) == (episodes == 1)
 
 
 def test_the_committed_baseline_covers_every_method():
