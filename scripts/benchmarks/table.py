@@ -16,8 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fsbench.results.record import Predictions
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
+
+from fsbench.datasets.samplers import FixedSampler
+from fsbench.results.predictions import Answers, Predictions
 from fsbench.results.store import ResultStore
+from made_up import drawn
 
 REFERENCE = Path(__file__).parents[2] / "results" / "reference"
 EPISODES, QUERIES = 500, 25
@@ -26,15 +30,18 @@ EPISODES, QUERIES = 500, 25
 def write_results(folder: Path) -> None:
     sample = next(result for result in ResultStore(REFERENCE).read_all() if result.model.method == "camelu")
     generator, store = np.random.default_rng(0), ResultStore(folder)
-    for number, dataset, shots, seed in product(range(50), range(10), (1, 5), range(5)):
-        true = np.random.default_rng([dataset, shots]).integers(5, size=EPISODES * QUERIES)  # as the episodes fix it
-        guessed = generator.integers(5, size=len(true))
-        predicted = np.where(generator.random(len(true)) < 0.5 + number / 200, true, guessed)
-        settings = sample.model.settings | {"steps": number % 5}
-        model = replace(sample.model, method=f"method-{number // 5}", title=f"Method {number // 5}", settings=settings)
-        test = replace(sample.test, dataset=f"dataset-{dataset}", shots=shots, fingerprint=f"{dataset}-{shots}")
-        predictions = Predictions.pack([QUERIES] * EPISODES, predicted, true)
-        store.add(replace(sample, model=model, test=test, seed=seed, predictions=predictions))
+    for dataset, shots in product(range(10), (1, 5)):
+        sampling, draws = drawn([600] * (20 + dataset), EPISODES, FixedSampler(shots=shots))
+        test = replace(sample.test, dataset=f"dataset-{dataset}", shots=shots, fingerprint=sampling.checksum)
+        true = draws.query_labels
+        for number, seed in product(range(50), range(5)):
+            guessed = generator.integers(5, size=len(true))
+            predicted = np.where(generator.random(len(true)) < 0.5 + number / 200, true, guessed)
+            answers = Answers(np.full(EPISODES, QUERIES), predicted, true, generator.beta(4, 2, len(true)))
+            names = {"method": f"method-{number // 5}", "title": f"Method {number // 5}"}
+            model = replace(sample.model, settings=sample.model.settings | {"steps": number % 5}, **names)
+            predictions = Predictions.of(answers, None, False, 1000)
+            store.add(replace(sample, model=model, test=test, seed=seed, predictions=predictions, sampling=sampling))
 
 
 if __name__ == "__main__":

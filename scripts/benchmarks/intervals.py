@@ -1,0 +1,78 @@
+"""False verdicts between two equal methods, and the coverage of an accuracy's interval, over fresh test sets.
+
+Usage: python scripts/benchmarks/intervals.py DATA_FOLDER [SETS]
+
+The folder holds CIFAR-FS. There, each image is mirrored at random, and each method sees one half of it.
+"""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
+
+from fresh_sets import UNEQUAL, gaussian, rates
+from fsbench.datasets.labelled import LabelledImages
+from fsbench.datasets.loading import Library
+from fsbench.datasets.samplers import FixedSampler, MetaDatasetSampler
+from fsbench.results.statistics import CLASSES, IMAGES
+
+Draw = Callable[[np.random.Generator], np.ndarray]  # -> both halves' features [2,images,W]
+
+SIDE = 8
+ONE_SHOT, FIVE_SHOTS = {"sampler": FixedSampler(shots=1)}, {"sampler": FixedSampler(shots=5)}
+VARIABLE = {"sampler": MetaDatasetSampler(), "episodes": 600}
+
+REAL = [
+    *((IMAGES, sizes, ONE_SHOT) for sizes in ([20] * 5, [16] * 20, [60] * 20)),
+    (IMAGES, [60] * 20, FIVE_SHOTS),
+    (IMAGES, UNEQUAL, ONE_SHOT),
+]
+SIMULATED = [
+    (IMAGES, [20] * 5, ONE_SHOT),
+    (IMAGES, [60] * 20, ONE_SHOT | {"episodes": 3000}),
+    *(
+        (scope, sizes, options)
+        for scope in (IMAGES, CLASSES)
+        for sizes, kinds in (
+            ([16] * 20, (ONE_SHOT, FIVE_SHOTS)),
+            ([60] * 20, (ONE_SHOT, FIVE_SHOTS, ONE_SHOT | {"seeds": 3}, VARIABLE)),
+            ([600] * 20, (ONE_SHOT,)),
+            (UNEQUAL, (ONE_SHOT, FIVE_SHOTS, VARIABLE)),
+        )
+        for options in kinds
+    ),
+]
+
+
+def mirrored_halves(data: LabelledImages, pixels: np.ndarray, sizes: list[int]) -> Draw:
+    def draw(generator: np.random.Generator) -> np.ndarray:
+        members = [
+            start + generator.choice(count, size, replace=False)
+            for start, count, size in zip(data.starts, data.sizes, sizes, strict=False)
+        ]
+        images = pixels[np.concatenate(members)]
+        images = np.where(generator.random((len(images), 1, 1, 1)) < 0.5, images, images[..., ::-1])
+        return np.stack([half.reshape(len(images), -1) for half in np.split(images, 2, axis=-1)])
+
+    return draw
+
+
+def report(source: str, draw: Draw, scope: str, sizes: list[int], options: dict[str, Any], sets: int) -> None:
+    found, shots = rates(draw, sizes, scope, sets, **options), options["sampler"].describe().get("shots", "variable")
+    size = sizes[0] if len(set(sizes)) == 1 else f"{min(sizes)} to {max(sizes)}"
+    facts = [source, scope, f"{len(sizes)} × {size}", shots, options.get("episodes", 500), options.get("seeds", 1)]
+    print(*facts, *(f"{rate:.1f}" for rate in vars(found).values()), sep=" | ", flush=True)
+
+
+if __name__ == "__main__":
+    data, sets = Library(sys.argv[1]).open("cifar-fs").split("test").data, int((sys.argv[2:] or [1000])[0])
+    pixels = data.images.pixels(np.arange(len(data)), SIDE).astype(np.float32) / 255
+    print("data | over | classes × images | shots | episodes | seeds | false verdicts | coverage | both over episodes")
+    for scope, sizes, options in REAL:
+        report("CIFAR-FS", mirrored_halves(data, pixels, sizes), scope, sizes, options, sets)
+    for scope, sizes, options in SIMULATED:
+        report("Gaussian", gaussian(sizes, scope), scope, sizes, options, sets)
