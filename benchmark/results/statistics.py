@@ -33,14 +33,14 @@ class Difference:
     @property
     def ci95(self) -> float | None:
         """None where nothing varies that could give one, as with a single episode."""
-        return self._half_width(ALPHA) if self.parts else None
+        return self.half_width_at(ALPHA) if self.parts else None
 
     @property
     def p_value(self) -> float:
         return self._level_that_reaches(abs(self.mean))
 
     def is_significant(self, level: float) -> bool:
-        return bool(self.parts) and abs(self.mean) > self._half_width(level)
+        return bool(self.parts) and abs(self.mean) > self.half_width_at(level)
 
     def p_below(self, bound: float) -> float:
         """One-sided: small if the true difference is below `bound`."""
@@ -68,10 +68,10 @@ class Difference:
         for _ in range(20):  # the variance depends a little on the drop
             struck = min(max(drop, 100 / queries), 50)
             noisy = Difference(0, ((max(variance, struck * (100 - struck) / queries), degrees), *repeats))
-            drop = tolerance + noisy._half_width(2 * level) + noisy._half_width(2 * (1 - POWER))
+            drop = tolerance + noisy.half_width_at(2 * level) + noisy.half_width_at(2 * (1 - POWER))
         return min(drop, 100.0)
 
-    def _half_width(self, level: float) -> float:
+    def half_width_at(self, level: float) -> float:
         return math.hypot(*(special.stdtrit(count, level / 2) * math.sqrt(part) for part, count in self.parts if part))
 
     def _level_that_reaches(self, distance: float) -> float:
@@ -85,14 +85,14 @@ class Difference:
         t = distance / math.sqrt(sum(part for part, _ in parts))
         levels = [max(2 * float(special.stdtr(count, -t)), 1e-100) for _, count in parts]
         low, high = min(levels), max(levels)
-        if self._half_width(high) >= distance:
+        if self.half_width_at(high) >= distance:
             return high
-        if self._half_width(low) <= distance:
+        if self.half_width_at(low) <= distance:
             return low
         from scipy.optimize import brentq
 
         def excess(log_level: float) -> float:
-            return math.log(self._half_width(math.exp(log_level)) / distance)
+            return math.log(self.half_width_at(math.exp(log_level)) / distance)
 
         # A little wider, so that rounding in exp cannot put both ends on one side.
         return math.exp(brentq(excess, math.log(low) - 1e-6, min(math.log(high) + 1e-6, -1e-15), xtol=1e-8))

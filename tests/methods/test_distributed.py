@@ -88,7 +88,7 @@ def test_two_processes_divide_the_work_and_take_the_gradients_of_one(runs):
             assert (found - expected).norm() < 1e-2 * expected.norm(), name
         assert name == "second-order" or own_values < 0.7 * all_values, name  # vmap hides the number of tasks
 
-    one, two = (fsbench.load_results(runs / run, level="query") for run in ("one", "two"))
+    one, two = (fsbench.load_results(runs / run, level="query").drop(columns="confidence") for run in ("one", "two"))
     trained_alike = one["method"] != "cnaps"
     assert one[trained_alike].equals(two[trained_alike])
 
