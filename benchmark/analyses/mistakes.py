@@ -56,7 +56,7 @@ def plot_confusion(cells: Sequence[Cell], most_classes: int) -> Figure:
             "--dataset, --shots or --protocol."
         )
     answers = [Queries.of(cell, "`plot confusion`") for cell in cells]
-    side = 3.2 + 0.22 * min(most_classes, max(len(np.unique(queries.true)) for queries in answers))
+    side = 3.6 + 0.22 * min(most_classes, max(len(np.unique(queries.true)) for queries in answers))
     columns, rows = min(len(cells), 2), math.ceil(len(cells) / 2)
     figure = Figure(figsize=(side * columns + 1, side * rows), layout="constrained")
     for place, (queries, title) in enumerate(zip(answers, titles, strict=True), 1):
@@ -77,15 +77,15 @@ def _draw_confusion(axes: Axes, queries: Queries, title: str, most_classes: int)
 
     drawn = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100))  # the root keeps rare confusions visible
     if len(shown) <= _MOST_NUMBERED_CLASSES:
-        for row, column in np.argwhere(shares >= 0.5):
+        for row, column in np.argwhere(shares > 0.5):
             colour = "white" if shares[row, column] > 35 else "black"
             axes.text(column, row, f"{shares[row, column]:.0f}", ha="center", va="center", size=7, color=colour)
     labels = [_short(names[number]) for number in shown]
     axes.set_xticks(range(len(shown)), labels, rotation=90, size=8)
-    axes.set_yticks(range(len(shown)), labels, size=8)
-    part = f"\nThe {len(shown)} most confused of {len(ranked)} classes" if len(shown) < len(ranked) else ""
+    axes.set_yticks(range(len(shown)), [f"{_short(names[number])} ({asked[number]})" for number in shown], size=8)
+    part = f"\nThe {len(shown)} most confused of {len(ranked)} queried classes" if len(shown) < len(ranked) else ""
     axes.set_title(plot_text(title) + part, size="medium", wrap=True)
-    axes.set(xlabel="Predicted class", ylabel="True class")
+    axes.set(xlabel="Predicted class", ylabel="True class (its queries)")
     return drawn
 
 
@@ -114,7 +114,9 @@ def plot_missed(cells: Sequence[Cell], data: str | None, count: int) -> Figure:
     tiles = _pixels(cells[0], [names.ids[image] for image in shown], data)
 
     columns, rows = min(len(shown), _TILES_IN_A_ROW), math.ceil(len(shown) / _TILES_IN_A_ROW)
-    figure = Figure(figsize=(max(1.9 * columns, 6), 2.3 * rows + 0.7), layout="constrained")
+    figure = Figure(figsize=(max(1.9 * columns, 6), 2.5 * rows + 0.7))
+    top = 1 - 1.1 / figure.get_figheight()
+    figure.subplots_adjust(0.01, 0.4 / figure.get_figheight(), 0.99, top, wspace=0.15, hspace=0.6)
     for place, (image, tile) in enumerate(zip(shown, tiles, strict=True), 1):
         axes = figure.add_subplot(rows, columns, place, xticks=[], yticks=[])
         axes.imshow(tile.transpose(1, 2, 0))
@@ -123,7 +125,9 @@ def plot_missed(cells: Sequence[Cell], data: str | None, count: int) -> Figure:
     by = some([plot_text(label) for label in dict.fromkeys(cell_labels(cells))])
     tasks = ", ".join(dict.fromkeys(cell.test.task for cell in cells))
     heading = f"The images of {plot_text(*splits.values())} that are missed most often"
-    figure.suptitle(f"{heading}\nby {by}; {tasks}. True class → commonest wrong answer", size="medium", wrap=True)
+    figure.suptitle(
+        f"{heading}\nby {by}; {tasks}. True class → commonest wrong answer", size="medium", wrap=True, y=1, va="top"
+    )
     return figure
 
 

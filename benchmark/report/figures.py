@@ -1,5 +1,6 @@
 """What all plots share. They never touch pyplot, so they need no screen."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,17 @@ from numpy.typing import NDArray
 
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path, require_free
+from fsbench.core.log import logger
 from fsbench.report.escaping import plot_text
 
 BACKGROUND = 200
 _SUFFIXES = (".png", ".pdf", ".svg")
 _MARKERS = "os^Dv"
 COLOURS = 10
+_NO_GLYPH = (
+    "The font lacks some of the names' characters, which are drawn as boxes. Name one that has them in a file "
+    "`matplotlibrc` in this folder, as in `font.family: DejaVu Sans, Noto Sans CJK JP`."
+)
 
 
 def panels(rows: int, columns: int) -> tuple[Figure, list[list[Axes]]]:
@@ -53,5 +59,10 @@ def check_figure_path(path: Path, overwrite: bool, option: str = "--output") -> 
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    with atomic_path(path) as partial:
+    with atomic_path(path) as partial, warnings.catch_warnings(record=True, action="always") as caught:
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130, bbox_inches="tight")
+    # matplotlib warns of each character that its font lacks.
+    for message in dict.fromkeys(
+        _NO_GLYPH if "missing from" in str(one.message) else str(one.message) for one in caught
+    ):
+        logger.warning(message)
