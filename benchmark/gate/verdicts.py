@@ -32,7 +32,7 @@ class Outcome:
     def is_weak(self) -> bool:
         """Whether a drop far beyond the tolerance could pass."""
         least = max(2 * self.tolerance, self.tolerance + 1)
-        return self.change is not None and (self.detectable is None or self.detectable > least)
+        return self.change is not None and not self.failures and (self.detectable is None or self.detectable > least)
 
 
 def identity(cell: Cell) -> tuple[Any, ...]:

@@ -114,7 +114,10 @@ def _rivals(column: Sequence[Cell | None]) -> list[Cell]:
 def _close(rivals: Sequence[Cell], scope: str) -> list[Cell]:
     """Those not significantly worse than the first, down to the highest that is: mere noise earns no mark."""
     best, *others = rivals
-    worse = list(compress(others, significant([paired_difference(best, cell, scope) for cell in others])))
+    differences = [paired_difference(best, cell, scope) for cell in others]
+    if not differences[0].parts:  # nothing could be tested, and a mark would pass for a finding
+        return []
+    worse = list(compress(others, significant(differences)))
     return list(takewhile(lambda cell: not (worse and _ties(cell, worse[0])), others))
 
 

@@ -36,8 +36,8 @@ def query_frame(cells: Sequence[Cell]) -> pd.DataFrame:
     frame = _joined(cells, lambda cell: list(map(_queries, cell.runs)))
     if unnamed := frame.cell[frame.image.isna()].nunique():
         logger.warning(
-            f"{unnamed} cells have no names of images and classes: they are in result format 1, or were copied without "
-            "their side files. Repeat their run with --rescore."
+            f"Images and classes have no names in {unnamed} of the cells: those are in result format 1, or were "
+            "copied without their side files. Repeat their run with --rescore."
         )
     return frame
 

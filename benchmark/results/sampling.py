@@ -1,5 +1,8 @@
 """What a result keeps in place of its episodes: enough to draw them again, without the images."""
 
+import json
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, Self
@@ -25,6 +28,7 @@ class Sampling:
     classes: _Count
     class_sizes: str
     checksum: str  # of the `Draws`
+    names_checksum: str = ""  # of the split's class names and image ids, which a side file holds
     settings: dict[str, Any] = field(default_factory=dict, hash=False)  # the sampler's
     groups: _Count = 0  # of classes, where the sampler keeps an episode within one
     group_sizes: str = ""
@@ -47,7 +51,13 @@ class Sampling:
                 "group_members": pack([member for group in data.class_groups for member in group]),
                 "takes_whole_groups": data.takes_whole_groups,
             }
-        return cls(len(data.sizes), pack(data.sizes), draws.checksum, **details)
+        return cls(
+            len(data.sizes),
+            pack(data.sizes),
+            draws.checksum,
+            names_checksum(data.class_names, data.images.ids),
+            **details,
+        )
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
@@ -72,6 +82,10 @@ class Sampling:
         if name not in SAMPLERS:
             raise ValueError(f"this fsbench has no sampler '{name}'")
         return SAMPLERS[name](**self.settings)
+
+
+def names_checksum(classes: Sequence[str], ids: NDArray[np.uint64]) -> str:
+    return f"{zlib.crc32(json.dumps(classes).encode() + ids.astype('<u8').tobytes()):08x}"
 
 
 @lru_cache(maxsize=64)

@@ -54,7 +54,8 @@ def refusal(cell: Cell, wanted: str) -> InputError:
     return InputError(
         f"{wanted} cannot use {run.file}: it {cause}. To mend that, {remedy}"
         + ("" if remedy.endswith("\n") else " ")
-        + "If its code, weights or data have changed since, that gives a new result; move the old one away."
+        + "--rescore on the original command mends all its results. If the code, weights or data have changed since, "
+        "that gives a new result; move the old one away."
     )
 
 

@@ -6,10 +6,10 @@ import zlib
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import atomic_path
@@ -17,7 +17,7 @@ from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.results.draws import Draws
 from fsbench.results.record import Result, TrialInfo
-from fsbench.results.sampling import Sampling
+from fsbench.results.sampling import Sampling, names_checksum
 
 _Content = TypeVar("_Content")
 
@@ -32,7 +32,7 @@ class Names:
 
     classes: list[str]
     images: list[str]
-    ids: list[str]
+    ids: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]]
     format: Literal["fsbench-names"] = "fsbench-names"
     version: Literal[1] = 1
 
@@ -75,7 +75,8 @@ def read_names(result: Result) -> Names | None:
         return None
     classes, images = result.sampling.classes, int(result.sampling.sizes.sum())
     names = _read(path, Names, _MOST_BYTES_A_NAME * (classes + images))
-    if (len(names.classes), len(names.images), len(names.ids)) != (classes, images, images):
+    ids = np.array([int(text, 16) for text in names.ids], dtype=np.uint64)
+    if len(names.images) != images or names_checksum(names.classes, ids) != result.sampling.names_checksum:
         raise _damaged(path, f"it does not match {result.file}")
     return names
 

@@ -141,7 +141,15 @@ def test_a_misfiled_image_heads_the_sheet_even_after_it_is_renamed():
 
 
 @pytest.mark.parametrize("suffix", [".names.gz", ".episodes.gz"])
-@pytest.mark.parametrize("damage", [lambda stored: stored[:-40], lambda stored: gzip.compress(b"[" * 10**6), None])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda stored: gzip.compress(gzip.decompress(stored).replace(b"1", b"2", 3)),
+        lambda stored: stored[:-40],
+        lambda stored: gzip.compress(b"[" * 10**6),
+        None,
+    ],
+)
 def test_a_damaged_or_missing_side_file_is_named_and_a_rerun_restores_it(suffix, damage):
     Path("pixels.py").write_text(PIXELS_SOURCE)
     export("--dataset", "digits")
@@ -155,6 +163,11 @@ def test_a_damaged_or_missing_side_file_is_named_and_a_rerun_restores_it(suffix,
     side.unlink(missing_ok=True)
     assert cli(*run).exit_code == 0 and cli_rows("analyse", "classes") == rows
     assert {path: path.read_bytes() for path in Path("results").iterdir()} == files
+
+
+def test_characters_that_the_font_lacks_get_one_warning():
+    fsbench.run(Pixels, dataset=write_folder(Path("mine"), names=list("猫犬鳥魚馬")), shots=1, episodes=5)
+    assert cli("plot", "confusion", "--output", "c.png").stderr.count("Warning") == 1
 
 
 def test_other_sampler_settings_than_were_used_give_no_interval_but_an_error():

@@ -108,7 +108,8 @@ def test_a_tables_marks_follow_the_scope_and_its_intervals_only_when_asked(lucky
     narrow, wide = (f"{float(row['accuracy']):.2f} ± {float(row[key]):.2f}" for key in ("ci95", "ci95_images"))
     assert f"{narrow} ~\n" in cli("table").stdout and f"{wide} ~\n" in cli("table", "--over", "images").stdout
     assert f"{narrow}\n" in cli("table", "--over", "episodes").stdout
-    assert "no interval or test over classes" in cli("table", "--over", "classes").stdout
+    untestable = cli("table", "--over", "classes").stdout
+    assert "no interval or test over classes" in untestable and " ~\n" not in untestable
     for plot in (["shots"], ["differences", "a", "b"]):
         assert cli("plot", *plot, "--over", "classes", "--output", "p.svg", "--overwrite").exit_code == 0
         assert "ver classes" in Path("p.svg").read_text()
