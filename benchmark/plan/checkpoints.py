@@ -73,12 +73,12 @@ def _own(
             raise InputError(f"it was trained with {option} {stored}, not {given}")
 
     settings = spec.settings(info.settings | dict(overrides))
-    replaced = dict(info.replaced)
+    replaced, trained = dict(info.replaced), spec.to_json(spec.settings(info.settings))
     for key in overrides:
-        if spec.to_json(settings)[key] != info.settings.get(key):
+        if spec.to_json(settings)[key] != trained[key]:
             if key not in spec.test_settings or info.fixed_set:
-                raise InputError(f"it was trained with {key}={info.settings.get(key)}, which --set cannot change")
-            replaced[key] = info.settings.get(key)
+                raise InputError(f"it was trained with {key}={trained[key]}, which --set cannot change")
+            replaced[key] = trained[key]
 
     backbone = None
     if spec.frozen_backbone:

@@ -14,7 +14,7 @@ from fsbench.datasets.fixed_set import FixedSetInfo
 from fsbench.datasets.split import Split
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.checkpoint import CheckpointInfo, ForeignLayout
-from fsbench.methods.api.settings import MethodSettings
+from fsbench.methods.api.settings import MethodSettings, without_added_defaults
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.backbones.pretraining import ROLE, declared_lineage
@@ -87,6 +87,11 @@ class Model:
         return self.spec.to_json(self.settings)
 
     @property
+    def recorded_values(self) -> dict[str, Any]:
+        """As results and cache keys have them."""
+        return without_added_defaults(self.spec.Settings, self.values)
+
+    @property
     def built_in_set(self) -> FixedSetInfo | None:
         """The fixed set of a stripped model."""
         return self.checkpoint_info.fixed_set if self.checkpoint_info else None
@@ -127,7 +132,9 @@ class Model:
             "method": self.name,
             "version": self.spec.version,
             "preset": self.preset,
-            "settings": {key: value for key, value in self.values.items() if key not in self.spec.test_settings},
+            "settings": {
+                key: value for key, value in self.recorded_values.items() if key not in self.spec.test_settings
+            },
             "image_size": self.image_size,
             "ways": self.ways if self.spec.fixed_ways or self.traits.fit_reads_ways else None,
             "backbone": self.backbone.features_key if self.backbone else None,
@@ -174,7 +181,7 @@ class Model:
             method_version=spec.version,
             # Where a preset chooses only the backbone, recording it would repeat one score in several rows.
             preset=self.preset if spec.trains or spec.presets else "",
-            settings=self.values,
+            settings=self.recorded_values,
             backbone=backbone_name,
             backbone_digest=backbone.features_key if backbone else "",
             image_size=self.image_size,

@@ -13,6 +13,7 @@ from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.traits import Traits
 
 PRESETS = ("smoke", "quick", "small", "paper")
+_ADDED = "added after release 1"
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -50,6 +51,20 @@ class TrainingSettings(MethodSettings):
         )
         if self.keep_best and not self.validate_every:
             raise InputError("keep_best needs validation points. Add --set validate_every=N.")
+
+
+def added(default: Any) -> Any:
+    """A setting that release 1 lacked, whose default does as release 1 did. Stored results then keep their keys."""
+    return dataclasses.field(default=default, metadata={_ADDED: True})
+
+
+def without_added_defaults(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    unchanged = [
+        field.name
+        for field in dataclasses.fields(kind)
+        if _ADDED in field.metadata and values.get(field.name) == field.default
+    ]
+    return {key: value for key, value in values.items() if key not in unchanged}
 
 
 def setting_names(kind: type) -> list[str]:

@@ -8,6 +8,7 @@ import pytest
 
 import fsbench
 from fsbench.methods.api import registry
+from fsbench.methods.api.settings import without_added_defaults
 from helpers import REPOSITORY, cli_rows
 
 REFERENCE = REPOSITORY / "results" / "reference"
@@ -19,7 +20,8 @@ def table():
 
 
 def small_settings(spec, kind, **changes):
-    return spec.to_json(spec.settings(spec.preset_values("small", kind)[0] | changes))
+    values = spec.to_json(spec.settings(spec.preset_values("small", kind)[0] | changes))
+    return without_added_defaults(spec.Settings, values)
 
 
 def test_they_were_measured_with_todays_versions_and_presets(table):
