@@ -51,7 +51,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
     with reporting_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            partial.touch()
+            usual_mode = partial.stat().st_mode
             yield partial
+            partial.chmod(usual_mode)  # safetensors makes its files private, whatever the umask
             with partial.open("rb+") as written:
                 os.fsync(written.fileno())
             partial.replace(path)

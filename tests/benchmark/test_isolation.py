@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import fsbench
-from helpers import Pixels, built, cli, cli_rows, write_folder
+from helpers import OnFeatures, Pixels, built, cli, cli_rows, write_folder
 
 RUN = {"dataset": "digits", "shots": 1, "episodes": 20}
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -59,10 +59,6 @@ def test_an_unsupervised_fit_finds_no_class_in_its_data(tmp_path):
         labels = view.pixels(np.argsort(names), 8)[:, 0, 0, 0].astype(int)
         assert len(set(names)) == 240 and "secret" not in f"{names} {view!r}"
         assert share_beside_their_class(labels) == pytest.approx(1 / 6, abs=0.08)
-
-
-class OnFeatures(Pixels):
-    frozen_backbone = True
 
 
 class Zeroing(OnFeatures):
