@@ -115,3 +115,17 @@ def test_ink_is_light_whichever_way_it_was_stored():
     strokes = (torch.rand(4, 1, 8, 8) < 0.1).float()
     assert torch.equal(as_ink(strokes.expand(-1, 3, -1, -1)), strokes)
     assert torch.equal(as_ink(1 - strokes.expand(-1, 3, -1, -1)), strokes)
+
+
+def test_on_characters_umtras_paper_preset_adapts_every_weight_as_torchs_sgd_would():
+    settings = model_of("umtra", preset="paper").settings
+    network, batch = small_network(), tasks()
+    logits = Adaptation(network, settings, 5, settings.inner_steps)(batch.support, batch.support_labels, batch.query)
+
+    optimiser = torch.optim.SGD(network.parameters(), lr=0.01)
+    for _ in range(5):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(network(batch.support[0]), batch.support_labels[0]).mul(5).backward()
+        optimiser.step()
+    assert all(norm.shift.any() for norm in network.norms)
+    torch.testing.assert_close(logits[0], network(batch.query[0]))

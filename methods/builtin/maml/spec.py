@@ -119,6 +119,7 @@ UMTRA = MAMLSpec(
         "characters": CHARACTER_MAML
         | {"filters": 64, "hidden_width": 0, "steps": 1500, "tasks_per_step": 32}
         | {"inner_steps": 5, "inner_rate": 0.01, "shift": 0.21},
+        "characters/paper": {"adapt_norms": True},
         "cpu": CPU_MAML | {"test_steps": 10},
         "photos/cpu": {"image_size": 32, "tasks_per_step": 4},
         "characters/cpu": {"tasks_per_step": 8, "filters": 32, "inner_steps": 1, "inner_rate": 0.2, "drop_chance": 0.2},
