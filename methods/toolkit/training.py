@@ -8,6 +8,7 @@ import copy
 import math
 import statistics
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,8 +34,18 @@ SNAPSHOT_SECONDS = 30.0
 _SNAPSHOT_TIME_SHARE = 0.05
 
 
+class OwnSchedule(ABC):
+    """Settings that extend this replace the warm-up and the cosine."""
+
+    @abstractmethod
+    def rate_share(self, step: int) -> float:
+        """The share of the peak rate at this step."""
+
+
 def learning_rate_at(step: int, settings: TrainingSettings, peak: float) -> float:
     """A linear warm-up to `peak`, then a cosine that reaches `final_rate` of it on the last step."""
+    if isinstance(settings, OwnSchedule):
+        return peak * settings.rate_share(step)
     if step < settings.warmup_steps:
         return peak * (step + 1) / settings.warmup_steps
     done = (step - settings.warmup_steps) / max(1, settings.steps - 1 - settings.warmup_steps)

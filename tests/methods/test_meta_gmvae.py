@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch.distributions import Normal
 
-from fsbench.methods.builtin.meta_gmvae import mixture
+from fsbench.methods.builtin.meta_gmvae import mixture, spec
 from fsbench.methods.builtin.meta_gmvae.network import SetAttention, set_posterior
+from fsbench.methods.toolkit import training
 from fsbench.methods.toolkit.heads import nearest_centroid
 from fsbench.methods.toolkit.seeding import seeded
-from helpers import random_episode
+from helpers import fit_on, instance_of, random_episode, split_of
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +69,27 @@ def test_queries_move_the_means_and_supports_keep_their_labels():
     means, variances = mixture.semi_supervised_em(support, labels, torch.tensor([[[2.0], [4.0], [96.0]]]), 10)
     assert means.flatten().tolist() == pytest.approx([2, 98])
     assert variances.flatten().tolist() == pytest.approx([8 / 3, 4], rel=1e-3)
+
+
+def test_simclrs_rate_in_the_paper_preset_is_torchs_cosine_advanced_once_an_epoch(monkeypatch, tmp_path):
+    optimiser, batches = torch.optim.SGD([torch.zeros(1)], lr=1e-3), 38_400 // 512
+    cosine, expected = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, T_max=batches), []
+    for epoch in range(400):
+        expected += cosine.get_last_lr() * batches
+        optimiser.step()
+        if epoch >= 10:
+            cosine.step()
+
+    stages = []
+
+    def note_rates(network, loss, optimiser, clip, settings, *_):
+        peak = optimiser.param_groups[0]["lr"]
+        stages.append([training.learning_rate_at(step, settings, peak) for step in range(settings.steps)])
+        return []
+
+    monkeypatch.setattr(training, "train", note_rates)
+    on_photos = vars(spec.META_GMVAE.settings(spec.META_GMVAE.preset_values("paper", "photos")[0]))
+    instance = instance_of("meta-gmvae", preset="paper", image_size=32, set=on_photos)
+    fit_on(instance, split_of("glyphs").data.images.select(range(8)), tmp_path)
+    assert stages[0] == pytest.approx(expected, abs=1e-12)
+    assert set(stages[1]) == {1e-4}

@@ -38,7 +38,8 @@ class MetaGMVAE(EncoderMethod):
         encoder: nn.Module = self.encoder
         if not pixels:
             stage = settings.simclr_recipe, settings.simclr_steps, settings.simclr_batch_size
-            fetch, encoder = learn_features(self.encoder, images, *stage, context).__getitem__, nn.Identity()
+            features = learn_features(self.encoder, images, *stage, context, cycling=settings.simclr_cycling)
+            fetch, encoder = features.__getitem__, nn.Identity()
         decoder = pixel_decoder(width) if pixels else feature_decoder(width, self.encoder.width)
         learner = nn.ModuleList([encoder, self.posterior, decoder]).to(memory_format=torch.channels_last)
 

@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fsbench.core.errors import InputError
 from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.settings import added
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.toolkit.settings import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, BatchSize, EncoderSettings
@@ -21,6 +22,7 @@ class MetaGMVAESettings(EncoderSettings):
     simclr_recipe: Literal["meta-gmvae", "photos", "characters"] = "meta-gmvae"  # the last two are `simclr`'s
     simclr_steps: NonNegativeInt = 30_000
     simclr_batch_size: BatchSize = 512
+    simclr_cycling: bool = added(False)  # the authors' cycling cosine, in place of the recipe's schedule
     latent_width: PositiveInt = 32
     samples: PositiveInt = 256  # latents drawn for each training image
     sets_per_step: PositiveInt = 16
@@ -55,12 +57,15 @@ META_GMVAE = MethodSpec(
         "On characters only `paper` reconstructs pixels. The scaled-down presets use the paper's two-stage form "
         "for photos (SimCLR features, then the VAE), which learns far sooner; see reconstruct.",
         "The SimCLR stage's head has a batch norm, and its views are cut from images already squashed to size.",
+        "With simclr_cycling, SimCLR's rate has the cycles that the authors' code gives on miniImageNet, on any data. "
+        "In their code a cycle's length depends on the number of images.",
     ),
     transductive=True,
     Settings=MetaGMVAESettings,
     presets={
         "characters": CHARACTER_NETWORK,
         "paper": {"validate_every": 1000, "keep_best": True},
+        "photos/paper": {"simclr_cycling": True},
         "characters/paper": {"reconstruct": "pixels", "steps": 60_000, "learning_rate": 1e-3, "weight_decay": 1e-6}
         | {"latent_width": 64, "samples": 32, "test_samples": 32, "sets_per_step": 4, "set_size": 200},
         "cpu": {"learning_rate": 1e-3, "warmup_steps": 20, "final_rate": 0.0, "weight_decay": 0.0}
