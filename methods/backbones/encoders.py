@@ -22,7 +22,7 @@ class Standardise(nn.Module):
 
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        self.channels = len(mean)
+        self.channels, self.values = len(mean), (list(mean), list(std))
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
@@ -40,7 +40,7 @@ class Encoder(nn.Module):
         family, *variants = architecture.split("-")
         if family.startswith("resnet"):
             body = models.get_model(family)
-            self.standardise = resnet_input("cnaps" in variants)
+            self.standardise = resnet_input("cnaps" in variants, "unit" in variants)
             self.width, body.fc = int(body.fc.in_features), nn.Identity()
             if "cnaps" in variants:
                 body.conv1, body.maxpool = nn.Conv2d(3, 64, 5, stride=2, padding=1, bias=False), nn.Identity()
@@ -67,5 +67,7 @@ def conv_block(inputs: int, filters: int, ceil_mode: bool) -> nn.Sequential:
     )
 
 
-def resnet_input(cnaps_stem: bool) -> Standardise:
+def resnet_input(cnaps_stem: bool, unit_range: bool = False) -> Standardise:
+    if unit_range:
+        return Standardise([0.0] * 3, [1.0] * 3)
     return Standardise([0.5] * 3, [0.5] * 3) if cnaps_stem else Standardise(*_IMAGENET)

@@ -66,13 +66,16 @@ def shift(images: Tensor, pixels: int) -> Tensor:
     return torch.stack([image[:, y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)])
 
 
-def mask_patches(images: Tensor, patch: int, share: float) -> Tensor:
-    """Zero a random `share` of each image's square patches."""
+def mask_patches(images: Tensor, patch: int, share: float, spread: float = 0.0, fill: Tensor | float = 0.0) -> Tensor:
+    """Set a random share of each image's square patches to `fill`. The share is uniform in `share` ± `spread`."""
     side = math.ceil(images.shape[-1] / patch)
     ranks = torch.rand(len(images), side * side).argsort(dim=1)
-    kept = (ranks >= round(share * side * side)).view(-1, 1, side, side).to(images.device)
+    masked: Tensor | int = round(share * side * side)
+    if spread:
+        masked = ((share + spread * _symmetric(len(images), 1)) * side * side).round()
+    kept = (ranks >= masked).view(-1, 1, side, side).to(images.device)
     kept = kept.repeat_interleave(patch, dim=2).repeat_interleave(patch, dim=3)
-    return images * kept[..., : images.shape[-2], : images.shape[-1]]
+    return torch.where(kept[..., : images.shape[-2], : images.shape[-1]], images, fill)
 
 
 def _symmetric(*shape: int) -> Tensor:

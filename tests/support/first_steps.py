@@ -85,7 +85,9 @@ _VARIANTS = {
         "autoregressive-mahalanobis": {"autoregressive": True, "head": "mahalanobis", "steps": 1},
     },
     "cnap-cmf": {gate: {"gate": gate, "tasks_per_step": 1} for gate in ("before-norm", "input")},
-    "meta-gmvae": {"pixels": {"reconstruct": "pixels"}},
+    "meta-gmvae": {"pixels": {"reconstruct": "pixels"}, "cycling": {"simclr_cycling": True}},
+    # timm's RandAugment rounds to bytes, so it has no case.
+    "beclr": {"paper": {"mask_share": 0.15, "mask_spread": 0.1, "mask_fill": "mean", "recluster_every": 0.75}},
     "matchingnet": {"unit-query": {"unit_query": True}},
     "simclr": {"sgd-knn": {"optimiser": "sgd", "weight_decay": 1.0, "classifier": "knn"}},
 }

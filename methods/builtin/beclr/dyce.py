@@ -12,7 +12,7 @@ _SINKHORN_EPSILON, _SINKHORN_ROUNDS = 0.05, 10
 
 
 class ClusteredMemory(nn.Module):
-    """A first-in, first-out memory of unit vectors. k-means clusters it once, when it is first full."""
+    """A first-in, first-out memory of unit vectors. k-means clusters it when it is first full."""
 
     vectors: Tensor  # [L,P]
     clusters: Tensor  # [L]
@@ -38,13 +38,17 @@ class ClusteredMemory(nn.Module):
         if was_full:
             plan = sinkhorn(-self._distances(batch), _SINKHORN_EPSILON, _SINKHORN_ROUNDS)
             self.clusters = pushed(self.clusters, plan.argmax(dim=1))
-        elif self.full and self.vectors.isfinite().all():
+            self._move_prototypes()
+        elif self.full:
+            self.cluster()
+
+    @torch.no_grad()
+    def cluster(self) -> None:
+        """Replace the clusters of a full memory by those of k-means."""
+        if self.vectors.isfinite().all():  # otherwise the training loop reports the divergence
             labels = k_means(self.vectors.cpu().numpy(), len(self.prototypes), int(torch.randint(2**31, ())))
-            self.clusters = torch.from_numpy(labels).to(batch.device)
-        if self.full:
-            sizes = self._sizes()[:, None]
-            sums = torch.zeros_like(self.prototypes).index_add_(0, self.clusters, self.vectors)
-            self.prototypes = torch.where(sizes > 0, sums / sizes.clamp(min=1), self.prototypes)
+            self.clusters = torch.from_numpy(labels).to(self.vectors.device)
+        self._move_prototypes()
 
     @torch.no_grad()
     def neighbours(self, batch: Tensor, count: int) -> Tensor:
@@ -56,6 +60,11 @@ class ClusteredMemory(nn.Module):
     def enhance(self, batch: Tensor, count: int) -> Tensor:
         """[B,P] -> [B*(count+1),P]: each row, followed by its neighbours."""
         return torch.cat([batch[:, None], self.vectors[self.neighbours(batch, count)]], dim=1).flatten(0, 1)
+
+    def _move_prototypes(self) -> None:
+        sizes = self._sizes()[:, None]
+        sums = torch.zeros_like(self.prototypes).index_add_(0, self.clusters, self.vectors)
+        self.prototypes = torch.where(sizes > 0, sums / sizes.clamp(min=1), self.prototypes)
 
     def _distances(self, batch: Tensor) -> Tensor:
         return squared_distances(batch[None], self.prototypes[None])[0]

@@ -14,6 +14,7 @@ from fsbench.methods.backbones.encoders import Encoder
 from fsbench.methods.builtin.beclr import spec
 from fsbench.methods.builtin.beclr.dyce import ClusteredMemory
 from fsbench.methods.builtin.beclr.opta import logistic_scores, standardise, transport
+from fsbench.methods.builtin.beclr.rand_augment import timm_rand_augment
 from fsbench.methods.toolkit.encoders import EncoderMethod, fit_on_batches, mlp_head
 from fsbench.methods.toolkit.heads import class_means
 from fsbench.methods.toolkit.momentum import follow, frozen_copy
@@ -34,6 +35,8 @@ def beclr_loss(predictions: Tensor, targets: Tensor, projections: Tensor, weight
 
 
 class BECLRLearner(nn.Module):
+    mean_colour: Tensor  # what the encoder's standardisation turns into zero
+
     def __init__(self, encoder: Encoder, settings: spec.BECLRSettings) -> None:
         super().__init__()
         width = settings.projection_width
@@ -42,6 +45,7 @@ class BECLRLearner(nn.Module):
         self.predictor = mlp_head(width, max(1, width // 4), width)
         self.teacher = frozen_copy(self.student)
         self.memories = nn.ModuleList(ClusteredMemory(settings.memory_size, width, settings.clusters) for _ in range(3))
+        self.register_buffer("mean_colour", encoder.standardise.mean, persistent=False)
 
     def forward(self, images: Tensor, step: int) -> Tensor:
         settings = self.settings
@@ -49,7 +53,8 @@ class BECLRLearner(nn.Module):
         follow(self.teacher, self.student, 1 - (1 - settings.teacher_momentum) * remaining)
         views = self._views(images.repeat(2, 1, 1, 1))
         patch = max(1, round(views.shape[-1] / _PATCHES_A_SIDE))
-        projections = self.student(mask_patches(views, patch, settings.mask_share))
+        fill = self.mean_colour if settings.mask_fill == "mean" else 0.0
+        projections = self.student(mask_patches(views, patch, settings.mask_share, settings.mask_spread, fill))
         with torch.no_grad():
             targets = self.teacher(views)
 
@@ -57,10 +62,16 @@ class BECLRLearner(nn.Module):
         for memory, outputs in zip(self.memories, (self.predictor(projections), targets, projections), strict=True):
             assert isinstance(memory, ClusteredMemory)
             batch = functional.normalize(outputs, dim=1)
+            if memory.full and self._reclusters_at(step):
+                memory.cluster()
             enhancing = memory.full and step >= settings.enhancement_start * settings.steps
             batches.append(memory.enhance(batch, settings.neighbours) if enhancing else batch)
             memory.remember(batch)
         return beclr_loss(batches[0], batches[1], batches[2], settings.repulsion, settings.temperature)
+
+    def _reclusters_at(self, step: int) -> bool:
+        share = self.settings.recluster_every
+        return share > 0 and step % max(1, round(share * self.settings.steps)) == 0
 
     def _views(self, images: Tensor) -> Tensor:
         settings = self.settings
@@ -68,7 +79,10 @@ class BECLRLearner(nn.Module):
         if settings.heavy_views:
             kernel = 2 * (views.shape[-1] // 20) + 1
             views = sometimes(views, v2.GaussianBlur(kernel, (0.1, 2.0)), 0.5)
-            views = sometimes(views, v2.RandAugment(2, 10), 1.0)
+            if settings.rand_augment == "timm":
+                views = timm_rand_augment(views)
+            else:
+                views = sometimes(views, v2.RandAugment(2, 10), 1.0)
             views = sometimes(views, v2.functional.vertical_flip, 0.5)
         return views
 
@@ -76,6 +90,7 @@ class BECLRLearner(nn.Module):
 @implements(spec.BECLR)
 class BECLR(EncoderMethod):
     settings: spec.BECLRSettings
+    authors_crop = True
 
     def fit(self, data: Images, context: FitContext) -> None:
         fit_on_batches(BECLRLearner(self.encoder, self.settings), self.pixels(data), self.settings, context)
