@@ -13,7 +13,7 @@ from fsbench.core.log import logger
 from fsbench.core.names import some
 from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.entry import WORDNET, Entry, Kind
-from fsbench.datasets.images import Images, rotated_name
+from fsbench.datasets.images import Images, feature_width, rotated_name
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.readers.listing import SPLITS, UNLABELLED, Listing
 from fsbench.datasets.scan import scan, why_unreadable
@@ -45,6 +45,7 @@ class Dataset:
         self.name, self.entry, self._skip_unreadable = name, entry, skip_unreadable
         self.spec = spec  # how the user named it
         self.kind: Kind = entry.kind if entry else "photos"
+        self.feature_width = feature_width(listing.images)  # 0 for images
         self.is_labelled = listing.labels[0] != UNLABELLED
         self.listing = _with_official_names(listing, entry) if entry and entry.official else listing
         self._splits: dict[str, Split] = {}

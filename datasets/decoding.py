@@ -65,8 +65,3 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)
-
-
-def squash(image: Image.Image, size: int) -> NDArray[np.uint8]:
-    """An RGB image of any shape -> [3,size,size]."""
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)).transpose(2, 0, 1)

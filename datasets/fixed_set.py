@@ -10,7 +10,8 @@ from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.seeds import counter_hash, derive_seed, draw_distinct
 from fsbench.datasets.dataset import Dataset
-from fsbench.datasets.images import Images
+from fsbench.datasets.images import Images, resized_by
+from fsbench.datasets.resizing import SQUASHING, Resizing
 
 NOISE = "noise"
 _STREAM = derive_seed("fixed set")
@@ -70,10 +71,10 @@ class FixedSet:
     def is_at_hand(self) -> bool:
         return self.images is not None or not self.info.image_ids
 
-    def pixels(self, side: int) -> NDArray[np.uint8]:
+    def pixels(self, side: int, resizing: Resizing = SQUASHING) -> NDArray[np.uint8]:
         """[size,3,side,side]. Noise is uniform, and drawn at this side so that no resizing smooths it."""
         if self.images is not None:
-            return self.images.pixels(np.arange(len(self.images)), side)
+            return resized_by(self.images, resizing).pixels(np.arange(len(self.images)), side)
         assert self.is_at_hand
         bits = counter_hash(self.info.seed, _STREAM, np.arange(self.info.size)[:, None], np.arange(3 * side**2))
         return (bits >> np.uint64(56)).astype(np.uint8).reshape(-1, 3, side, side)

@@ -7,16 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
+from fsbench.core.errors import InputError
 from fsbench.core.log import progress
 from fsbench.core.processes import usable_cores
 from fsbench.core.seeds import counter_hash
-from fsbench.datasets.decoding import decode, squash
+from fsbench.datasets.decoding import decode
+from fsbench.datasets.resizing import SQUASHING, Resizing
 
 # One record per image. `id` names the content; `store` and `row` say where it lies, and `stored_id` what lies
 # there; `turns` (quarter turns) and `inverted` are applied after decoding.
@@ -29,6 +31,7 @@ _FILES_PER_WORKER = 32
 _LEAST_THREADED_BYTES = 2048  # smaller files take mostly Python's own time, which threads cannot share
 
 _Value = TypeVar("_Value")
+Square = Callable[[Image.Image, int], NDArray[Any]]
 
 
 class Store(Protocol):
@@ -41,6 +44,16 @@ class Store(Protocol):
 
     def describe(self, row: int) -> str:
         """Where a user would find this image."""
+
+
+@dataclass(frozen=True)
+class FeatureStore:
+    """The base of a store that has features [N,D] in place of files."""
+
+    features: NDArray[np.float32]
+
+    def read(self, row: int) -> bytes:
+        raise InputError("This needs images, and the dataset holds precomputed features.")
 
 
 def content_id(stored: bytes) -> int:
@@ -59,6 +72,7 @@ class Images:
     _records: NDArray[np.void]
     _parts: tuple["Images", ...] = ()
     _hides_paths: bool = False
+    _resizing: Resizing = SQUASHING
 
     @classmethod
     def from_store(cls, store: Store, ids: ArrayLike) -> Self:
@@ -77,7 +91,8 @@ class Images:
             records["store"] += len(stores)
             stores += part._stores
             blocks.append(records)
-        return cls(tuple(stores), np.concatenate(blocks), (), any(part._hides_paths for part in parts))
+        hides_paths = any(part._hides_paths for part in parts)
+        return cls(tuple(stores), np.concatenate(blocks), (), hides_paths, parts[0]._resizing)
 
     @classmethod
     def pool(cls, datasets: Sequence["Images"]) -> Self:
@@ -128,15 +143,17 @@ class Images:
         return ImageOps.invert(image) if inverted else image
 
     def pixels(self, positions: ArrayLike, size: int) -> NDArray[np.uint8]:
-        """positions [...] -> [...,3,size,size], each image squashed to a square."""
+        """positions [...] -> [...,3,size,size], each image made square as the method's test images are."""
+        return self._squares(positions, size, self._resizing, np.uint8)
+
+    def _squares(self, positions: ArrayLike, size: int, square: Square, kind: type) -> NDArray[Any]:
         wanted = np.asarray(positions, dtype=np.int64)
         distinct, inverse = np.unique(wanted, return_inverse=True)
-        decoded = np.empty((len(distinct), 3, size, size), dtype=np.uint8)
+        decoded: NDArray[Any] = np.empty((len(distinct), 3, size, size), dtype=kind)
         order = storage_order(self, distinct)
-        squashed = self.map_files(
-            lambda position, stored: squash(self._decode(position, stored), size), distinct[order]
-        )
-        for slot, pixels in zip(order, progress(squashed, "Decoding", "images", total=len(order)), strict=True):
+        self._resizing.at(size)  # any library is imported here, and not in the workers
+        squares = self.map_files(lambda position, stored: square(self._decode(position, stored), size), distinct[order])
+        for slot, pixels in zip(order, progress(squares, "Decoding", "images", total=len(order)), strict=True):
             decoded[slot] = pixels
         return decoded[inverse.reshape(wanted.shape)]
 
@@ -173,6 +190,41 @@ class Images:
     def _describe(self, position: int) -> str:
         _, _, store, row, _, _ = self._records[position].item()
         return self._stores[store].describe(row)
+
+
+def resized_by(images: Images, resizing: Resizing) -> Images:
+    if resizing == images._resizing:
+        return images
+    return replace(images, _resizing=resizing, _parts=tuple(resized_by(part, resizing) for part in images._parts))
+
+
+def resizing_of(images: Images) -> Resizing:
+    return images._resizing
+
+
+def feature_width(images: Images) -> int:
+    """0 unless they are precomputed features."""
+    store = images._stores[0] if images._stores else None
+    return store.features.shape[1] if isinstance(store, FeatureStore) else 0
+
+
+def are_bytes(images: Images, size: int) -> bool:
+    """Whether `inputs_of` gives bytes."""
+    return not (feature_width(images) or images._resizing.at(size).gives_floats)
+
+
+def inputs_of(images: Images, positions: ArrayLike, size: int) -> NDArray[np.uint8] | NDArray[np.float32]:
+    """positions [...] -> their pixels [...,3,size,size], as bytes or in 0..1; or their precomputed features [...,D]."""
+    if are_bytes(images, size):
+        return images.pixels(positions, size)
+    if not feature_width(images):
+        return images._squares(positions, size, images._resizing.exactly, np.float32)
+    records = images._records[np.asarray(positions, dtype=np.int64)]
+    features = np.empty((*records.shape, feature_width(images)), dtype=np.float32)
+    for number, store in enumerate(images._stores):
+        assert isinstance(store, FeatureStore)
+        features[records["store"] == number] = store.features[records["row"][records["store"] == number]]
+    return features
 
 
 # Files are stored by class, so these are no methods of what an unsupervised `fit` receives.

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsbench.core.cache import digest
-from fsbench.datasets.images import Images
+from fsbench.datasets.images import Images, resized_by
+from fsbench.datasets.resizing import Resizing
 
 
 @dataclass(frozen=True)
@@ -98,3 +99,8 @@ class LabelledImages:
         parts = tuple(part.with_at_least(count) for part in self._parts)
         images = self.images.select(np.flatnonzero(kept[self.labels]))
         return type(self)(images, names, self.sizes[kept], self._groups, parts)
+
+
+def labelled_resized_by(data: LabelledImages, resizing: Resizing) -> LabelledImages:
+    parts = tuple(labelled_resized_by(part, resizing) for part in data._parts)
+    return replace(data, images=resized_by(data.images, resizing), _parts=parts)

@@ -11,6 +11,7 @@ from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.entry import PACKAGE, Entry
 from fsbench.datasets.fixed_set import NOISE
+from fsbench.datasets.images import feature_width
 from fsbench.datasets.readers.arrays import LEARN2LEARN_CACHES
 from fsbench.datasets.readers.detection import read_path
 from fsbench.datasets.readers.files import printable
@@ -101,6 +102,8 @@ class Library:
                 f"{entry.name}.parquet or {entry.name}/, or see `fsbench data get {entry.name}`."
             )
         listing = read_path(path, entry.cropped)
+        if feature_width(listing.images):
+            raise InputError(f"{path} holds features, and {entry.name} names images. Give its path as the dataset.")
         is_named_for_it = _squeeze(path.name).removesuffix(".parquet") == _squeeze(entry.name)
         if entry.cropped and not (listing.is_cropped or is_named_for_it):
             raise InputError(

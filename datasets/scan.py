@@ -12,7 +12,7 @@ from fsbench.core.errors import InputError, UnreadableImageError
 from fsbench.core.files import atomic_path
 from fsbench.core.log import progress
 from fsbench.datasets.decoding import decode_sized
-from fsbench.datasets.images import Images, as_stored
+from fsbench.datasets.images import Images, as_stored, feature_width
 
 THUMBNAIL_SIDE = 12
 SKIP_REMEDY = "Replace or remove it, or go on without it with --skip-unreadable."
@@ -39,6 +39,8 @@ def scan(images: Images) -> Scan:
     """Cached in shards, so that an interrupted scan of a large dataset goes on from where it stopped."""
     files, file_of = as_stored(images)
     facts = np.zeros(len(files), dtype=_FACTS)
+    if feature_width(images):  # their reader has checked them, and a blank thumbnail is a copy of none
+        return Scan(files, file_of, facts["size"] + 1, facts["thumbnail"])
     with progress(None, "Checking", "images", total=len(files)) as bar:
         for start in range(0, len(files), _FILES_PER_SHARD):
             shard = files.select(range(start, min(start + _FILES_PER_SHARD, len(files))))

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from fsbench.core.errors import InputError
-from fsbench.datasets.readers import archives, arrays, coco
+from fsbench.datasets.readers import archives, arrays, coco, features
 from fsbench.datasets.readers.files import is_image, list_folder
 from fsbench.datasets.readers.folder import read_folder
 from fsbench.datasets.readers.listed import read_lists, split_lists
@@ -27,6 +27,8 @@ def read_path(path: Path, cropped: bool = False) -> Listing:
 
 def _read_file(path: Path) -> Listing:
     suffix = path.suffix.lower()
+    if suffix in features.SUFFIXES or (suffix == ".parquet" and features.parquet_holds_features(path)):
+        return features.read_features(path)
     if suffix == ".parquet":
         return read_parquet([path])
     if suffix in (".csv", ".tsv"):
@@ -36,7 +38,10 @@ def _read_file(path: Path) -> Listing:
     with path.open("rb") as file:
         if file.read(512).lstrip().startswith(b"<"):
             raise InputError(f"{path} is a web page, probably an error page, and not data. Download it again.")
-    raise InputError(f"{path} is not a folder, nor a .parquet, .csv or .pkl file. If it is an archive, unpack it.")
+    raise InputError(
+        f"{path} is not a folder, nor a .parquet, .csv, .pkl, .npz or .safetensors file. "
+        "If it is an archive, unpack it."
+    )
 
 
 def _read_folder(path: Path, cropped: bool) -> Listing:

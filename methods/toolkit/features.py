@@ -18,7 +18,7 @@ from fsbench.core.device import FULL_PRECISION, precision_on
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
 from fsbench.core.log import progress
-from fsbench.datasets.images import Images, storage_order
+from fsbench.datasets.images import Images, feature_width, inputs_of, resized_by, storage_order
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.toolkit.loading import batch_size, one_ahead, to_unit_range
 
@@ -33,7 +33,8 @@ _CACHE_VERSION = 2  # in version 1, a plug-in could store its altered backbone's
 @torch.no_grad()
 def embed_in_batches(embed: Embed, images: Tensor) -> Tensor:
     """images [B,3,H,W] -> features [B,...]."""
-    features = torch.cat([embed(batch) for batch in images.split(batch_size(images.shape[-1], images.device))])
+    step = batch_size(images.shape[-1] if images.ndim > 2 else 0, images.device)
+    features = torch.cat([embed(batch) for batch in images.split(step)])
     if len(features) != len(images):
         raise InputError(f"embed returned {len(features)} rows for {len(images)} images.")
     return features
@@ -49,11 +50,12 @@ def embed_images(
     *,
     by_storage: bool = False,
 ) -> Tensor:
-    """Features [P,...] on the CPU. `key` must name `embed` and `size` by content; None stores nothing.
+    """Features [P,...] on the CPU. `key` must name `embed`, `size` and the resizing by content; None stores nothing.
 
     Batches are in the order of content ids, which says nothing of classes. `by_storage` reads faster, but groups
     the images by class, so it is only for an `embed` that no method has a hand in.
     """
+    key = None if feature_width(images) else key  # they are at hand already
     ids, first, inverse = np.unique(images.ids[positions], return_index=True, return_inverse=True)
     distinct = positions[first]
     table: Tensor | None = None
@@ -91,6 +93,7 @@ def embed_images(
 def backbone_features(backbone: Backbone, images: Images) -> Tensor:
     """Every image's features [len,D], on the CPU."""
     everything, device, key = np.arange(len(images)), torch.device(backbone.device), backbone.cache_key
+    images = resized_by(images, backbone.resizing)
     return embed_images(backbone.embed, images, everything, backbone.image_size, device, key, by_storage=bool(key))
 
 
@@ -142,9 +145,9 @@ def _batches(
     step, on_cpu = batch_size(size, device), device.type == "cpu"
     together = _CPU_BATCHES_DECODED_TOGETHER if on_cpu else 1
     if not by_storage:  # each piece is a pass through the files, so there are few
-        together = max(together, _SCATTERED_BYTES // (3 * size**2 * step))
+        together = max(together, _SCATTERED_BYTES // (3 * max(size, 1) ** 2 * step))
     pieces = _pieces(positions, step * together)
-    decoded = (images.pixels(piece, size) for piece in pieces)
+    decoded = (inputs_of(images, piece, size) for piece in pieces)
     for pixels in decoded if on_cpu else one_ahead(decoded):
         for batch in torch.from_numpy(pixels).split(step):
             yield to_unit_range(batch, device)

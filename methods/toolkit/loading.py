@@ -17,12 +17,14 @@ _Item = TypeVar("_Item")
 
 
 def batch_size(image_size: int, device: torch.device) -> int:
-    return max(4, _BATCH_PIXELS.get(device.type, _BATCH_PIXELS["other"]) // image_size**2)
+    return max(4, _BATCH_PIXELS.get(device.type, _BATCH_PIXELS["other"]) // max(image_size, 1) ** 2)
 
 
-def to_unit_range(pixels: NDArray[np.uint8] | Tensor, device: torch.device) -> Tensor:
-    """Bytes cross to a GPU from pinned memory, and become floats there."""
+def to_unit_range(pixels: NDArray[np.uint8] | NDArray[np.float32] | Tensor, device: torch.device) -> Tensor:
+    """Bytes cross to a GPU from pinned memory, and become floats there. Floats stay as they are."""
     values = torch.as_tensor(pixels)
+    if values.is_floating_point():
+        return values.to(device)
     if device.type == "cuda" and values.is_cpu:
         values = values.pin_memory().to(device, non_blocking=True)
     return values.to(device).float().div_(255)

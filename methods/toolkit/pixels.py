@@ -10,7 +10,8 @@ from torch import Tensor
 from fsbench.core.cache import digest
 from fsbench.core.log import progress
 from fsbench.core.seeds import draw_distinct
-from fsbench.datasets.images import Images
+from fsbench.datasets.images import Images, are_bytes, inputs_of, resizing_of
+from fsbench.datasets.resizing import SQUASHING
 from fsbench.methods.toolkit.features import Embed, cached_tensor
 from fsbench.methods.toolkit.loading import batch_size, to_unit_range
 
@@ -22,7 +23,7 @@ class PixelSource:
 
     def __init__(self, images: Images, size: int, device: torch.device) -> None:
         self.images, self.size, self.device = images, size, device
-        fits = len(images) * 3 * size**2 <= _MEMORY_BUDGET
+        fits = len(images) * 3 * size**2 <= _MEMORY_BUDGET and are_bytes(images, size)
         self._kept = np.empty((len(images), 3, size, size), dtype=np.uint8) if fits else None
         self._decoded = np.zeros(len(images), dtype=bool)
 
@@ -31,7 +32,8 @@ class PixelSource:
         """Training visits every image, so a set that fits is decoded now and cached for later runs."""
         source = cls(images, size, device)
         if source._kept is not None:
-            key, everything = digest(images.digest, size), np.arange(len(images))
+            resizing, everything = resizing_of(images), np.arange(len(images))
+            key = digest(images.digest, size, *([] if resizing == SQUASHING else [resizing.key]))
             decoded = cached_tensor("pixels", key, lambda: torch.from_numpy(images.pixels(everything, size)))
             source._kept, source._decoded[:] = decoded.numpy(), True
         return source
@@ -42,7 +44,7 @@ class PixelSource:
     def __call__(self, positions: ArrayLike | Tensor) -> Tensor:
         wanted = np.asarray(positions)
         if self._kept is None:
-            return to_unit_range(self.images.pixels(wanted, self.size), self.device)
+            return to_unit_range(inputs_of(self.images, wanted, self.size), self.device)
         new = np.unique(wanted[~self._decoded[wanted]])
         if len(new):
             self._kept[new] = self.images.pixels(new, self.size)

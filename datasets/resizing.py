@@ -1,0 +1,78 @@
+"""From an image of any shape to the square that a network takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+PREPROCESSING = SQUASH, NATIVE = "squash", "native"
+
+
+@dataclass(frozen=True)
+class Transform:
+    apply: Callable[[Image.Image], Image.Image | NDArray[Any]]  # RGB -> [size,size,3]
+    description: str
+    gives_floats: bool = False  # in 0..1, where a pipeline does not round to bytes
+
+
+@dataclass(frozen=True)
+class Resizing:
+    key: str  # names it in the cache
+    make: Callable[[int], Transform] = field(compare=False, repr=False)  # for a size; it may import a library
+    _made: dict[int, Transform] = field(default_factory=dict, compare=False, repr=False)
+
+    def at(self, size: int) -> Transform:
+        if size not in self._made:
+            self._made[size] = self.make(size)
+        return self._made[size]
+
+    def __call__(self, image: Image.Image, size: int) -> NDArray[np.uint8]:
+        """-> [3,size,size]."""
+        square = self.exactly(image, size)
+        return np.rint(255 * square.clip(0, 1)).astype(np.uint8) if self.at(size).gives_floats else square
+
+    def exactly(self, image: Image.Image, size: int) -> NDArray[Any]:
+        """The same in bytes, or in floats if its transform gives those."""
+        return np.asarray(self.at(size).apply(image)).transpose(2, 0, 1)
+
+
+def _squash(size: int) -> Transform:
+    return Transform(
+        lambda image: image.resize((size, size), Image.Resampling.BILINEAR), f"bilinear to {size} × {size}"
+    )
+
+
+SQUASHING = Resizing(SQUASH, _squash)
+
+
+def centre_crop(share: float, interpolation: str) -> Resizing:
+    """The crop keeps this `share` of the shorter side."""
+    return Resizing(f"{interpolation} crop {share}", partial(_centre_crop, share, interpolation))
+
+
+def _centre_crop(share: float, interpolation: str, size: int) -> Transform:
+    from torchvision import transforms
+
+    scale = transforms.Resize(round(size / share), transforms.InterpolationMode(interpolation))
+    return torchvision_steps(transforms.Compose([scale, transforms.CenterCrop(size)]))
+
+
+def torchvision_steps(pipeline: object) -> Transform:
+    """The steps of a `Compose` that come before it makes a tensor."""
+    steps = []
+    for step in vars(pipeline)["transforms"]:
+        if "ToTensor" in type(step).__name__:
+            break
+        steps.append(step)
+
+    def apply(image: Image.Image) -> Image.Image:
+        for step in steps:
+            image = step(image)
+        return image
+
+    described = [step for step in steps if any(word in type(step).__name__ for word in ("Resize", "Crop"))]
+    return Transform(apply, ", ".join(map(repr, described)))
