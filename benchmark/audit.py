@@ -12,7 +12,6 @@ from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
 from fsbench.core.processes import in_new_process
 from fsbench.datasets.samplers.base import EpisodeBatch
-from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.options.groups import Options
 from fsbench.plan.model import Model
@@ -64,7 +63,7 @@ class _Probe:
         with empty_cache():
             instance = load(model, model.seeds[0], select_device(device))
         instance.set_domain(trial.split)
-        return cls(instance, PixelSource(trial.split.data.images, instance.method.image_size, instance.device))
+        return cls(instance, instance.pixel_source(trial.split.data.images))
 
     def together(self, batch: EpisodeBatch, seed: int = 0) -> Scores:
         with seeded(seed, "audit"):

@@ -15,12 +15,31 @@ logger = logging.getLogger("fsbench")
 logger.addFilter(lambda record: is_main_process())
 
 _shows_bars = True
+_said: set[str] | None = None
 
 
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         tqdm.write(prefix + self.format(record), file=sys.stderr)
+
+
+def warn_once(message: str) -> None:
+    """Within a `planning` block, where each method of a run would say the same."""
+    if _said is None or message not in _said:
+        logger.warning(message)
+    if _said is not None:
+        _said.add(message)
+
+
+@contextmanager
+def planning() -> Iterator[None]:
+    global _said
+    before, _said = _said, set() if _said is None else _said
+    try:
+        yield
+    finally:
+        _said = before
 
 
 @contextmanager

@@ -44,8 +44,8 @@ def _lineages(options: Options, library: Library, first: Dataset) -> dict[str, L
     if options.model.method:
         return {model.name: model.lineage(model.traits.selects) for model in plan_models(options, library)}
     lineage: Lineage = ()
-    if options.model.backbone:
-        lineage += find_backbone(options.model.backbone, DEFAULT_PRESET, None).lineage
+    if options.model.backbone is not None:
+        lineage += find_backbone(options.model.backbone_choice, DEFAULT_PRESET, None).lineage
     if options.model.checkpoint:
         if not options.model.checkpoint.is_file():
             raise InputError(f"The checkpoint {options.model.checkpoint} does not exist.")

@@ -15,7 +15,6 @@ from fsbench.core.errors import InputError
 from fsbench.core.memory import reuse_freed_memory
 from fsbench.core.processes import in_new_process
 from fsbench.datasets.images import Images
-from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.options.groups import Options
 from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
@@ -78,7 +77,7 @@ def _inference(options: Options, place: int) -> dict[str, float | None]:
     instance = _build(models[place], options.execution.device)
     instance.set_domain(None)
     (episode,) = trials[0].episodes.batches()
-    pixels = PixelSource(trials[0].split.data.images, instance.model.image_size, instance.device)
+    pixels = instance.pixel_source(trials[0].split.data.images)
     seconds = _seconds_each(lambda: score_from_pixels(instance, pixels, episode), instance.device)
     return {"inference (ms/task)": 1000 * seconds, **_peaks("inference", instance.device)}
 

@@ -12,7 +12,6 @@ from sklearn.decomposition import PCA
 from fsbench.analyses.subjects import describe_protocol, episode_features, needs_shared_features, subjects
 from fsbench.core.log import progress
 from fsbench.methods.builtin.cnaps.method import CNAPs
-from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.options.groups import Options
 from fsbench.plan.model import Model
 from fsbench.plan.trials import Trial
@@ -72,7 +71,7 @@ def _set_embeddings(instance: Instance, trial: Trial) -> Points:
     """[E,64]."""
     method: Any = instance.method
     episodes = trial.episodes
-    pixels = PixelSource(episodes.data.images, method.image_size, method.device)
+    pixels = instance.pixel_source(episodes.data.images)
     tasks = progress(episodes.batches(1), "Encoding sets", "episodes", total=episodes.count)
     return torch.stack([method.network.set_encoder(pixels(task.support[0])) for task in tasks]).cpu().double().numpy()
 

@@ -51,7 +51,7 @@ def untrained_with_data(options: Options) -> list[tuple[Model, Any]]:
         if model.training is None:
             raise InputError(f"{model.name} does not train here, so it has no training tasks.")
         model.training.require_readable(model.traits)
-        found.append((model, model.training.view(model.spec, model.traits)[0]))
+        found.append((model, model.training_view()[0]))
     return found
 
 

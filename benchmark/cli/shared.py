@@ -84,7 +84,9 @@ quiet_option = flag_for(
     "quiet", expose_value=False, callback=lambda context, _, is_quiet: context.with_resource(quietly(is_quiet))
 )
 
-setting_options = together(flags("preset", "backbone", "image_size", "set", "device"), quiet_option)
+setting_options = together(
+    flags("preset", "backbone", "weights_key", "preprocess", "image_size", "set", "device"), quiet_option
+)
 model_options = together(flags("ways", "train_on"), setting_options, group_flags(DataOptions))
 episode_options = group_flags(EpisodeOptions, "ways episodes_from protocol fixed_from fixed_size fixed_seeds")
 launch_options = group_flags(ExecutionOptions, "device quiet")

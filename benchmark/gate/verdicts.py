@@ -16,6 +16,7 @@ _LIKENESS: tuple[Facet, ...] = (
     lambda cell: cell.test.unscored_digest,
     lambda cell: cell.model.image_size,
     lambda cell: cell.model.declared,
+    lambda cell: (cell.model.preprocess, cell.model.weights_key),
 )
 
 

@@ -14,9 +14,11 @@ from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.episode_file import EpisodeFile
 from fsbench.datasets.loading import Library
 from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, SPLITS
+from fsbench.datasets.resizing import PREPROCESSING
 from fsbench.datasets.samplers import SAMPLERS, FixedSampler, MetaDatasetSampler, Sampler
 from fsbench.datasets.samplers.fixed import DEFAULT_SHOTS
 from fsbench.methods.api.settings import PRESETS
+from fsbench.methods.backbones.choice import Choice
 from fsbench.options.execution import ExecutionOptions
 from fsbench.options.fields import (
     Option,
@@ -147,12 +149,21 @@ class ModelOptions:
     preset: str | None = option(
         one_of("preset", PRESETS), "NAME", "smoke, quick, small or paper.", otherwise=DEFAULT_PRESET
     )
-    backbone: str | None = option(
-        lambda name, flag: os.fspath(name),
+    backbone: Any = option(
+        lambda named, flag: os.fspath(named) if isinstance(named, os.PathLike) else named,
         "NAME|FILE",
-        "The frozen extractor: a timm name, facebook/dinov2-small, FILE or ARCHITECTURE:FILE.",
+        "The frozen extractor; see `fsbench list backbones`.",
     )
-    image_size: int | None = option(_count, "N", "The side that images are squashed to.")
+    weights_key: str | None = option(
+        lambda key, flag: str(key).strip(), "KEY", "Which network, where a --backbone or --checkpoint file has several."
+    )
+    preprocess: str | None = option(
+        one_of("preprocessing", PREPROCESSING),
+        "NAME",
+        "squash, or native for the weights' own resize and crop.",
+        otherwise="the source's",
+    )
+    image_size: int | None = option(_count, "N", "The side of the square that images are resized to.")
     checkpoint: Path | None = option(path, "FILE", "Use these weights and train nothing.")
     set: Mapping[str, Any] = option(
         assignments, "KEY=VALUE", "Change a setting; METHOD.KEY changes it for one method.", repeatable=True
@@ -164,6 +175,10 @@ class ModelOptions:
     checkpoint_trained_on: tuple[Any, ...] = option(
         items, "A,B", "Likewise for a checkpoint from other code.", repeatable=True
     )
+
+    @property
+    def backbone_choice(self) -> Choice:
+        return Choice(self.backbone, self.preprocess, self.weights_key)
 
 
 _GROUPS: tuple[Any, ...] = (DataOptions, EpisodeOptions, ModelOptions, ExecutionOptions)
@@ -185,6 +200,8 @@ class Options:
         values = {keyword: declared.parse(given.get(keyword), keyword) for keyword, declared in OPTIONS.items()}
         options = cls(*(group(**_share_of(group, values)) for group in _GROUPS))
         options.episodes.check()
+        if not (options.execution.is_serial or isinstance(options.model.backbone, str | None)):
+            raise InputError("A module cannot be the backbone of other processes. Leave out `jobs` and `launcher`.")
         return options
 
     def changed(self, **values: Any) -> Self:

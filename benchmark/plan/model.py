@@ -11,12 +11,16 @@ from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage, undeclared
 from fsbench.datasets.entry import Kind
 from fsbench.datasets.fixed_set import FixedSetInfo
+from fsbench.datasets.images import Images, resized_by
+from fsbench.datasets.labelled import LabelledImages, labelled_resized_by
+from fsbench.datasets.resizing import NATIVE, SQUASH, SQUASHING, Resizing
 from fsbench.datasets.split import Split
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.checkpoint import CheckpointInfo, ForeignLayout
 from fsbench.methods.api.settings import MethodSettings, without_added_defaults
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
+from fsbench.methods.backbones.networks import Network
 from fsbench.methods.backbones.pretraining import ROLE, declared_lineage
 from fsbench.methods.backbones.sources import RESNET_18, find_backbone
 from fsbench.options.groups import DEFAULT_PRESET, ModelOptions
@@ -45,6 +49,8 @@ class Model:
     checkpoint_layout: ForeignLayout | None = None  # or else
     declarations: Declarations = field(default_factory=Declarations)
     is_control: bool = False  # whether it was added beside another method
+    checkpoint_network: Network | None = None  # which part of another code's file
+    asked_preprocess: str | None = None  # by the user, or by its authors' checkpoint
 
     @classmethod
     def resolve(
@@ -64,14 +70,19 @@ class Model:
         settings, image_size = spec.settings(values | dict(overrides)), options.image_size or preset_size
         traits = spec.traits(settings, ways)
         if traits.adapts_backbone and not holds_backbone:
-            backbone = find_backbone(options.backbone or RESNET_18, preset, image_size)
+            choice = replace(options.backbone_choice, named=RESNET_18 if options.backbone is None else options.backbone)
+            backbone = find_backbone(choice, preset, image_size)
+            if backbone.native != SQUASHING:  # its checkpoints hold the backbone, and would not know the resizing
+                backbone = replace(backbone, preprocess=SQUASH)
         elif backbone is None and traits.needs_backbone:
-            backbone = find_backbone(options.backbone, preset, options.image_size if spec.frozen_backbone else None)
+            size = options.image_size if spec.frozen_backbone else None
+            backbone = find_backbone(options.backbone_choice, preset, size)
         if backbone and spec.frozen_backbone:
             image_size = backbone.image_size
         chosen, unchanged = spec.to_json(settings), spec.to_json(spec.settings(values)) if overrides else {}
         replaced = {key: value for key, value in unchanged.items() if value != chosen[key]}
-        return cls(spec, preset, settings, replaced, ways, image_size, backbone, options.seeds or (0,))
+        model = cls(spec, preset, settings, replaced, ways, image_size, backbone, options.seeds or (0,))
+        return replace(model, asked_preprocess=options.preprocess)
 
     @property
     def name(self) -> str:
@@ -90,6 +101,38 @@ class Model:
     def recorded_values(self) -> dict[str, Any]:
         """As results and cache keys have them."""
         return without_added_defaults(self.spec.Settings, self.values)
+
+    @property
+    def resizing(self) -> Resizing:
+        """Of its test images, and on a frozen backbone of its training images too."""
+        if self.backbone and self.spec.frozen_backbone:
+            return self.backbone.resizing
+        layout, asked = self.checkpoint_layout, self.asked_preprocess
+        own = self.traits.resizing or (layout.resizing if layout and asked == NATIVE else None)
+        return own if own and asked != SQUASH else SQUASHING
+
+    @property
+    def preprocess(self) -> str:
+        is_native = self.resizing != SQUASHING or (self.backbone and self.backbone.preprocess == NATIVE)
+        return NATIVE if is_native else SQUASH
+
+    @property
+    def checkpoint_digest(self) -> str:
+        if self.checkpoint is None:
+            return ""
+        network, file = self.checkpoint_network, file_digest(self.checkpoint)
+        is_the_file = network and (network.is_as_in_release_1 and not (network.key and network.prefix))
+        return file if network is None or is_the_file else digest(file, network.wrapper, network.prefix)
+
+    def training_view(self) -> tuple[Images | LabelledImages, tuple[str, ...]]:
+        """What `fit` receives, and the names of the classes that were too small for a task."""
+        assert self.training is not None
+        data, left_out = self.training.view(self.spec, self.traits)
+        if not self.spec.frozen_backbone:
+            return data, left_out
+        if isinstance(data, Images):
+            return resized_by(data, self.resizing), left_out
+        return labelled_resized_by(data, self.resizing), left_out
 
     @property
     def built_in_set(self) -> FixedSetInfo | None:
@@ -186,7 +229,7 @@ class Model:
             backbone_digest=backbone.features_key if backbone else "",
             image_size=self.image_size,
             checkpoint=checkpoint.name if checkpoint else "",
-            checkpoint_digest=file_digest(checkpoint) if checkpoint else "",
+            checkpoint_digest=self.checkpoint_digest,
             train_on=self.train_on,
             train_digest=self.training.digest if self.training else "",
             supervised=bool(spec.supervised),
@@ -195,4 +238,7 @@ class Model:
             declared=declared[0],
             declared_digest=declared[1],
             in_domain=None if tested is None or in_domain == (tested.dataset in self.train_on) else bool(in_domain),
+            preprocess=self.preprocess,
+            weights_key=(self.checkpoint_network and self.checkpoint_network.key)
+            or (backbone.weights_key if backbone else ""),
         )

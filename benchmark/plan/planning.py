@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.core.log import logger
+from fsbench.core.log import logger, planning
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import Library
+from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api import registry
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.options.groups import ModelOptions, Options
@@ -17,6 +18,7 @@ from fsbench.plan.declarations import Declarations
 from fsbench.plan.fixed_sets import shared_fixed_sets
 from fsbench.plan.model import Model
 from fsbench.plan.overrides import share_overrides
+from fsbench.plan.precomputed import for_features
 from fsbench.plan.training_data import TrainingData
 from fsbench.plan.trials import Trial, episode_sets, trials_on
 from fsbench.results.record import AZS_2, STANDARD
@@ -30,7 +32,7 @@ def plan_run(
     library = library or options.data.library()
     datasets = _open(library, tested.dataset)
     sets = {dataset: episode_sets(dataset, tested) for dataset in datasets}
-    models = resolve_models(specs, options.model, tested.model_ways, library, datasets[0])
+    models = resolve_models(specs, options.model, tested.model_ways, library, datasets)
     shots = [count for sampler in tested.samplers if (count := sampler.describe().get("shots"))]
     for model in models:
         model.check(shots)
@@ -46,11 +48,17 @@ def plan_run(
     return models + ([] if options.model.no_control else _controls(models, options.model)), trials
 
 
-def plan_models(options: Options, library: Library | None = None) -> list[Model]:
-    """For a command that needs no episodes."""
+def plan_models(options: Options, library: Library | None = None, *, tests: bool = True) -> list[Model]:
+    """For a command that needs no episodes. Unless it `tests`, only the training data decides what the models read."""
     specs, library = resolve_methods(options.model.method), library or options.data.library()
     first = library.open(options.episodes.dataset[0])
-    models = resolve_models(specs, options.model, options.episodes.model_ways, library, first)
+    models = resolve_models(
+        specs,
+        options.model,
+        options.episodes.model_ways,
+        library,
+        [first] if tests or not options.model.train_on else _open(library, options.model.train_on),
+    )
     for model in models:
         model.check([])
     return models
@@ -60,7 +68,7 @@ def plan_training(options: Options, library: Library | None = None) -> Model:
     spec = one_method(options.model.method)
     if not (spec.trains and spec.stores):
         raise InputError(f"{spec.name} has no weights to train and store. Score it with `fsbench run`.")
-    return plan_models(options.changed(method=(spec,)), library)[0]
+    return plan_models(options.changed(method=(spec,)), library, tests=False)[0]
 
 
 def resolve_methods(named: Sequence[Any]) -> list[MethodSpec]:
@@ -81,16 +89,19 @@ def one_method(named: Sequence[Any]) -> MethodSpec:
     return spec
 
 
+@planning()
 def resolve_models(
-    specs: Sequence[MethodSpec], options: ModelOptions, ways: int, library: Library, first: Dataset
+    specs: Sequence[MethodSpec], options: ModelOptions, ways: int, library: Library, tested: Sequence[Dataset]
 ) -> list[Model]:
-    """`first` is the first dataset that is tested."""
+    """The first of the `tested` datasets is the default for training."""
+    first = tested[0]
     declarations = Declarations.read(options.backbone_trained_on, options.checkpoint_trained_on, library)
     overrides = share_overrides(options.set, specs)
     trained = [spec for spec in specs if spec.trains]
     named = _open(library, options.train_on)
     training = TrainingData.choose(named, first) if trained and not options.checkpoint else None
     kind = training.kind if training else first.kind
+    options = for_features(options, specs, tested, training.datasets if training else ())
     owners = trained or specs
     if options.checkpoint and len(owners) > 1:
         raise InputError(f"--checkpoint belongs to one method, not {', '.join(owner.name for owner in owners)}.")
@@ -107,8 +118,12 @@ def resolve_models(
                 training.validation(model.traits)
         models.append(replace(model, training=training if spec.trains else None, declarations=declarations))
 
-    if options.backbone and not any(model.backbone for model in models):
+    if options.backbone is not None and not any(model.backbone for model in models):
         raise InputError(f"--backbone has no effect on {', '.join(spec.name for spec in specs)}. Leave it out.")
+    if options.weights_key and not any(model.backbone or model.checkpoint_network for model in models):
+        raise InputError("--weights-key has no effect without a --backbone or --checkpoint file from other code.")
+    if squashed := [model.name for model in models if options.preprocess == NATIVE != model.preprocess]:
+        logger.warning(f"--preprocess native has no effect on {', '.join(squashed)}, whose images are squashed.")
     if options.train_on and not trained:
         logger.warning("--train-on has no effect: none of these methods trains.")
     library.require_class_split_used()

@@ -36,7 +36,7 @@ def plan_prediction(options: Options, examples_path: Path, images_path: Path) ->
         raise InputError(f"{examples_path} has one class. Prediction chooses among two or more.")
     require_readable(examples.images)
 
-    (model,) = resolve_models([spec], options.model, len(examples.sizes), library, dataset)
+    (model,) = resolve_models([spec], options.model, len(examples.sizes), library, [dataset])
     model.check(examples.sizes.tolist())
     return model, examples, _unlabelled(images_path, options.data.skip_unreadable)
 

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from fsbench.datasets.resizing import NATIVE
+from fsbench.methods.backbones.objects import PRECOMPUTED
 from fsbench.methods.backbones.pretraining import ROLE
 from fsbench.options.groups import Options, keywords_of
 from fsbench.plan.declarations import CHECKPOINT_ROLE
@@ -24,16 +26,19 @@ def request_for(model: Model, trial: Trial, options: Options) -> dict[str, Any] 
         "preset": model.preset,
         "set": {key: model.values[key] for key in model.replaced},
         "checkpoint": model.checkpoint,
-        "backbone": model.backbone and options.model.backbone,
+        "backbone": options.model.backbone if model.backbone else None,
+        "weights_key": options.model.weights_key if model.backbone or model.checkpoint else None,
         "backbone_trained_on": options.model.backbone_trained_on if ROLE in roles else None,
         "checkpoint_trained_on": options.model.checkpoint_trained_on if CHECKPOINT_ROLE in roles else None,
     }
     if not options.episodes.episodes_from:
         keywords |= {key: value for key, value in vars(trial.episodes.sampler).items() if key in keywords}
         keywords["episodes"] = trial.episodes.count
-    if model.is_control and model.backbone:  # it follows another method's backbone, not its own preset's
-        keywords["backbone"] = options.model.backbone or model.backbone.name
-        keywords["image_size"] = model.image_size
+    # A control follows another method's backbone, not its own preset's.
+    if model.is_control and model.backbone and model.backbone.name != PRECOMPUTED:
+        keywords["backbone"] = model.backbone.name if options.model.backbone is None else options.model.backbone
+        keywords |= {"image_size": model.image_size, "weights_key": model.backbone.weights_key or None}
+        keywords["preprocess"] = options.model.preprocess or (NATIVE if model.preprocess == NATIVE else None)
     # All of the run's protocols and fixed sets stay, because together they decide which queries are scored.
     keywords["fixed_from"] = options.episodes.fixed_from or [dataset.spec for dataset in trial.sources]
     if keywords["fixed_from"] or options.episodes.fixed_size or options.episodes.fixed_seeds:

@@ -64,6 +64,11 @@ class TrainingData:
         """What `fit` receives, and the names of the classes that were too small for a task."""
         data = LabelledImages.join([split.data for split in self.splits])
         try:
+            if traits.makes_views and self.datasets[0].feature_width:
+                raise InputError(
+                    "Its training tasks are made of images, and these are features. Add --set tasks=kmeans, or train "
+                    "on images with --train-on and the features' own --backbone."
+                )
             if not spec.supervised:
                 images = Images.pool([part.images for part in data.parts])
                 for unlabelled in images.parts if traits.draws_by_dataset else [images]:

@@ -19,7 +19,9 @@ def model_facts(cell: Cell) -> Facts:
         "backbone": model.backbone,
         "checkpoint": model.checkpoint,
         "declared": model.declared and f"declared {model.declared}",
-        "image size": f"{model.image_size} px",
+        "weights key": model.weights_key,
+        "image size": f"{model.image_size} px" if model.image_size else "",
+        "preprocess": model.preprocess if model.image_size else "",
     }
     if test.protocol != STANDARD:
         readable |= {"fixed seed": f"set {test.fixed_seed}", "fixed size": f"{test.fixed_size} fixed images"}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.names import some
+from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api.registry import CONTROL
 from fsbench.results.cells import Cell
 from fsbench.results.record import AZS_1, AZS_2
@@ -118,7 +119,9 @@ def _conditions(cell: Cell) -> str:
         model.checkpoint and f"checkpoint {model.checkpoint}",
         model.backbone,
         model.declared and f"declared {model.declared}",
-        f"{model.image_size} px",
+        model.weights_key and f"its {model.weights_key}",
+        f"{model.image_size} px" if model.image_size else "",
+        "native resize and crop" if model.preprocess == NATIVE else "",
         f"mixed precision ({MIXED_PRECISION})" if cell.precision == MIXED_PRECISION else "",
         f"mean of {seeds} seeds" if seeds > 1 else ("one training run" if model.train_on else ""),
         selected_on and f"weights selected on {selected_on}",

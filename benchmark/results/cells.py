@@ -121,6 +121,7 @@ class Cell:
     def row(self) -> dict[str, Any]:
         """The columns of `fsbench table --format csv`. Outside scripts rely on these names."""
         model, test, first = self.model, self.test, self.runs[0]
+        normalisation = first.provenance.get("preprocessing") or {}
         return {
             "method": model.method,
             "dataset": test.dataset,
@@ -162,6 +163,10 @@ class Cell:
             "precision": self.precision,
             "ci95_images": self.interval(IMAGES),
             "ci95_classes": self.interval(CLASSES),
+            "preprocess": model.preprocess if model.image_size else "",
+            "pixel_mean": ",".join(map(str, normalisation.get("mean") or ())),
+            "pixel_std": ",".join(map(str, normalisation.get("std") or ())),
+            "weights_key": model.weights_key,
         }
 
 

@@ -12,6 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import parse_json
+from fsbench.datasets.resizing import SQUASH
 from fsbench.results.predictions import MOST_EPISODES, Predictions, episode_means
 from fsbench.results.sampling import Sampling
 
@@ -43,6 +44,8 @@ class ModelInfo:
     declared: str = ""  # what the user says that its weights were trained on
     declared_digest: str = ""
     in_domain: bool | None = None  # set only where the content says otherwise than `train_on` and the dataset's name
+    preprocess: str = SQUASH
+    weights_key: str = ""  # which of a file's networks it is, if there are several
 
 
 @dataclass(frozen=True)

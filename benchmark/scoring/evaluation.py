@@ -17,7 +17,6 @@ from fsbench.datasets.images import Images
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.methods.toolkit.features import embed_images, embed_in_batches
 from fsbench.methods.toolkit.loading import to_unit_range
-from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.results.predictions import Answers
 from fsbench.scoring.instance import Instance
@@ -37,7 +36,7 @@ def evaluate(instance: Instance, episodes: Episodes, label: str, fixed: FixedSet
 def scoring_function(instance: Instance, episodes: Episodes, fixed: FixedSet | None) -> tuple[Score, int]:
     """Also the number of episodes that it should get at a time."""
     images, used = episodes.data.images, episodes.used_images
-    inputs: Inputs = PixelSource(images, instance.method.image_size, instance.device)
+    inputs: Inputs = instance.pixel_source(images)
     if instance.adapts and fixed is None:
         return partial(score_from_pixels, instance, inputs), 1
     if instance.has_features:
@@ -83,7 +82,9 @@ def score_from_pixels(instance: Instance, pixels: Inputs, batch: EpisodeBatch) -
 
 def adapt_to(instance: Instance, fixed: FixedSet) -> object:
     with seeded(instance.seed, "adapt"):
-        return instance.adapt(to_unit_range(fixed.pixels(instance.method.image_size), instance.device))
+        return instance.adapt(
+            to_unit_range(fixed.pixels(instance.method.image_size, instance.model.resizing), instance.device)
+        )
 
 
 def shared_features(
@@ -99,7 +100,7 @@ def shared_features(
             instance.method.image_size,
             instance.embeds_with_plain_backbone,
         )
-        return embed_images(embed, images, positions, size, device, key, by_storage=plain).to(device)
+        return embed_images(embed, instance.view(images), positions, size, device, key, by_storage=plain).to(device)
 
 
 def _look_up(features: Tensor, positions: NDArray[np.int64]) -> Inputs:

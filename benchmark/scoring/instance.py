@@ -11,10 +11,14 @@ from torch import Tensor
 from fsbench.core.cache import digest
 from fsbench.core.device import FULL_PRECISION, precision_on
 from fsbench.core.errors import InputError
+from fsbench.datasets.images import Images, resized_by
+from fsbench.datasets.resizing import SQUASHING
 from fsbench.datasets.split import Split
-from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.backbone import Backbone, shared_module
 from fsbench.methods.api.checkpoint import TrainingReport
 from fsbench.methods.api.method import Method, NetworkMethod
+from fsbench.methods.backbones.encoders import Standardise
+from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.plan.model import Model
 
@@ -73,7 +77,29 @@ class Instance:
             return self.backbone.cache_key
         if self.weights is None or not self.has_features:
             return None
-        return digest(self.model.training_choices, self.model.values, self.model.ways, self.weights)
+        resizing = [] if self.model.resizing == SQUASHING else [self.model.resizing.key]
+        return digest(self.model.training_choices, self.model.recorded_values, self.model.ways, self.weights, *resizing)
+
+    def view(self, images: Images) -> Images:
+        """With the resizing that it is tested under."""
+        return resized_by(images, self.model.resizing)
+
+    def pixel_source(self, images: Images) -> PixelSource:
+        return PixelSource(self.view(images), self.method.image_size, self.device)
+
+    def preprocessing(self) -> dict[str, Any] | None:
+        """What happens to its images. The mean and the deviation are None where its own code normalises."""
+        if not self.method.image_size:
+            return None
+        modules = [value for value in vars(self.method).values() if isinstance(value, torch.nn.Module)]
+        if self.backbone and self.method.frozen_backbone:
+            modules = [shared_module(self.backbone)]
+        found = next((part for module in modules for part in module.modules() if isinstance(part, Standardise)), None)
+        return {
+            "resizing": self.model.resizing.at(self.method.image_size).description,
+            "mean": found.values[0] if found else None,
+            "std": found.values[1] if found else None,
+        }
 
     @property
     def precision(self) -> str:

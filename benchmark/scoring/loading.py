@@ -83,10 +83,18 @@ def _cached_info(path: Path) -> CheckpointInfo | None:
 
 
 def _read(model: Model, path: Path, info: CheckpointInfo | None, seed: int, device: torch.device) -> Instance:
-    state, layout = read_weights(path), model.checkpoint_layout
+    layout, network = model.checkpoint_layout, model.checkpoint_network
+    state = read_weights(path, network.wrapper if network else "")
     try:
         instance = Instance.build(model, seed, device)
-        instance.restore(layout.own_state(state) if layout else state)
+        if layout:
+            built = (instance.state() or {}) if layout.absent else {}
+            state = {key: value for key, value in built.items() if key.startswith(layout.absent)} | layout.own_state(
+                state
+            )
+        instance.restore(state)
     except (InputError, KeyError, RuntimeError) as error:
         raise checkpoint_error(path, f"it lacks the key {error}" if isinstance(error, KeyError) else error) from error
-    return replace(instance, weights=file_digest(path), report=info.report if info else None, file=path)
+    return replace(
+        instance, weights=model.checkpoint_digest or file_digest(path), report=info.report if info else None, file=path
+    )

@@ -55,6 +55,10 @@ def check_inputs(jobs: Sequence[Job], device: torch.device) -> None:
             raise
         except Exception:  # a fault in the method's own code fails its cells alone, when their turn comes
             continue
+    for job in jobs:
+        for dataset in (job.trial.dataset, *(job.model.training.datasets if job.model.training else ())):
+            if dataset.feature_width and job.model.backbone:
+                job.model.backbone.require_width(dataset.feature_width)
     trials = dict.fromkeys(job.trial for job in jobs)
     for split in dict.fromkeys(trial.split for trial in trials):
         require_readable(split.data.images)
@@ -179,6 +183,7 @@ def _conditions(job: Job, instance: Instance, seconds: float) -> dict[str, Any]:
         "seconds": round(seconds, 2),
         "hardware": describe_hardware(device),
         "precision": instance.precision,
+        "preprocessing": instance.preprocessing(),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _RECORDED_PACKAGES},
         "classes": len(trial.split.data.sizes),
         "images": len(trial.split.data),

@@ -13,7 +13,7 @@ from fsbench.core.errors import InputError, first_line
 from fsbench.core.log import logger
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
-from fsbench.datasets.images import Images
+from fsbench.datasets.images import Images, inputs_of
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.methods.api import registry
 from fsbench.methods.toolkit.features import embed_in_batches
@@ -165,7 +165,7 @@ def _uses_other_queries(score: Score, batch: EpisodeBatch, scores: Tensor, episo
 
 
 def _pixels(instance: Instance, images: Images, positions: np.ndarray) -> Tensor:
-    return to_unit_range(images.pixels(positions, instance.method.image_size), instance.device)
+    return to_unit_range(inputs_of(instance.view(images), positions, instance.method.image_size), instance.device)
 
 
 def _seeded(work: Callable[[], Tensor], seed: int = 0) -> Tensor:

@@ -12,6 +12,7 @@ from fsbench.core import distributed
 from fsbench.core.device import describe_hardware
 from fsbench.core.errors import TrainingDivergedError
 from fsbench.core.log import logger
+from fsbench.datasets.resizing import SQUASH
 from fsbench.datasets.split import for_storing
 from fsbench.methods.api.checkpoint import CheckpointInfo, TrainingReport
 from fsbench.methods.api.method import NetworkMethod
@@ -60,8 +61,7 @@ def train(model: Model, seed: int, device: torch.device, folder: Path) -> tuple[
 
 def fit(instance: Instance, folder: Path, validate_each: Validate) -> TrainingContext:
     model, seed = instance.model, instance.seed
-    assert model.training is not None
-    data, left_out = model.training.view(model.spec, model.traits)
+    data, left_out = model.training_view()
     logger.info(
         f"Training {model.name} ({model.preset}, seed {seed}) on {len(data)} images of {', '.join(model.train_on)}."
     )
@@ -104,6 +104,8 @@ def describe_checkpoint(model: Model, seed: int, report: TrainingReport) -> Chec
         backbone=backbone.name if backbone else "",
         backbone_digest=backbone.digest if backbone else "",
         encoder=model.traits.encoder,
+        preprocess=backbone.preprocess if backbone and model.spec.frozen_backbone else SQUASH,
+        weights_key=backbone.weights_key if backbone and model.spec.frozen_backbone else "",
     )
 
 

@@ -39,7 +39,9 @@ class Resolver:
             "no_control": True,
             **given,
         }
-        self._backbone = {key: self._given.pop(key) for key in ("backbone", "backbone_trained_on") if key in given}
+        self._backbone = {
+            key: self._given.pop(key) for key in ("backbone", "backbone_trained_on", "weights_key") if key in given
+        }
         options = Options.parse(**self._given)
         self.library, self.preset = options.data.library(), options.model.preset or DEFAULT_PRESET
         self.launch = options.execution

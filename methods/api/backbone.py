@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from fsbench.core.cache import digest, file_digest
+from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage
+from fsbench.datasets.resizing import NATIVE, SQUASH, SQUASHING, Resizing
 
 if TYPE_CHECKING:
     import torch
@@ -18,16 +20,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Backbone:
-    """`load` builds the network from the keys of `weights` that lie under `prefix`."""
+    """`load` builds the network, for images in 0..1, from the keys of `weights` under `wrapper` and `prefix`."""
 
     name: str
     architecture: str
     load: Callable[[Backbone], nn.Module] = field(repr=False)
-    weights: Path
+    weights: Path | None
     image_size: int
     lineage: Lineage = field(repr=False)
     prefix: str = ""
     device: torch.device | str = "cpu"
+    _: KW_ONLY
+    wrapper: str = ""
+    weights_key: str = ""  # which of a file's networks it is, if there are several
+    takes_weights_key: bool = False
+    identity: tuple[str, ...] = field(default=(), repr=False)  # whatever else decides the network
+    native: Resizing = SQUASHING  # how its weights' own pipeline makes images square
+    preprocess: str = SQUASH  # whether that is used; a source gives its default
     # By device. The methods of a run share the first, and never get hold of it. The second is one method's copy.
     _shared: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     _own: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -35,11 +44,17 @@ class Backbone:
     @property
     def digest(self) -> str:
         """Names the function from pixels to features, at any image size."""
-        return digest(self.architecture, self.prefix, file_digest(self.weights))
+        return digest(self.architecture, self.prefix, self.weights and file_digest(self.weights), *self.identity)
 
     @property
     def features_key(self) -> str:
-        return digest("backbone", self.digest, self.image_size)
+        return digest(
+            "backbone", self.digest, self.image_size, *([] if self.resizing == SQUASHING else [self.resizing.key])
+        )
+
+    @property
+    def resizing(self) -> Resizing:
+        return self.native if self.preprocess == NATIVE else SQUASHING
 
     @property
     def cache_key(self) -> str | None:
@@ -52,9 +67,16 @@ class Backbone:
         return int(self._loaded(self.device).width)
 
     def embed(self, images: Tensor) -> Tensor:
-        """images [B,3,H,W] in 0..1 -> features [B,width], on the device."""
+        """images [B,3,H,W] in 0..1 -> features [B,width], on the device. Precomputed features [B,width] pass."""
+        if images.ndim == 2:
+            self.require_width(images.shape[1])
+            return images.to(self.device)
         module = self._own.get(str(self.device)) or self._loaded(self.device)
         return module(images.to(self.device))
+
+    def require_width(self, width: int) -> None:
+        if width != self.width:
+            raise InputError(f"The dataset has {width} features a row, and {self.name} gives {self.width}.")
 
     def extractor(self, device: torch.device | str | None = None) -> nn.Module:
         """The module behind `embed`, as a copy that no other method sees. It has the attribute `width`."""
@@ -76,3 +98,8 @@ class Backbone:
             label = f"{self.name} as {self.architecture}"
             self._shared[str(device)] = freeze(lambda: self.load(self), self.image_size, label).to(device)
         return self._shared[str(device)]
+
+
+def shared_module(backbone: Backbone) -> nn.Module:
+    """For the harness to look at. It is no member, so that no method comes upon it."""
+    return backbone._loaded(backbone.device)

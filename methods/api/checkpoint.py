@@ -15,12 +15,13 @@ from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import atomic_path
 from fsbench.core.lineage import Source
 from fsbench.datasets.fixed_set import FixedSetInfo
+from fsbench.datasets.resizing import SQUASH, Resizing
 from fsbench.methods.api.weights import read_metadata, under
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _METADATA_KEY = "fsbench"
 
 
@@ -52,6 +53,9 @@ class CheckpointInfo:
     backbone_digest: str = ""
     encoder: str | None = None  # the architecture under `encoder.`, if it can serve as a backbone
     fixed_set: FixedSetInfo | None = None  # what a stripped model was adapted to
+    # Version 2 has these, of the frozen backbone.
+    preprocess: str = SQUASH
+    weights_key: str = ""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,10 @@ class ForeignLayout:
     ignored: tuple[str, ...] = ()
     translate: Callable[[str], str | None] = str  # a further renaming; None drops the key
     is_whole_model: bool = False  # so that no backbone is needed
+    absent: tuple[str, ...] = ()  # prefixes of the method's keys that the file need not have
+    backbone: str | None = None  # the one that it was published for, if it holds none
+    is_native: bool = False  # whether `--preprocess native` is its authors', and so the default
+    resizing: Resizing | None = None  # what that is, if it has no backbone
 
     def own_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         own = {key: value for key, value in under(self.prefix, state).items() if not key.startswith(self.ignored)}
@@ -82,7 +90,9 @@ _ADAPTER = TypeAdapter(CheckpointInfo)
 def write_checkpoint(path: Path, state: Mapping[str, Tensor], info: CheckpointInfo) -> None:
     from safetensors.torch import save_file
 
-    document = {"version": FORMAT_VERSION, **_ADAPTER.dump_python(info, mode="json")}
+    # Release 1 can read version 1, but would overlook what version 2 adds.
+    version = 1 if (info.preprocess, info.weights_key) == (SQUASH, "") else FORMAT_VERSION
+    document = {"version": version, **_ADAPTER.dump_python(info, mode="json")}
     # Copies, because safetensors refuses tensors that share memory.
     tensors = {key: value.detach().cpu().contiguous().clone() for key, value in state.items()}
     with atomic_path(path) as partial:

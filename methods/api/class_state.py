@@ -62,9 +62,9 @@ def keeping_versions() -> Iterator[None]:
                 _known.setdefault(hashes, version)
 
 
-def memory_of(method: type) -> str:
-    """Changes when the class's attributes do, or the globals that it uses."""
-    return _State(method).hash.hexdigest()
+def memory_of(value: object) -> str:
+    """Of a class or an object. It changes when their attributes or their code do, or the globals that they use."""
+    return _State(value).hash.hexdigest()
 
 
 def _read(method: type) -> tuple[SourceFiles, tuple[str, str]]:
@@ -76,8 +76,11 @@ def _read(method: type) -> tuple[SourceFiles, tuple[str, str]]:
 class _State:
     """A hash of a class's code and attributes, and of all that they refer to, up to where libraries begin."""
 
-    def __init__(self, method: type) -> None:
-        self._packages = {cls.__module__.partition(".")[0] for cls in own_classes(method)} - LIBRARY_NAMES
+    def __init__(self, method: object) -> None:
+        classes = own_classes(method) if isinstance(method, type) else []
+        self._packages = (
+            {cls.__module__.partition(".")[0] for cls in classes} - LIBRARY_NAMES if classes else {"__main__"}
+        )
         self.hash = hashlib.sha256()
         self.files: set[Path] = set()
         seen: dict[int, tuple[int, Any]] = {}  # holds each value, so that its id is not used again

@@ -36,7 +36,9 @@ def freeze(load: Callable[[], nn.Module], image_size: int, label: str) -> Frozen
             raise InputError(f"Cannot use {label}: {error}.") from error
         try:
             return FrozenExtractor(network, image_size)
-        except (RuntimeError, AssertionError) as error:
+        except InputError:
+            raise
+        except (RuntimeError, AssertionError, ValueError) as error:
             raise InputError(
                 f"{label} cannot take {image_size}-pixel images ({first_line(error)}). Change --image-size."
             ) from error

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fsbench.datasets.resizing import Resizing
 from fsbench.datasets.samplers import Sampler
 
 
@@ -17,7 +18,9 @@ class Traits:
     reads_domain: bool = False  # whether to set the method's `cross_domain` before each dataset is scored
     mixes_precision: bool = False  # whether its own network may run in bfloat16, as backbones do
     encoder: str | None = None  # the architecture of the weights under `encoder.`, if they can be a `--backbone`
+    resizing: Resizing | None = None  # of test images, where it has no backbone and does not squash them
 
+    makes_views: bool = False  # whether training needs images, even on a frozen backbone
     skips_fit: bool = False
     fit_reads_ways: bool = True  # if not, one trained model serves every `--ways`
     draws_by_dataset: bool = False  # whether each task comes from one training dataset, which must fill it

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import argparse
+import collections
+import pathlib
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from fsbench.core.cache import cached_json, file_digest
+from fsbench.core.cache import cached_json, digest, file_digest
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.names import some
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-# Training scripts save their state dict under one of these, beside the optimiser's.
-_WRAPPERS = ("state_dict", "model", "model_state_dict", "student")
+Shapes = dict[str, list[int]]
+
+_DEEPEST_WRAPPER = 3
+_NOT_A_NETWORK = re.compile(r"optim|^opt$|sched|scaler", re.IGNORECASE)
 
 
 def is_safetensors(path: Path) -> bool:
@@ -35,39 +42,78 @@ def read_metadata(path: Path) -> dict[str, str]:
         raise InputError(f"{path} is damaged or incomplete: {first_line(error)}") from error
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors file or a torch file. No code in the file is run."""
+def read_weights(path: Path, wrapper: str = "") -> dict[str, Tensor]:
+    """The tensors of a safetensors file or a torch file, under one of the `wrappers` that it has."""
+    return _state_dicts(path)[wrapper]
+
+
+def wrappers(path: Path) -> dict[str, Shapes]:
+    """The state dicts in a file, by the keys that lead to them, as in "teacher"; "" is the file's top level.
+
+    Cached, so that a run with nothing left to compute need not load torch.
+    """
+
+    def read() -> dict[str, Shapes]:
+        found = _state_dicts(path).items()
+        return {wrapper: {key: list(tensor.shape) for key, tensor in state.items()} for wrapper, state in found}
+
+    return dict(cached_json("shapes", digest("by wrapper", file_digest(path)), read))
+
+
+def _state_dicts(path: Path) -> dict[str, dict[str, Tensor]]:
+    import torch
+
+    def within(stored: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        if isinstance(stored, Mapping) and len(keys) <= _DEEPEST_WRAPPER:
+            if tensors := {str(key): value for key, value in stored.items() if isinstance(value, torch.Tensor)}:
+                yield ".".join(keys), tensors
+            for key, value in stored.items():
+                if isinstance(key, str) and not _NOT_A_NETWORK.search(key):
+                    yield from within(value, (*keys, key))
+
+    found = dict(within(_load(path), ()))
+    if not found:
+        raise InputError(f"{path} holds no state dict.")
+    return found
+
+
+def _load(path: Path) -> Any:
+    """No code in the file is run."""
     import torch
     from safetensors.torch import load_file
 
     try:
-        with warnings.catch_warnings(action="ignore"):
-            stored = load_file(path) if is_safetensors(path) else torch.load(path, "cpu", weights_only=True)
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_harmless()):
+            return load_file(path) if is_safetensors(path) else torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # the unpickler can raise nearly anything on a damaged file
+        named = re.search(r"GLOBAL ([\w.]+)|got <class '([\w.]+)'>", str(error))
+        cause = "it is damaged, or it is no weights file"
+        if named:
+            cause = f"it holds the Python object {named[1] or named[2]}, which is not loaded because that can run code"
+        elif "TorchScript" in str(error):
+            cause = "it is a TorchScript program, which is not loaded because it can run code"
         raise InputError(
-            f"{path} is not a file of plain tensors: it is damaged, or it holds Python objects, which are not "
-            "loaded because they can run code. Save its state dict alone, with safetensors or torch.save."
+            f"{path} is not a file of plain tensors: {cause}. "
+            "Save its state dict alone, with safetensors or torch.save."
         ) from error
-    for key in _WRAPPERS:
-        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
-            stored = stored[key]
-    entries = stored.items() if isinstance(stored, Mapping) else ()
-    tensors = {str(key): value for key, value in entries if isinstance(value, torch.Tensor)}
-    if not tensors:
-        raise InputError(f"{path} holds no state dict.")
-    return tensors
 
 
-def weight_shapes(path: Path) -> dict[str, list[int]]:
-    """Cached, so that a run with nothing left to compute need not load torch."""
+def _harmless() -> list[Any]:
+    """What training scripts store beside their weights, and torch's allow-list lacks. These only hold data."""
+    import torch
 
-    def read() -> dict[str, list[int]]:
-        return {key: list(tensor.shape) for key, tensor in read_weights(path).items()}
+    numpy_makers = {"scalar": np.float64().__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
+    found: list[Any] = [argparse.Namespace, collections.defaultdict, pathlib.PosixPath, np.dtype, np.ndarray]
+    found += [dict, list, int, float, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}]
+    # NumPy 2 renamed the module.
+    found += [
+        (make, f"numpy.{core}.multiarray.{name}") for name, make in numpy_makers.items() for core in ("core", "_core")
+    ]
+    # Leaving the block would remove one that the user's program had allowed itself.
+    return [entry for entry in found if entry not in torch.serialization.get_safe_globals()]
 
-    return dict(cached_json("shapes", file_digest(path), read))
 
-
-def under(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 

@@ -1,15 +1,17 @@
-"""DINOv2 as the transformers library stores it, loaded into timm's vision transformer."""
+"""DINOv2 as the transformers library stores it, loaded into timm's vision transformer, so that it needs no extra."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.weights import load_exactly, read_weights
-from fsbench.methods.backbones import timm_models
+from fsbench.methods.backbones import repositories, timm_models
+from fsbench.methods.backbones.choice import Choice
 from fsbench.methods.backbones.hub import download
-from fsbench.methods.backbones.pretraining import lineage_of_timm_model
+from fsbench.methods.backbones.pretraining import lineage_of_repository
 
 IMAGE_SIZE = 224
 _SIZES = {384: "small", 768: "base", 1024: "large"}  # by width
@@ -25,24 +27,36 @@ _RENAMES = (
 )
 
 
-def find(named: str) -> Backbone | None:
-    match = re.fullmatch(r"(?:facebook/)?dinov2[-_](small|base|large)", named.strip().lower())
+def find(choice: Choice) -> Backbone | None:
+    match = re.fullmatch(r"(?:facebook/)?dinov2[-_](small|base|large)", choice.named.strip().lower())
     if match is None:
         return None
     name, architecture = f"facebook/dinov2-{match[1]}", f"vit_{match[1]}_patch14_dinov2"
-    lineage = lineage_of_timm_model(f"{architecture}.lvd142m")
-    return Backbone(name, architecture, load, download(name, name), IMAGE_SIZE, lineage)
+    if choice.preprocess == NATIVE:
+        return repositories.on_hub(name, name)
+    weights = download(name, name, ["model.safetensors"])
+    return Backbone(name, architecture, load, weights, IMAGE_SIZE, lineage_of_repository(name))
 
 
-def architecture_of(shapes: Mapping[str, Sequence[int]]) -> str | None:
-    size = _SIZES.get(shapes.get("embeddings.mask_token", [0])[-1])
-    return size and f"vit_{size}_patch14_dinov2"
+def prefixes(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    has_layers = "encoder.layer.0.layer_scale1.lambda1" in shapes and "embeddings.register_tokens" not in shapes
+    return [""] if has_layers and shapes.get("embeddings.mask_token", [0])[-1] in _SIZES else []
+
+
+def architecture_of(shapes: Mapping[str, Sequence[int]]) -> str:
+    return f"vit_{_SIZES[shapes['embeddings.mask_token'][-1]]}_patch14_dinov2"
+
+
+def is_published_size(config: Mapping[str, Any]) -> bool:
+    width = config.get("hidden_size", 0)
+    return width in _SIZES and config.get("num_attention_heads") == width // 64
 
 
 def load(backbone: Backbone) -> Any:
+    assert backbone.weights
     model = timm_models.create(backbone, img_size=backbone.image_size)
     grid = backbone.image_size // model.patch_embed.patch_size[0]
-    load_exactly(model, _to_timm_keys(read_weights(backbone.weights), grid))
+    load_exactly(model, _to_timm_keys(read_weights(backbone.weights, backbone.wrapper), grid))
     return timm_models.standardised(model)
 
 

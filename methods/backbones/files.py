@@ -1,22 +1,26 @@
 """A user's file of weights, and telling which network it is for."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import undeclared
-from fsbench.core.names import some
+from fsbench.core.log import warn_once
+from fsbench.datasets.resizing import NATIVE, centre_crop
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.checkpoint import read_info
-from fsbench.methods.api.weights import load_exactly, read_weights, under, weight_shapes
-from fsbench.methods.backbones import dinov2, timm_models
+from fsbench.methods.api.weights import load_exactly, read_weights, under
+from fsbench.methods.backbones import dinov2, hub, repositories, timm_models
+from fsbench.methods.backbones.choice import Choice
+from fsbench.methods.backbones.networks import Network, Prefixes, choose_network
 from fsbench.methods.backbones.pretraining import ROLE
 
 CNAPS_RESNET = "resnet18-cnaps"  # a 5×5 stem with no pooling, on images in -1..1
+SIMPLE_CNAPS_RESNET = "resnet18-cnaps-unit"  # the same, on images in 0..1
 _CNAPS_SIZE = 84
 _RESNETS: dict[tuple[bool, tuple[int, ...]], str] = {
     (False, (2, 2, 2, 2)): "resnet18",
@@ -26,23 +30,55 @@ _RESNETS: dict[tuple[bool, tuple[int, ...]], str] = {
     (True, (3, 8, 36, 3)): "resnet152",
 }
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
+_FIRST_BLOCK = "layer1.0.conv1.weight"
 
 
-def find(named: str) -> Backbone | None:
-    architecture, _, rest = named.partition(":")
-    has_architecture = len(architecture) > 1 and rest and not Path(named).exists()
-    path = Path(rest if has_architecture else named).expanduser()
-    if path.is_dir() and (path / "model.safetensors").is_file():
-        return replace(backbone_in_file(path / "model.safetensors"), name=path.absolute().name)
+def find(choice: Choice) -> Backbone | None:
+    architecture, _, rest = choice.named.partition(":")
+    has_architecture = len(architecture) > 1 and rest and not Path(choice.named).exists()
+    path = Path(rest if has_architecture else choice.named).expanduser()
+    if has_architecture and architecture.lower() in ("hf", "hf-hub", "hf_hub", "https"):
+        return None
+    if path.is_dir() and (has_architecture or not _is_described(path)) and (path / "model.safetensors").is_file():
+        found = backbone_in_file(path / "model.safetensors", choice, architecture if has_architecture else None)
+        return replace(found, name=path.absolute().name)
+    if path.is_dir() and any((path / config).is_file() for config in hub.CONFIGS):
+        return _in_folder(path, path.absolute().name, choice)
+    if path.is_file() and not has_architecture and path.name in hub.WEIGHTS and _is_described(path.parent):
+        return _in_folder(path.parent, path.name, choice, path)
     if path.is_file():
-        return backbone_in_file(path, architecture if has_architecture else None)
+        return backbone_in_file(path, choice, architecture if has_architecture else None)
     if path.suffix.lower() in _FILE_SUFFIXES:
         raise InputError(f"The backbone file {path} does not exist.")
+    if path.is_dir() and path.name != choice.named:  # a bare name may be a model's too
+        raise InputError(f"The folder {path} has no model.safetensors and no config.json. Name the weights file.")
     return None
 
 
-def backbone_in_file(path: Path, architecture: str | None = None, within: str = "") -> Backbone:
-    """Without `architecture`, it is read from the file or from a config.json beside it."""
+def _is_described(folder: Path) -> bool:
+    with suppress(InputError):
+        config = hub.read_config(folder / "config.json")
+        return bool({"architecture", "model_type"} & config.keys()) or (folder / "open_clip_config.json").is_file()
+    return False
+
+
+def _in_folder(folder: Path, name: str, choice: Choice, weights: Path | None = None) -> Backbone:
+    """What release 1 read rightly is read as it was, so that its stored results and checkpoints still answer."""
+    weights = weights or next((folder / file for file in hub.WEIGHTS if (folder / file).is_file()), None)
+    config = hub.read_config(folder / "config.json")
+    if weights and weights.name in ("model.safetensors", "pytorch_model.bin") and choice.preprocess != NATIVE:
+        if config.get("model_type") == "dinov2" and dinov2.is_published_size(config):
+            with suppress(InputError):
+                return replace(backbone_in_file(weights, choice), name=name)
+        if "architecture" in config and (choice.as_release_1 or timm_models.is_as_registered(config)):
+            return replace(backbone_in_file(weights, choice, timm_models.name_in(config), tell=False), name=name)
+    return repositories.in_folder(folder, name, weights)
+
+
+def backbone_in_file(
+    path: Path, choice: Choice, architecture: str | None = None, within: str = "", tell: bool = True
+) -> Backbone:
+    """Without `architecture`, the keys must show it. With `tell`, an uncertain normalisation is warned of."""
     info = read_info(path)
     if info is not None:
         if info.encoder is None:
@@ -50,57 +86,107 @@ def backbone_in_file(path: Path, architecture: str | None = None, within: str = 
         lineage = tuple(replace(source, role=ROLE) for source in info.lineage)
         return Backbone(path.name, info.encoder, _load_encoder, path, info.image_size, lineage, "encoder.")
 
-    shapes = {key: shape for key, shape in weight_shapes(path).items() if key.startswith(within)}
-    lineage = (undeclared(ROLE, f"undeclared data ({path.name})"),)
-    if found := dinov2.architecture_of(shapes):
-        return Backbone(path.name, found, dinov2.load, path, dinov2.IMAGE_SIZE, lineage)
-    prefix, resnet = find_resnet(shapes) or (within, None)
-    if resnet == CNAPS_RESNET and not architecture:
-        return Backbone(path.name, resnet, _load_encoder, path, _CNAPS_SIZE, lineage, prefix)
-    architecture = architecture or _architecture_in_config(path) or resnet
+    def network_with(prefixes: Prefixes) -> Network | None:
+        def inside(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+            return [prefix for prefix in prefixes(shapes) if prefix.startswith(within)]
+
+        return choose_network(path, choice.weights_key, inside, choice.as_release_1)
+
+    if network := network_with(dinov2.prefixes):
+        found = _of(path, network, dinov2.architecture_of(network.shapes), dinov2.load, dinov2.IMAGE_SIZE)
+        return replace(found, native=centre_crop(0.875, "bicubic"))
+    resnet = network_with(resnet_prefixes)
+    if resnet and not architecture:
+        return _resnet(path, resnet, choice)
     if architecture is None:
+        raise _unknown_architecture(path)
+
+    known = timm_models.facts(architecture, pretrained=False)
+    network = resnet or network_with(lambda shapes: timm_models.prefixes(known, shapes))
+    if network is None:
         raise InputError(
-            f"Cannot tell which architecture {path} is for. Name its timm architecture, as in "
-            f"--backbone vit_small_patch16_224:{path}."
+            f"{path} holds no {architecture}: no network in it has the keys {' and '.join(known['ends'])}."
         )
-    size = timm_models.facts(architecture, pretrained=False)["size"]
-    return Backbone(path.name, architecture, timm_models.load_state_dict, path, size, lineage, prefix)
+    if tell and not choice.as_release_1:
+        architecture = timm_models.with_normalisation(architecture, path, network)
+    # Release 1 left the loader to find a lone network's prefix, and its hashes stay.
+    network = network if resnet or network.key else replace(network, prefix=within)
+    found = _of(path, network, architecture, timm_models.load_state_dict, known["size"])
+    return replace(found, native=timm_models.resizing(timm_models.facts(architecture, pretrained=False)))
 
 
-def find_resnet(shapes: Mapping[str, Sequence[int]]) -> tuple[str, str | None] | None:
-    """The key prefix of the ResNet in a state dict, and its name if it is a standard one."""
-    first_block = "layer1.0.conv1.weight"
-    prefixes = [key.removesuffix(first_block) for key in shapes if key.endswith(first_block)]
-    if not prefixes:
-        return None
-    if len(prefixes) > 1:
-        raise InputError(f"The weights hold several ResNets, under {some(prefixes)}. Save the one to use alone.")
-    prefix = prefixes[0]
-    blocks = [re.match(r"layer(\d)\.\d+\.conv1\.weight", key.removeprefix(prefix)) for key in shapes]
+def _resnet(path: Path, network: Network, choice: Choice) -> Backbone:
+    architecture = resnet_name(network.shapes, network.prefix)
+    stem = network.shapes.get(f"{network.prefix}conv1.weight", [7])[-1]
+    if architecture == CNAPS_RESNET:
+        if network.wrapper == "resnet_dict" and choice.preprocess == NATIVE:
+            architecture = SIMPLE_CNAPS_RESNET
+        elif network.wrapper == "resnet_dict" and not choice.preprocess:
+            warn_once(
+                f"{path} gets images in -1..1, as CNAPs' ResNet does. Simple CNAPS gives its miniImageNet and "
+                "tieredImageNet ResNets images in 0..1; for those, add --preprocess native."
+            )
+        return _of(path, network, architecture, _load_encoder, _CNAPS_SIZE)
+    if architecture and stem != 7:
+        raise InputError(
+            f"The ResNet in {path} has a {stem}×{stem} stem, and weights do not show its stride or its pooling. Build "
+            "it with its own code, and pass the module: fsbench.run(..., backbone=module)."
+        )
+    if architecture is None:
+        raise _unknown_architecture(path)
+    found = _of(
+        path,
+        network,
+        architecture,
+        timm_models.load_state_dict,
+        timm_models.facts(architecture, pretrained=False)["size"],
+    )
+    return replace(found, native=centre_crop(0.875, "bilinear"))
+
+
+def _of(path: Path, network: Network, architecture: str, load: Any, size: int) -> Backbone:
+    return Backbone(
+        path.name,
+        architecture,
+        load,
+        path,
+        size,
+        (undeclared(ROLE, f"undeclared data ({path.name})"),),
+        network.prefix,
+        wrapper=network.wrapper,
+        weights_key=network.key,
+        takes_weights_key=True,
+        identity=() if network.is_as_in_release_1 else (network.wrapper,),
+    )
+
+
+def _unknown_architecture(path: Path) -> InputError:
+    return InputError(
+        f"Cannot tell which architecture {path} is for. Name its timm architecture, as in "
+        f"--backbone vit_small_patch16_224.dino:{path}."
+    )
+
+
+def resnet_prefixes(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    return [key.removesuffix(_FIRST_BLOCK) for key in shapes if key.endswith(_FIRST_BLOCK)]
+
+
+def resnet_name(shapes: Mapping[str, Sequence[int]], prefix: str) -> str | None:
+    """None unless the ResNet under `prefix` is a standard one."""
+    blocks = [re.match(r"layer(\d)\.\d+\.conv1\.weight", key) for key in under(prefix, shapes)]
     depths = tuple(sum(1 for block in blocks if block and block[1] == stage) for stage in "1234")
     name = _RESNETS.get((f"{prefix}layer1.0.conv3.weight" in shapes, depths))
     has_cnaps_stem = list(shapes.get(f"{prefix}conv1.weight", ()))[2:] == [5, 5]
-    return prefix, CNAPS_RESNET if name == "resnet18" and has_cnaps_stem else name
-
-
-def _architecture_in_config(weights: Path) -> str | None:
-    """A model downloaded from timm's hub is `model.safetensors` beside a config.json."""
-    if weights.stem not in ("model", "pytorch_model"):
-        return None
-    try:
-        config = json.loads(weights.with_name("config.json").read_text(encoding="utf-8-sig"))
-        tag = config.get("pretrained_cfg", {}).get("tag")
-        return f"{config['architecture']}.{tag}" if tag else str(config["architecture"])
-    except (OSError, ValueError, KeyError, AttributeError, RecursionError):
-        return None
+    return CNAPS_RESNET if name == "resnet18" and has_cnaps_stem else name
 
 
 def _load_encoder(backbone: Backbone) -> Any:
     """One that was trained here, or the ResNet of CNAPs' authors, whose keys are its body's."""
     from fsbench.methods.backbones.encoders import Encoder
 
+    assert backbone.weights
     encoder = Encoder(backbone.architecture, backbone.image_size)
-    state = under(backbone.prefix, read_weights(backbone.weights))
+    state = under(backbone.prefix, read_weights(backbone.weights, backbone.wrapper))
     if read_info(backbone.weights) is None:
         state = {f"body.{key}": value for key, value in state.items() if not key.startswith("fc.")}
     load_exactly(encoder, state)

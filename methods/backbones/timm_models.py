@@ -1,53 +1,154 @@
 """timm's published models, and a user's weights for its architectures."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fsbench.core.cache import cached_json, digest
-from fsbench.core.errors import InputError
+from fsbench.core.errors import InputError, first_line
+from fsbench.core.log import warn_once
 from fsbench.core.names import suggestion
+from fsbench.datasets.resizing import NATIVE, SQUASH, Resizing, Transform, torchvision_steps
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.weights import load_exactly, read_weights, under
-from fsbench.methods.backbones.hub import download
+from fsbench.methods.api.weights import is_safetensors, load_exactly, read_weights, under
+from fsbench.methods.backbones import hub
+from fsbench.methods.backbones.choice import Choice
+from fsbench.methods.backbones.networks import Network, choose_network
 from fsbench.methods.backbones.pretraining import lineage_of_timm_model
 
+_FACTS_VERSION = 2
+_GEOMETRY = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"}  # with timm's defaults
 
-def find(named: str) -> Backbone:
-    known = facts(named.strip().lower().removeprefix("timm/"), pretrained=True)
+
+def find(choice: Choice) -> Backbone:
+    known = facts(choice.named.strip().lower().removeprefix("timm/").removeprefix("timm:"), pretrained=True)
     name = known["name"]
+    weights = hub.download(known["repository"], name, list(dict.fromkeys([*hub.WEIGHTS, *known["files"]])))
     return Backbone(
-        name, name, _load_published, download(known["repository"], name), known["size"], lineage_of_timm_model(name)
+        name,
+        name,
+        _load_published,
+        weights,
+        known["size"],
+        lineage_of_timm_model(name),
+        native=resizing(known),
+        preprocess=SQUASH if weights.name == "model.safetensors" else NATIVE,  # release 1 read only that file
     )
+
+
+def in_folder(name: str, weights: Path) -> Backbone:
+    """With the config.json beside it, which may give the architecture other sizes and another normalisation."""
+    config = hub.read_config(weights.with_name("config.json"))
+    own = config.get("pretrained_cfg", config)
+    known = facts(config["architecture"], pretrained=False) | own
+    size = own["input_size"][-1] if "input_size" in own else known["size"]
+    return Backbone(name, config["architecture"], _load_configured, weights, size, (), native=resizing(known))
+
+
+def name_in(config: Mapping[str, Any]) -> str:
+    tag = config.get("pretrained_cfg", {}).get("tag")
+    return f"{config['architecture']}.{tag}" if tag else str(config["architecture"])
+
+
+def is_as_registered(config: Mapping[str, Any]) -> bool:
+    """Whether its name alone gives the network and the normalisation that `config` describes."""
+    try:
+        known, own = facts(name_in(config), pretrained=False), config.get("pretrained_cfg", config)
+    except InputError:
+        return False
+    same_inputs = all(list(own.get(key, known[key])) == known[key] for key in ("mean", "std"))
+    same_pool = known["global_pool"] in (None, config.get("global_pool", known["global_pool"]))
+    return same_inputs and same_pool and not config.get("model_args")
 
 
 def facts(name: str, *, pretrained: bool) -> dict[str, Any]:
     """Cached, so that torch loads only the first time that a name is seen."""
-
-    def ask_timm() -> dict[str, Any]:
-        import timm
-
-        known = {*timm.list_models(include_tags=True), *timm.list_models()}
-        spelled = name if name in known else name.replace("-", "_")
-        if spelled not in known:
-            raise InputError(
-                f"Unknown backbone '{name}': it is not a timm model or a file.{suggestion(name, sorted(known))}"
-            )
-        config = timm.models.get_pretrained_cfg(spelled)
-        if pretrained and not (config and config.hf_hub_id):
-            raise InputError(f"timm has no weights for '{name}'. Pass your own with --backbone {name}:FILE.")
-        assert config is not None
-        full_name = f"{config.architecture}.{config.tag}" if config.tag else config.architecture
-        return {"name": full_name, "repository": config.hf_hub_id, "size": config.input_size[-1]}
-
-    return dict(cached_json("backbones", digest(name, pretrained), ask_timm))
+    return dict(
+        cached_json("backbones", digest(_FACTS_VERSION, name, pretrained), partial(_ask_timm, name, pretrained))
+    )
 
 
-def create(backbone: Backbone, **options: Any) -> Any:
+def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
+    import timm
+    import torch
+
+    known = {*timm.list_models(include_tags=True), *timm.list_models()}
+    spelled = name if name in known else name.replace("-", "_")
+    if spelled not in known:
+        raise InputError(
+            f"Unknown backbone '{name}': it is not a timm model, a repository (OWNER/NAME) or a file."
+            f"{suggestion(name, sorted(known))} See `fsbench list backbones`."
+        )
+    config = timm.models.get_pretrained_cfg(spelled)
+    if pretrained and not (config and config.hf_hub_id):
+        raise InputError(f"timm has no weights for '{name}'. Pass your own with --backbone {name}:FILE.")
+    assert config is not None
+    tags = [model for model in sorted(known) if model.startswith(f"{config.architecture}.")]
+    found = {
+        "name": f"{config.architecture}.{config.tag}" if config.tag else config.architecture,
+        "repository": config.hf_hub_id,
+        "files": [config.hf_hub_filename] if config.hf_hub_filename else [],
+        "size": config.input_size[-1],
+        "mean": list(config.mean),
+        "std": list(config.std),
+        "means_by_tag": {tag: list(vars(timm.models.get_pretrained_cfg(tag))["mean"]) for tag in tags},
+    } | {key: getattr(config, key) for key in _GEOMETRY}
+    if not pretrained:
+        with torch.random.fork_rng(devices=[]):
+            model = timm.create_model(spelled, num_classes=0)
+        keys, pool = [key for key, _ in model.named_parameters()], getattr(model, "global_pool", None)
+        found |= {"ends": [keys[0], keys[-1]], "global_pool": pool if isinstance(pool, str) else None}
+    return found
+
+
+def prefixes(known: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """Those under which a state dict has the architecture's first parameter and its last; or else only its first."""
+    first, last = known["ends"]
+    found = [key.removesuffix(first) for key in shapes if f".{key}".endswith(f".{first}")]
+    return [prefix for prefix in found if prefix + last in shapes] or sorted(found, key=len)[:1]
+
+
+def with_normalisation(architecture: str, path: Path, network: Network) -> str:
+    """Its name with the tag that gives the file's normalisation. Weights do not show that, so any doubt is said."""
+    known = facts(architecture, pretrained=False)
+    others = {tag: mean for tag, mean in known["means_by_tag"].items() if mean != known["mean"]}
+    if "." in architecture or not others:
+        return architecture
+    words = re.findall(r"[a-z]+", " ".join([path.name.lower(), *network.path]).replace("teacher", "dino"))
+    shown = next((tag for tag in others if tag.partition(".")[2] in words), None)
+    taken = facts(shown, pretrained=False) if shown else known
+    other = known["name"] if shown else min(others, key=lambda tag: (not tag.endswith((".dino", ".mae")), tag))
+    warn_once(
+        f"{path} is normalised as {taken['name']} is, with mean {taken['mean']} and deviation {taken['std']}. If it "
+        f"was trained otherwise, name the tag of weights like it: --backbone {other}:{path} takes the mean "
+        f"{known['means_by_tag'][other]}."
+    )
+    return shown or architecture
+
+
+def resizing(config: Mapping[str, Any]) -> Resizing:
+    geometry = {key: config.get(key) or default for key, default in _GEOMETRY.items()}
+    return Resizing(digest(geometry), partial(_transform, geometry, config.get("mean")))
+
+
+def _transform(geometry: dict[str, Any], mean: Any, size: int) -> Transform:
+    from timm.data import create_transform
+
+    border: dict[str, Any] = {"mean": tuple(mean)} if mean else {}  # its colour, where there is one
+    return torchvision_steps(create_transform((3, size, size), **geometry, **border))
+
+
+def create(backbone: Backbone, name: str | None = None, **options: Any) -> Any:
     import timm
 
-    model, size = timm.create_model(backbone.architecture, num_classes=0, **options), backbone.image_size
-    patch = getattr(getattr(model, "patch_embed", None), "patch_size", None)
-    if isinstance(patch, tuple) and size % patch[0]:
+    try:
+        model: Any = timm.create_model(name or backbone.architecture, num_classes=0, **options)
+    except (RuntimeError, KeyError, ValueError, TypeError) as error:
+        raise InputError(f"timm cannot load it: {' '.join(str(error).split())[:300] or first_line(error)}") from error
+    patch, size = getattr(getattr(model, "patch_embed", None), "patch_size", None), backbone.image_size
+    if isinstance(patch, tuple) and size % patch[0] and size != model.pretrained_cfg["input_size"][-1]:
         raise InputError(f"--image-size must be a multiple of its {patch[0]}-pixel patches, and {size} is not")
     return model
 
@@ -61,21 +162,40 @@ def standardised(model: Any) -> Any:
     return nn.Sequential(Standardise(model.pretrained_cfg["mean"], model.pretrained_cfg["std"]), model)
 
 
+def at_size(model: Any, size: int) -> Any:
+    own = getattr(getattr(model, "patch_embed", None), "img_size", None) or model.pretrained_cfg["input_size"]
+    if size != own[-1] and hasattr(model, "set_input_size"):
+        model.set_input_size(img_size=(size, size))
+    return standardised(model)
+
+
 def load_state_dict(backbone: Backbone) -> Any:
-    model = create(backbone)
-    load_exactly(model, _body_weights(model, under(backbone.prefix, read_weights(backbone.weights))))
-    return _at_size(model, backbone.image_size)
+    assert backbone.weights
+    model, state = create(backbone), under(backbone.prefix, read_weights(backbone.weights, backbone.wrapper))
+    load_exactly(model, _body_weights(model, state))
+    return at_size(model, backbone.image_size)
 
 
 def _load_published(backbone: Backbone) -> Any:
-    overlay = {"file": str(backbone.weights), "custom_load": False}
-    return _at_size(create(backbone, pretrained=True, pretrained_cfg_overlay=overlay), backbone.image_size)
+    return at_size(create(backbone, pretrained=True, pretrained_cfg_overlay=_source(backbone)), backbone.image_size)
 
 
-def _at_size(model: Any, size: int) -> Any:
-    if size != model.pretrained_cfg["input_size"][-1] and hasattr(model, "set_input_size"):
-        model.set_input_size(img_size=(size, size))
-    return standardised(model)
+def _load_configured(backbone: Backbone) -> Any:
+    assert backbone.weights
+    model = create(
+        backbone, f"local-dir:{backbone.weights.parent}", pretrained=True, pretrained_cfg_overlay=_source(backbone)
+    )
+    return at_size(model, backbone.image_size)
+
+
+def _source(backbone: Backbone) -> dict[str, Any]:
+    """For timm, which converts the keys of other libraries' files. A pickle is read here, under the allow-list."""
+    assert backbone.weights
+    if is_safetensors(backbone.weights):
+        return {"file": str(backbone.weights), "custom_load": False, "source": None}
+    network = choose_network(backbone.weights, None)
+    assert network
+    return {"state_dict": read_weights(backbone.weights, network.wrapper), "custom_load": False, "source": None}
 
 
 def _body_weights(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,6 +54,12 @@ def test_a_version_1_checkpoint_still_gives_its_score():
     assert (row.leakage, row.fingerprint) == ("clean", json.loads(RESULT.read_text())["test"]["fingerprint"])
 
 
+def test_a_version_2_checkpoint_keeps_its_preprocessing_and_its_score():
+    method = f"{FIXTURES / 'scaling.py'}:Scaling"
+    row = fsbench.run(method, checkpoint=FIXTURES / "checkpoint-v2.safetensors", dataset="digits", shots=1, episodes=20)
+    assert row.preprocess[0] == "native" and row.accuracy[0] == pytest.approx(57.4, abs=0.5)
+
+
 @pytest.mark.parametrize(
     "resave", [lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(), lambda text: text.encode("utf-16")]
 )
@@ -125,7 +131,7 @@ def test_hostile_results_are_refused_by_name_under_a_memory_cap():
 def test_a_newer_or_truncated_checkpoint_is_named():
     with safe_open(CHECKPOINT, "pt") as file:
         description = json.loads(file.metadata()["fsbench"])
-    save_file(load_file(CHECKPOINT), "newer.safetensors", {"fsbench": json.dumps(description | {"version": 2})})
+    save_file(load_file(CHECKPOINT), "newer.safetensors", {"fsbench": json.dumps(description | {"version": 3})})
     Path("cut.safetensors").write_bytes(CHECKPOINT.read_bytes()[:-10])
     assert "newer fsbench" in cli("run", "--method", "maml", "--checkpoint", "newer.safetensors").stderr
     assert "cut.safetensors is damaged" in cli("run", "--method", "maml", "--checkpoint", "cut.safetensors").stderr

@@ -11,6 +11,7 @@ from torchvision import models
 
 import fsbench
 from fsbench.core.errors import InputError
+from fsbench.methods.backbones.choice import Choice
 from fsbench.methods.backbones.pretraining import lineage_of_timm_model
 from fsbench.methods.backbones.sources import find_backbone
 from fsbench.methods.toolkit.features import embed_images
@@ -20,7 +21,7 @@ MEAN, STD = (torch.tensor([0.485, 0.456, 0.406])[:, None, None], torch.tensor([0
 
 
 def features(spec, images):
-    return find_backbone(spec, "quick", images.shape[-1]).extractor(CPU)(images)
+    return find_backbone(Choice(spec), "quick", images.shape[-1]).extractor(CPU)(images)
 
 
 def test_a_timm_name_gives_timms_features():

@@ -54,6 +54,10 @@ class Pixels(fsbench.Method):
         return -torch.cdist(query.flatten(1), means.flatten(1))
 
 
+class OnFeatures(Pixels):
+    frozen_backbone = True
+
+
 def encode(image, kind="PNG", **options):
     stored = io.BytesIO()
     image.save(stored, kind, **options)

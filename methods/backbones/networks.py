@@ -1,0 +1,109 @@
+"""Choosing among the networks in a training script's file."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fsbench.core.errors import InputError
+from fsbench.core.log import warn_once
+from fsbench.methods.api.weights import Shapes, wrappers
+
+Prefixes = Callable[[Mapping[str, Sequence[int]]], list[str]]  # those under which a state dict has the network sought
+
+# What authors evaluate, in this order: DINO's, timm's and others' averages, I-JEPA's, MoCo's and BYOL's.
+_EVALUATED = (
+    r"teacher(_\w+)?",
+    r"(model|state_dict|params)_ema|ema(_model|_state_dict)?",
+    "target_encoder",
+    r"encoder_q|base_encoder|online(_\w+)?",
+)
+_ONLY_FOR_TRAINING = r"\w*momentum\w*|ema_\w+|target\w*|\w+_k"
+_RELEASE_1_WRAPPERS = ("state_dict", "model", "model_state_dict", "student")
+
+
+@dataclass(frozen=True)
+class Network:
+    wrapper: str
+    prefix: str
+    shapes: Shapes  # of the whole wrapper
+    key: str = ""  # its `--weights-key`, if the file has other networks
+    is_as_in_release_1: bool = True  # whether that release read this wrapper, and so named it by the file alone
+
+    @property
+    def path(self) -> list[str]:
+        return [part for part in f"{self.wrapper}.{self.prefix}".split(".") if part]
+
+
+def whole(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    return [""]
+
+
+def choose_network(
+    path: Path, key: str | None, prefixes: Prefixes = whole, as_release_1: bool = False
+) -> Network | None:
+    """The one that `key` names, or that its authors evaluate. None if `prefixes` finds none."""
+    states = wrappers(path)
+    released, largest = _release_1_wrapper(states), max(map(_size, states.values()))
+    networks = [
+        Network(wrapper, prefix, shapes, "", wrapper == released)
+        for wrapper, shapes in states.items()
+        # The small ones hold a head, a loss's centre or a generator's state.
+        if (wrapper == released if as_release_1 else prefixes is not whole or 2 * _size(shapes) > largest)
+        for prefix in prefixes(shapes)
+    ]
+    if not networks:
+        return None
+    keys = _shortest_keys(networks)
+    if key:
+        chosen = [network for network in networks if f".{key.strip('.')}." in f".{'.'.join(network.path)}."]
+        if len(chosen) != 1:
+            raise InputError(f"--weights-key {key} names no single network in {path}. It has: {', '.join(keys)}.")
+    else:
+        chosen = _evaluated(networks)
+        if len(chosen) != 1:
+            raise InputError(f"{path} holds several networks: {', '.join(keys)}. Choose one with --weights-key.")
+    if len(networks) == 1:
+        return networks[0]
+    name = keys.pop(networks.index(chosen[0]))
+    if not key:
+        warn_once(
+            f"{path} holds several networks. Taking {name}, which is the one that such files are evaluated with. "
+            f"--weights-key takes another: {', '.join(keys)}."
+        )
+    return replace(chosen[0], key=name)
+
+
+def _evaluated(networks: list[Network]) -> list[Network]:
+    def having(pattern: str) -> list[Network]:
+        return [network for network in networks if any(re.fullmatch(pattern, part) for part in network.path)]
+
+    # Unlike DINO, whose files have the same two keys, BECLR evaluates its student.
+    is_beclr = any(key.removeprefix("module.").startswith("pred.") for one in having("student") for key in one.shapes)
+    for pattern in ("student",) if is_beclr else _EVALUATED:
+        if found := having(pattern):
+            return found
+    return [network for network in networks if network not in having(_ONLY_FOR_TRAINING)] or networks
+
+
+def _shortest_keys(networks: list[Network]) -> list[str]:
+    """For each, the first part of its path that no other has; failing that, the whole path."""
+    keys = []
+    for network in networks:
+        others = {part for other in networks if other is not network for part in other.path}
+        own = [part for part in network.path if part not in others and part != "module"]
+        keys.append(own[0] if own else ".".join(network.path) or "(the whole file)")
+    return keys
+
+
+def _release_1_wrapper(states: Mapping[str, Shapes]) -> str:
+    path: list[str] = []
+    for key in _RELEASE_1_WRAPPERS:
+        if any(f"{wrapper}.".startswith(".".join([*path, key, ""])) for wrapper in states):
+            path.append(key)
+    return ".".join(path)
+
+
+def _size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))

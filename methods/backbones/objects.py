@@ -1,0 +1,108 @@
+"""A `torch.nn.Module` from the user's program, and the stand-in for the extractor of precomputed features."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from fsbench.core.errors import InputError
+from fsbench.core.lineage import undeclared
+from fsbench.core.log import warn_once
+from fsbench.datasets.resizing import NATIVE, Resizing, centre_crop
+from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.class_state import memory_of
+from fsbench.methods.backbones import timm_models, transformers_models
+from fsbench.methods.backbones.choice import Choice
+from fsbench.methods.backbones.pretraining import ROLE
+
+PRECOMPUTED = "precomputed features"
+_USUAL_SIZE = 224
+_TORCHVISION_HEADS = ("fc", "classifier", "heads", "head")
+
+
+def precomputed(width: int) -> Backbone:
+    def load(backbone: Backbone) -> Any:
+        from fsbench.methods.backbones.wrappers import NoNetwork
+
+        return NoNetwork(width)
+
+    lineage = (undeclared(ROLE, f"undeclared data (the extractor of the {PRECOMPUTED})"),)
+    return Backbone(PRECOMPUTED, f"{width} features", load, None, 0, lineage)
+
+
+def find(choice: Choice) -> Backbone | None:
+    if isinstance(choice.named, str):
+        return None
+    if isinstance(choice.named, Backbone):
+        return choice.named
+    from torch import nn
+
+    if not isinstance(choice.named, nn.Module):
+        raise InputError(f"A backbone is a name, a path or a torch.nn.Module, not a {type(choice.named).__name__}.")
+    # A copy, which freezing may change and the user's later changes cannot.
+    module: Any = copy.deepcopy(choice.named).cpu().float().eval().requires_grad_(False)
+    identity = memory_of(module)
+    name = f"{type(module).__name__}-{identity[:6]}"
+    lineage = (undeclared(ROLE, f"undeclared data ({name})"),)
+    found = Backbone(name, "module", partial(_as_it_is, module), None, _USUAL_SIZE, lineage, identity=(identity,))
+    libraries = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
+    if getattr(module, "pretrained_cfg", None) and hasattr(module, "reset_classifier"):
+        return _from_timm(found, module)
+    if "transformers" in libraries:
+        return _from_transformers(found, module)
+    if type(module).__module__.startswith("torchvision.models."):
+        return replace(
+            found, load=partial(_from_torchvision, module), native=centre_crop(0.875, "bilinear"), preprocess=NATIVE
+        )
+    warn_once(f"{name} gets squashed images in 0..1, so it must normalise them itself. image_size sets their side.")
+    return found
+
+
+def _as_it_is(module: Any, backbone: Backbone) -> Any:
+    from fsbench.methods.backbones.wrappers import Flat
+
+    return Flat(module)
+
+
+def _from_timm(found: Backbone, model: Any) -> Backbone:
+    def load(backbone: Backbone) -> Any:
+        own = copy.deepcopy(model)
+        own.reset_classifier(0)
+        return timm_models.at_size(own, backbone.image_size)
+
+    size = getattr(getattr(model, "patch_embed", None), "img_size", None) or model.pretrained_cfg["input_size"]
+    native = timm_models.resizing(model.pretrained_cfg)
+    return replace(found, load=load, image_size=size[-1], native=native, preprocess=NATIVE)
+
+
+def _from_transformers(found: Backbone, model: Any) -> Backbone:
+    try:
+        processor = transformers_models.read_processor(model.name_or_path or "?", found.name)
+    except InputError as error:
+        raise InputError(
+            f"The image processor of {found.name} is not at hand, so its normalisation is unknown. Save the model and "
+            "its processor into one folder with save_pretrained, and name that folder as the backbone."
+        ) from error
+    size, key = transformers_models.native_size(processor, found.name), processor.to_json_string()
+    return replace(
+        found,
+        load=lambda backbone: transformers_models.network(copy.deepcopy(model), processor, backbone.image_size, size),
+        image_size=size,
+        identity=(*found.identity, key),
+        native=Resizing(key, partial(transformers_models.transform, processor, size)),
+        preprocess=NATIVE,
+    )
+
+
+def _from_torchvision(model: Any, backbone: Backbone) -> Any:
+    """Without any last layer of a classifier. All torchvision's weights expect ImageNet's normalisation."""
+    from torch import nn
+
+    from fsbench.methods.backbones.encoders import resnet_input
+    from fsbench.methods.backbones.wrappers import Flat
+
+    model = copy.deepcopy(model)
+    *_, (name, last) = model.named_modules()
+    if isinstance(last, nn.Linear) and name.partition(".")[0] in _TORCHVISION_HEADS:
+        model.set_submodule(name, nn.Identity())
+    return nn.Sequential(resnet_input(False), Flat(model))

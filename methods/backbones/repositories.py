@@ -1,0 +1,59 @@
+"""A model as the Hugging Face hub keeps it, there or in a folder. Its configuration says which library reads it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from fsbench.core.cache import file_digest
+from fsbench.core.errors import InputError
+from fsbench.core.lineage import undeclared
+from fsbench.datasets.resizing import NATIVE
+from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.backbones import hub, open_clip_models, timm_models, transformers_models
+from fsbench.methods.backbones.choice import Choice
+from fsbench.methods.backbones.pretraining import ROLE, lineage_of_repository
+
+_REPOSITORY = re.compile(r"(?:hf[-_]hub:|hf:|https://huggingface\.co/)?([\w.-]+/[\w.-]+)/?", re.IGNORECASE)
+
+Reader = Callable[[str, Path], Backbone]  # its name and its weights
+
+
+def find(choice: Choice) -> Backbone | None:
+    named = choice.named.strip()
+    match = _REPOSITORY.fullmatch(named)
+    if match is None or named.lower().startswith("timm/"):
+        return None
+    return on_hub(match[1], match[1] if named.startswith(match[1]) else f"hf-hub:{match[1]}")
+
+
+def on_hub(repository: str, name: str) -> Backbone:
+    folder = hub.download_model(repository, name, lambda folder: _reader(folder, name))
+    return replace(in_folder(folder, name), lineage=lineage_of_repository(repository))
+
+
+def in_folder(folder: Path, name: str, weights: Path | None = None) -> Backbone:
+    read = _reader(folder, name)
+    weights = weights or next((folder / file for file in hub.WEIGHTS if (folder / file).is_file()), None)
+    if weights is None:
+        raise InputError(f"{folder} has no weights: none of {', '.join(hub.WEIGHTS)}. Name the file itself.")
+    others = [folder / file for file in hub.CONFIGS if (folder / file).is_file()]
+    for shard in hub.shards_of(weights):
+        if not (folder / shard).is_file():
+            raise InputError(f"{folder} lacks {shard}, which {weights.name} names.")
+        others.append(folder / shard)
+    lineage = (undeclared(ROLE, f"undeclared data ({name})"),)
+    return replace(read(name, weights), identity=tuple(map(file_digest, others)), preprocess=NATIVE, lineage=lineage)
+
+
+def _reader(folder: Path, name: str) -> Reader:
+    config = hub.read_config(folder / "config.json")
+    if "architecture" in config:
+        return timm_models.in_folder
+    if "model_type" in config:
+        transformers_models.require_usable(folder, name)
+        return transformers_models.in_folder
+    if (folder / "open_clip_config.json").is_file():
+        open_clip_models.require_library(name)
+        return open_clip_models.in_folder
+    raise InputError(f"{name} has no config.json of timm's or of transformers', and no open_clip_config.json.")
