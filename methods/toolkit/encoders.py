@@ -1,18 +1,20 @@
 """What the methods that train an image encoder from scratch share."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from fsbench.core.errors import InputError
 from fsbench.datasets.images import Images
+from fsbench.datasets.resizing import centre_crop
 from fsbench.methods.api.checkpoint import ForeignLayout
 from fsbench.methods.api.context import LAST_STAGE, FitContext
 from fsbench.methods.api.method import NetworkMethod
 from fsbench.methods.backbones.encoders import Encoder
-from fsbench.methods.backbones.files import find_resnet
+from fsbench.methods.backbones.files import resnet_name, resnet_prefixes
 from fsbench.methods.toolkit.parallel import divided
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.view_settings import TwoViewSettings
@@ -28,6 +30,9 @@ class DividedEncoder(Encoder):
 class EncoderMethod(NetworkMethod):
     """`network["encoder"]` gives the features. Parts that only training needs are not stored."""
 
+    networks_in = staticmethod(resnet_prefixes)
+    authors_crop: ClassVar[bool] = False  # whether its published ResNets are tested on a centre crop
+
     def build(self) -> None:
         self.encoder = DividedEncoder(self.settings.network, self.image_size)
         self.network = nn.ModuleDict({"encoder": self.encoder})
@@ -41,12 +46,14 @@ class EncoderMethod(NetworkMethod):
     @classmethod
     def authors_layout(cls, shapes: Mapping[str, Sequence[int]]) -> ForeignLayout:
         """A ResNet under any prefix, as SimCLR, SwAV and BECLR weights are published."""
-        prefix, resnet = find_resnet(shapes) or ("", None)
+        prefix = next(iter(resnet_prefixes(shapes)), "")
+        resnet = resnet_name(shapes, prefix)
         if resnet is None:
             raise InputError("it is neither an fsbench checkpoint nor a standard ResNet's state dict")
         parts = {key.removeprefix(prefix).partition(".")[0] for key in shapes if key.startswith(prefix)}
         heads = tuple(f"{part}." for part in parts - {"conv1", "bn1", "layer1", "layer2", "layer3", "layer4"})
-        return ForeignLayout(prefix, "encoder.body.", {"network": resnet}, image_size=224, ignored=heads)
+        layout = ForeignLayout(prefix, "encoder.body.", {"network": resnet}, image_size=224, ignored=heads)
+        return replace(layout, resizing=centre_crop(0.875, "bilinear"), is_native=cls.authors_crop)
 
 
 def fit_on_batches(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fsbench.core.errors import InputError
 from fsbench.methods.api.checkpoint import ForeignLayout
@@ -27,7 +28,11 @@ def describe_authors_checkpoint(shapes: Mapping[str, Sequence[int]]) -> ForeignL
         "norm": "task-norm" if "feature_extractor.bn1.a" in shapes else "basic",
         "head": "linear" if any(key.startswith("classifier_adaptation_network.") for key in shapes) else "mahalanobis",
     }
-    return ForeignLayout(settings=settings, image_size=84, translate=_own_key, is_whole_model=True)
+    layout = ForeignLayout(settings=settings, image_size=84, translate=_own_key, is_whole_model=True)
+    if any(key.startswith("feature_adaptation_network.") for key in shapes):
+        return layout
+    # Their `no_adaptation`. With R at zero, the generators change nothing even if FiLM is switched on.
+    return replace(layout, settings={**settings, "film": False, "scale_std": 0}, absent=("generators.",))
 
 
 def _own_key(key: str) -> str | None:

@@ -96,7 +96,9 @@ class CNAPsNetwork(FilmNetwork):
     def __init__(self, settings: CNAPsSettings) -> None:
         task_norm, autoregressive = settings.norm == "task-norm", settings.autoregressive
         classifier = Mahalanobis() if settings.head == "mahalanobis" else AdaptedLinear(STAGE_WIDTHS[-1])
-        super().__init__(FilmResNet(settings.stem == "cnaps", task_norm), classifier)
+        super().__init__(
+            FilmResNet(settings.stem != "imagenet", task_norm, settings.stem == "simple-cnaps"), classifier
+        )
         generator = AutoRegressiveGenerator if autoregressive else PlainGenerator
         self.generators = nn.ModuleList(
             generator(inputs, width, settings.scale_std)

@@ -9,12 +9,12 @@ from fsbench.core.errors import InputError
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
-from fsbench.methods.backbones.files import CNAPS_RESNET
+from fsbench.methods.backbones.files import CNAPS_RESNET, SIMPLE_CNAPS_RESNET
 from fsbench.methods.toolkit.settings import LoopSettings
 from fsbench.methods.toolkit.task_settings import VariableTaskShape
 
 _SMALLEST_IMAGE = 32  # the set encoder halves it five times
-_STEMS = {CNAPS_RESNET: "cnaps", "resnet18": "imagenet"}
+_STEMS = {CNAPS_RESNET: "cnaps", SIMPLE_CNAPS_RESNET: "simple-cnaps", "resnet18": "imagenet"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class CNAPsSettings(VariableTaskShape, LoopSettings):
     validate_every: NonNegativeInt = 625
     keep_best: bool = True
     tasks_per_step: PositiveInt = 16
-    stem: Literal["cnaps", "imagenet"] = "cnaps"  # 5×5 with no pooling, or the usual 7×7 and max-pool
+    # 5×5 with no pooling, on images in -1..1 or in 0..1; or the usual 7×7 and max-pool
+    stem: Literal["cnaps", "simple-cnaps", "imagenet"] = "cnaps"
     autoregressive: bool = False
     norm: Literal["basic", "task-norm"] = "basic"
     head: Literal["linear", "mahalanobis"] = "linear"

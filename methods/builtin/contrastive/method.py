@@ -89,5 +89,7 @@ class SimCLR(_Probed):
 
 @implements(spec.SWAV)
 class SwAV(_Probed):
+    authors_crop = True
+
     def fit(self, data: Images, context: FitContext) -> None:
         fit_on_batches(SwAVLearner(self.encoder, self.settings), self.pixels(data), self.settings, context)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsbench.core.errors import InputError
+from fsbench.core.log import logger
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.methods.api.checkpoint import ForeignLayout
@@ -27,6 +28,9 @@ from fsbench.methods.toolkit.tasks.labelled import LabelledTasks
 from fsbench.methods.toolkit.tasks.mixed import MixedBank, MixedTasks
 
 _TOKEN_VALUES_PER_PASS = 2**21
+_NARROW_FEATURES = 256
+# Of the original CAML's published files, by the width of their features.
+_CAML_EXTRACTORS = {768: "vit_base_patch16_clip_224.openai", 1280: "vit_huge_patch14_clip_224.laion2b"}
 
 
 class InContextMethod(NetworkMethod):
@@ -45,6 +49,11 @@ class InContextMethod(NetworkMethod):
     def fit_on(self, makers: Sequence[TaskMaker], means: list[Tensor], context: FitContext) -> None:
         """For each training dataset, a maker of tasks in features, and the mean of its features [D]."""
         settings, maker = self.settings, by_dataset(makers)
+        if settings.label_gain and self.backbone.width < _NARROW_FEATURES:
+            logger.warning(
+                f"This preset's start values suit wide features, and these have {self.backbone.width} dimensions, so "
+                "it may learn little. Hold its score against the control's."
+            )
         if self.network.feature_mean is not None:
             self.network.feature_mean.copy_(torch.stack(means).mean(dim=0))
         tasks = [
@@ -98,6 +107,8 @@ class InContextMethod(NetworkMethod):
             ways=shapes[table][0],
             backbone_prefix="extractor." if has_extractor else None,
             ignored=("extractor.",),
+            backbone=_CAML_EXTRACTORS.get(shapes[mlp][1] - shapes[table][1]) if original_caml else None,
+            is_native=original_caml,
         )
 
 
@@ -113,15 +124,18 @@ class CAMeLU(InContextMethod):
     def pseudo_task(self, data: Images, shots: int, queries: int) -> TaskBatch:
         if self.settings.tasks == "kmeans":
             raise InputError("k-means tasks are made of plain images, and there is nothing to draw.")
-        return MixedTasks.of(data, self.image_size, self.settings).draw(1, self.ways, shots, queries)
+        return self._tasks(data).draw(1, self.ways, shots, queries)
 
     def step_image_maker(self, data: Images) -> Callable[[], object]:
         return partial(self.pseudo_task, data, max(self.settings.train_shots), self.settings.queries_per_task)
 
+    def _tasks(self, images: Images) -> MixedTasks:
+        return MixedTasks.of(images, self.image_size, self.settings, self.settings.balanced_queries)
+
     def _mixed(self, images: Images, bank_images: int, context: FitContext) -> tuple[TaskMaker, Tensor | None]:
         settings = self.settings
         sizes = settings.bank_images and max(bank_images, self.ways), settings.bank_views, settings.bank_queries
-        tasks = MixedTasks.of(images, self.image_size, settings).in_features(self.backbone, *sizes, context.seed)
+        tasks = self._tasks(images).in_features(self.backbone, *sizes, context.seed)
         return tasks, tasks.mean() if isinstance(tasks, MixedBank) else None
 
     def _clustered(self, images: Images, bank_images: int, context: FitContext) -> tuple[TaskMaker, Tensor]:

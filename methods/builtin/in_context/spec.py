@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from fsbench.core.errors import InputError
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.settings import Fraction
+from fsbench.methods.api.settings import Fraction, added
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.toolkit.settings import LoopSettings
@@ -54,6 +54,7 @@ class CAMeLUSettings(MixSettings, InContextSettings):
     bank_images: NonNegativeInt = 0  # anchors whose views are embedded once; 0 makes every task afresh
     bank_views: PositiveInt = 6  # support views of each anchor
     bank_queries: PositiveInt = 4  # mixed queries of each anchor
+    balanced_queries: bool = added(False)  # as many in each class, as in the authors' code; otherwise drawn at random
 
     def fewest_to_cluster(self, ways: int) -> int:
         return ways * SPARE_IMAGES_FACTOR * self.images_per_class(ways)
@@ -62,7 +63,9 @@ class CAMeLUSettings(MixSettings, InContextSettings):
         traits = super().traits(declared, ways)
         if self.tasks == "kmeans":
             return replace(traits, least_images=self.fewest_to_cluster(ways), needed_for="clusters that fill a task")
-        return replace(traits, least_images=ways + 1, needed_for=f"{ways} anchors and one image to mix in")
+        return replace(
+            traits, makes_views=True, least_images=ways + 1, needed_for=f"{ways} anchors and one image to mix in"
+        )
 
     def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
         super().check(ways, image_size, backbone)
@@ -131,6 +134,8 @@ CAMELU = MethodSpec(
         BACKBONE_DEPARTURE,
         CPU_DEPARTURE,
         "Scaled-down presets draw tasks from a bank of views and mixed queries that is embedded once (bank_images).",
+        "A CLIP backbone gets the normalisation that it was trained with. The authors' code appears to give it "
+        "ImageNet's, which is not reproduced, since every method and control here shares one backbone's features.",
         "One model serves every number of shots, and its last weights are used.",
     ),
     Settings=CAMeLUSettings,
@@ -138,6 +143,7 @@ CAMELU = MethodSpec(
         "smoke": LEARNER_PRESETS["smoke"] | {"bank_images": 48, "bank_views": 3, "bank_queries": 2},
         "quick": LEARNER_PRESETS["quick"] | {"bank_images": 2000, "bank_views": 3, "bank_queries": 2},
         "small": LEARNER_PRESETS["small"] | {"bank_images": 2000, "bank_views": 8, "bank_queries": 8},
+        "paper": {"balanced_queries": True},
     },
     frozen_backbone=True,
     fixed_ways=True,
@@ -152,7 +158,8 @@ CAML = MethodSpec(
     supervised=True,
     departures=(
         "The defaults are the CAML of the CAMeLU paper: its sizes, its schedule and a learned class table. "
-        "class_table=elmes gives the original frozen table; the original also has 24 layers on CLIP features.",
+        "class_table=elmes gives the original frozen table; the original also has 24 layers on CLIP features "
+        "(--backbone vit_base_patch16_clip_224.openai, which brings the authors' resize and crop).",
         BACKBONE_DEPARTURE,
         CPU_DEPARTURE,
     ),

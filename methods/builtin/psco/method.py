@@ -1,16 +1,19 @@
 """PsCo's training loss, its classifier and its test-time adaptation."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fsbench.core.errors import InputError
 from fsbench.datasets.images import Images
+from fsbench.methods.api.checkpoint import ForeignLayout
 from fsbench.methods.api.context import FitContext
 from fsbench.methods.api.spec import implements
 from fsbench.methods.backbones.encoders import Encoder
+from fsbench.methods.backbones.files import resnet_name
 from fsbench.methods.builtin.psco import spec
 from fsbench.methods.toolkit.encoders import EncoderMethod, fit_on_batches, mlp_head
 from fsbench.methods.toolkit.heads import class_means
@@ -107,6 +110,32 @@ class PsCo(EncoderMethod):
     def predict(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         heads = self.heads.adapted(support, labels, self.settings.adaptation_steps)
         return heads.classify(support[None], labels[None], query[None])[0]
+
+    @staticmethod
+    def networks_in(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+        return [""] if "predictor.0.weight" in shapes else []
+
+    @classmethod
+    def authors_layout(cls, shapes: Mapping[str, Sequence[int]]) -> ForeignLayout:
+        """Their `last.pth`. They evaluate the online networks, and not the momentum copies."""
+        for key in ("projector.0.weight", "predictor.0.weight", "predictor.3.weight"):
+            if len(shapes.get(key, ())) != 2:
+                raise InputError(f"it lacks the key {key}")
+        network, image_size = resnet_name(shapes, "backbone."), 224
+        if network is None:
+            is_grey = list(shapes.get("backbone.0.0.weight", ()))[1:2] == [1]
+            network = "conv4-grey-ceil" if is_grey else "conv5" if "backbone.4.0.weight" in shapes else "conv4"
+            image_size = 28 if is_grey else 84
+        settings = {"network": network, "centre_crop": image_size > 28}
+        settings |= {"head_width": shapes["predictor.0.weight"][0], "projection_width": shapes["predictor.0.weight"][1]}
+        return ForeignLayout(
+            settings=settings,
+            image_size=image_size,
+            ignored=("ema_", "queue"),
+            translate=lambda key: (
+                key.replace("backbone.", "encoder.body.") if key.startswith("backbone.") else f"heads.{key}"
+            ),
+        )
 
     def step_image_maker(self, data: Images) -> Callable[[], object]:
         pixels, settings = self.pixels(data), self.settings

@@ -6,8 +6,9 @@ from typing import Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from fsbench.core.errors import InputError
+from fsbench.datasets.resizing import centre_crop
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.settings import Fraction
+from fsbench.methods.api.settings import Fraction, added
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.toolkit.view_settings import (
@@ -27,9 +28,16 @@ class PsCoSettings(ContrastiveSettings):
     moco_temperature: PositiveFloat = 0.2
     adaptation: Literal["cross-domain", "always", "never"] = "cross-domain"  # when to tune the heads
     adaptation_steps: PositiveInt = 50
+    centre_crop: bool = added(False)  # of test images, after a bicubic resize; otherwise they are squashed
 
     def traits(self, declared: Traits, ways: int) -> Traits:
-        return replace(super().traits(declared, ways), reads_domain=self.adaptation == "cross-domain")
+        # The authors' ResNets see seven eighths of the shorter side, and their small networks all of it.
+        resizing = (
+            centre_crop(0.875 if self.network.startswith("resnet") else 1, "bicubic") if self.centre_crop else None
+        )
+        return replace(
+            super().traits(declared, ways), reads_domain=self.adaptation == "cross-domain", resizing=resizing
+        )
 
     def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
         super().check(ways, image_size, backbone)
@@ -57,8 +65,9 @@ PSCO = MethodSpec(
         "cpu": CONTRASTIVE_PRESETS["cpu"]
         | {"queue_size": 4096, "network_momentum": 0.95, "task_temperature": 0.2, "moco_temperature": 0.1},
         "smoke": CONTRASTIVE_PRESETS["smoke"] | {"queue_size": 128, "adaptation_steps": 2},
+        "photos/paper": {"centre_crop": True},
         "quick": {"steps": 400},
         "small": {"steps": 1200},
     },
-    test_settings=("adaptation", "adaptation_steps"),
+    test_settings=("adaptation", "adaptation_steps", "centre_crop"),
 )

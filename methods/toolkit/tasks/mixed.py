@@ -13,8 +13,7 @@ from torchvision import transforms
 
 from fsbench.core.cache import digest
 from fsbench.core.log import progress
-from fsbench.datasets.decoding import squash
-from fsbench.datasets.images import Images
+from fsbench.datasets.images import Images, resizing_of
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.context import TaskBatch, TaskMaker
 from fsbench.methods.toolkit.features import Embed, cached_tensor, embed_in_batches, key_on
@@ -123,7 +122,7 @@ class MixedTasks:
         return TaskBatch(torch.stack(support), grouped_labels(count, ways, shots), torch.stack(query), query_labels)
 
     def plain(self, image: Image.Image) -> Tensor:
-        return torch.tensor(squash(image, self.size)) / 255
+        return torch.tensor(resizing_of(self.images)(image, self.size)) / 255
 
 
 @dataclass(frozen=True)
