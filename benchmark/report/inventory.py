@@ -14,6 +14,8 @@ from fsbench.methods.api import registry
 from fsbench.methods.api.settings import PRESETS
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.backbones.sources import PRESET_BACKBONES
+from fsbench.methods.backbones.suggested import SCORED_ON, SUGGESTED
+from fsbench.report import frames
 
 _WIDTH = 100
 
@@ -56,9 +58,28 @@ def datasets(data_folder: str | None) -> str:
 
 
 def backbones() -> str:
-    rows = [[preset, name, f"{size} px"] for preset, (name, size) in PRESET_BACKBONES.items()]
-    others = "--backbone also takes any timm name, facebook/dinov2-small, FILE or ARCHITECTURE:FILE."
-    return f"{tabulate(rows, ['Preset', 'Backbone', 'Image size'])}\n\n{others}"
+    rows = [
+        [
+            one.name,
+            one.image_size,
+            one.megabytes,
+            one.images_a_second,
+            *(f"{score:.1f}" for score in one.scores),
+            one.trained_on,
+        ]
+        for one in SUGGESTED
+    ]
+    headers = ["--backbone", "Pixels", "MB", "Images/s", *SCORED_ON.values(), "Trained on"]
+    defaults = ", ".join(f"{preset} {name} at {size}" for preset, (name, size) in PRESET_BACKBONES.items())
+    notes = [
+        "Scores are the control's, SimpleShot, at 5 ways and 1 shot, where chance is 20. Every one of these has seen "
+        "related classes, or unknown ones. Speeds are on 2 CPU cores.",
+        *(f"{one.name} needs `pip install {one.extra}`." for one in SUGGESTED if one.extra),
+        f"The presets' defaults, with their pixels: {defaults}.",
+        "--backbone also takes any timm name, a repository (OWNER/NAME), open_clip:MODEL/TAG, a folder, FILE or "
+        "ARCHITECTURE:FILE.",
+    ]
+    return frames.text(headers, [list(map(str, row)) for row in rows], notes)
 
 
 def _describe(method: MethodSpec, every_setting: bool) -> str:

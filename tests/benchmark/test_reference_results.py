@@ -9,7 +9,8 @@ import pytest
 import fsbench
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import without_added_defaults
-from helpers import REPOSITORY, cli_rows
+from fsbench.methods.backbones.suggested import SCORED_ON, SUGGESTED
+from helpers import REPOSITORY, cli, cli_rows
 
 REFERENCE = REPOSITORY / "results" / "reference"
 
@@ -61,6 +62,14 @@ def quoted_pairs(page):
 @pytest.mark.parametrize("folder", [".", "backbones", "controls", "no-mix", "patch-mix", "k-means"])
 def test_the_manual_quotes_every_one(folder):
     assert figure_pairs(folder) and figure_pairs(folder) - quoted_pairs("docs/results.md") == set()
+
+
+def test_the_suggested_backbones_have_their_measured_scores():
+    cells = fsbench.load_results(REFERENCE / "suggested").set_index(["backbone", "image_size", "dataset"])
+    assert len(cells) == len(SUGGESTED) * len(SCORED_ON)
+    for one in SUGGESTED:
+        assert one.scores == tuple(round(cells.accuracy[one.name, one.image_size, name], 1) for name in SCORED_ON)
+        assert one.name in cli("list", "backbones").stdout
 
 
 def test_the_readmes_figures_are_among_them():
