@@ -40,6 +40,10 @@ def for_features(
             f"{first.name} holds features, and {images.name} images. Name the features' extractor with --backbone, so "
             "that the images get it too, or run them apart."
         )
+    if other := next((dataset for dataset in datasets if trained_on and dataset is not trained_on[0]), None):
+        warn_once(
+            f"{trained_on[0].name} and {other.name} are taken to be of one extractor. Only their width is checked."
+        )
     if options.image_size or options.preprocess or (options.weights_key and not options.checkpoint):
         raise InputError(
             f"{first.name} holds features, so --image-size, --preprocess and --weights-key have no effect."

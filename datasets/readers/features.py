@@ -68,6 +68,8 @@ def read_features(path: Path) -> Listing:
     columns = {name: _column(values, name, len(features), path) for name, values in arrays.items()}
     images = Images.from_store(_Rows(features, path), [content_id(row.tobytes()) for row in features])
     splits = _splits(columns["split"], path) if "split" in columns else None
+    if splits:
+        _refuse_shared_numbers(columns["labels"], splits, path)
     return Listing("precomputed features", images, columns["labels"], splits)
 
 
@@ -159,6 +161,17 @@ def _column(values: NDArray[Any], name: str, count: int, path: Path) -> list[str
         row = texts.index("")
         raise InputError(f"Row {row} of {path} has no usable `{name}`: it is {values[row].item()!r}.")
     return texts
+
+
+def _refuse_shared_numbers(labels: list[str], splits: list[str], path: Path) -> None:
+    """Loaders often number each split's classes from 0, and pooling those would mix unrelated classes."""
+    first_split: dict[str, str] = {}
+    for label, split in zip(labels, splits, strict=True):
+        if first_split.setdefault(label, split) != split and label.isdecimal():
+            raise InputError(
+                f"{path} has the label {label} in both {first_split[label]} and {split}. If each split numbers its "
+                "own classes, give every class its own number or name. If they are one class, leave out `split`."
+            )
 
 
 def _splits(texts: list[str], path: Path) -> list[str]:

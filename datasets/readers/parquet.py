@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import pyarrow as pa
@@ -137,8 +138,10 @@ def _image_column(schema: pa.Schema, shard: Path) -> str:
     candidates = [field.name for field in schema if holds_files(field.type)]
     usual = [name for name in candidates if name.lower() in ("image", "img")]
     if len(usual or candidates) != 1:
+        columns = shorten(", ".join(schema.names), 200)
         raise InputError(
-            f"{shard} needs one column of image bytes, best named 'image'; it has {', '.join(schema.names)}."
+            f"{shard} needs one column of image bytes, best named 'image'; it has {columns}. "
+            "Precomputed features are one file, with a list for each row in the column 'features'."
         )
     return str((usual or candidates)[0])
 

@@ -79,6 +79,15 @@ def test_every_method_on_frozen_features_takes_them_and_can_be_checked():
     assert cli("audit", "--method", "caml", "--dataset", "features.npz").exit_code == 0
 
 
+def test_two_files_are_not_silently_taken_for_one_extractors():
+    Path("other").mkdir()
+    files = npz(), npz("other/features.npz", features=FEATURES[:, ::-1])
+    assert "of one extractor" in cli(*RUN, "--method", "caml", "--train-on", files[0], "--dataset", files[1]).stderr
+    for file, results in zip(files, "ab", strict=True):
+        cli(*RUN, "--method", "simpleshot", "--dataset", file, "--results", results)
+    assert "each extractor as --backbone" in cli("compare", "a", "b").stderr
+
+
 def test_caml_learns_from_wide_features_and_warns_of_narrow_ones(empty_cache):
     wide = FEATURES @ np.random.default_rng(0).normal(size=(24, 512))
     run = [*RUN, "--method", "caml", "--set", "steps=150", "--dataset"]
@@ -120,6 +129,7 @@ def test_a_model_trained_on_images_scores_its_backbones_features_as_it_scores_th
         ({"labels": LABELS - 1}, [], "Row 0 of"),
         ({"labels": LABELS.astype(object)}, [], "dtype=str"),
         ({"label": LABELS}, [], "Keep one"),
+        ({"labels": LABELS % 5}, [], "If each split numbers its own classes"),
         ({"features": np.where(LABELS[:, None] == 2, np.nan, FEATURES)}, [], "Row 60 of"),
         ({"features": FEATURES.reshape(540, 6, 2, 2)}, [], "Pool any feature maps"),
         ({"split": np.full(540, "dev")}, [], "the split 'dev'"),
