@@ -139,7 +139,7 @@ def _frozen_backbone(info: CheckpointInfo, options: ModelOptions) -> Backbone:
         # Release 1 took another network from some files, or another normalisation, and the weights are used to that.
         with suppress(InputError), log_level(logging.ERROR):
             backbone = find_backbone(replace(choice, as_release_1=True), info.preset, info.image_size)
-            if backbone.digest == info.backbone_digest:
+            if backbone.digest == info.backbone_digest and not info.weights_key:
                 return backbone
         backbone = find_backbone(choice, info.preset, info.image_size)
     except InputError as error:
@@ -147,7 +147,10 @@ def _frozen_backbone(info: CheckpointInfo, options: ModelOptions) -> Backbone:
     if backbone.name == PRECOMPUTED != info.backbone:
         raise InputError(f"it was trained on {info.backbone}. If the features are from that, say so with --backbone")
     if backbone.digest != info.backbone_digest:
-        raise InputError(f"it was trained on the features of {info.backbone}, and {backbone.name} has other weights")
+        stored, given = (f" ({key})" if key else "" for key in (info.weights_key, backbone.weights_key))
+        raise InputError(
+            f"it was trained on the features of {info.backbone}{stored}, and {backbone.name}{given} has other weights"
+        )
     return backbone
 
 

@@ -21,6 +21,7 @@ _LIKENESS: tuple[Facet, ...] = (
     lambda cell: cell.model.preset,
     lambda cell: cell.model.settings,
     lambda cell: cell.test.unscored_digest,
+    lambda cell: (cell.model.backbone, cell.model.checkpoint) if cell.model.weights_key else None,
 )
 
 
@@ -100,8 +101,11 @@ def _refusal(first: Cell, second: Cell) -> str:
         "limits": "the limits",
     }
     causes = [option for key, option in options.items() if getattr(first.test, key) != getattr(second.test, key)]
+    remedy = "Run both on the same episodes."
+    if not (causes or (first.model.image_size and second.model.image_size)):
+        remedy = "Two files of features count as other images. Score the images, with each extractor as --backbone."
     return (
         f"{first.model.method} and {second.model.method} were scored on different episodes of {first.test.dataset}, "
         f"{first.test.task} (fingerprints {first.test.fingerprint} and {second.test.fingerprint}), so they cannot be "
-        f"paired. They differ in {' and '.join(causes) or 'the images'}. Run both on the same episodes."
+        f"paired. They differ in {' and '.join(causes) or 'the images'}. {remedy}"
     )

@@ -21,6 +21,9 @@ _RENAMES = (
     ("embeddings.patch_embeddings.projection", "patch_embed.proj"),
     ("encoder.layer.", "blocks."),
     ("attention.output.dense", "attn.proj"),
+    # A model in memory has these keys in newer versions of transformers.
+    ("attention.o_proj", "attn.proj"),
+    *((f"attention.{part[0]}_proj", f"attention.attention.{part}") for part in ("query", "key", "value")),
     ("layer_scale1.lambda1", "ls1.gamma"),
     ("layer_scale2.lambda1", "ls2.gamma"),
     ("layernorm.", "norm."),

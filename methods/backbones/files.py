@@ -52,6 +52,8 @@ def find(choice: Choice) -> Backbone | None:
         raise InputError(f"The backbone file {path} does not exist.")
     if path.is_dir() and path.name != choice.named:  # a bare name may be a model's too
         raise InputError(f"The folder {path} has no model.safetensors and no config.json. Name the weights file.")
+    if choice.named.startswith((".", "/", "~")) or re.fullmatch(r"[^/]+/", choice.named):
+        raise InputError(f"The backbone {path} is no file or folder.")
     return None
 
 

@@ -75,9 +75,12 @@ def _first(files: Sequence[str], present: Sequence[str], repository: str) -> str
 
 
 def _cached(repository: str, file: str) -> str | None:
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import errors, try_to_load_from_cache
 
-    found = try_to_load_from_cache(repository, file)
+    try:
+        found = try_to_load_from_cache(repository, file)
+    except errors.HFValidationError:
+        return None
     return found if isinstance(found, str) else None
 
 
@@ -116,10 +119,11 @@ def _refusal(repository: str, name: str, error: Exception) -> InputError:
     )
     if isinstance(error, errors.GatedRepoError):
         cause = f"it is gated. Accept its terms at {page}, and log in with `hf auth login` or set HF_TOKEN. {by_hand}"
-    elif isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+    elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
         cause = (
-            f"the hub has no such model, or does not give it to you. Check the spelling at {page}; if it is private or "
-            f"gated, log in with `hf auth login` or set HF_TOKEN. `fsbench list backbones` suggests others."
+            "it is no folder here, and the hub has no such model, or does not give it to you. Check the spelling at "
+            f"{page}; if it is private or gated, log in with `hf auth login` or set HF_TOKEN. `fsbench list backbones` "
+            "suggests others."
         )
     else:
         cause = f"the hub cannot be reached ({first_line(error)}). Go online, with HF_HUB_OFFLINE unset. {by_hand}"

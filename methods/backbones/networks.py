@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fsbench.core.errors import InputError
 from fsbench.core.log import warn_once
-from fsbench.methods.api.weights import Shapes, wrappers
+from fsbench.methods.api.weights import Shapes, under, wrappers
 
 Prefixes = Callable[[Mapping[str, Sequence[int]]], list[str]]  # those under which a state dict has the network sought
 
@@ -81,7 +81,10 @@ def _evaluated(networks: list[Network]) -> list[Network]:
 
     # Unlike DINO, whose files have the same two keys, BECLR evaluates its student.
     is_beclr = any(key.removeprefix("module.").startswith("pred.") for one in having("student") for key in one.shapes)
-    for pattern in ("student",) if is_beclr else _EVALUATED:
+    # DINO's teacher is its student's twin. A teacher of another size was there to be distilled.
+    sizes = [_size(under(one.prefix, one.shapes)) for one in having("student") + having(_EVALUATED[0])]
+    is_distilled = having("student") and max(sizes) > 1.1 * min(sizes)
+    for pattern in ("student",) if is_beclr or is_distilled else _EVALUATED:
         if found := having(pattern):
             return found
     return [network for network in networks if network not in having(_ONLY_FOR_TRAINING)] or networks

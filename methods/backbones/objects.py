@@ -39,8 +39,11 @@ def find(choice: Choice) -> Backbone | None:
 
     if not isinstance(choice.named, nn.Module):
         raise InputError(f"A backbone is a name, a path or a torch.nn.Module, not a {type(choice.named).__name__}.")
+    module: Any = choice.named
+    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
+        module = next(module.children())  # its library, and so its preprocessing, show only inside
     # A copy, which freezing may change and the user's later changes cannot.
-    module: Any = copy.deepcopy(choice.named).cpu().float().eval().requires_grad_(False)
+    module = copy.deepcopy(module).cpu().float().eval().requires_grad_(False)
     identity = memory_of(module)
     name = f"{type(module).__name__}-{identity[:6]}"
     lineage = (undeclared(ROLE, f"undeclared data ({name})"),)

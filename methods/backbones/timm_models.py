@@ -20,6 +20,8 @@ from fsbench.methods.backbones.pretraining import lineage_of_timm_model
 
 _FACTS_VERSION = 2
 _GEOMETRY = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"}  # with timm's defaults
+_LENT_TAGS = ("dino", "mae")  # a ViT of any size may be trained in these ways, which take ImageNet's normalisation
+_NOT_IN_FEATURES = ("num_classes", "drop_rate", "drop_path_rate")
 
 
 def find(choice: Choice) -> Backbone:
@@ -59,8 +61,10 @@ def is_as_registered(config: Mapping[str, Any]) -> bool:
     except InputError:
         return False
     same_inputs = all(list(own.get(key, known[key])) == known[key] for key in ("mean", "std"))
-    same_pool = known["global_pool"] in (None, config.get("global_pool", known["global_pool"]))
-    return same_inputs and same_pool and not config.get("model_args")
+    usual = {"in_chans": 3, "global_pool": known["global_pool"]}
+    built = usual | ({"global_pool": config["global_pool"]} if usual["global_pool"] and "global_pool" in config else {})
+    built |= {key: value for key, value in (config.get("model_args") or {}).items() if key not in _NOT_IN_FEATURES}
+    return same_inputs and built == usual
 
 
 def facts(name: str, *, pretrained: bool) -> dict[str, Any]:
@@ -76,6 +80,8 @@ def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
 
     known = {*timm.list_models(include_tags=True), *timm.list_models()}
     spelled = name if name in known else name.replace("-", "_")
+    if not pretrained and (plain := _borrower(spelled)) in known:
+        return facts(plain, pretrained=False) | {"name": spelled} | _imagenet_inputs()
     if spelled not in known:
         raise InputError(
             f"Unknown backbone '{name}': it is not a timm model, a repository (OWNER/NAME) or a file."
@@ -86,6 +92,8 @@ def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
         raise InputError(f"timm has no weights for '{name}'. Pass your own with --backbone {name}:FILE.")
     assert config is not None
     tags = [model for model in sorted(known) if model.startswith(f"{config.architecture}.")]
+    means = {tag: list(vars(timm.models.get_pretrained_cfg(tag))["mean"]) for tag in tags}
+    lent = [f"{config.architecture}.{tag}" for tag in _LENT_TAGS]
     found = {
         "name": f"{config.architecture}.{config.tag}" if config.tag else config.architecture,
         "repository": config.hf_hub_id,
@@ -93,14 +101,30 @@ def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
         "size": config.input_size[-1],
         "mean": list(config.mean),
         "std": list(config.std),
-        "means_by_tag": {tag: list(vars(timm.models.get_pretrained_cfg(tag))["mean"]) for tag in tags},
+        "means_by_tag": means | {tag: _imagenet_inputs()["mean"] for tag in lent if _borrower(tag)},
     } | {key: getattr(config, key) for key in _GEOMETRY}
     if not pretrained:
         with torch.random.fork_rng(devices=[]):
             model = timm.create_model(spelled, num_classes=0)
         keys, pool = [key for key, _ in model.named_parameters()], getattr(model, "global_pool", None)
+        pool = getattr(pool, "pool_type", pool)
         found |= {"ends": [keys[0], keys[-1]], "global_pool": pool if isinstance(pool, str) else None}
     return found
+
+
+def _borrower(name: str) -> str | None:
+    """The architecture, if `name` is a ViT with one of the lent tags, and timm has no such weights for it."""
+    import timm
+
+    architecture, _, tag = name.partition(".")
+    borrows = architecture.startswith("vit_") and tag in _LENT_TAGS and name not in timm.list_models(include_tags=True)
+    return architecture if borrows else None
+
+
+def _imagenet_inputs() -> dict[str, Any]:
+    from fsbench.methods.backbones.encoders import IMAGENET_MEAN, IMAGENET_STD
+
+    return {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}
 
 
 def prefixes(known: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> list[str]:
@@ -143,6 +167,8 @@ def _transform(geometry: dict[str, Any], mean: Any, size: int) -> Transform:
 def create(backbone: Backbone, name: str | None = None, **options: Any) -> Any:
     import timm
 
+    if plain := _borrower(name or backbone.architecture):
+        name, options = plain, options | {"pretrained_cfg_overlay": _imagenet_inputs()}
     try:
         model: Any = timm.create_model(name or backbone.architecture, num_classes=0, **options)
     except (RuntimeError, KeyError, ValueError, TypeError) as error:

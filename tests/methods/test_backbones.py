@@ -39,6 +39,8 @@ def test_dinov2_gives_the_features_of_the_transformers_library():
     images, reference = (torch.rand(2, 3, 56, 56), transformers.AutoModel.from_pretrained("facebook/dinov2-small"))
     expected = reference.eval()((images - MEAN) / STD).pooler_output
     torch.testing.assert_close(features("facebook/dinov2-small", images), expected, atol=1e-3, rtol=1e-3)
+    torch.save(reference.state_dict(), "weights.pth")
+    torch.testing.assert_close(features("weights.pth", images), expected, atol=1e-3, rtol=1e-3)
     with pytest.raises(InputError, match="multiple of its 14-pixel patches"):
         features("dinov2-small", torch.rand(1, 3, 96, 96))
 

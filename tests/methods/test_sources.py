@@ -96,6 +96,21 @@ def test_a_timm_repository_with_sizes_and_a_normalisation_of_its_own(weights, hu
         assert_gives(by_timm(model, photos), photos, backbone=named)
 
 
+@pytest.mark.parametrize(("pool", "preprocess"), [("avg", "squash"), ("max", "native")])
+def test_a_saved_timm_model_is_read_as_in_release_1_where_that_was_right(pool, preprocess, photos):
+    model = timm.create_model("test_resnet", num_classes=7, global_pool=pool)
+    Path("mine").mkdir()
+    timm.models.save_for_hf(model, "mine", safe_serialization=True)
+    assert model_of("centroid", backbone="mine").preprocess == preprocess
+    assert_gives(by_timm(model, photos), photos, backbone="mine", preprocess="native")
+
+
+@pytest.mark.parametrize("named", ["./mien", "../mien", "mien/", "/mien/x", "my--models/mien"])
+def test_a_missing_folder_is_named(named):
+    refused = cli("run", "--method", "centroid", "--backbone", named)
+    assert refused.exit_code == 2 and "mien" in refused.stderr and "folder" in refused.stderr
+
+
 def one_layer_clip(hub, monkeypatch, name, patch):
     """OpenAI's repositories serve only open_clip's file."""
     create = timm.create_model
@@ -238,6 +253,7 @@ def test_an_open_clip_model(hub, photos, monkeypatch, caplog):
 def test_modules_from_python(photos, caplog):
     model = timm.create_model("test_vit")
     assert_gives(by_timm(model, photos), photos, backbone=model.train())
+    assert_gives(by_timm(model, photos), photos, backbone=torch.nn.DataParallel(model).train())
     assert model.training and model.num_classes == 1000 and next(model.parameters()).requires_grad
 
     resnet, transform = models.resnet18(), models.ResNet18_Weights.IMAGENET1K_V1.transforms()

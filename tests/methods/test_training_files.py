@@ -101,6 +101,24 @@ def test_of_several_networks_the_evaluated_one_is_taken_and_named(content, taken
         assert (first.backbone_digest, first.checkpoint_digest) != (second.backbone_digest, second.checkpoint_digest)
 
 
+def test_a_distilled_student_is_taken_and_not_its_larger_teacher():
+    assert_is(0, built("centroid", backbone=saved({"student": state(0), "teacher": models.resnet34().state_dict()})))
+
+
+def test_weights_with_nan_are_refused_for_that():
+    file = saved(state(0) | {"bn1.bias": torch.full([64], torch.nan)})
+    refused = cli(*RUN, "--method", "centroid", "--backbone", file)
+    assert refused.exit_code == 2 and "its weights have NaN" in refused.stderr
+
+
+def test_compare_pairs_the_networks_of_one_file():
+    for seed in (0, 1):
+        file = saved({"student": state(seed), "teacher": state(1 - seed)}, f"{seed}.pth")
+        for key in ("student", "teacher"):
+            cli(*RUN, "--method", "simpleshot", "--backbone", file, "--weights-key", key, "--image-size", 32)
+    assert len(cli_rows("compare", "simpleshot:weights_key=teacher", "simpleshot:weights_key=student")) == 2
+
+
 def test_where_nothing_says_which_the_user_must():
     file = saved({"left": state(0), "right": state(1)})
     for key, cause in (([], "several networks: left, right"), (["--weights-key", "middle"], "It has: left, right")):
@@ -117,6 +135,9 @@ def test_a_release_1_checkpoint_keeps_the_student_that_it_was_trained_on():
     assert info.backbone_digest == digest("resnet18", "module.backbone.", file_digest(Path(file))), (
         "as release 1 had it"
     )
+    assert model_of("caml", checkpoint="new.safetensors").describe().weights_key == "student"
+    with pytest.raises(InputError, match=r"\(student\), and weights.pth \(teacher\) has other"):
+        model_of("caml", checkpoint="new.safetensors", weights_key="teacher")
     old = type(info)(**vars(info) | {"weights_key": ""})
     write_checkpoint(Path("old.safetensors"), read_weights(Path("new.safetensors")), old)
     assert_is(1, trained("caml", checkpoint="old.safetensors"))
@@ -138,20 +159,21 @@ def test_a_small_stem_is_refused_for_that():
 @pytest.mark.parametrize(
     ("name", "wrapped", "tag", "mean", "notice"),
     [
-        ("weights.pth", False, "", 0.5, "--backbone vit_small_patch16_224.dino:weights.pth"),
+        ("weights.pth", False, "", 0.5, "--backbone {}.dino:weights.pth"),
         ("weights.pth", False, ".dino", 0.485, None),
-        ("dino_deitsmall16_pretrain.pth", False, "", 0.485, "normalised as vit_small_patch16_224.dino"),
-        ("checkpoint.pth", True, "", 0.485, "normalised as vit_small_patch16_224.dino"),
+        ("dino_deitsmall16_pretrain.pth", False, "", 0.485, "normalised as {}.dino"),
+        ("checkpoint.pth", True, "", 0.485, "normalised as {}.dino"),
     ],
 )
-def test_a_vits_normalisation_is_dinos_where_that_shows_and_is_always_said(name, wrapped, tag, mean, notice):
+@pytest.mark.parametrize("kind", ["vit_small_patch16_224", "vit_tiny_patch16_224"])  # timm has no tiny DINO
+def test_a_vits_normalisation_is_dinos_where_that_shows_and_is_always_said(kind, name, wrapped, tag, mean, notice):
     with torch.device("meta"):
-        shapes = timm.create_model("vit_small_patch16_224", num_classes=0).state_dict()
+        shapes = timm.create_model(kind, num_classes=0).state_dict()
     vit = {key: torch.full((), 0.01).expand(value.shape) for key, value in shapes.items()}
     both = {role: {f"backbone.{key}": value for key, value in vit.items()} for role in ("student", "teacher")}
-    named = f"vit_small_patch16_224{tag}:{saved(both if wrapped else vit, name)}"
+    named = f"{kind}{tag}:{saved(both if wrapped else vit, name)}"
     shown = cli(*RUN[:-1], 1, "--method", "centroid,simpleshot", "--backbone", named, "--image-size", 32)
-    assert shown.stderr.count(notice or "normalised") == bool(notice)
+    assert shown.stderr.count((notice or "normalised").format(kind)) == bool(notice)
     assert {row["pixel_mean"].split(",")[0] for row in cli_rows("table")} == {str(mean)}
 
 
