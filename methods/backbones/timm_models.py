@@ -18,7 +18,7 @@ from fsbench.methods.backbones.choice import Choice
 from fsbench.methods.backbones.networks import Network, choose_network
 from fsbench.methods.backbones.pretraining import lineage_of_timm_model
 
-_FACTS_VERSION = 2
+_FACTS_VERSION = 3  # raise it whenever `_ask_timm` answers differently, or caches keep the old answer
 _GEOMETRY = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"}  # with timm's defaults
 _LENT_TAGS = ("dino", "mae")  # a ViT of any size may be trained in these ways, which take ImageNet's normalisation
 _NOT_IN_FEATURES = ("num_classes", "drop_rate", "drop_path_rate")
