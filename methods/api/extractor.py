@@ -34,7 +34,8 @@ def freeze(load: Callable[[], nn.Module], image_size: int, label: str) -> Frozen
             network = load()
         except InputError as error:
             raise InputError(f"Cannot use {label}: {error}.") from error
-        if broken := next((key for key, values in network.named_parameters() if values.isnan().any()), None):
+        tensors = [*network.named_parameters(), *network.named_buffers()]
+        if broken := next((key for key, values in tensors if values.isnan().any()), None):
             raise InputError(f"Cannot use {label}: its weights have NaN in {broken}, as after a diverged training run.")
         try:
             return FrozenExtractor(network, image_size)

@@ -105,8 +105,9 @@ def test_a_distilled_student_is_taken_and_not_its_larger_teacher():
     assert_is(0, built("centroid", backbone=saved({"student": state(0), "teacher": models.resnet34().state_dict()})))
 
 
-def test_weights_with_nan_are_refused_for_that():
-    file = saved(state(0) | {"bn1.bias": torch.full([64], torch.nan)})
+@pytest.mark.parametrize("key", ["bn1.bias", "bn1.running_var"])
+def test_weights_with_nan_are_refused_for_that(key):
+    file = saved(state(0) | {key: torch.full([64], torch.nan)})
     refused = cli(*RUN, "--method", "centroid", "--backbone", file)
     assert refused.exit_code == 2 and "its weights have NaN" in refused.stderr
 
