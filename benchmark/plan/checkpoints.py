@@ -137,10 +137,11 @@ def _frozen_backbone(info: CheckpointInfo, options: ModelOptions) -> Backbone:
     choice = Choice(named, info.preprocess, options.weights_key or info.weights_key)
     try:
         # Release 1 took another network from some files, or another normalisation, and the weights are used to that.
-        with suppress(InputError), log_level(logging.ERROR):
-            backbone = find_backbone(replace(choice, as_release_1=True), info.preset, info.image_size)
-            if backbone.digest == info.backbone_digest and not info.weights_key:
-                return backbone
+        if not info.weights_key:  # that release stored none
+            with suppress(InputError), log_level(logging.ERROR):
+                backbone = find_backbone(replace(choice, as_release_1=True), info.preset, info.image_size)
+                if backbone.digest == info.backbone_digest:
+                    return backbone
         backbone = find_backbone(choice, info.preset, info.image_size)
     except InputError as error:
         raise InputError(f"it needs the backbone {info.backbone}; pass it with --backbone. {error}") from error
