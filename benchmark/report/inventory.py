@@ -72,8 +72,8 @@ def backbones() -> str:
     headers = ["--backbone", "Pixels", "MB", "Images/s", *SCORED_ON.values(), "Trained on"]
     defaults = ", ".join(f"{preset} {name} at {size}" for preset, (name, size) in PRESET_BACKBONES.items())
     notes = [
-        "Scores are the control's, SimpleShot, at 5 ways and 1 shot, where chance is 20. Every one of these has seen "
-        "related classes, or unknown ones. Speeds are on 2 CPU cores.",
+        "Scores are the control's, SimpleShot, at 5 ways and 1 shot, where chance is 20. ImageNet-1k has classes "
+        "related to the flowers and the aircraft, and the web data has no class list. Speeds are on 2 CPU cores.",
         *(f"{one.name} needs `pip install {one.extra}`." for one in SUGGESTED if one.extra),
         f"The presets' defaults, with their pixels: {defaults}.",
         "--backbone also takes any timm name, a repository (OWNER/NAME), open_clip:MODEL/TAG, a folder, FILE or "

@@ -93,6 +93,7 @@ def network(model: Any, processor: Any, size: int, own_size: int) -> Any:
             .mean(dim=(1, 2))
             for colour in ("black", "white")
         )
+    # -black would record a mean of zero as -0.0.
     mean, std = ((values / (white - black)).round(decimals=7).tolist() for values in (0 - black, 1))
     return nn.Sequential(Standardise(mean, std), TransformersFeatures(model, interpolates=size != own_size))
 
