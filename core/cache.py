@@ -1,18 +1,22 @@
-"""The cache: everything in it is keyed on content and can be computed again."""
+"""The cache: everything in it is keyed on content, verified when it is read, and can be computed again."""
 
 import hashlib
+import io
 import json
 import os
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import platformdirs
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
-from fsbench.core.files import write_text
+from fsbench.core.files import atomic_path
 from fsbench.core.log import logger
 
 _SILENT_WAIT_SECONDS = 5
@@ -67,12 +71,40 @@ def lock(path: Path, work: str = "") -> Iterator[None]:
 def cached_json(kind: str, key: str, compute: Callable[[], Any]) -> Any:
     """The JSON value cached under `key`, computed first if it is absent or damaged."""
     path = cache_path(kind, f"{key}.json")
-    try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except (FileNotFoundError, ValueError):
-        value = compute()
-    write_text(path, json.dumps(value))
+    if stored := _read_verified(path):
+        return json.loads(stored)
+    value = compute()
+    store_json(kind, key, value)
     return value
+
+
+def store_json(kind: str, key: str, value: Any) -> None:
+    _write_verifiable(cache_path(kind, f"{key}.json"), json.dumps(value).encode())
+
+
+def stored_array(kind: str, key: str) -> NDArray[Any] | None:
+    """None if it is absent or damaged."""
+    stored = _read_verified(cache_path(kind, f"{key}.array"))
+    return np.load(io.BytesIO(stored), allow_pickle=False) if stored else None
+
+
+def store_array(kind: str, key: str, values: NDArray[Any]) -> None:
+    stored = io.BytesIO()
+    np.save(stored, values, allow_pickle=False)
+    _write_verifiable(cache_path(kind, f"{key}.array"), stored.getvalue())
+
+
+def _write_verifiable(path: Path, content: bytes) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(b"%08x\n" % zlib.crc32(content) + content)
+
+
+def _read_verified(path: Path) -> bytes | None:
+    try:
+        checksum, _, content = path.read_bytes().partition(b"\n")
+    except FileNotFoundError:
+        return None
+    return content if checksum == b"%08x" % zlib.crc32(content) else None
 
 
 def file_stamp(path: Path) -> tuple[str, int, int, int]:

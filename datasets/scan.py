@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from fsbench.core.cache import cache_path
+from fsbench.core.cache import store_array, stored_array
 from fsbench.core.errors import InputError, UnreadableImageError
-from fsbench.core.files import atomic_path
 from fsbench.core.log import progress
 from fsbench.datasets.decoding import decode_sized
 from fsbench.datasets.images import Images, as_stored, feature_width
@@ -67,14 +66,10 @@ def require_readable(images: Images) -> None:
 
 
 def _cached_facts(files: Images) -> NDArray[np.void]:
-    path = cache_path("scans", f"{files.digest}.npy")
-    try:
-        return np.load(path, allow_pickle=False)
-    except (FileNotFoundError, ValueError, EOFError):
-        found = files.map_files(_facts, range(len(files)), partial(_read, files))
-        facts = np.fromiter(found, _FACTS, len(files))
-    with atomic_path(path) as unfinished, unfinished.open("wb") as file:
-        np.save(file, facts)
+    facts = stored_array("scans", files.digest)
+    if facts is None:
+        facts = np.fromiter(files.map_files(_facts, range(len(files)), partial(_read, files)), _FACTS, len(files))
+        store_array("scans", files.digest, facts)
     return facts
 
 

@@ -52,7 +52,7 @@ def one_of(kind: str, known: Iterable[str], spellings: Mapping[str, str] | None 
     return lambda name, flag: (spellings or {}).get(canonical(name)) or choose(kind, name, known)
 
 
-def whole_number(least: int) -> Parser:
+def whole_number(least: int, most: int = _LARGEST_SEED, unit: str = "") -> Parser:
     def parse(value: Any, flag: str) -> int:
         try:
             number = int(value) if isinstance(value, str) else operator.index(value)
@@ -60,8 +60,8 @@ def whole_number(least: int) -> Parser:
             raise InputError(f"{flag} takes whole numbers, not {value!r}.") from None
         if number < least:
             raise InputError(f"{flag} must be at least {least}, not {number}.")
-        if number > _LARGEST_SEED:
-            raise InputError(f"{flag} must be at most {_LARGEST_SEED}.")
+        if number > most:
+            raise InputError(f"{flag} must be at most {f'{most:,} {unit}'.strip()}, not {number:,}.")
         return number
 
     return parse

@@ -33,11 +33,14 @@ from fsbench.options.fields import (
     switch,
     whole_number,
 )
+from fsbench.results.predictions import MOST_EPISODES
 from fsbench.results.record import AZS_1, AZS_2, PROTOCOLS, STANDARD
 
 DEFAULT_PRESET = "quick"
 _DEFAULT_EPISODES = 500
 _DEFAULT_FIXED_SIZE = 25
+_LARGEST_FIXED_SET = 10_000
+_LARGEST_SIDE = 2048
 
 _count, _seed = whole_number(1), whole_number(0)
 _protocol = one_of("protocol", PROTOCOLS, {"azs-i": AZS_1, "azs-ii": AZS_2})
@@ -68,7 +71,9 @@ class EpisodeOptions:
         several(_count), "K,K", "Support images a class.", otherwise=",".join(map(str, DEFAULT_SHOTS)), repeatable=True
     )
     queries: int | None = option(_count, "N", "Queries a class.", otherwise=FixedSampler.queries)
-    episodes: int | None = option(_count, "N", "Episodes a cell.", otherwise=_DEFAULT_EPISODES)
+    episodes: int | None = option(
+        whole_number(1, MOST_EPISODES, "episodes"), "N", "Episodes a cell.", otherwise=_DEFAULT_EPISODES
+    )
     episodes_from: Path | None = option(path, "FILE", "Score the episodes in this CSV file.")
     episode_seed: int = option(_seed, "S", "Chooses the episodes.", default=0)
     sampler: str = option(
@@ -92,7 +97,9 @@ class EpisodeOptions:
         otherwise="the first training dataset",
         repeatable=True,
     )
-    fixed_size: int | None = option(_count, "N", "Images in a fixed set.", otherwise=_DEFAULT_FIXED_SIZE)
+    fixed_size: int | None = option(
+        whole_number(1, _LARGEST_FIXED_SET, "images"), "N", "Images in a fixed set.", otherwise=_DEFAULT_FIXED_SIZE
+    )
     fixed_seeds: tuple[int, ...] = option(
         several(_seed), "S,S", "A fixed set is drawn for each.", otherwise=0, repeatable=True
     )
@@ -163,7 +170,9 @@ class ModelOptions:
         "squash, or native for the weights' own resize and crop.",
         otherwise="the source's",
     )
-    image_size: int | None = option(_count, "N", "The side of the square that images are resized to.")
+    image_size: int | None = option(
+        whole_number(1, _LARGEST_SIDE, "pixels"), "N", "The side of the square that images are resized to."
+    )
     checkpoint: Path | None = option(path, "FILE", "Use these weights and train nothing.")
     set: Mapping[str, Any] = option(
         assignments, "KEY=VALUE", "Change a setting; METHOD.KEY changes it for one method.", repeatable=True

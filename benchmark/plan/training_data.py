@@ -18,6 +18,7 @@ from fsbench.datasets.scan import require_readable
 from fsbench.datasets.split import Split
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
+from fsbench.results.predictions import MOST_EPISODES
 
 TRAINING_ROLE = "training"
 
@@ -92,6 +93,8 @@ class TrainingData:
 
     def validation(self, traits: Traits) -> list[tuple[Split, Episodes]]:
         """Episodes on the first validation split that can fill them, or on all such splits if they vote."""
+        if traits.validation_episodes > MOST_EPISODES:
+            raise InputError(f"validation_episodes must be at most {MOST_EPISODES:,}.")
         sampler, shape, found = traits.validation_sampler, traits.validation_sampler.shape, []
         for split in self._validation_splits():
             usable = split.data.with_at_least(shape.smallest_class)

@@ -14,7 +14,7 @@ from fsbench.core import distributed
 from fsbench.core.cache import cache_path, file_digest, lock
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
-from fsbench.methods.api.checkpoint import CheckpointInfo, read_info, write_checkpoint
+from fsbench.methods.api.checkpoint import CheckpointInfo, read_verified_info, write_checkpoint
 from fsbench.methods.api.class_state import memory_of
 from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.api.weights import read_weights
@@ -76,7 +76,7 @@ def _memory(model: Model) -> str:
 
 def _cached_info(path: Path) -> CheckpointInfo | None:
     try:
-        return read_info(path) if path.exists() else None
+        return read_verified_info(path) if path.exists() else None
     except InputError as error:
         logger.warning(f"{error} Training again.")
         return None

@@ -16,6 +16,7 @@ from fsbench.core.files import atomic_path
 from fsbench.core.lineage import Source
 from fsbench.datasets.fixed_set import FixedSetInfo
 from fsbench.datasets.resizing import SQUASH, Resizing
+from fsbench.methods.api.checksums import checksum
 from fsbench.methods.api.weights import read_metadata, under
 
 if TYPE_CHECKING:
@@ -95,8 +96,22 @@ def write_checkpoint(path: Path, state: Mapping[str, Tensor], info: CheckpointIn
     document = {"version": version, **_ADAPTER.dump_python(info, mode="json")}
     # Copies, because safetensors refuses tensors that share memory.
     tensors = {key: value.detach().cpu().contiguous().clone() for key, value in state.items()}
+    document["checksum"] = checksum(tensors, json.dumps(document))
     with atomic_path(path) as partial:
         save_file(tensors, partial, {_METADATA_KEY: json.dumps(document)})
+
+
+def read_verified_info(path: Path) -> CheckpointInfo:
+    """For the cache's files alone: a user may have edited the weights in another on purpose."""
+    from safetensors.torch import load_file
+
+    info = read_info(path)
+    document = json.loads(read_metadata(path)[_METADATA_KEY]) if info else {}
+    # Earlier releases stored none, and training again could take days.
+    stored = document.pop("checksum", None)
+    if info is None or (stored is not None and stored != checksum(load_file(path), json.dumps(document))):
+        raise InputError(f"{path} is damaged: its content does not match its checksum.")
+    return info
 
 
 def read_info(path: Path) -> CheckpointInfo | None:

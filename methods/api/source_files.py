@@ -2,7 +2,6 @@
 
 import ast
 import hashlib
-import json
 import os
 import sys
 import sysconfig
@@ -12,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fsbench.core.cache import cache_path, cached_json, digest, lock
-from fsbench.core.files import write_text
+from fsbench.core.cache import cache_path, cached_json, digest, lock, store_json
 from fsbench.core.log import logger
 
 # Libraries wherever they are installed. The last is a module that torch writes to a temporary folder.
@@ -73,7 +71,7 @@ class SourceFiles:
         path, name = cache_path("imports", f"{self._key}.json"), os.path.relpath(file, self._main.parent)
         with lock(path):
             if name not in (known := self._late_files()):
-                write_text(path, json.dumps(known | {name: _hash(self.read(file))}))
+                store_json("imports", self._key, known | {name: _hash(self.read(file))})
                 logger.warning(
                     f"{self._main.name} finds {file} only while it runs, so an edit to that file is noticed only with "
                     "this cache. Import it at the top of the file."

@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from fsbench.core import distributed
@@ -17,9 +17,10 @@ from fsbench.core.cache import cache_path, digest, lock
 from fsbench.core.device import FULL_PRECISION, precision_on
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
-from fsbench.core.log import progress
+from fsbench.core.log import logger, progress
 from fsbench.datasets.images import Images, feature_width, inputs_of, resized_by, storage_order
 from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.checksums import checksum
 from fsbench.methods.toolkit.loading import batch_size, one_ahead, to_unit_range
 
 Embed = Callable[[Tensor], Tensor]
@@ -27,7 +28,7 @@ Embed = Callable[[Tensor], Tensor]
 _SHARD_IMAGES = 2048
 _CPU_BATCHES_DECODED_TOGETHER = 8
 _SCATTERED_BYTES = 256 * 2**20
-_CACHE_VERSION = 2  # in version 1, a plug-in could store its altered backbone's features for every method
+_CACHE_VERSION = 3  # earlier shards have no checksums
 
 
 @torch.no_grad()
@@ -123,15 +124,32 @@ def shared_tensor(path: Path, compute: Callable[[], Tensor]) -> Tensor:
 
 
 def _read_tensor(path: Path) -> Tensor | None:
-    try:
-        return load_file(path)["value"]
-    except (FileNotFoundError, SafetensorError):
-        return None
+    return _read_verified(path, "value")
 
 
 def _write_tensor(path: Path, value: Tensor) -> None:
+    _write_verifiable(path, {"value": value})
+
+
+def _write_verifiable(path: Path, tensors: dict[str, Tensor]) -> None:
     with atomic_path(path) as partial:
-        save_file({"value": value}, partial)
+        save_file(tensors, partial, {name: str(checksum({name: tensor})) for name, tensor in tensors.items()})
+
+
+def _read_verified(path: Path, name: str) -> Tensor | None:
+    """None if the file is absent. A damaged one is removed."""
+    try:
+        with suppress(SafetensorError), safe_open(path, "pt") as file:
+            tensor, checksums = file.get_tensor(name), file.metadata()
+            if not checksums:  # from a release that stored none
+                return None
+            if checksums.get(name) == str(checksum({name: tensor})):
+                return tensor
+    except FileNotFoundError:
+        return None
+    logger.warning(f"The cached file {path} is damaged; computing it again.")
+    path.unlink(missing_ok=True)
+    return None
 
 
 def _pieces(values: NDArray[np.int64], length: int) -> list[NDArray[np.int64]]:
@@ -156,18 +174,16 @@ def _batches(
 def _stored_features(folder: Path, ids: NDArray[np.uint64]) -> Iterator[tuple[NDArray[np.int64], Tensor]]:
     """For each shard that has some of the sorted `ids`: their places in `ids`, and their features."""
     for path in sorted(folder.glob("*.safetensors")):
-        try:
-            with safe_open(path, "pt") as shard:
-                stored = shard.get_tensor("ids").numpy().view(np.uint64)
-                rows = np.searchsorted(ids, stored).clip(max=len(ids) - 1)
-                wanted = ids[rows] == stored
-                if wanted.any():
-                    yield rows[wanted], shard.get_tensor("features")[wanted]
-        except SafetensorError:
-            path.unlink(missing_ok=True)
+        stored_ids = _read_verified(path, "ids")
+        if stored_ids is not None:
+            stored = stored_ids.numpy().view(np.uint64)
+            rows = np.searchsorted(ids, stored).clip(max=len(ids) - 1)
+            wanted = ids[rows] == stored
+            if wanted.any() and (features := _read_verified(path, "features")) is not None:
+                yield rows[wanted], features[wanted]
 
 
 def _store(folder: Path, ids: NDArray[np.uint64], features: Tensor) -> None:
     name = hashlib.sha256(ids.tobytes()).hexdigest()[:32]
-    with atomic_path(folder / f"{name}.safetensors") as partial:
-        save_file({"ids": torch.from_numpy(ids.view(np.int64)), "features": features.contiguous()}, partial)
+    tensors = {"ids": torch.from_numpy(ids.view(np.int64)), "features": features.contiguous()}
+    _write_verifiable(folder / f"{name}.safetensors", tensors)

@@ -8,8 +8,10 @@ import copy
 import math
 import statistics
 import time
+import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -159,8 +161,11 @@ def _resume(path: Path, network: nn.Module, optimiser: torch.optim.Optimizer) ->
 
 
 def _read_snapshot(path: Path) -> dict[str, Any] | None:
-    try:
-        return torch.load(path, "cpu", weights_only=True) if path.exists() else None
-    except Exception:  # the unpickler can raise nearly anything on a damaged file
-        logger.warning(f"The training snapshot {path} is damaged; starting again.")
+    if not path.exists():
         return None
+    # The unpickler can raise nearly anything on a damaged file.
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if archive.testzip() is None:  # torch writes checksums, and does not read them
+            return torch.load(path, "cpu", weights_only=True)
+    logger.warning(f"The training snapshot {path} is damaged; starting again.")
+    return None
