@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fsbench.methods.api.registry import register
     from fsbench.methods.api.settings import MethodSettings, TrainingSettings
     from fsbench.methods.api.traits import Traits
+    from fsbench.prediction.classifier import Classifier
 
 _NAMES = {
     "api": ("load_results", "run"),
@@ -29,9 +30,11 @@ _NAMES = {
     "methods.api.registry": ("register",),
     "methods.api.settings": ("MethodSettings", "TrainingSettings"),
     "methods.api.traits": ("Traits",),
+    "prediction.classifier": ("Classifier",),
 }
 __all__ = [
     "Backbone",
+    "Classifier",
     "FitContext",
     "FsbenchError",
     "Images",

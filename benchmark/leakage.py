@@ -1,5 +1,6 @@
 """Comparing what a model has seen with the classes and images that it is tested on."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -7,11 +8,12 @@ from typing import Literal
 import numpy as np
 
 from fsbench.core.lineage import Lineage, Source
-from fsbench.core.names import some
+from fsbench.core.names import folded, some
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.copies import find_copies
 from fsbench.datasets.entry import WORDNET
-from fsbench.datasets.scan import THUMBNAIL_SIDE, scan
+from fsbench.datasets.looks import THUMBNAIL_SIDE
+from fsbench.datasets.scan import scan
 from fsbench.datasets.split import OWN_VOCABULARY, Split, SplitSource
 from fsbench.datasets.wordnet import lemmas, plain_name, related_imagenet_classes
 
@@ -71,7 +73,11 @@ def _shared_classes(source: Source, vocabulary: str, test: Split, subject: str) 
     related: dict[str, str] = {}
     is_same_dataset = source.dataset == test.dataset and test.is_domain_of(source)
     if vocabulary == test.vocabulary and (vocabulary != OWN_VOCABULARY or is_same_dataset):
-        same = sorted(set(tested) & set(seen))
+        spelling = folded if vocabulary == OWN_VOCABULARY else str
+        names = set(map(spelling, seen))
+        same = [name for name in tested if spelling(name) in names]
+        if not same and all(re.fullmatch(r"(train|val|test)/\d+", name) for name in tested):
+            yield Finding("unknown", f"{subject}, whose splits each number their classes from 0")
     else:
         bearers = {concept: name for name in reversed(seen) for concept in _concepts(vocabulary, name)}
         for name in tested:
@@ -79,8 +85,8 @@ def _shared_classes(source: Source, vocabulary: str, test: Split, subject: str) 
                 related[name] = some([_readable(match) for match in matches])
         if OWN_VOCABULARY in (vocabulary, test.vocabulary):
             # A user's folder may be a copy of any dataset, so an equal name is the same class.
-            names = {plain_name(name) for name in seen if not name.isdigit()}
-            same = [name for name in tested if plain_name(name) in names]
+            names = {folded(plain_name(name)) for name in seen if not name.isdigit()}
+            same = [name for name in tested if folded(plain_name(name)) in names]
             if not same:
                 yield _by_name_only(subject, source, test)
 

@@ -48,7 +48,7 @@ def stripped(whole: Instance, fixed: FixedSet) -> Instance:
 
 def strip(options: Options, output: Path, overwrite: bool) -> None:
     require_writable(cache_root(), "FSBENCH_CACHE")
-    library = options.data.library()
+    library = options.library()
     model = plan_training(options, library)
     if reason := why_not_strippable(model):
         raise InputError(f"{model.name} cannot be stripped: {reason}.")

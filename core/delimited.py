@@ -2,38 +2,48 @@
 
 import csv
 import io
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import squeezed
 
-_DELIMITERS = ",;\t|"
-_MOST_TITLE_ROWS = 20
+DELIMITERS = ",;\t|"
+MOST_TITLE_ROWS = 20
 
 Columns = Mapping[str, Sequence[str]]  # each column's name here, and the headings that it may have
+Line = tuple[int, list[str]]  # the line's number, and its cells
 Row = tuple[int, dict[str, str]]  # the line's number, and its values
 
 
 def read_rows(path: Path, required: Columns, optional: Columns | None = None) -> list[Row]:
     """The rows under the first line that has all the `required` headings. Blank rows are skipped."""
     text = read_text(path)
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        try:
-            lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-            filled = (line for line in lines if any(line[1]))
-            for _, (_, headings) in zip(range(_MOST_TITLE_ROWS), filled, strict=False):
-                places = _places(headings, {**required, **(optional or {})}, path)
-                if places.keys() >= required.keys():
-                    rows = [_row(*line, places, len(headings), path) for line in filled]
-                    if not rows:
-                        raise InputError(f"{path} has a header but no rows.")
-                    return rows
-        except csv.Error as error:
-            raise InputError(f"Line {reader.line_num} of {path} is not valid CSV: {error}.") from error
+    for delimiter in DELIMITERS:
+        lines = filled_lines(text, delimiter, path)
+        for _, (_, headings) in zip(range(MOST_TITLE_ROWS), lines, strict=False):
+            places = _places(headings, {**required, **(optional or {})}, path)
+            if places.keys() >= required.keys():
+                rows = [_row(*line, places, len(headings), path) for line in lines]
+                if not rows:
+                    raise InputError(f"{path} has a header but no rows.")
+                return rows
     raise InputError(f"{path} has no header row with the columns {', '.join(names[0] for names in required.values())}.")
+
+
+def filled_lines(text: str, delimiter: str, path: Path) -> Iterator[Line]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            if any(stripped := [cell.strip() for cell in cells]):
+                yield reader.line_num, stripped
+    except csv.Error as error:
+        raise InputError(f"Line {reader.line_num} of {path} is not valid CSV: {error}.") from error
+
+
+def unquoted(cell: str) -> str:
+    """Our own CSV files put a quote before text that a spreadsheet would run as a formula."""
+    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
 
 
 def read_text(path: Path) -> str:
@@ -60,8 +70,7 @@ def _places(headings: list[str], columns: Columns, path: Path) -> dict[str, int]
 def _row(line: int, cells: list[str], places: dict[str, int], width: int, path: Path) -> Row:
     if any(cells[width:]):
         raise InputError(f"Line {line} of {path} has more values than the header. Quote any that hold the separator.")
-    # Our own CSV files put a quote before text that a spreadsheet would run as a formula.
-    values = {name: re.sub(r"^'(?=[=+\-@])", "", cells[at]) if at < len(cells) else "" for name, at in places.items()}
+    values = {name: unquoted(cells[at]) if at < len(cells) else "" for name, at in places.items()}
     for name, value in values.items():
         if not value:
             raise InputError(f"Line {line} of {path} has no {name}.")

@@ -16,6 +16,11 @@ def squeezed(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
+def folded(name: str) -> str:
+    """Equal for names that differ only in case and in the spaces, hyphens or underscores between their words."""
+    return re.sub(r"(?<!\d)[\s_]+|[\s_]+(?!\d)|(?<=[^\W\d])-(?=\w)", "", name.casefold())
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the closest known name; empty if none is close."""
     close = difflib.get_close_matches(name, list(known), n=1)

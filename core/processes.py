@@ -1,11 +1,20 @@
 """Processes and cores."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from multiprocessing import get_context
 from typing import Any, TypeVar
 
+_PARENT_CHECK_SECONDS = 0.5
+_TASKS_AHEAD = 3  # for each worker
+
+_Task = TypeVar("_Task")
 _Value = TypeVar("_Value")
 
 
@@ -18,3 +27,49 @@ def in_new_process(function: Callable[..., _Value], *arguments: Any) -> _Value:
 def usable_cores() -> int:
     """Those that the scheduler, such as Slurm, lets this process run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(work: Callable[[_Task], _Value], tasks: Iterable[_Task], *, in_processes: bool) -> Iterator[_Value]:
+    """`map` on every core. Only a few tasks are taken ahead, since they may hold whole files."""
+    cores = usable_cores()
+    if cores == 1:
+        yield from map(work, tasks)
+        return
+    running: deque[Future[_Value]] = deque()
+    with _processes(cores) if in_processes else ThreadPoolExecutor(cores) as pool:
+        for task in tasks:
+            running.append(pool.submit(work, task))
+            if len(running) > _TASKS_AHEAD * cores:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
+def _processes(count: int) -> Executor:
+    import loky  # unlike multiprocessing, it does not run the caller's script again
+
+    pool = loky.ProcessPoolExecutor(
+        count, initializer=follow_parent, initargs=(os.getpid(),), env={"OPENBLAS_NUM_THREADS": "1"}
+    )
+    with interrupts_ignored():
+        pool.submit(int)  # starts them
+    return pool
+
+
+@contextmanager
+def interrupts_ignored() -> Iterator[None]:
+    """A process started inside the block ignores Ctrl-C from its first line on. The parent answers it for all."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+        yield
+
+
+def follow_parent(parent: int) -> None:
+    """If the parent is killed, this process ends too, and so frees its locks and its GPU."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_CHECK_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -48,6 +48,7 @@ _MSCOCO = Entry(
     cropped=True,
 )
 _CIFAR_100 = ("cifar100", "cifar-fs", "cifar-100-python")
+_ON_THE_HUB = (("cra", "crab"),)
 
 _ENTRIES = (
     Entry("glyphs", "Characters in 16 typefaces", "unicode", kind="characters", embedded=True),
@@ -66,6 +67,7 @@ _ENTRIES = (
         "cifar100",
         "cifar_fs",
         stored_as=_CIFAR_100,
+        misspellings=_ON_THE_HUB,
         original_sides=(32, 32),
     ),
     _CUB,
@@ -198,6 +200,7 @@ _ENTRIES = (
         "cifar100",
         "cifar100",
         stored_as=_CIFAR_100,
+        misspellings=_ON_THE_HUB,
         partition="test",
         original_sides=(32, 32),
     ),

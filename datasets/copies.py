@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from fsbench.core.cache import cached_json, digest
 from fsbench.datasets.entry import Kind
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.scan import THUMBNAIL_SIDE, scan
+from fsbench.datasets.looks import THUMBNAIL_SIDE
+from fsbench.datasets.scan import scan
 
 # The least correlation between copies. Simple drawings by different hands come closer than different photos do.
 _THRESHOLDS: dict[Kind, float] = {"photos": 0.975, "characters": 0.995}

@@ -1,6 +1,7 @@
 """A dataset: a listing of images, divided by class into splits."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,12 +11,13 @@ import numpy as np
 
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
-from fsbench.core.names import some
+from fsbench.core.names import folded, some
 from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.entry import WORDNET, Entry, Kind
 from fsbench.datasets.images import Images, feature_width, rotated_name
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.readers.listing import SPLITS, UNLABELLED, Listing
+from fsbench.datasets.readers.hints import Hints
+from fsbench.datasets.readers.listing import SPLITS, UNLABELLED, Listing, are_like_splits
 from fsbench.datasets.scan import scan, why_unreadable
 from fsbench.datasets.split import OWN_VOCABULARY, Split
 
@@ -28,6 +30,7 @@ class Dataset:
         entry: Entry | None = None,
         *,
         spec: Any = None,
+        hints: Hints | None = None,
         class_split: ClassSplit | None = None,
         skip_unreadable: bool = False,
     ) -> None:
@@ -42,15 +45,24 @@ class Dataset:
             )
         if not listing.labels:
             raise InputError(f"{name} has no images.")
+        is_stated = listing.splits or not {"class_depth", "label_column"}.isdisjoint(listing.hints_used)
+        if not is_stated and are_like_splits(set(listing.labels)):
+            raise InputError(
+                f"All the classes found in {name} are named like splits: {some(sorted(set(listing.labels)))}. "
+                "If a table gives the real ones, name it with --labels FILE, or its column with --label-column. "
+                "--class-depth 0 reads folders as unlabelled images, and --class-depth 1 takes them for classes."
+            )
         self.name, self.entry, self._skip_unreadable = name, entry, skip_unreadable
         self.spec = spec  # how the user named it
+        self.hints = {key: getattr(hints, key) for key in listing.hints_used}  # and what they said that bore on it
         self.kind: Kind = entry.kind if entry else "photos"
         self.feature_width = feature_width(listing.images)  # 0 for images
         self.is_labelled = listing.labels[0] != UNLABELLED
         self.listing = _with_official_names(listing, entry) if entry and entry.official else listing
         self._splits: dict[str, Split] = {}
+        self.warnings = [*listing.warnings, *_alike_names(self.listing.labels)]
 
-        own_splits = entry.split_of_class if entry and entry.official else self._own_splits()
+        own_splits = entry.split_of_class if entry and entry.official else self._own_splits(bool(class_split))
         self.class_split = class_split if own_splits is None and not entry and self.is_labelled else None
         if self.class_split:
             own_splits = self.class_split.assign(listing.labels, name)
@@ -61,6 +73,24 @@ class Dataset:
     def split_names(self) -> list[str]:
         present = {self._split_of_class[self.listing.labels[row]] for row in self._usable_rows}
         return [name for name in SPLITS if name in present]
+
+    @cached_property
+    def reading(self) -> str:
+        """Its layout, splits, classes and images, in a line."""
+        labels, scaling = self.listing.labels, self.listing.scaling
+        sizes = Counter(labels[row] for row in self._usable_rows)
+        layout = self.listing.layout + (f", with pixels of {scaling.pixel_range}" if scaling else "")
+        if not self.is_labelled:
+            return f"{layout}: {len(labels):,} images with no classes"
+        counts = {
+            split: [size for name, size in sizes.items() if self._split_of_class[name] == split] for split in SPLITS
+        }
+        splits = ", ".join(
+            f"{len(found):,} {split} {'class' if len(found) == 1 else 'classes'} ({sum(found):,} images)"
+            for split, found in counts.items()
+            if found
+        )
+        return f"{layout}: {splits}; {some([repr(name) for name in sorted(sizes)])}"
 
     def split(self, name: str) -> Split:
         if name not in self.split_names:
@@ -76,7 +106,8 @@ class Dataset:
         if not self.is_labelled:
             raise InputError(
                 f"{self.name} has no class folders, and {purpose} needs classes. Lay the images out as "
-                "<class>/<image>. A flat folder serves only to train unsupervised methods and as a fixed set."
+                "<class>/<image>, or name a table of their classes with --labels FILE. A flat folder "
+                "serves only to train unsupervised methods and as a fixed set."
             )
 
     def rows_of(self, split: str) -> list[int]:
@@ -113,16 +144,17 @@ class Dataset:
             skipped=tuple(skipped),
             original_sides=entry.original_sides if entry else None,
             whole=self.listing.images,
+            reading=self.reading,
+            warnings=tuple(self.warnings),
         )
 
     @property
     def _variant(self) -> str:
-        if self.entry is None:
-            return str(self.class_split or "")
-        pooled = self.entry.partition == "test" and self._partitions is None
-        return (
-            self.entry.variant.replace("test images", "train and test images pooled") if pooled else self.entry.variant
-        )
+        variant, scaling = self.entry.variant if self.entry else str(self.class_split or ""), self.listing.scaling
+        if self.entry and self.entry.partition == "test" and self._partitions is None:
+            variant = variant.replace("test images", "train and test images pooled")
+        scaled = f"pixels scaled from {scaling.pixel_range}" if scaling and not scaling.is_usual else ""
+        return ", ".join(filter(None, [variant, scaled]))
 
     def _is_subset(self, split: str, count: int) -> bool:
         if not (self.entry and self.entry.official):
@@ -161,21 +193,34 @@ class Dataset:
             return rows
         return [row for row in rows if partitions[row] == wanted]
 
-    def _own_splits(self) -> dict[str, str] | None:
+    def _own_splits(self, is_split_anew: bool) -> dict[str, str] | None:
         listing = self.listing
         if listing.splits is None:
             return None
         shared = _classes_in_several_splits(listing)
-        if len(shared) == len(set(listing.labels)):
-            logger.warning(f"The splits of {self.name} divide images, not classes; pooling them.")
+        if len(shared) == len(set(listing.labels)) or (shared and is_split_anew):
+            doubt = " If each numbers its own classes, give each as a dataset." if min(shared).isdecimal() else ""
+            self.warnings.append(f"Its splits divide images, not classes, so they are pooled.{doubt}")
             return None
         if shared:
             name = min(shared)
             raise InputError(
                 f"Class '{name}' of {self.name} is in both {' and '.join(shared[name])}. "
-                "A few-shot split must keep each class in one place."
+                "A few-shot split must keep each class in one place. If these splits divide images, --class-split "
+                "0,0,100 pools them as test classes, and 60,20,20 divides the classes anew."
             )
         return dict(zip(listing.labels, listing.splits, strict=True))
+
+
+def _alike_names(labels: Sequence[str]) -> list[str]:
+    spellings: dict[str, list[str]] = {}
+    for name in sorted(set(labels)):
+        spellings.setdefault(folded(name), []).append(repr(name))
+    alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
+    warning = (
+        f"These classes differ only in case or spaces, and are kept apart: {some(alike)}. If they are one, rename them."
+    )
+    return [warning] if alike else []
 
 
 def _classes_in_several_splits(listing: Listing) -> dict[str, list[str]]:

@@ -10,6 +10,7 @@ import urllib.request
 import zipfile
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path, PureWindowsPath
 
@@ -43,7 +44,20 @@ def fetch_dataset(downloads: Sequence[Download], target: Path) -> None:
 
 
 def _fetch(download: Download, folder: Path) -> Path:
-    path = folder / download.file_name
+    path, failures = folder / download.file_name, list[str]()
+    for url in (download.url, *download.mirrors):
+        if failures:
+            logger.warning(f"{failures[-1]} Trying {url}.")
+        try:
+            _fetch_from(replace(download, url=url), path)
+        except InputError as error:
+            failures.append(str(error))
+        else:
+            return path
+    raise InputError(" ".join(failures))
+
+
+def _fetch_from(download: Download, path: Path) -> None:
     partial = path.with_name(f"{path.name}.part")
     if not path.exists():
         partial.touch()
@@ -54,7 +68,6 @@ def _fetch(download: Download, folder: Path) -> Path:
             partial.unlink()
             raise
         partial.rename(path)
-    return path
 
 
 def _transfer_with_retries(download: Download, partial: Path) -> None:

@@ -34,6 +34,7 @@ class Entry:
     cropped: bool = False  # to the boxes in the official archive
     numbered: bool = False  # a class's leading number identifies it, whatever its name
     original_sides: tuple[int, int] | None = None  # the range of the official images' median longer side
+    misspellings: tuple[tuple[str, str], ...] = ()  # that a well-known copy has, each with its class
     grouped_by: Literal["alphabet", "wordnet"] | None = None  # for Meta-Dataset's sampler
 
     @cached_property
@@ -68,7 +69,7 @@ class Entry:
             number, dot, rest = name.partition(".")
             forms = {squeezed(name), *((f"#{int(number)}", squeezed(rest)) if dot and number.isdecimal() else ())}
             spellings |= {form: None if form in spellings else name for form in forms}
-        return spellings
+        return spellings | dict(self.misspellings)
 
     def groups(self, split: str) -> ClassGroups | None:
         if self.grouped_by == "wordnet":

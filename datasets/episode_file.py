@@ -11,7 +11,7 @@ from fsbench.core.delimited import read_rows
 from fsbench.core.errors import InputError
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.episodes import Episodes
-from fsbench.datasets.readers.files import composed
+from fsbench.datasets.readers.walking import composed
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.datasets.split import Split
 

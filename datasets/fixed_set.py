@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
+from fsbench.core.names import canonical
 from fsbench.core.seeds import counter_hash, derive_seed, draw_distinct
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.images import Images, resized_by
@@ -15,6 +16,10 @@ from fsbench.datasets.resizing import SQUASHING, Resizing
 
 NOISE = "noise"
 _STREAM = derive_seed("fixed set")
+
+
+def is_noise(spec: object) -> bool:
+    return isinstance(spec, str) and canonical(spec) == NOISE
 
 
 @dataclass(frozen=True)

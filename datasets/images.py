@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +18,8 @@ from fsbench.core.log import progress
 from fsbench.core.processes import usable_cores
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.decoding import decode
+from fsbench.datasets.deep_images import PixelRange
+from fsbench.datasets.looks import LOOK, Looks
 from fsbench.datasets.resizing import SQUASHING, Resizing
 
 # One record per image. `id` names the content; `store` and `row` say where it lies, and `stored_id` what lies
@@ -56,8 +58,10 @@ class FeatureStore:
         raise InputError("This needs images, and the dataset holds precomputed features.")
 
 
-def content_id(stored: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(stored).digest()[:8], "little")
+class _Source(NamedTuple):
+    store: Store
+    looks: Looks | None = None  # by row, if its reader took them
+    pixel_range: PixelRange | None = None
 
 
 def rotated_name(name: str, turns: int) -> str:
@@ -68,7 +72,7 @@ def rotated_name(name: str, turns: int) -> str:
 class Images:
     """Images without labels."""
 
-    _stores: tuple[Store, ...]
+    _sources: tuple[_Source, ...]
     _records: NDArray[np.void]
     _parts: tuple["Images", ...] = ()
     _hides_paths: bool = False
@@ -80,19 +84,19 @@ class Images:
         records = np.zeros(len(content_ids), dtype=RECORD)
         records["id"] = records["stored_id"] = content_ids
         records["row"] = np.arange(len(records))
-        return cls((store,), records)
+        return cls((_Source(store),), records)
 
     @classmethod
     def join(cls, parts: Sequence["Images"]) -> Self:
-        stores: list[Store] = []
+        sources: list[_Source] = []
         blocks = []
         for part in parts:
             records = part._records.copy()
-            records["store"] += len(stores)
-            stores += part._stores
+            records["store"] += len(sources)
+            sources += part._sources
             blocks.append(records)
         hides_paths = any(part._hides_paths for part in parts)
-        return cls(tuple(stores), np.concatenate(blocks), (), hides_paths, parts[0]._resizing)
+        return cls(tuple(sources), np.concatenate(blocks), (), hides_paths, parts[0]._resizing)
 
     @classmethod
     def pool(cls, datasets: Sequence["Images"]) -> Self:
@@ -136,8 +140,8 @@ class Images:
         return self._decode(position, self._read(position))
 
     def _decode(self, position: int, stored: bytes) -> Image.Image:
-        *_, turns, inverted = self._records[position].item()
-        image = decode(stored, self._describe(position))
+        _, _, store, _, turns, inverted = self._records[position].item()
+        image = decode(stored, self._describe(position), self._sources[store].pixel_range)
         if turns:
             image = image.rotate(90 * turns, expand=True)
         return ImageOps.invert(image) if inverted else image
@@ -181,15 +185,15 @@ class Images:
         if self._hides_paths:
             return [f"{image_id:016x}" for image_id in self.ids[np.asarray(positions, dtype=np.int64)].tolist()]
         records = self._records[np.asarray(positions, dtype=np.int64)][["store", "row", "turns"]].tolist()
-        return [rotated_name(self._stores[store].name(row), turns) for store, row, turns in records]
+        return [rotated_name(self._sources[store].store.name(row), turns) for store, row, turns in records]
 
     def _read(self, position: int) -> bytes:
         _, _, store, row, _, _ = self._records[position].item()
-        return self._stores[store].read(row)
+        return self._sources[store].store.read(row)
 
     def _describe(self, position: int) -> str:
         _, _, store, row, _, _ = self._records[position].item()
-        return self._stores[store].describe(row)
+        return self._sources[store].store.describe(row)
 
 
 def resized_by(images: Images, resizing: Resizing) -> Images:
@@ -202,9 +206,32 @@ def resizing_of(images: Images) -> Resizing:
     return images._resizing
 
 
+def looked_at(store: Store, looks: Looks) -> Images:
+    return replace(Images.from_store(store, looks["id"]), _sources=(_Source(store, looks),))
+
+
+def scaled_by(images: Images, pixel_range: PixelRange) -> Images:
+    """Those of more than 8 bits then have other pixels, and so other ids."""
+    records, is_deep = images._records.copy(), known_looks(images)[0]["depth"] > 0
+    records["id"][is_deep] = counter_hash(images.ids[is_deep], *np.array(pixel_range, "<f8").view("<u8"))
+    sources = tuple(source._replace(pixel_range=pixel_range) for source in images._sources)
+    return replace(images, _sources=sources, _records=records)
+
+
+def known_looks(images: Images) -> tuple[Looks, NDArray[np.bool_]]:
+    """[len]: what the readers saw of each image, and whether they looked."""
+    looks, is_known = np.zeros(len(images), dtype=LOOK), np.zeros(len(images), dtype=bool)
+    stores, rows = np.ascontiguousarray(images._records["store"]), images._records["row"]
+    for number, source in enumerate(images._sources):
+        if source.looks is not None:
+            places = np.flatnonzero(stores == number)
+            looks[places], is_known[places] = source.looks[rows[places]], True
+    return looks, is_known
+
+
 def feature_width(images: Images) -> int:
     """0 unless they are precomputed features."""
-    store = images._stores[0] if images._stores else None
+    store = images._sources[0].store if images._sources else None
     return store.features.shape[1] if isinstance(store, FeatureStore) else 0
 
 
@@ -221,7 +248,7 @@ def inputs_of(images: Images, positions: ArrayLike, size: int) -> NDArray[np.uin
         return images._squares(positions, size, images._resizing.exactly, np.float32)
     records = images._records[np.asarray(positions, dtype=np.int64)]
     features = np.empty((*records.shape, feature_width(images)), dtype=np.float32)
-    for number, store in enumerate(images._stores):
+    for number, (store, _, _) in enumerate(images._sources):
         assert isinstance(store, FeatureStore)
         features[records["store"] == number] = store.features[records["row"][records["store"] == number]]
     return features

@@ -1,26 +1,44 @@
 """From what a user typed to a dataset."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.core.names import canonical, suggestion
+from fsbench.core.log import logger
+from fsbench.core.names import canonical, some, suggestion
+from fsbench.datasets import hub
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.entry import PACKAGE, Entry
-from fsbench.datasets.fixed_set import NOISE
+from fsbench.datasets.fixed_set import NOISE, is_noise
 from fsbench.datasets.images import feature_width
 from fsbench.datasets.readers.arrays import LEARN2LEARN_CACHES
 from fsbench.datasets.readers.detection import read_path
-from fsbench.datasets.readers.files import printable
+from fsbench.datasets.readers.hints import Hints, UnfitHintError
 from fsbench.datasets.readers.listing import Listing
 from fsbench.datasets.readers.objects import read_object
+from fsbench.datasets.readers.pixels import with_pixels_settled
+from fsbench.datasets.readers.walking import printable
+
+_PURPOSES = {
+    "labels": "a folder of images, or arrays",
+    "image_column": "a label table, parquet, arrays or records",
+    "label_column": "a label table, parquet, arrays or records",
+    "class_depth": "nested class folders, read without a table",
+    "pixel_range": "images of more than 8 bits a channel",
+}
 
 
 class Library:
-    """Opens each dataset once. Catalogue names are looked up in `data_folder`."""
+    """Opens each dataset once. Catalogue names are looked up in `data_folder`.
+
+    The `hints` are for the user's own datasets among those `named` for the run, or else for the catalogue's.
+    """
 
     def __init__(
         self,
@@ -28,31 +46,48 @@ class Library:
         *,
         class_split: ClassSplit | None = None,
         skip_unreadable: bool = False,
+        hints: Hints | None = None,
+        named: Sequence[Any] = (),
     ) -> None:
         folder = data_folder or os.environ.get("FSBENCH_DATA")
         self.data_folder = Path(folder).expanduser().absolute() if folder else None
         self._class_split, self._skip_unreadable = class_split, skip_unreadable
+        self._hints, self._named = hints or Hints(), named
+        self._unfit: dict[str, UnfitHintError] = {}
         self.opened: dict[str | Path | int, Dataset] = {}
 
     def open(self, spec: Any) -> Dataset:
-        """`spec` is a catalogue name, a path, or a Python dataset of (image, label) pairs."""
-        key = self._resolve(spec) if isinstance(spec, str | os.PathLike) else id(spec)
+        """`spec` is a catalogue name, a path, hf:OWNER/NAME or a Python dataset."""
+        key = self._key(spec)
         if key not in self.opened:
-            entry = None
+            entry = CATALOGUE.get(key) if isinstance(key, str) else None
+            hints = self._hints_for(key)
+            listing = self._read_with_hints(spec, key, hints)
             if isinstance(key, int):
-                listing = read_object(spec)
                 name = f"{type(spec).__name__}-{listing.images.digest[:6]}"  # two of one type must not pass for one
-            elif isinstance(key, Path):
-                name, listing = self._name(key), read_path(key)
             else:
-                name, entry, listing = key, CATALOGUE[key], self._read(CATALOGUE[key])
+                name = key if isinstance(key, str) else self._name(key)
             options: dict[str, Any] = {"class_split": self._class_split, "skip_unreadable": self._skip_unreadable}
-            self.opened[key] = Dataset(name, listing, entry, spec=name if entry else spec, **options)
+            self.opened[key] = dataset = Dataset(
+                name, listing, entry, spec=name if entry else spec, hints=hints, **options
+            )
+            logger.info(f"Read {name} as {dataset.reading}.")
+            for warning in dataset.warnings:
+                logger.warning(f"{name}: {warning}")
         return self.opened[key]
 
-    def require_class_split_used(self) -> None:
-        if self._class_split and not any(dataset.class_split for dataset in self.opened.values()):
+    def require_options_used(self, *, class_split: bool = True) -> None:
+        for spec in self._named if self._hints.given() else ():
+            if not is_noise(spec) and self._key(spec) in self._hinted:
+                self.open(spec)
+        datasets = self.opened.values()
+        if class_split and self._class_split and not any(dataset.class_split for dataset in datasets):
             raise InputError("--class-split is for class folders that have no split, and none is named. Leave it out.")
+        for keyword in sorted(self._hints.given().difference(*(dataset.hints for dataset in datasets))):
+            raise self._unfit.get(keyword) or InputError(
+                f"--{canonical(keyword)} has no effect on {some([dataset.name for dataset in datasets])}: it is for "
+                f"{_PURPOSES[keyword]}. Leave it out."
+            )
 
     def locate(self, entry: Entry) -> Path | None:
         if entry.embedded:
@@ -71,8 +106,45 @@ class Library:
         caches = self.data_folder.glob(LEARN2LEARN_CACHES)
         return self.data_folder if any(path.name.startswith(f"{entry.name}-cache-") for path in caches) else None
 
+    def _key(self, spec: Any) -> str | Path | int:
+        return self._resolve(spec) if isinstance(spec, str | os.PathLike) else id(spec)
+
+    @cached_property
+    def _hinted(self) -> set[str | Path | int]:
+        keys = {self._key(spec) for spec in self._named if not is_noise(spec)}
+        own = {key for key in keys if key not in CATALOGUE}
+        return own or {key for key in keys if not CATALOGUE[str(key)].embedded}
+
+    def _hints_for(self, key: str | Path | int) -> Hints:
+        """A table that lies in one dataset is not for another, whose files may have the same names."""
+        if not self._hints.given() or key not in self._hinted:
+            return Hints()
+        tables = [Path(name).expanduser().absolute() for name in self._hints.tables if Path(name).expanduser().exists()]
+        holders = {root for root in self._hinted if isinstance(root, Path) for table in tables if root in table.parents}
+        if holders and key not in holders:
+            return replace(self._hints, labels=None)
+        mine = [str(table) for table in tables if key in table.parents] if len(holders) > 1 else []
+        return replace(self._hints, labels=tuple(mine)) if mine else self._hints
+
+    def _read_with_hints(self, spec: Any, key: str | Path | int, hints: Hints) -> Listing:
+        try:
+            if isinstance(key, int):
+                listing = read_object(spec, hints)
+            elif key in CATALOGUE:
+                listing = self._read(CATALOGUE[str(key)], hints)
+            else:
+                listing = read_path(key if isinstance(key, Path) else hub.fetch(key), hints)
+        except UnfitHintError as error:
+            if not hints.given(error.keyword) or len(self._hinted) < 2:
+                raise
+            self._unfit.setdefault(error.keyword, error)
+            return self._read_with_hints(spec, key, replace(hints, **{error.keyword: None}))
+        return with_pixels_settled(listing, hints.pixel_range)
+
     def _resolve(self, spec: str | os.PathLike[str]) -> str | Path:
-        """A catalogue name, or else the absolute path of a folder or file."""
+        """A catalogue name, a name on the hub, or else the absolute path of a folder or file."""
+        if isinstance(spec, str) and spec.startswith(hub.PREFIX):
+            return spec
         names = {_squeeze(name): name for name in CATALOGUE}
         if isinstance(spec, str) and _squeeze(spec) in names:
             return names[_squeeze(spec)]
@@ -93,7 +165,7 @@ class Library:
         choices += ["/".join(path.parts[-depth:]) for depth in range(1, len(path.parts) + 1)]
         return printable(next(name for name in choices if _squeeze(name) not in taken))
 
-    def _read(self, entry: Entry) -> Listing:
+    def _read(self, entry: Entry, hints: Hints) -> Listing:
         path = self.locate(entry)
         if path is None:
             where = f"is not in {self.data_folder}" if self.data_folder else "needs a data folder"
@@ -101,7 +173,7 @@ class Library:
                 f"Dataset '{entry.name}' {where}. Point --data (or FSBENCH_DATA) at a folder that holds "
                 f"{entry.name}.parquet or {entry.name}/, or see `fsbench data get {entry.name}`."
             )
-        listing = read_path(path, entry.cropped)
+        listing = read_path(path, hints, entry.cropped)
         if feature_width(listing.images):
             raise InputError(f"{path} holds features, and {entry.name} names images. Give its path as the dataset.")
         is_named_for_it = _squeeze(path.name).removesuffix(".parquet") == _squeeze(entry.name)

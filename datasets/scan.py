@@ -1,24 +1,19 @@
-"""One look at every stored file: whether it decodes, its size, and a thumbnail to find its copies by."""
+"""Whether each image decodes, its size, and a thumbnail to find its copies by."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from PIL import Image
+from numpy.typing import NDArray
 
-from fsbench.core.cache import store_array, stored_array
+from fsbench.core.cache import digest, store_array, stored_array
 from fsbench.core.errors import InputError, UnreadableImageError
 from fsbench.core.log import progress
-from fsbench.datasets.decoding import decode_sized
-from fsbench.datasets.images import Images, as_stored, feature_width
+from fsbench.datasets.images import Images, as_stored, feature_width, known_looks
+from fsbench.datasets.looks import FILES_PER_TASK, LOOK, Looks, look_at_bytes, looks_key, on_all_cores
 
-THUMBNAIL_SIDE = 12
 SKIP_REMEDY = "Replace or remove it, or go on without it with --skip-unreadable."
 
-# An unreadable file has the size 0 by 0.
-_FACTS = np.dtype([("size", "<u4", 2), ("thumbnail", "u1", (THUMBNAIL_SIDE, THUMBNAIL_SIDE))])
-_FILES_PER_SHARD = 8192
+_FILES_PER_SHARD = 128 * FILES_PER_TASK
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,17 +30,14 @@ class Scan:
 
 
 def scan(images: Images) -> Scan:
-    """Cached in shards, so that an interrupted scan of a large dataset goes on from where it stopped."""
+    """Image files were looked at when they were listed. Arrays and objects are looked at now."""
     files, file_of = as_stored(images)
-    facts = np.zeros(len(files), dtype=_FACTS)
+    looks, is_known = known_looks(files)
     if feature_width(images):  # their reader has checked them, and a blank thumbnail is a copy of none
-        return Scan(files, file_of, facts["size"] + 1, facts["thumbnail"])
-    with progress(None, "Checking", "images", total=len(files)) as bar:
-        for start in range(0, len(files), _FILES_PER_SHARD):
-            shard = files.select(range(start, min(start + _FILES_PER_SHARD, len(files))))
-            facts[start : start + len(shard)] = _cached_facts(shard)
-            bar.update(len(shard))
-    return Scan(files, file_of, facts["size"], facts["thumbnail"])
+        looks["size"] = 1
+    elif not is_known.all():
+        looks[~is_known] = _look_at(files.select(np.flatnonzero(~is_known)))
+    return Scan(files, file_of, looks["size"], looks["thumbnail"])
 
 
 def why_unreadable(images: Images, position: int) -> str:
@@ -65,24 +57,27 @@ def require_readable(images: Images) -> None:
         raise InputError(f"{why_unreadable(images, broken[0])} {SKIP_REMEDY}{others}")
 
 
-def _cached_facts(files: Images) -> NDArray[np.void]:
-    facts = stored_array("scans", files.digest)
-    if facts is None:
-        facts = np.fromiter(files.map_files(_facts, range(len(files)), partial(_read, files)), _FACTS, len(files))
-        store_array("scans", files.digest, facts)
-    return facts
+def _look_at(files: Images) -> Looks:
+    """Cached in shards, so that an interrupted scan of a large dataset goes on from where it stopped."""
+    looks, places = np.zeros(len(files), dtype=LOOK), range(len(files))
+    missing: dict[str, range] = {}
+    for shard in _pieces(places, _FILES_PER_SHARD):
+        key = digest(files.select(shard).digest, looks_key())
+        if (stored := stored_array("scans", key)) is None:
+            missing[key] = shard
+        else:
+            looks[shard] = stored
+    count = sum(map(len, missing.values()))
+    tasks = (list(map(files._read, task)) for shard in missing.values() for task in _pieces(shard, FILES_PER_TASK))
+    found = on_all_cores(look_at_bytes, tasks, count)
+    with progress(None, "Checking", "images", total=count) as bar:
+        for key, shard in missing.items():
+            for task in _pieces(shard, FILES_PER_TASK):
+                looks[task] = next(found)
+                bar.update(len(task))
+            store_array("scans", key, looks[shard])
+    return looks
 
 
-def _read(files: Images, position: int) -> bytes:
-    try:
-        return files._read(position)
-    except UnreadableImageError:  # a crop of a broken file
-        return b""
-
-
-def _facts(position: int, stored: bytes) -> tuple[ArrayLike, ArrayLike]:
-    try:
-        image, size = decode_sized(stored, "", least_side=8 * THUMBNAIL_SIDE)
-    except UnreadableImageError:
-        return 0, 0
-    return size, np.asarray(image.convert("L").resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR))
+def _pieces(places: range, length: int) -> list[range]:
+    return [places[start : start + length] for start in range(0, len(places), length)]

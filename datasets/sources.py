@@ -32,18 +32,20 @@ _STEPS = {
     "imagenet-pool": (_IMAGENET_TERMS, "Put any sample of ImageNet-1k in {folder}/<WordNet id>/."),
     "fungi": (
         "The terms of FGVCx Fungi 2018 forbid redistribution. Accept them at https://github.com/visipedia/fgvcx_fungi_comp.",
-        "Download fungi_train_val.tgz and train_val_annotations.tgz.",
+        "Get fungi_train_val.tgz and train_val_annotations.tgz. The links on that page are dead (they have "
+        "answered 403 since 2025), so ask its organisers, or a colleague who has a copy.",
         "Unpack both into {folder}, which then holds images/, train.json and val.json.",
     ),
     "meta-inat": (
         "Accept iNaturalist 2017's terms at https://github.com/visipedia/inat_comp, and download "
         "train_val_images.tar.gz and train_2017_bboxes.zip.",
         "Make the 84-pixel images with the scripts at https://github.com/Tsingularity/FRN.",
-        "Put the train and test folders in {folder}.",
+        "They write meta_iNat/, whose images are relative links into inat2017_84x84/ beside it, so moving it breaks "
+        "them. Leave both where they are, and link to it: ln -s /full/path/to/meta_iNat {folder}",
     ),
     "omniglot-runs": (
         "Download all_runs.zip from python/one-shot-classification at https://github.com/brendenlake/omniglot.",
-        "Pair its images by each run's class_labels.txt, into {folder}/run01-class01/ and so on.",
+        "Unpack it into {folder}, which then holds run01/ to run20/.",
     ),
 }
 
@@ -52,6 +54,7 @@ _STEPS = {
 class Download:
     url: str
     checksum: str | None  # MD5 or SHA-256, told apart by length
+    mirrors: tuple[str, ...] = ()  # further addresses of the same file, tried in turn
 
     @property
     def file_name(self) -> str:
@@ -101,7 +104,11 @@ def _from_torchvision(name: str) -> list[Download]:
     return {
         "cifar10": [Download(CIFAR10.url, CIFAR10.tgz_md5)],
         "cifar100": [Download(CIFAR100.url, CIFAR100.tgz_md5)],
-        "mnist": [Download(MNIST.mirrors[0] + file, md5) for file, md5 in MNIST.resources if file.startswith("t10k")],
+        "mnist": [
+            Download(MNIST.mirrors[0] + file, md5, tuple(mirror + file for mirror in MNIST.mirrors[1:]))
+            for file, md5 in MNIST.resources
+            if file.startswith("t10k")
+        ],
         "omniglot": [
             Download(f"{Omniglot.download_url_prefix}/{part}.zip", md5) for part, md5 in Omniglot.zips_md5.items()
         ],

@@ -37,6 +37,8 @@ class Split:
     skipped: tuple[str, ...]  # what --skip-unreadable left out, a sentence each
     original_sides: tuple[int, int] | None  # the range of the official images' median longer side
     whole: Images  # the dataset's images, in all its splits
+    reading: str  # the dataset's layout and counts
+    warnings: tuple[str, ...]  # of how it was read
 
     def __str__(self) -> str:
         return f"{self.dataset}'s {self.name} split"

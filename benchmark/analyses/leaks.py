@@ -28,7 +28,7 @@ class Explanation:
 
 
 def explain(options: Options) -> Iterator[Explanation]:
-    library = options.data.library()
+    library = options.library()
     datasets = [library.open(spec) for spec in options.episodes.dataset]
     lineages = _lineages(options, library, datasets[0])
     for dataset in datasets:

@@ -141,7 +141,7 @@ def _pixels(cell: Cell, ids: list[str], data: str | None) -> NDArray[np.uint8]:
         )
     keywords = {key: request.get(key) for key in ("dataset", "class_split", "class_split_seed", "skip_unreadable")}
     options = Options.parse(data=data, **keywords)
-    images: Images = options.data.library().open(options.episodes.dataset[0]).split(cell.test.split).data.images
+    images: Images = options.library().open(options.episodes.dataset[0]).split(cell.test.split).data.images
     positions = {f"{image_id:016x}": position for position, image_id in enumerate(images.ids.tolist())}
     if not positions.keys() >= set(ids):
         raise InputError(

@@ -45,7 +45,7 @@ class HasTransformer(Protocol):
 def plot_episode(options: Options, number: int) -> Figure:
     if len(options.episodes.dataset) > 1 or len(options.episodes.samplers) > 1:
         raise InputError("A sheet shows one episode, so it takes one dataset and one number of shots.")
-    dataset = options.data.library().open(options.episodes.dataset[0])
+    dataset = options.library().open(options.episodes.dataset[0])
     (episodes,) = episode_sets(dataset, options.episodes)
     episode, data = _nth(episodes, number), episodes.data
     names = [

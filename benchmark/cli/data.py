@@ -10,12 +10,14 @@ import click
 
 from fsbench.cli.shared import (
     flags,
+    group_flags,
     model_options,
     overwrite_option,
     parse,
 )
 from fsbench.core.errors import InputError
 from fsbench.core.names import choose
+from fsbench.options.groups import DataOptions
 
 _SHOWN = 10
 _all_option = click.option(
@@ -59,14 +61,14 @@ def get(name: str, data: str | None, mirror: str | None) -> None:
     require_writable(folder, "--data")
     wanted = sources.downloads(entry.name)
     if mirror:
-        wanted = [replace(item, url=f"{mirror.rstrip('/')}/{quote(item.file_name)}") for item in wanted]
+        wanted = [replace(item, url=f"{mirror.rstrip('/')}/{quote(item.file_name)}", mirrors=()) for item in wanted]
     fetch_dataset(wanted, target)
     return click.echo(target)
 
 
 @data_command.command()
 @click.argument("dataset")
-@flags("data", "class_split", "class_split_seed")
+@group_flags(DataOptions, "skip_unreadable")
 @click.option(
     "--sheet", type=click.Path(path_type=Path), metavar="FILE", help="Draw a contact sheet (PNG, PDF or SVG)."
 )
@@ -80,10 +82,12 @@ def inspect(sheet: Path | None, overwrite: bool, show_all: bool, **options: Any)
     from fsbench.analyses import inspection
     from fsbench.report.figures import check_figure_path, save_figure
 
-    parsed = parse(options | {"skip_unreadable": True})
+    parsed = parse(options | {"skip_unreadable": True, "dataset": None}).changed(dataset=(options["dataset"],))
     if sheet:
         check_figure_path(sheet, overwrite, "--sheet")
-    dataset = parsed.data.library().open(options["dataset"])
+    library = parsed.library()
+    dataset = library.open(options["dataset"])
+    library.require_options_used(class_split=False)
     grid, lists = inspection.inspect(dataset)
     click.echo(grid.render("text"))
     for heading, lines in lists.items():

@@ -44,7 +44,7 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
     if output:
         output = output.expanduser()
         require_free(output, overwrite)
-    (episodes,) = episode_sets(parsed.data.library().open(parsed.episodes.dataset[0]), parsed.episodes)
+    (episodes,) = episode_sets(parsed.library().open(parsed.episodes.dataset[0]), parsed.episodes)
     text = as_csv(list(episode_records(episodes)))
     if output:
         write_text(output, text + "\n")

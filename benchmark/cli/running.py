@@ -9,6 +9,8 @@ from fsbench.cli.shared import (
     echo_once,
     flags,
     format_option,
+    given,
+    group_flags,
     launch_options,
     model_options,
     overwrite_option,
@@ -16,7 +18,10 @@ from fsbench.cli.shared import (
     scoring_options,
     setting_options,
 )
+from fsbench.options.fields import flag
+from fsbench.options.groups import DataOptions
 
+_WITH_CLASSIFIER = ("method", "backbone", "device", "skip_unreadable", "pixel_range")
 _one_method = click.option("--method", metavar="NAME", required=True, help="A name, or file.py:Class.")
 _one_seed = click.option(
     "--seed", "seeds", type=click.IntRange(min=0), metavar="S", help="The training seed.  [default: 0]"
@@ -75,19 +80,57 @@ def strip_command(output: Path, overwrite: bool, **options: Any) -> None:
 
 
 @click.command("predict")
-@click.argument("examples", type=click.Path(exists=True, path_type=Path))
-@click.argument("images", type=click.Path(exists=True, path_type=Path))
-@click.option("--method", metavar="NAME", default="simpleshot", show_default=True, help="A name, or file.py:Class.")
+@click.argument("examples", required=False)
+@click.argument("images", required=False, type=click.Path(exists=True, path_type=Path))
+@click.option("--method", metavar="NAME", help="A name, or file.py:Class.  [default: simpleshot]")
+@click.option(
+    "--reject",
+    type=float,
+    metavar="SHARE",
+    help="Refuse an image that is less like every class than this share of the examples.",
+)
+@click.option("--save", type=click.Path(path_type=Path), metavar="FILE", help="Keep the classifier in this file.")
+@click.option("--overwrite", is_flag=True, help="Let --save replace a file.")
+@click.option(
+    "--classifier", type=click.Path(path_type=Path), metavar="FILE", help="Use a saved one, in place of EXAMPLES."
+)
 @_one_seed
 @setting_options
-@flags("train_on", "checkpoint", "data", "skip_unreadable")
+@flags("train_on", "checkpoint")
+@group_flags(DataOptions, "class_split class_split_seed")
 @format_option
-def predict_command(examples: Path, images: Path, format_name: str, **options: Any) -> None:
-    """Name the class of each image in IMAGES, from the labelled EXAMPLES.
+def predict_command(
+    examples: str | None,
+    images: Path | None,
+    reject: float | None,
+    save: Path | None,
+    overwrite: bool,
+    classifier: Path | None,
+    format_name: str,
+    **options: Any,
+) -> None:
+    """Name the class of each image in IMAGES, from the labelled EXAMPLES or from a saved --classifier.
 
-    EXAMPLES is a folder of <class>/<image>, with two classes or more, of any sizes. IMAGES is a
-    folder of images, or one image.
+    EXAMPLES is a folder of <class>/<image> or another dataset, with two classes or more, of any
+    sizes. IMAGES is a folder of images, or one image. Without IMAGES, it prints the leave-one-out
+    accuracy.
     """
-    from fsbench.prediction import predict
+    if classifier is None and examples is None:
+        raise click.UsageError("Give EXAMPLES, or a saved classifier with --classifier.")
+    if reject is not None and not (examples if classifier else images):
+        raise click.UsageError(
+            "--reject needs IMAGES. A saved classifier does not keep it, so give it when you predict."
+        )
+    fixed = [key for key in given(options | {"save": save}) if key not in _WITH_CLASSIFIER]
+    if classifier and (images or fixed):
+        raise click.UsageError(
+            f"--classifier has its examples and its model, so it takes no {flag(fixed[0]) if fixed else 'EXAMPLES'}."
+        )
+    from fsbench.prediction.command import predict_from_examples, predict_from_file
 
-    click.echo(predict(parse(options), examples, images).render(format_name))
+    if classifier:
+        table = predict_from_file(parse(options), classifier, Path(examples) if examples else None, reject)
+    else:
+        parsed = parse(options, method="simpleshot")
+        table = predict_from_examples(parsed, str(examples), images, reject, save and save.expanduser(), overwrite)
+    click.echo(table.render(format_name))

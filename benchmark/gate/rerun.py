@@ -35,7 +35,7 @@ def _require_inputs(cell: Cell, data: str | None) -> None:
             "from here. Run it yourself, and pass the new folder with --results."
         )
     options = Options.parse(**request | {"data": data})
-    library = options.data.library()
+    library = options.library()
     for spec in (*options.episodes.dataset, *options.model.train_on, *options.episodes.fixed_from):
         if spec != NOISE:
             library.open(spec)

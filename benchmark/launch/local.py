@@ -1,24 +1,18 @@
 """`--jobs N`: processes on this machine."""
 
 import os
-import signal
-import threading
-import time
-from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 
 import torch
 from loky import ProcessPoolExecutor
 
 from fsbench.core.device import devices_in_turn
 from fsbench.core.log import hide_bars, logger
-from fsbench.core.processes import usable_cores
+from fsbench.core.processes import follow_parent, interrupts_ignored, usable_cores
 from fsbench.launch.job_groups import JobGroup
 from fsbench.options.execution import ExecutionOptions
 from fsbench.results.failure import Failure, Failures
-
-_PARENT_CHECK_SECONDS = 0.5
 
 
 class LocalLauncher:
@@ -51,7 +45,7 @@ class LocalLauncher:
         self._pools[slot] = ProcessPoolExecutor(
             1, initializer=_become_worker, initargs=(os.getpid(), self._threads), env=environment
         )
-        with _interrupts_ignored():
+        with interrupts_ignored():
             self._running[slot] = group, self._pools[slot].submit(group.run, self._devices[slot])
 
     def finished(self) -> dict[JobGroup, Failures]:
@@ -73,24 +67,8 @@ class LocalLauncher:
             pool.shutdown(kill_workers=True)
 
 
-@contextmanager
-def _interrupts_ignored() -> Iterator[None]:
-    """A process started inside the block ignores Ctrl-C from its first line on. The parent answers it for all."""
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
-        yield
-
-
 def _become_worker(parent: int, threads: int) -> None:
-    """If the parent is killed, the worker follows, and so frees its locks and its GPU."""
-
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(_PARENT_CHECK_SECONDS)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
+    follow_parent(parent)
     hide_bars()
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)

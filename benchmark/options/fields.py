@@ -11,7 +11,9 @@ from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import canonical, choose
-from fsbench.datasets.readers.listing import SPLITS
+from fsbench.datasets.deep_images import PixelRange
+from fsbench.datasets.readers.hints import NO_LABELS
+from fsbench.datasets.readers.listing import SPLITS, split_named
 
 Parser = Callable[[Any, str], Any]  # the value as given, and the flag to name in an error
 
@@ -48,6 +50,14 @@ def path(value: Any, flag: str) -> Path:
     return Path(value).expanduser()
 
 
+def text(value: Any, flag: str) -> str:
+    return str(value).strip()
+
+
+def split_name(name: Any, flag: str) -> str:
+    return split_named(name) or choose("split", name, SPLITS)
+
+
 def one_of(kind: str, known: Iterable[str], spellings: Mapping[str, str] | None = None) -> Parser:
     return lambda name, flag: (spellings or {}).get(canonical(name)) or choose(kind, name, known)
 
@@ -72,7 +82,7 @@ def items(value: Any, flag: str) -> tuple[Any, ...]:
     if value is None:
         return ()
     found: list[Any] = []
-    for item in value if isinstance(value, list | tuple | range) else [value]:
+    for item in value if isinstance(value, list | tuple | range) and not _is_records(value) else [value]:
         if isinstance(item, str) and not os.path.exists(item):  # noqa: PTH110 (Path raises on a long list)
             found += [part.strip() for part in item.split(",") if part.strip()]
         else:
@@ -80,6 +90,26 @@ def items(value: Any, flag: str) -> tuple[Any, ...]:
     if not found:
         raise InputError(f"{flag} is empty.")
     return tuple(found)
+
+
+def _is_records(values: Any) -> bool:
+    """A list of dicts is one dataset. A `DatasetDict` is a dict too, but of datasets."""
+    return bool(values) and isinstance(values[0], Mapping) and not hasattr(values[0], "with_format")
+
+
+def tables(given: Any, flag: str) -> tuple[str, ...]:
+    names = tuple(map(os.fspath, items(given, flag)))
+    return (NO_LABELS,) if [canonical(name) for name in names] == [NO_LABELS] else names
+
+
+def value_range(given: Any, flag: str) -> PixelRange:
+    try:
+        low, high = map(float, re.split(r",|\.\.|:", given) if isinstance(given, str) else given)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise InputError(f"{flag} takes the values of black and of white, such as 0,4095, not {given!r}.")
+    return PixelRange(low, high)
 
 
 def several(parser: Parser) -> Parser:

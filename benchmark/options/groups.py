@@ -11,9 +11,11 @@ from fsbench.core.device import chosen_precision
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
 from fsbench.datasets.class_split import ClassSplit
+from fsbench.datasets.deep_images import PixelRange
 from fsbench.datasets.episode_file import EpisodeFile
 from fsbench.datasets.loading import Library
-from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, SPLITS
+from fsbench.datasets.readers.hints import Hints
+from fsbench.datasets.readers.walking import DEEPEST_FOLDER
 from fsbench.datasets.resizing import PREPROCESSING
 from fsbench.datasets.samplers import SAMPLERS, FixedSampler, MetaDatasetSampler, Sampler
 from fsbench.datasets.samplers.fixed import DEFAULT_SHOTS
@@ -30,7 +32,11 @@ from fsbench.options.fields import (
     path,
     several,
     shares,
+    split_name,
     switch,
+    tables,
+    text,
+    value_range,
     whole_number,
 )
 from fsbench.results.predictions import MOST_EPISODES
@@ -54,18 +60,29 @@ class DataOptions:
     )
     class_split_seed: int = option(_seed, "S", "Chooses that division.", default=0)
     skip_unreadable: bool = switch("Go on without broken and missing files.")
+    labels: tuple[str, ...] | None = option(
+        tables, "FILE,FILE", "The tables of your images' classes, or `none` to ignore any."
+    )
+    image_column: str | None = option(text, "NAME", "The column of the images, where that is unclear.")
+    label_column: str | None = option(text, "NAME", "Likewise of the classes; or several one-hot columns.")
+    class_depth: int | None = option(
+        whole_number(0, DEEPEST_FOLDER), "N", "How deep the class folders lie; 0 for unlabelled images."
+    )
+    pixel_range: PixelRange | None = option(
+        value_range, "LOW,HIGH", "Black and white in 16-bit and float images.", otherwise="found from the data"
+    )
 
-    def library(self) -> Library:
-        split = ClassSplit(self.class_split, self.class_split_seed) if self.class_split else None
-        return Library(self.data, class_split=split, skip_unreadable=self.skip_unreadable)
+    @property
+    def hints(self) -> Hints:
+        return Hints(**{field.name: getattr(self, field.name) for field in fields(Hints)})
 
 
 @dataclass(frozen=True)
 class EpisodeOptions:
     dataset: tuple[Any, ...] = option(
-        items, "A,B", "Catalogue names, or paths.", default="glyphs,digits", repeatable=True
+        items, "A,B", "Catalogue names, paths, or hf:OWNER/NAME.", default="glyphs,digits", repeatable=True
     )
-    split: str = option(one_of("split", SPLITS, SPLIT_SPELLINGS), "NAME", "train, val or test.", default="test")
+    split: str = option(split_name, "NAME", "train, val or test.", default="test")
     ways: int | None = option(whole_number(2), "N", "Classes in an episode.", otherwise=FixedSampler.ways)
     shots: tuple[int, ...] = option(
         several(_count), "K,K", "Support images a class.", otherwise=",".join(map(str, DEFAULT_SHOTS)), repeatable=True
@@ -161,9 +178,7 @@ class ModelOptions:
         "NAME|FILE",
         "The frozen extractor; see `fsbench list backbones`.",
     )
-    weights_key: str | None = option(
-        lambda key, flag: str(key).strip(), "KEY", "Which network, where a --backbone or --checkpoint file has several."
-    )
+    weights_key: str | None = option(text, "KEY", "Which network, where a --backbone or --checkpoint file has several.")
     preprocess: str | None = option(
         one_of("preprocessing", PREPROCESSING),
         "NAME",
@@ -212,6 +227,16 @@ class Options:
         if not (options.execution.is_serial or isinstance(options.model.backbone, str | None)):
             raise InputError("A module cannot be the backbone of other processes. Leave out `jobs` and `launcher`.")
         return options
+
+    def library(self) -> Library:
+        data = self.data
+        return Library(
+            data.data,
+            class_split=ClassSplit(data.class_split, data.class_split_seed) if data.class_split else None,
+            skip_unreadable=data.skip_unreadable,
+            hints=data.hints,
+            named=(*self.episodes.dataset, *self.model.train_on, *self.episodes.fixed_from),
+        )
 
     def changed(self, **values: Any) -> Self:
         """`values` are by keyword, and parsed already."""

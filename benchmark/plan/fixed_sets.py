@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.core.names import canonical
 from fsbench.datasets.dataset import Dataset
-from fsbench.datasets.fixed_set import NOISE, FixedSet
+from fsbench.datasets.fixed_set import NOISE, FixedSet, is_noise
 from fsbench.datasets.loading import Library
 from fsbench.options.groups import EpisodeOptions
 from fsbench.plan.model import Model
@@ -20,16 +18,12 @@ def shared_fixed_sets(
     built_in = [model.built_in_set for model in models if model.built_in_set]
     if built_in and not (options.fixed_from or options.fixed_size or options.fixed_seeds):
         return [FixedSet(built_in[0])]
-    named = [None if _is_noise(spec) else library.open(spec) for spec in options.fixed_from]
+    named = [None if is_noise(spec) else library.open(spec) for spec in options.fixed_from]
     return [
         FixedSet.draw(source, size, seed) if source else FixedSet.noise(size, seed)
         for source in dict.fromkeys(named or [_first_training_dataset(models, library) or first])
         for size, seed in options.fixed_draws
     ]
-
-
-def _is_noise(spec: Any) -> bool:
-    return isinstance(spec, str) and canonical(spec) == NOISE
 
 
 def _first_training_dataset(models: Sequence[Model], library: Library) -> Dataset | None:

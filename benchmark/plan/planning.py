@@ -29,7 +29,7 @@ def plan_run(
 ) -> tuple[list[Model], list[Trial]]:
     """`refuse_empty` makes it an error that no cell is applicable."""
     specs, tested = resolve_methods(options.model.method), options.episodes
-    library = library or options.data.library()
+    library = library or options.library()
     datasets = _open(library, tested.dataset)
     sets = {dataset: episode_sets(dataset, tested) for dataset in datasets}
     models = resolve_models(specs, options.model, tested.model_ways, library, datasets)
@@ -50,7 +50,7 @@ def plan_run(
 
 def plan_models(options: Options, library: Library | None = None, *, tests: bool = True) -> list[Model]:
     """For a command that needs no episodes. Unless it `tests`, only the training data decides what the models read."""
-    specs, library = resolve_methods(options.model.method), library or options.data.library()
+    specs, library = resolve_methods(options.model.method), library or options.library()
     first = library.open(options.episodes.dataset[0])
     models = resolve_models(
         specs,
@@ -126,7 +126,7 @@ def resolve_models(
         logger.warning(f"--preprocess native has no effect on {', '.join(squashed)}, whose images are squashed.")
     if options.train_on and not trained:
         logger.warning("--train-on has no effect: none of these methods trains.")
-    library.require_class_split_used()
+    library.require_options_used()
     for split in training.splits if training else ():
         split.warn_of_omissions()
     if declarations.by_role:

@@ -47,6 +47,10 @@ def request_for(model: Model, trial: Trial, options: Options) -> dict[str, Any] 
     keywords["skip_unreadable"] = options.data.skip_unreadable or None
     if not any(dataset.class_split for dataset in (trial.dataset, *training, *trial.sources)):
         keywords |= dict.fromkeys(["class_split", "class_split_seed"])
+    keywords |= dict.fromkeys(options.data.hints.given())
+    for dataset in (trial.dataset, *training, *trial.sources):
+        tables = tuple(dict.fromkeys([*(keywords["labels"] or ()), *dataset.hints.get("labels", ())]))
+        keywords |= dataset.hints | {"labels": tables}
     try:
         return {key: _plain(value) for key, value in keywords.items() if value not in (None, (), [], {})}
     except TypeError:
@@ -54,6 +58,7 @@ def request_for(model: Model, trial: Trial, options: Options) -> dict[str, Any] 
 
 
 def _plain(value: Any) -> Any:
+    """Raises TypeError for a dataset that is a Python object."""
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [item if isinstance(item, int | float) else os.fspath(item) for item in value]
     return value if isinstance(value, int | float | dict) else os.fspath(value)

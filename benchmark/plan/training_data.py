@@ -8,6 +8,7 @@ from typing import Self
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage
+from fsbench.core.names import some
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.entry import Kind
@@ -82,7 +83,8 @@ class TrainingData:
                 f"classes of {traits.images_per_class} images or more" if traits.images_per_class > 1 else "classes"
             )
             for labelled in usable.parts if traits.draws_by_dataset else [usable]:
-                _require(len(labelled.sizes), traits.least_classes, classes, traits)
+                found = f" ({some([repr(name) for name in sorted(labelled.class_names)], 10)})" if len(labelled) else ""
+                _require(len(labelled.sizes), traits.least_classes, classes + found, traits)
                 _require(len(labelled), traits.least_images, "images", traits)
             if traits.training_sampler:
                 for split, part in zip(self.splits, usable.parts, strict=True):
@@ -102,9 +104,12 @@ class TrainingData:
                 sampler.check(usable, str(split))
                 found.append((split, Episodes(usable, sampler, traits.validation_episodes)))
         if not found:
+            sizes = "".join(
+                f" {_sizes(split.data, shape.smallest_class, split.dataset)}" for split in self._validation_splits()
+            )
             raise InputError(
                 f"Validation needs {shape.ways or 'several'} val classes of {shape.smallest_class} images, and "
-                f"{', '.join(self.names)} has too few. Train on other data, or without validation "
+                f"{', '.join(self.names)} has too few.{sizes} Train on other data, or without validation "
                 "(--set validate_every=0 --set keep_best=false)."
             )
         return found if traits.datasets_vote else found[:1]
@@ -119,6 +124,15 @@ class TrainingData:
 
     def _validation_splits(self) -> list[Split]:
         return [dataset.split("val") for dataset in self.datasets if "val" in dataset.split_names]
+
+
+def _sizes(data: LabelledImages, least: int, dataset: str) -> str:
+    small = sorted(
+        (size, name) for size, name in zip(data.sizes.tolist(), data.class_names, strict=True) if size < least
+    )
+    if small:
+        return f"In {dataset}, {some([f'val class {name!r} has {size} images' for size, name in small])}."
+    return f"The val classes of {dataset} are {some([repr(name) for name in sorted(data.class_names)], 10)}."
 
 
 def _require(have: int, need: int, what: str, traits: Traits) -> None:

@@ -41,6 +41,7 @@ def notes_for(cells: LabelledCells, scope: str = EPISODES) -> list[str]:
             ),
             "{names}: {fact} unreadable or missing test or training items were skipped; the results list them.",
         ),
+        *dict.fromkeys(text for _, cell in cells for text in cell.runs[0].provenance.get("data_warnings", ())),
         *_protocols(cells),
         *remarks,
         *leakage_notes(cells),

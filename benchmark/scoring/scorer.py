@@ -177,7 +177,8 @@ def _recorded(answers: Answers, trial: Trial) -> tuple[Predictions, Sampling]:
 
 def _conditions(job: Job, instance: Instance, seconds: float) -> dict[str, Any]:
     trial, training, device = job.trial, job.model.training, instance.device
-    skipped = [item for split in (trial.split, *(training.splits if training else ())) for item in split.skipped]
+    splits = (trial.split, *(training.splits if training else ()))
+    skipped = [item for split in splits for item in split.skipped]
     return {
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "seconds": round(seconds, 2),
@@ -189,6 +190,8 @@ def _conditions(job: Job, instance: Instance, seconds: float) -> dict[str, Any]:
         "images": len(trial.split.data),
         "duplicates_left_out": trial.split.duplicates_left_out,
         "near_copies": len(copies_within_classes(trial.split.data, trial.split.kind)),
+        "read_as": {split.dataset: split.reading for split in splits},
+        "data_warnings": list(dict.fromkeys(f"{split.dataset}: {text}" for split in splits for text in split.warnings)),
         "skipped": list(dict.fromkeys(skipped)),
         "training": asdict(instance.report) if instance.report else None,
         "fixed_set": asdict(trial.fixed.info) if trial.fixed else None,

@@ -43,7 +43,7 @@ class Resolver:
             key: self._given.pop(key) for key in ("backbone", "backbone_trained_on", "weights_key") if key in given
         }
         options = Options.parse(**self._given)
-        self.library, self.preset = options.data.library(), options.model.preset or DEFAULT_PRESET
+        self.library, self.preset = options.library(), options.model.preset or DEFAULT_PRESET
         self.launch = options.execution
         self._given.setdefault("seeds", range(paper.seeds if self.preset == "paper" and not suite.analysis else 1))
         methods = [registry.find(name) for name in dict.fromkeys(row.method for row in suite.rows)]

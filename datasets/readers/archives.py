@@ -1,39 +1,40 @@
 """The official archives of image files, unpacked. With `cropped`, images are cut to the boxes that came with them."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fsbench.core.delimited import read_text
 from fsbench.core.errors import InputError, first_line
-from fsbench.datasets.readers.crops import Box, crop_each
-from fsbench.datasets.readers.files import File, list_files, list_folder
-from fsbench.datasets.readers.folder import classes_in, read_classes
+from fsbench.datasets.looks import Box
+from fsbench.datasets.readers.crops import list_crops
+from fsbench.datasets.readers.files import File, list_files
+from fsbench.datasets.readers.folder import characters_of, classes_in, read_classes
 from fsbench.datasets.readers.listing import Listing
+from fsbench.datasets.readers.walking import list_folder
 
+OMNIGLOT_RUNS = "run[0-9]*/class_labels.txt"
 _WITHOUT_BANNER: Box = (0, 0, sys.maxsize, -20)
 
 
 def read_cub(root: Path, cropped: bool) -> Listing:
-    names = {number: f"images/{name}" for number, name in _numbered_lines(root / "images.txt").items()}
-    listing = list_files("CUB's archive", root, [File(name, name.split("/")[1]) for name in names.values()])
+    files = {
+        number: File(f"images/{name}", name.split("/")[0])
+        for number, name in _numbered_lines(root / "images.txt").items()
+    }
     if not cropped:
-        return listing
-    numbers = {name: number for number, name in names.items()}
-    boxes = _boxes(root / "bounding_boxes.txt", listing, numbers.__getitem__)
-    return replace(crop_each(listing, [(x, y, x + w, y + h) for x, y, w, h in boxes]), is_cropped=True)
+        return list_files("CUB's archive", root, list(files.values()))
+    boxes = [(x, y, x + w, y + h) for x, y, w, h in _boxes(root / "bounding_boxes.txt", files)]
+    return replace(_cropped("CUB's archive", root, files, boxes), is_cropped=True)
 
 
 def read_aircraft(root: Path, cropped: bool) -> Listing:
     """Uncropped images lose only their copyright banner."""
     lists = [_numbered_lines(root / f"images_variant_{part}.txt") for part in ("train", "val", "test")]
-    files = [File(f"images/{number}.jpg", variant) for lines in lists for number, variant in lines.items()]
-    listing = list_files("FGVC-Aircraft's archive", root, files)
-    if not cropped:
-        return crop_each(listing, [_WITHOUT_BANNER] * len(listing.labels))
-    boxes = _boxes(root / "images_box.txt", listing, lambda name: Path(name).stem)
-    return replace(crop_each(listing, boxes), is_cropped=True)
+    files = {number: File(f"images/{number}.jpg", variant) for lines in lists for number, variant in lines.items()}
+    boxes = _boxes(root / "images_box.txt", files) if cropped else [_WITHOUT_BANNER] * len(files)
+    return replace(_cropped("FGVC-Aircraft's archive", root, files, boxes), is_cropped=cropped)
 
 
 def read_flowers(root: Path) -> Listing:
@@ -49,14 +50,21 @@ def read_flowers(root: Path) -> Listing:
 
 
 def read_omniglot(root: Path) -> Listing:
-    classes = [
-        File(character.name, f"{alphabet.label}-{character.label}")
-        for part in ("images_background", "images_evaluation")
-        if (root / part).is_dir()
-        for alphabet in classes_in(root, part)
-        for character in classes_in(root, alphabet.name)
-    ]
-    return read_classes("Omniglot's archives", root, classes)
+    parts = [part for part in ("images_background", "images_evaluation") if (root / part).is_dir()]
+    alphabets = [alphabet for part in parts for alphabet in classes_in(root, part)]
+    return read_classes("Omniglot's archives", root, characters_of(root, alphabets))
+
+
+def read_omniglot_runs(root: Path) -> Listing:
+    """Each line of a run's class_labels.txt pairs a test image with the training image of its class."""
+    files = []
+    for path in sorted(root.glob(OMNIGLOT_RUNS)):
+        for number, line in enumerate(read_text(path).splitlines(), 1):
+            names = line.replace("\\", "/").split()
+            if len(names) not in (0, 2):
+                raise InputError(f"Line {number} of {path} is not a pair of images. Unpack the archive again.")
+            files += [File(name, f"{path.parent.name}-{Path(names[1]).stem}") for name in names]
+    return list_files("Omniglot's one-shot runs", root, files)
 
 
 def class_folders(layout: str, folder: str) -> Callable[[Path], Listing]:
@@ -82,12 +90,18 @@ def _numbered_lines(path: Path) -> dict[str, str]:
     return lines
 
 
-def _boxes(path: Path, listing: Listing, number_of: Callable[[str], str]) -> list[Box]:
+def _boxes(path: Path, files: Mapping[str, File]) -> list[Box]:
     lines, boxes = _numbered_lines(path), []
-    for name in listing.images.names(range(len(listing.labels))):
+    for number, file in files.items():
         try:
-            first, second, third, fourth = (int(float(value)) for value in lines[number_of(name)].split())
+            first, second, third, fourth = (int(float(value)) for value in lines[number].split())
         except (KeyError, ValueError) as error:
-            raise InputError(f"{path} has no usable box for {name}. Unpack the archive again.") from error
+            raise InputError(f"{path} has no usable box for {file.name}. Unpack the archive again.") from error
         boxes.append((first, second, third, fourth))
     return boxes
+
+
+def _cropped(layout: str, root: Path, files: Mapping[str, File], boxes: Sequence[Box]) -> Listing:
+    return list_crops(
+        layout, root, [file._replace(boxes=(box,)) for file, box in zip(files.values(), boxes, strict=True)]
+    )

@@ -1,170 +1,249 @@
-"""Datasets stored as arrays: learn2learn's miniImageNet, CIFAR, MNIST and Quick Draw. All are memory-mapped."""
+"""Images in arrays, with their labels in the same file or in one beside it."""
 
-import gzip
-import zlib
-from collections.abc import Callable, Sequence
+import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fsbench.core.cache import cache_path, cached_json, digest, file_stamp
-from fsbench.core.errors import InputError, first_line
-from fsbench.core.files import atomic_path
-from fsbench.core.log import progress
-from fsbench.datasets.decoding import as_ppm
-from fsbench.datasets.images import Images, content_id
-from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, Listing
-from fsbench.datasets.readers.pickles import read_pickle
+from fsbench.core.errors import InputError
+from fsbench.core.names import some
+from fsbench.datasets.images import Images
+from fsbench.datasets.pixel_range import choose_scaling
+from fsbench.datasets.readers import tables
+from fsbench.datasets.readers.array_files import SUFFIXES, ImageArray, Unpacked, images_of, unpack
+from fsbench.datasets.readers.columns import LABEL_HEADINGS, Labels, choose_labels, find_heading, split_heading
+from fsbench.datasets.readers.features import splits_in
+from fsbench.datasets.readers.hints import Hints
+from fsbench.datasets.readers.listing import Listing, split_named, split_within, words_of
+from fsbench.datasets.readers.walking import list_folder
 
 LEARN2LEARN_CACHES = "*-cache-*.pkl"
-# All 50 million drawings would take hours to index and gigabytes to list.
-QUICKDRAW_PER_CLASS = 5000
-_SIDE = 28
 
-Pixels = NDArray[np.uint8]  # [N,H,W] or [N,H,W,3]
-Contents = tuple[Pixels, list[str]]
+_LABEL_WORDS = frozenset({"label", "labels", "lbls", "y", "target", "targets", "classes"})
+_IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "data", "x"})
+_RANKS = (LABEL_HEADINGS[0], (*LABEL_HEADINGS[1], "y"))
+_NAME_KEYS = ("catnamelabel", "labelcatname", "labelspecificstr", "labelnames", "classnames", "classes", "classtoidx")
+# Had the splits divided images, a split would be expected to hold this many of the classes that it lacks.
+_LEAST_EXPECTED = 8
 
 
 @dataclass(frozen=True)
-class ArrayStore:
-    source: Path
-    array: Path
-    stamp: str
-
-    def read(self, row: int) -> bytes:
-        return as_ppm(_mapped(self.array, self.stamp)[row])
-
-    def name(self, row: int) -> str:
-        return f"{self.source.name}#{row}"
-
-    def describe(self, row: int) -> str:
-        return f"row {row} of {self.source}"
+class _Part:
+    array: ImageArray
+    labels: Labels
+    splits: Sequence[str | None]
+    origin: tuple[Path, str]  # of its labels
 
 
-def read_learn2learn(caches: Sequence[Path]) -> Listing:
-    if len({path.name.rpartition("-")[0] for path in caches}) > 1:
-        raise InputError(f"{caches[0].parent} holds the caches of several datasets. Give each its own folder.")
-    parts = [(path, SPLIT_SPELLINGS.get(path.stem.rpartition("-")[2].lower(), "test")) for path in caches]
-    return _read_converted("learn2learn's cache", parts, _learn2learn_contents)
+def is_label_file(name: str) -> bool:
+    return name.lower().endswith((*SUFFIXES, *tables.SUFFIXES)) and not _LABEL_WORDS.isdisjoint(words_of(name))
 
 
-def read_cifar(root: Path) -> Listing:
-    names = [name for name in ("train", *(f"data_batch_{n}" for n in range(1, 6))) if (root / name).is_file()]
-    parts = [(root / name, "train") for name in names] + [
-        (root / ("test" if (root / "meta").exists() else "test_batch"), "test")
-    ]
-    listing = _read_converted("CIFAR's archive", parts, _cifar_contents)
-    return replace(listing, splits=None, partitions=listing.splits)
+def read_array_file(path: Path, hints: Hints, label_files: Sequence[Path] = ()) -> Listing:
+    unpacked = unpack(path)
+    has_labels = any(len(cells) == array.count for cells in unpacked.lists.values() for array in unpacked.images)
+    if not (label_files or has_labels):
+        siblings = [path.with_name(name) for name in list_folder(path.parent)[1] if is_label_file(name)]
+        label_files = [file for file in siblings if file != path and split_within(file.stem) == split_within(path.stem)]
+    return read_arrays([path], hints, label_files, only=path)
 
 
-def read_mnist(root: Path) -> Listing:
-    found = [
-        (sorted(root.glob(f"{prefix}-images?idx3-ubyte*")), part)
-        for prefix, part in (("train", "train"), ("t10k", "test"))
-    ]
-    listing = _read_converted("MNIST's files", [(paths[0], part) for paths, part in found if paths], _mnist_contents)
-    return replace(listing, splits=None, partitions=listing.splits)
+def read_arrays(
+    paths: Sequence[Path], hints: Hints, label_files: Sequence[Path] = (), only: Path | None = None
+) -> Listing:
+    """With `only`, the images in other files are not wanted."""
+    root = Path(min((path.parent for path in paths), key=lambda folder: len(folder.parts)))
+    files = [_read(path) for path in dict.fromkeys([*paths, *label_files])]
+    arrays = [array for file in files for array in file.images if only in (None, file.path)]
+    if not arrays:
+        held = some([key or file.path.name for file in files for key in (*file.lists, *file.names)], 12)
+        raise InputError(
+            f"{only or root} holds no array of images [N,H,W] or [N,H,W,3]{held and f', only {held}'}. Give the "
+            "images' file as the --dataset, and any file of labels with --labels."
+        )
+    if hints.image_column:
+        wanted = find_heading(
+            list(dict.fromkeys(_heading(a.source, a.key) for a in arrays)),
+            _heading(root, hints.image_column),
+            "image_column",
+            only or root,
+        )
+        arrays = [array for array in arrays if _heading(array.source, array.key) == wanted]
+    sources = [file for file in files if file.path in label_files] if hints.tables else files
+    parts = _one_for_each_origin([_part(array, arrays, sources, hints) for array in arrays])
+    parts, warnings = _with_own_numbers(parts)
 
-
-def read_quickdraw(root: Path) -> Listing:
-    parts: list[Images] = []
-    labels: list[str] = []
-    for path in progress(sorted(root.glob("[!.]*.npy")), f"Indexing {root.name}", "classes"):
-        store = ArrayStore(path, path, digest(file_stamp(path), QUICKDRAW_PER_CLASS))
-        ids = cached_json("arrays", store.stamp, partial(_content_ids, store, QUICKDRAW_PER_CLASS))
-        parts.append(Images.from_store(store, ids))
-        labels += [path.stem.removeprefix("full_numpy_bitmap_")] * len(ids)
-    return Listing("Quick Draw's bitmaps", Images.join(parts), labels)
-
-
-def _read_converted(layout: str, parts: Sequence[tuple[Path, str]], convert: Callable[[Path], Contents]) -> Listing:
-    """Each file is unpacked once, into an array in the cache."""
-    images: list[Images] = []
-    labels: list[str] = []
-    splits: list[str] = []
-    for path, split in parts:
-        stamp = digest([file_stamp(file) for file in (path, *_companions(path))])
-        store = ArrayStore(path, cache_path("arrays", f"{stamp}.npy"), stamp)
-        if not store.array.exists():
-            cache_path("arrays", f"{stamp}.json").unlink(missing_ok=True)
-        index = cached_json("arrays", stamp, partial(_convert, store, convert))
-        images.append(Images.from_store(store, index["ids"]))
-        labels += index["labels"]
-        splits += [split] * len(index["labels"])
-    return Listing(layout, Images.join(images), labels, splits)
-
-
-def _companions(path: Path) -> list[Path]:
-    """The file that holds the labels, or the class names, for the images in `path`."""
-    if "idx3" in path.name:
-        return sorted(path.parent.glob(f"{path.name.partition('-')[0]}-labels?idx1-ubyte*"))[:1]
-    return [] if path.suffix else [file for name in ("meta", "batches.meta") if (file := path.with_name(name)).exists()]
-
-
-def _convert(store: ArrayStore, convert: Callable[[Path], Contents]) -> dict[str, list[int] | list[str]]:
-    try:
-        pixels, labels = convert(store.source)
-        if pixels.dtype != np.uint8 or pixels.shape[3:] not in ((), (3,)) or pixels.ndim < 3:
-            raise ValueError(f"its images are {pixels.dtype} of shape {list(pixels.shape)}, not bytes [N,H,W,3]")
-        if len(pixels) != len(labels):
-            raise ValueError(f"it has {len(pixels)} images and {len(labels)} labels")
-    except (
-        KeyError,
-        ValueError,
-        IndexError,
-        TypeError,
-        AttributeError,
-        EOFError,
-        zlib.error,
-        gzip.BadGzipFile,
-    ) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise InputError(f"{store.source} is damaged or in another layout: {cause}.") from error
-    with atomic_path(store.array) as unfinished, unfinished.open("wb") as file:
-        np.save(file, pixels)
-    return {"ids": _content_ids(store, len(labels)), "labels": labels}
-
-
-def _content_ids(store: ArrayStore, most: int) -> list[int]:
-    return [content_id(store.read(row)) for row in range(min(most, len(_mapped(store.array, store.stamp))))]
-
-
-@lru_cache(maxsize=32)  # each map holds a file open
-def _mapped(path: Path, stamp: str) -> Pixels:
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-        if array.dtype != np.uint8 or (array.ndim < 3 and array.shape[1:] != (_SIDE**2,)):
-            raise ValueError(f"it holds {array.dtype} of shape {list(array.shape)}")
-    except (ValueError, EOFError) as error:
-        reason = "it is not an array file" if "pickle" in str(error) else first_line(error)
-        raise InputError(f"{path} is damaged, or not an array of images: {reason}.") from error
-    return np.asarray(array.reshape(-1, _SIDE, _SIDE) if array.ndim == 2 else array)
-
-
-def _learn2learn_contents(path: Path) -> Contents:
-    stored = read_pickle(path)
-    labels = {int(row): str(name) for name, rows in stored["class_dict"].items() for row in rows}
-    if sorted(labels) != list(range(sum(map(len, stored["class_dict"].values())))):
-        raise ValueError("its class_dict does not name each image once")
-    return stored["image_data"], [labels[row] for row in range(len(labels))]
-
-
-def _cifar_contents(path: Path) -> Contents:
-    stored, meta = read_pickle(path), read_pickle(_companions(path)[0])
-    prefix = "fine_" if "fine_labels" in stored else ""
-    names = meta[f"{prefix}label_names"]
-    return stored["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), [names[n] for n in stored[f"{prefix}labels"]]
-
-
-def _mnist_contents(path: Path) -> Contents:
-    if not _companions(path):
-        raise KeyError("its labels file")
-    images, labels = (
-        gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
-        for file in (path, *_companions(path))
+    deep = [part.array for part in parts if part.array.extremes]
+    extremes = [pair for array in deep for pair in array.extremes]
+    scaling = choose_scaling(extremes, all(array.is_float for array in deep), hints.pixel_range) if deep else None
+    shared = {source for source, count in Counter(part.array.source for part in parts).items() if count > 1}
+    images = Images.join(
+        [
+            images_of(part.array, scaling.pixel_range if scaling else None, shows_key=part.array.source in shared)
+            for part in parts
+        ]
     )
-    shape = np.frombuffer(images, ">u4", count=4)[1:]
-    return np.frombuffer(images, np.uint8, offset=16).reshape(shape), list(map(str, labels[8:]))
+    labels = [label for part in parts for label in part.labels.values]
+    splits = [split for part in parts for split in part.splits]
+    kept = [row for row, label in enumerate(labels) if label]
+    if not kept or "" in labels:
+        raise InputError(f"Some images of {only or root} have no usable class. Name other labels with --label-column.")
+    named = {splits[row] for row in kept}
+    if None in named and len(named) > 1:
+        raise InputError(
+            f"Only some arrays of {only or root} name a split. Give one file as the --dataset, or choose "
+            "with --image-column."
+        )
+    # A lone file's name says what it is a part of, not what it is for. learn2learn's caches have always kept theirs.
+    has_splits = len(named) > 1 or (None not in named and bool(re.search(r"-[a-z]+\.p\w+$", paths[0].name)))
+    return Listing(
+        f"arrays ({some(list(dict.fromkeys(part.labels.source for part in parts)))})",
+        images.select(kept),
+        [labels[row] or "" for row in kept],
+        [splits[row] or "" for row in kept] if has_splits else None,
+        warnings=list(dict.fromkeys([*warnings, *(warning for part in parts for warning in part.labels.warnings)])),
+        hints_used=hints.given("image_column", "label_column", *(["labels"] if hints.tables else [])),
+        scaling=scaling,
+    )
+
+
+def _read(path: Path) -> Unpacked:
+    if path.suffix.lower() in SUFFIXES:
+        return unpack(path)
+    table = tables.read_table(path)
+    if table.lines and all(name in cells for name, cells in table.columns.items()):
+        table = table.with_headings_as_row()
+    return Unpacked(path, [], table.columns, {})
+
+
+def _split_of(path: Path, key: str) -> str | None:
+    return split_within(key) or split_within(path.stem) or split_named(path.parent.name)
+
+
+def _heading(path: Path, key: str) -> str:
+    """What an array is, less its split. One that has no name of its own goes by its file's."""
+    if words_of(key) in ([], ["arr"]):
+        known = [word for word in words_of(path.stem) if word in _LABEL_WORDS | _IMAGE_WORDS]
+        return known[-1] if known else key or "_".join(words_of(path.stem))
+    return "_".join(word for word in re.split(r"[\W_]+", key) if not split_named(word)) or key
+
+
+def _part(array: ImageArray, arrays: Sequence[ImageArray], files: Sequence[Unpacked], hints: Hints) -> _Part:
+    split, where = _split_of(array.source, array.key), array.source
+    lists = [
+        (file, key, cells)
+        for file in files
+        for key, cells in file.lists.items()
+        if _split_of(file.path, key) == split or (hints.tables and len(files) == 1 and not split_within(key))
+    ]
+    fitting = [entry for entry in lists if len(entry[2]) == array.count]
+    numbers = re.findall(r"\d+", where.stem)
+    for is_near in (
+        where.__eq__,
+        lambda path: path.parent == where.parent,
+        lambda path: re.findall(r"\d+", path.stem) == numbers,
+    ):
+        fitting = [entry for entry in fitting if is_near(entry[0].path)] or fitting
+    if not fitting:
+        return _Part(array, _labels_by_shape(array, arrays, lists), [split] * array.count, (where, array.key))
+    if len(rivals := list(dict.fromkeys(file.path.name for file, _, _ in fitting))) > 1:
+        raise InputError(f"The labels of {where} could be in {some(rivals)}. Choose with --labels FILE.")
+
+    file, columns = fitting[0][0], {_heading(file.path, key): cells for file, key, cells in fitting}
+    splits = (
+        splits_in(columns.pop(heading), file.path) if (heading := split_heading(columns)) else [split] * array.count
+    )
+    wanted = hints.label_column and _heading(file.path, hints.label_column)
+    labels = choose_labels(columns, wanted or (next(iter(columns)) if len(columns) == 1 else None), file.path, _RANKS)
+    if not hints.label_column:
+        labels = _named(
+            labels, [file, *(other for other in files if not other.images and _split_of(other.path, "") is None)], split
+        )
+    source = labels.source.replace("column", "labels") if file.path == where else f"labels in {file.path.name}"
+    return _Part(array, replace(labels, source=source), splits, (file.path, f"{split} {labels.headings}"))
+
+
+def _labels_by_shape(
+    array: ImageArray, arrays: Sequence[ImageArray], lists: Sequence[tuple[Unpacked, str, list[str]]]
+) -> Labels:
+    if array.classes:
+        numbers = [str(row * array.classes // array.count) for row in range(array.count)]
+        return Labels("a class for each row", list(numbers), True)
+    name = array.key.rpartition("/")[2] or array.source.stem
+    if (
+        not lists
+        and len(arrays) > 1
+        and _IMAGE_WORDS.isdisjoint(words_of(name)[:2] if len(words_of(name)) > 1 or len(name) > 1 else [])
+    ):
+        return Labels("a class for each array", [name] * array.count, True)
+    counted = next(
+        (f"{len(cells)} labels" for file, key, cells in lists if is_label_file(f"{_heading(file.path, key)}.npy")),
+        "no labels",
+    )
+    raise InputError(f"{array.source} has {array.count} images and {counted}. Name their file with --labels FILE.")
+
+
+def _named(labels: Labels, files: Sequence[Unpacked], split: str | None) -> Labels:
+    """Names are used only where they keep every class apart."""
+    numbers = set(filter(None, labels.values))
+    for file in files:
+        listed = {
+            key: dict(zip(map(str, range(len(cells))), cells, strict=True))
+            for key, cells in file.lists.items()
+            if len(cells) != len(labels.values)
+        }
+        for key, names in (listed | file.names).items():
+            is_for_them = "".join(words_of(_heading(file.path, key))) in _NAME_KEYS and split_within(key) in (
+                None,
+                split,
+            )
+            if is_for_them and numbers <= names.keys() and len({names[number] for number in numbers}) == len(numbers):
+                return replace(labels, values=[value and names[value] for value in labels.values])
+    return labels
+
+
+def _one_for_each_origin(parts: Sequence[_Part]) -> list[_Part]:
+    """Images and their masks, say, fit the same labels."""
+    chosen: list[_Part] = []
+    for origin in dict.fromkeys(part.origin for part in parts):
+        rivals = {part.array.key or part.array.source.name: part for part in parts if part.origin == origin}
+        usual = [
+            part
+            for part in rivals.values()
+            if set(words_of(_heading(part.array.source, part.array.key))) <= _IMAGE_WORDS
+        ]
+        if len(rivals) > 1 and len(usual) != 1:
+            raise InputError(f"The labels in {origin[0]} fit {some(list(rivals))}. Choose one with --image-column.")
+        chosen += usual or rivals.values()
+    return chosen
+
+
+def _with_own_numbers(parts: list[_Part]) -> tuple[list[_Part], list[str]]:
+    """tieredImageNet numbers each split's classes from 0. That shows where a split lacks classes that are not rare."""
+    counts: dict[str | None, Counter[str]] = {}
+    for part in parts:
+        for split, label in zip(part.splits, part.labels.values, strict=True):
+            counts.setdefault(split, Counter()).update([label] if label else [])
+    counts = {split: found for split, found in counts.items() if found}
+    if len(counts) < 2 or any(found.keys() != set(map(str, range(len(found)))) for found in counts.values()):
+        return parts, []
+    fewest, *_, most = sorted(counts.values(), key=len)
+    lacked = sum(count for label, count in most.items() if label not in fewest)
+    if lacked / most.total() * fewest.total() < _LEAST_EXPECTED:
+        return parts, []
+    renamed = [
+        replace(
+            part,
+            labels=replace(
+                part.labels,
+                values=[
+                    label and f"{split}/{label}" for split, label in zip(part.splits, part.labels.values, strict=True)
+                ],
+            ),
+        )
+        for part in parts
+    ]
+    return renamed, [
+        "Each split numbers its classes from 0, and they differ in count, so they are read as different classes."
+    ]

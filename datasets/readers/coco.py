@@ -1,6 +1,7 @@
 """Archives with COCO-style annotations: MSCOCO and FGVCx Fungi."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,38 +9,41 @@ from typing import Any
 from fsbench.core.cache import cached_json, digest, file_stamp
 from fsbench.core.delimited import read_text
 from fsbench.core.errors import InputError, first_line
-from fsbench.datasets.readers.crops import Box, crop
+from fsbench.datasets.looks import Box
+from fsbench.datasets.readers.crops import list_crops
 from fsbench.datasets.readers.files import File, list_files
 from fsbench.datasets.readers.listing import Listing
 
-COCO_ANNOTATIONS = "annotations/instances_train2017.json"
+# Where the archive has them, and where Meta-Dataset's instructions put them.
+COCO_ANNOTATIONS = ("annotations/instances_train2017.json", "instances_train2017.json")
 _BOX_ENLARGEMENT = 1.2
 
 Annotation = tuple[str, int, str, int, list[float]]  # the file, the category's id and name, its own id, its box
 
 
-def read_fungi(root: Path) -> Listing:
+def read_fungi(root: Path) -> Listing | None:
+    """None for the lists of other projects, which have the same names."""
+    if b'"categories"' not in (root / "train.json").read_bytes():
+        return None
     annotations = [annotation for name in ("train.json", "val.json") for annotation in _annotations(root / name)]
     files = [File(file, f"{number:04}.{name}") for file, number, name, _, _ in annotations]
     return list_files("FGVCx Fungi's archives", root, files)
 
 
-def read_coco(root: Path, cropped: bool) -> Listing:
+def read_coco(root: Path, file: str, cropped: bool) -> Listing:
     """A crop for each annotation; or each image whole, in the class of its largest box."""
-    annotations = _annotations(root / COCO_ANNOTATIONS)
-    by_area = sorted(annotations, key=lambda annotation: annotation[4][2] * annotation[4][3])
-    largest = {file: name for file, _, name, _, _ in by_area}
-    whole = list_files(
-        "MSCOCO's archives", root, [File(f"train2017/{file}", largest[file]) for file in sorted(largest)]
-    )
+    by_file: dict[str, list[Annotation]] = {}
+    for annotation in _annotations(root / file):
+        by_file.setdefault(f"train2017/{annotation[0]}", []).append(annotation)
+    files = [
+        File(name, max(reversed(found), key=lambda annotation: annotation[4][2] * annotation[4][3])[2])
+        for name, found in by_file.items()
+    ]
     if not cropped:
-        return whole
-    positions = {Path(name).name: place for place, name in enumerate(whole.images.names(range(len(whole.labels))))}
-    files, _, labels, numbers, boxes = zip(*(found for found in annotations if found[0] in positions), strict=True)
-    images = crop(
-        whole.images, [positions[file] for file in files], list(map(enlarged, boxes)), list(map(str, numbers))
-    )
-    return Listing(whole.layout, images, labels, gaps=whole.gaps, is_cropped=True)
+        return list_files("MSCOCO's archives", root, files)
+    files = [whole._replace(boxes=tuple(enlarged(found[4]) for found in by_file[whole.name])) for whole in files]
+    parts = {name: [(label, str(number)) for _, _, label, number, _ in found] for name, found in by_file.items()}
+    return replace(list_crops("MSCOCO's archives", root, files, parts), is_cropped=True)
 
 
 def enlarged(box: list[float]) -> Box:

@@ -1,7 +1,8 @@
 """Images that are parts of stored ones."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,44 +10,45 @@ from PIL import Image
 
 from fsbench.core.errors import UnreadableImageError
 from fsbench.core.seeds import counter_hash
-from fsbench.datasets.decoding import as_ppm
-from fsbench.datasets.images import Images
+from fsbench.datasets.decoding import as_ppm, decode
+from fsbench.datasets.images import looked_at
+from fsbench.datasets.looks import within
+from fsbench.datasets.readers.files import File, FileStore, look_at_files
 from fsbench.datasets.readers.listing import Listing
 
-# Left, top, right, bottom; the last two are exclusive. A negative bottom counts up from the lower edge.
-Box = tuple[int, int, int, int]
+Parts = Sequence[tuple[str, str]]  # for each of a file's boxes: its class, and a tag that tells it from the others
 
 
 @dataclass(frozen=True)
 class CropStore:
-    whole: Images
-    positions: NDArray[np.int64]  # [N]
+    files: FileStore  # a row for each crop
     boxes: NDArray[np.int64]  # [N,4]
-    tags: Sequence[str] | None  # tell several crops of one image apart
-    _last: dict[int, Image.Image] = field(default_factory=dict)
+    tags: Sequence[str]
+    _last: dict[str, Image.Image] = field(default_factory=dict)
 
     def read(self, row: int) -> bytes:
-        position = int(self.positions[row])
-        if position not in self._last:
+        name = self.files.names[row]
+        if name not in self._last:
             self._last.clear()
-            self._last[position] = self.whole.open(position)
-        left, top, right, bottom = self.boxes[row].tolist()
-        part = np.asarray(self._last[position])[max(top, 0) : bottom, max(left, 0) : max(right, 0)]
-        if not part.size:
+            self._last[name] = decode(self.files.read(row), self.describe(row))
+        box = within(self._last[name].size, self.boxes[row].tolist())
+        if box is None:
             raise UnreadableImageError(f"The box {self.boxes[row].tolist()} lies outside {self.describe(row)}.")
-        return as_ppm(part)
+        return as_ppm(np.asarray(self._last[name].crop(box)))
 
     def name(self, row: int) -> str:
-        return self.whole.names([self.positions[row]])[0] + (f"#{self.tags[row]}" if self.tags else "")
+        return self.files.name(row) + (f"#{self.tags[row]}" if self.tags[row] else "")
 
     def describe(self, row: int) -> str:
-        return self.whole._describe(self.positions[row])
+        return self.files.describe(row)
 
 
-def crop(whole: Images, positions: Sequence[int], boxes: Sequence[Box], tags: Sequence[str] | None = None) -> Images:
-    store = CropStore(whole, np.array(positions, dtype=np.int64), np.array(boxes, dtype=np.int64).reshape(-1, 4), tags)
-    return Images.from_store(store, counter_hash(whole.ids[store.positions], *store.boxes.T.astype(np.uint64)))
-
-
-def crop_each(listing: Listing, boxes: Sequence[Box]) -> Listing:
-    return replace(listing, images=crop(listing.images, range(len(boxes)), boxes))
+def list_crops(layout: str, root: Path, files: Sequence[File], parts: Mapping[str, Parts] | None = None) -> Listing:
+    """An image for each box. Without `parts`, which go by file name, each file has one box, of its own class."""
+    present, looks, gaps = look_at_files(root, files)
+    described = [part for file in present for part in (parts[file.name] if parts else [(file.label, "")])]
+    boxes = np.array([box for file in present for box in file.boxes], dtype=np.int64).reshape(-1, 4)
+    looks["id"] = counter_hash(looks["id"], *boxes.T.astype(np.uint64))
+    names = FileStore(root, [file.name for file in present for _ in file.boxes])
+    images = looked_at(CropStore(names, boxes, [tag for _, tag in described]), looks)
+    return Listing(layout, images, [label for label, _ in described], gaps=gaps)

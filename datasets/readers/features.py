@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from fsbench.core.errors import InputError, first_line
-from fsbench.datasets.images import FeatureStore, Images, content_id
-from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, SPLITS, Listing
+from fsbench.datasets.images import FeatureStore, Images
+from fsbench.datasets.looks import content_id
+from fsbench.datasets.readers.listing import SPLITS, Listing, split_named
 
 SUFFIXES = (".npz", ".safetensors")
 _NAMES = {"features": "features", "labels": "labels", "label": "labels", "split": "split", "splits": "split"}
@@ -62,12 +63,13 @@ def read_features(path: Path) -> Listing:
         raise InputError(f"Cannot read {path}: {first_line(error)}.") from error
     if not arrays.keys() >= {"features", "labels"}:
         raise InputError(
-            f"{path} needs the arrays `features` [N, D] and `labels` [N], and has {', '.join(names) or 'none'}."
+            f"{path} needs the arrays `features` [N, D] and `labels` [N], and has {', '.join(names) or 'none'}. "
+            "Images are an array [N, H, W] or [N, H, W, 3]; give their file as the --dataset."
         )
     features = _features(arrays.pop("features"), path)
     columns = {name: _column(values, name, len(features), path) for name, values in arrays.items()}
     images = Images.from_store(_Rows(features, path), [content_id(row.tobytes()) for row in features])
-    splits = _splits(columns["split"], path) if "split" in columns else None
+    splits = splits_in(columns["split"], path) if "split" in columns else None
     if splits:
         _refuse_shared_numbers(columns["labels"], splits, path)
     return Listing("precomputed features", images, columns["labels"], splits)
@@ -174,8 +176,8 @@ def _refuse_shared_numbers(labels: list[str], splits: list[str], path: Path) -> 
             )
 
 
-def _splits(texts: list[str], path: Path) -> list[str]:
-    known = SPLIT_SPELLINGS | {str(number): split for number, split in enumerate(SPLITS)}
-    for text in sorted({text.lower() for text in texts} - known.keys()):
+def splits_in(texts: list[str], path: Path) -> list[str]:
+    known = {text: split_named(text) or dict(zip("012", SPLITS, strict=True)).get(text, "") for text in set(texts)}
+    for text in sorted(text for text, split in known.items() if not split):
         raise InputError(f"{path} has the split '{text}'. Use train, val and test, or 0, 1 and 2 for them.")
-    return [known[text.lower()] for text in texts]
+    return [known[text] for text in texts]

@@ -1,8 +1,8 @@
-"""Image files on disk. Paths are plain strings here, which is several times faster for a million files."""
+"""Image files on disk, each looked at once."""
 
 import hashlib
 import os
-import unicodedata
+import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,24 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fsbench.core.cache import cached_json
+from fsbench.core.cache import store_array, stored_array
 from fsbench.core.errors import InputError
-from fsbench.core.log import logger, progress
-from fsbench.core.names import some
-from fsbench.datasets.decoding import SUFFIXES
-from fsbench.datasets.images import Images
+from fsbench.core.log import progress
+from fsbench.datasets.images import looked_at
+from fsbench.datasets.looks import FILES_PER_TASK, LOOK, Box, Looks, look, looks_key, on_all_cores
 from fsbench.datasets.readers.listing import Gap, Listing
+from fsbench.datasets.readers.walking import composed, printable
 
-_HIDDEN = (".", "__MACOSX", "@eaDir")
-_UNDECODED_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".dng")
-_IMAGE_SUFFIXES = tuple(SUFFIXES)
 _FILES_PER_INDEX = 2048
 
 
 class File(NamedTuple):
-    name: str  # within the dataset's root, with forward slashes
+    name: str  # from the dataset's root, with forward slashes
     label: str
     split: str | None = None
+    boxes: tuple[Box, ...] = ()  # the parts of it that are used in its place
 
 
 @dataclass(frozen=True)
@@ -49,67 +47,56 @@ class FileStore:
         return printable(str(self.root / self.names[row]))
 
 
-def composed(name: str) -> str:
-    """macOS spells accents as separate code points."""
-    return name if name.isascii() else unicodedata.normalize("NFC", printable(name))
+def list_files(
+    layout: str, root: Path, files: Sequence[File], gaps: Sequence[Gap] = (), warnings: Sequence[str] = ()
+) -> Listing:
+    present, looks, missing = look_at_files(root, files)
+    images = looked_at(FileStore(root, [file.name for file in present]), looks)
+    labels, splits = [file.label for file in present], [file.split for file in present if file.split]
+    return Listing(layout, images, labels, splits or None, gaps=[*gaps, *missing], warnings=warnings)
 
 
-def printable(name: str) -> str:
-    """A file name's bytes need not be valid text."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+def look_at_files(root: Path, files: Sequence[File]) -> tuple[list[File], Looks, list[Gap]]:
+    """The files that exist, the looks at them or at their boxes, and a gap for each of the others.
+
+    A file is read again only if it, or one listed near it, has changed.
+    """
+    gaps: list[Gap] = []
+    batches = [_stamp(root, batch, gaps) for batch in progress(list(_batches(files)), f"Listing {root.name}", "parts")]
+    stored = {stamp: stored_array("files", stamp) for _, stamp in batches}
+    new = {stamp: _tasks(batch) for batch, stamp in batches if stored[stamp] is None}
+    count = sum(len(task) for tasks in new.values() for task in tasks)
+    found = on_all_cores(partial(_look_at, str(root)), (task for tasks in new.values() for task in tasks), count)
+    with progress(None, f"Indexing {root.name}", "files", total=count) as bar:
+        for stamp, tasks in new.items():
+            stored[stamp] = looks = _joined([next(found) for _ in tasks])
+            store_array("files", stamp, looks)
+            bar.update(sum(map(len, tasks)))
+    present = [file for batch, _ in batches for file in batch]
+    return present, _joined([stored[stamp] for _, stamp in batches]), gaps
 
 
-def list_folder(folder: Path | str) -> tuple[list[str], list[str]]:
-    """The names of the visible subfolders, and of the visible files."""
-    folders: list[str] = []
-    files: list[str] = []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if not entry.name.startswith(_HIDDEN):
-                (folders if entry.is_dir() else files).append(entry.name)
-    return sorted(folders), sorted(files)
+def _joined(parts: Sequence[Looks | None]) -> Looks:
+    return np.concatenate([np.empty(0, LOOK), *(part for part in parts if part is not None)])
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(_IMAGE_SUFFIXES)
+def _tasks(files: Sequence[File]) -> list[Sequence[File]]:
+    return [files[start : start + FILES_PER_TASK] for start in range(0, len(files), FILES_PER_TASK)]
 
 
-def images_below(root: Path, folder: str = "") -> list[str]:
-    """The images in `root/folder` and its subfolders, named from `root`."""
-    files = list(_files_below(str(root), f"{folder}/" if folder else "", frozenset()))
-    images = [name for name in files if is_image(name)]
-    if len(images) < len(files):
-        undecoded = [name for name in files if name.lower().endswith(_UNDECODED_SUFFIXES)]
-        warn_ignored(root, undecoded, "in a format that is not read; convert to PNG or JPEG")
-    return images
-
-
-def warn_ignored(root: Path, names: Sequence[str], reason: str) -> None:
-    if names:
-        logger.warning(f"Ignoring {printable(some(names))} in {root}: {reason}.")
-
-
-def list_files(layout: str, root: Path, files: Sequence[File], gaps: Sequence[Gap] = ()) -> Listing:
-    """Gives each file its content id. A file is read again only if it, or one listed near it, has changed."""
-    present: list[File] = []
-    ids, gaps = [np.empty(0, dtype=np.uint64)], list(gaps)
-    with progress(None, f"Indexing {root.name}", "files", total=len(files)) as bar:
-        for batch in _batches(files):
-            found, stamp = _stamp(root, batch, gaps)
-            hashed = cached_json("files", stamp, partial(_content_ids, root, found))
-            ids.append(np.frombuffer(bytes.fromhex(hashed), dtype="<u8"))
-            present += found
-            bar.update(len(batch))
-    images = Images.from_store(FileStore(root, [file.name for file in present]), np.concatenate(ids))
-    splits = [file.split for file in present if file.split]
-    return Listing(layout, images, [file.label for file in present], splits or None, gaps=gaps)
+def _look_at(root: str, files: Sequence[File]) -> Looks:
+    looks = []
+    for file in files:
+        with open(f"{root}/{file.name}", "rb", buffering=0) as stream:  # noqa: PTH123
+            looks += look(stream.read(), file.boxes)
+    return np.array(looks, dtype=LOOK)
 
 
 def _batches(files: Sequence[File]) -> Iterator[Sequence[File]]:
     """They end with a class where they can, so that adding a file to one class leaves the later batches alone."""
     start = 0
     for end in range(1, len(files) + 1):
-        class_ends = end == len(files) or (end - start >= 64 and files[end].label != files[end - 1].label)
+        class_ends = end == len(files) or (end - start >= 256 and files[end].label != files[end - 1].label)
         if class_ends or end - start == _FILES_PER_INDEX:
             yield files[start:end]
             start = end
@@ -117,35 +104,15 @@ def _batches(files: Sequence[File]) -> Iterator[Sequence[File]]:
 
 def _stamp(root: Path, files: Sequence[File], gaps: list[Gap]) -> tuple[list[File], str]:
     """The files that exist, and a name for their state. The change time catches edits that restore size and mtime."""
-    found, lines, prefix = [], [str(root)], f"{root}/"
+    found, lines, prefix = [], [f"{root} {looks_key()}"], f"{root}/"
     for file in files:
         try:
             status = os.stat(prefix + file.name)  # noqa: PTH116
-        except (FileNotFoundError, NotADirectoryError):
-            gaps.append(Gap(file.label, f"{printable(prefix + file.name)} is listed or linked, but missing."))
-        else:
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            status = None
+        if status and stat.S_ISREG(status.st_mode):
             found.append(file)
-            lines.append(f"{file.name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+            lines.append(f"{file.name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {file.boxes}")
+        else:
+            gaps.append(Gap(file.label, f"{printable(prefix + file.name)} is listed or linked, but missing."))
     return found, hashlib.sha256(os.fsencode("\0".join(lines))).hexdigest()[:32]
-
-
-def _content_ids(root: Path, files: Sequence[File]) -> str:
-    """In hexadecimal. Each equals `content_id` of the file's bytes, without holding them."""
-    ids = []
-    for file in files:
-        with open(f"{root}/{file.name}", "rb", buffering=0) as stream:  # noqa: PTH123
-            running = hashlib.sha256()
-            while block := stream.read(2**16):
-                running.update(block)
-        ids.append(running.hexdigest()[:16])
-    return "".join(ids)
-
-
-def _files_below(root: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
-    """Links are followed, except one that leads back to a folder above it."""
-    real = os.path.realpath(f"{root}/{prefix}")
-    if real not in ancestors:
-        folders, files = list_folder(real)
-        yield from (prefix + name for name in files)
-        for name in folders:
-            yield from _files_below(root, f"{prefix}{name}/", ancestors | {real})

@@ -1,56 +1,152 @@
 """Trees of `<class>/<image>` or `<split>/<class>/<image>`, and flat folders of unlabelled images."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fsbench.core.errors import InputError
-from fsbench.datasets.readers.files import (
-    File,
-    composed,
-    images_below,
-    is_image,
-    list_files,
-    list_folder,
-    printable,
-    warn_ignored,
+from fsbench.core.names import some
+from fsbench.datasets.readers.files import File, list_files
+from fsbench.datasets.readers.hints import UnfitHintError
+from fsbench.datasets.readers.listing import (
+    SPLIT_SPELLINGS,
+    UNLABELLED,
+    Gap,
+    Listing,
+    are_like_splits,
+    split_named,
+    split_within,
 )
-from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, UNLABELLED, Gap, Listing
+from fsbench.datasets.readers.walking import composed, files_below, has_images, is_image, list_folder, printable
+
+OMNIGLOT = "Omniglot's alphabets"
+_UNDECODED_SUFFIXES = (".avif", ".jxl", ".jp2", ".svg", ".dng")
 
 
-def read_folder(root: Path) -> Listing:
+@dataclass
+class Tree:
+    """The images that a folder's own layout gives. None of them has been read yet."""
+
+    layout: str
+    root: Path
+    files: list[File] = field(default_factory=list)
+    empty: list[File] = field(default_factory=list)  # class folders
+    warnings: list[str] = field(default_factory=list)
+
+    def add_classes(self, classes: Iterable[File]) -> None:
+        """Each of `classes` names a folder, whose images take its label and split."""
+        undecoded = []
+        for folder in classes:
+            names = list(files_below(self.root, folder.name))
+            members = [File(name, folder.label, folder.split) for name in names if is_image(name)]
+            self.files += members
+            self.empty += [] if members else [folder]
+            if len(members) < len(names):
+                undecoded += [name for name in names if name.lower().endswith(_UNDECODED_SUFFIXES)]
+        self.ignore(undecoded, "in a format that is not read; convert to PNG or JPEG")
+
+    def ignore(self, names: Sequence[str], reason: str) -> None:
+        if names:
+            self.warnings.append(f"Ignoring {printable(some(names))}: {reason}.")
+
+    def listing(self, not_classes: Collection[str] = ()) -> Listing:
+        """`not_classes` are folders that may well have no images."""
+        if not self.files:
+            raise InputError(
+                f"{self.root} has no class folders and no images. Lay them out as <class>/<image>, or name a table "
+                "that lists them with --labels FILE. If the files are archives, unpack them."
+            )
+        gaps = [
+            Gap(folder.label, f"Class folder {printable(str(self.root / folder.name))} has no images.")
+            for folder in self.empty
+            if folder.name not in not_classes
+        ]
+        return list_files(self.layout, self.root, self.files, gaps, self.warnings)
+
+
+def walk_folder(root: Path, class_depth: int | None = None) -> Tree:
+    """`class_depth` counts from `root`, or from its split folders."""
     folders, files = list_folder(root)
-    loose = [name for name in files if is_image(name)]
-    if not folders:
-        if not loose:
-            hint = " If the files are archives, unpack them." if files else ""
-            raise InputError(f"{root} has no class folders and no images. Lay them out as <class>/<image>.{hint}")
-        return list_files("a flat folder", root, [File(name, UNLABELLED) for name in images_below(root)])
+    if class_depth == 0 or (not folders and class_depth is None):
+        tree = Tree("a flat folder", root)
+        tree.add_classes([File("", UNLABELLED)])
+        return tree
 
-    split_folders = {name: list_folder(root / name) for name in folders if name.lower() in SPLIT_SPELLINGS}
-    if not any(classes for classes, _ in split_folders.values()):
-        warn_ignored(root, loose, "in no class folder")
-        return read_classes("class folders", root, [File(name, composed(name)) for name in folders])
-    warn_ignored(root, [name for name in folders if name not in split_folders], "outside the splits")
-    loose += [f"{split}/{name}" for split, (_, names) in split_folders.items() for name in names if is_image(name)]
-    warn_ignored(root, loose, "in no class folder")
-    classes = [
-        File(f"{split}/{name}", composed(name), SPLIT_SPELLINGS[split.lower()])
-        for split, (names, _) in split_folders.items()
-        for name in names
-    ]
-    return read_classes("split folders", root, classes)
+    splits = _split_folders(root, folders)
+    tree = Tree("split folders" if splits else "class folders", root)
+    loose = [name for name in files if is_image(name)]
+    if splits:
+        tree.ignore([name for name in folders if name not in splits], "outside the splits")
+    classes = [File(name, UNLABELLED, split) for name, split in (splits or {"": None}).items()]
+    for _ in range(class_depth or 1):
+        loose += [f"{part.name}/{name}" for part in classes if part.name for name in _images_in(root / part.name)]
+        classes = _subfolders(root, classes, "/")
+    if not classes:
+        raise UnfitHintError("class_depth", f"{root} has no folders at --class-depth {class_depth}. Lower it.")
+    tree.ignore(loose, "in no class folder")
+    if class_depth is None:
+        classes = _look_deeper(tree, classes)
+    elif class_depth > 1:
+        tree.layout += f" at depth {class_depth}"
+    tree.add_classes(classes)
+    return tree
 
 
 def classes_in(root: Path, folder: str) -> list[File]:
-    return [File(f"{folder}/{name}", composed(name)) for name in list_folder(root / folder)[0]]
+    return _subfolders(root, [File(folder, UNLABELLED)], "")
 
 
 def read_classes(layout: str, root: Path, classes: Iterable[File]) -> Listing:
-    """Each of `classes` names a folder, whose images take its label and split."""
-    files, gaps = [], []
-    for folder, label, split in classes:
-        members = images_below(root, folder)
-        files += [File(name, label, split) for name in members]
-        if not members:
-            gaps.append(Gap(label, f"Class folder {printable(str(root / folder))} has no images."))
-    return list_files(layout, root, files, gaps)
+    tree = Tree(layout, root)
+    tree.add_classes(classes)
+    return tree.listing()
+
+
+def characters_of(root: Path, alphabets: Sequence[File]) -> list[File]:
+    return _subfolders(root, alphabets, "-")
+
+
+def _split_folders(root: Path, folders: Sequence[str]) -> dict[str, str | None]:
+    """Empty unless one of them holds folders. A lone `base` or `novel` is more likely a class."""
+    splits = {name: split_named(name) for name in folders if split_named(name)}
+    if are_like_splits(folders) and not splits:
+        splits = {name: split_within(name) for name in folders}
+    elif len(set(splits.values())) < 2:
+        splits = {name: split for name, split in splits.items() if name.lower() in SPLIT_SPELLINGS}
+    if splits and not any(name.lower() in SPLIT_SPELLINGS for name in splits):
+        return splits if all(list_folder(root / name)[0] for name in splits) else {}
+    return splits if any(list_folder(root / name)[0] for name in splits) else {}
+
+
+def _look_deeper(tree: Tree, classes: list[File]) -> list[File]:
+    groups = [folder for folder in classes if not has_images(tree.root / folder.name)]
+    inner = _subfolders(tree.root, groups, "/")
+    names = [folder.name.rpartition("/")[2] for folder in inner]
+    if inner and len(groups) == len(classes) and all(re.fullmatch(r"character\d+", name) for name in names):
+        tree.layout = OMNIGLOT
+        return characters_of(tree.root, classes)
+    if inner:
+        parents = list(dict.fromkeys(folder.name.rpartition("/")[0] for folder in inner))
+        tree.warnings.append(
+            f"Class folders that hold only folders ({printable(some(parents))}) are each read as one class. If the "
+            f"folders in them ({printable(some(names))}) are the classes, add --class-depth 2; if not, --class-depth 1."
+        )
+    return classes
+
+
+def _subfolders(root: Path, parents: Iterable[File], separator: str) -> list[File]:
+    """Each is labelled with its parent's label and its own name."""
+    return [
+        File(
+            f"{parent.name}/{name}" if parent.name else name,
+            f"{parent.label}{separator}{composed(name)}" if parent.label else composed(name),
+            parent.split,
+        )
+        for parent in parents
+        for name in list_folder(root / parent.name)[0]
+    ]
+
+
+def _images_in(folder: Path) -> list[str]:
+    return [name for name in list_folder(folder)[1] if is_image(name)]

@@ -1,73 +1,141 @@
-"""CSV files that list images and their classes: Ravi's, LibFewShot's and EasyFSL's."""
+"""Images whose classes are in label tables."""
 
-import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fsbench.core.delimited import Row, read_rows
 from fsbench.core.errors import InputError
-from fsbench.datasets.readers.files import File, composed, list_files, list_folder
-from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, Listing
-
-_COLUMNS = {
-    "file name": ("filename", "image_name", "image", "file", "path", "file_path", "image_path"),
-    "label": ("label", "class_name", "class"),
-}
-# Where a listed name may lie. EasyFSL's lists leave out the class folder and the suffix.
-_PLACES = (
-    "images/{name}",
-    "{name}",
-    "images/{label}/{name}",
-    "{label}/{name}",
-    "{split}/{name}",
-    "{split}/{label}/{name}",
-)
-_PATTERNS = [place + suffix for suffix in ("", ".JPEG", ".jpg") for place in _PLACES]
-_ROWS_TRIED = 20
+from fsbench.core.names import some
+from fsbench.datasets.readers.columns import Labels, NoLabelsError, are_alike, choose_labels
+from fsbench.datasets.readers.files import File, list_files
+from fsbench.datasets.readers.hints import Hints
+from fsbench.datasets.readers.image_lists import ImageList
+from fsbench.datasets.readers.listing import UNLABELLED, Gap, Listing, split_named
+from fsbench.datasets.readers.locating import Locator, Named
+from fsbench.datasets.readers.walking import composed, printable
 
 
-def split_lists(root: Path) -> list[Path]:
-    names = [Path(name) for name in list_folder(root)[1]]
-    return [root / name for name in names if name.suffix.lower() == ".csv" and name.stem.lower() in SPLIT_SPELLINGS]
+@dataclass
+class Rows:
+    """What some tables say. The label of a table that has none is UNLABELLED."""
+
+    files: list[File] = field(default_factory=list)
+    lists: list[ImageList] = field(default_factory=list)  # where each file is listed
+    sources: list[str] = field(default_factory=list)  # of the labels
+    gaps: list[Gap] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def tables(self) -> str:
+        return printable(some([listed.name for listed in dict.fromkeys(self.lists)]))
 
 
-def read_lists(lists: Sequence[Path], *, named_by_split: bool) -> Listing:
-    """Lists in one folder. A `split` column overrides a list's own name."""
-    files = []
-    for path in lists:
-        rows = read_rows(path, _COLUMNS, {"split": ("split",)})
-        pattern = _find_pattern(path, rows)
-        for line, row in rows:
-            split = row.get("split", path.stem if named_by_split else None)
-            if split and split.lower() not in SPLIT_SPELLINGS:
-                raise InputError(f"Line {line} of {path} has the split '{split}'. Use train, val or test.")
-            files.append(
-                File(_fill(pattern, path, row), composed(row["label"]), split and SPLIT_SPELLINGS[split.lower()])
-            )
-    return list_files("CSV lists", lists[0].parent, files)
+def read_lists(lists: Sequence[ImageList], locator: Locator, hints: Hints, *, keeps_lone_split: bool) -> Listing:
+    """A table with no labels, such as a competition's test list, is passed over if another has some."""
+    parts, failures = [], []
+    for group in grouped(lists):
+        try:
+            parts.append(rows_of(group, labels_of(group, hints), locator))
+        except NoLabelsError as error:
+            failures.append((group, error))
+    if not parts:
+        raise failures[0][1]
+    rows = merged(parts)
+    rows.warnings += [f"Ignoring {listed.name}, which has no labels." for group, _ in failures for listed in group]
+    return listing_of(rows, locator.root, hints, keeps_lone_split=keeps_lone_split)
 
 
-def _find_pattern(path: Path, rows: list[Row]) -> str:
-    for _, row in rows[:_ROWS_TRIED]:
-        for pattern in _PATTERNS:
-            if (path.parent / _fill(pattern, path, row)).is_file():
-                return pattern
-    line, row = rows[0]
-    raise InputError(
-        f"The images that {path} lists are missing: '{row['file name']}' (line {line}) is neither in {path.parent} "
-        "nor in an images folder there."
-    )
+def grouped(lists: Sequence[ImageList]) -> list[list[ImageList]]:
+    """Tables with the same headings get the same label column, even if one of them has a single class."""
+    groups: dict[tuple[str, ...], list[ImageList]] = {}
+    for listed in lists:
+        groups.setdefault((listed.image, *listed.others), []).append(listed)
+    return list(groups.values())
 
 
-def _fill(pattern: str, path: Path, row: dict[str, str]) -> str:
-    name = row["file name"].replace("\\", "/").removeprefix("./")
-    if Path(name).is_absolute() and Path(name).is_relative_to(path.parent):
-        name = Path(name).relative_to(path.parent).as_posix()
-    elif Path(name).is_absolute():
-        raise InputError(f"{path} lists {name}, outside its own folder. Give paths from {path.parent}.")
-    name = pattern.format(name=name, label=row["label"], split=path.stem)
-    if name.isascii():
-        return name
-    # A list and a disk may spell accents differently.
-    spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
-    return next((spelling for spelling in spellings if (path.parent / spelling).exists()), name)
+def columns_of(group: Sequence[ImageList]) -> dict[str, list[str]]:
+    return {name: [cell for listed in group for cell in listed.table.columns[name]] for name in group[0].others}
+
+
+def labels_of(group: Sequence[ImageList], hints: Hints) -> Labels:
+    wanted = None if group[0].is_of_folders else hints.label_column
+    return choose_labels(columns_of(group), wanted, group[0].table.path)
+
+
+def rows_of(group: Sequence[ImageList], labels: Labels | None, locator: Locator) -> Rows:
+    rows, start = Rows(sources=[labels.source] if labels else [], warnings=list(labels.warnings if labels else ())), 0
+    for listed in group:
+        table = listed.table
+        values = labels.values[start : start + len(table)] if labels else [UNLABELLED] * len(table)
+        start += len(table)
+        if labels and not any(values):
+            rows.warnings.append(f"Ignoring {listed.name}, whose labels are withheld.")
+            continue
+        listed.require_whole_rows(labels.headings if labels else ())
+        named, splits = [], []
+        for row, (name, label, split) in enumerate(
+            zip(table.columns[listed.image], values, listed.splits, strict=True)
+        ):
+            if label is not None and name and (label or not labels):
+                named.append(Named(name, label, split or table.path.stem))
+                splits.append(split_named(split) if split else listed.named_split)
+            elif label is not None:
+                rows.gaps.append(Gap(UNLABELLED, f"{table.place(row)} has no {'label' if name else 'file name'}."))
+        names = locator.files(named, listed.folder, table.path) if named else []
+        rows.files += [
+            File(*parts) for parts in zip(names, (composed(row.label) for row in named), splits, strict=True)
+        ]
+        rows.lists += [listed] * len(names)
+        rows.gaps += listed.gaps
+    return rows
+
+
+def merged(parts: Sequence[Rows]) -> Rows:
+    """Tables may repeat one another, as a list of all the images repeats those of the splits, but not disagree."""
+    whole, places = Rows(), dict[str, int]()
+    for part in parts:
+        whole.sources += part.sources
+        whole.gaps += part.gaps
+        whole.warnings += part.warnings
+        for file, listed in zip(part.files, part.lists, strict=True):
+            place = places.setdefault(file.name, len(whole.files))
+            if place == len(whole.files) or whole.lists[place].is_with(listed):
+                whole.files.append(file)
+                whole.lists.append(listed)
+                continue
+            earlier = whole.files[place]
+            if earlier.label != file.label or len({earlier.split, file.split} - {None}) > 1:
+                raise InputError(
+                    f"{whole.lists[place].table.path} and {listed.table.path} give {printable(file.name)} different "
+                    f"{'classes' if earlier.label != file.label else 'splits'}. Name the tables to read "
+                    "with --labels A,B."
+                )
+            if file.split:
+                whole.files[place], whole.lists[place] = file, listed
+    return whole
+
+
+def listing_of(rows: Rows, root: Path, hints: Hints, *, keeps_lone_split: bool = False) -> Listing:
+    """Exports call their only part "train", so the tables' names mean splits only where they differ."""
+    files = rows.files
+    if not files:
+        raise InputError(f"No row of the tables in {root} has a usable class. Name another column with --label-column.")
+    has_split = [listed for file, listed in zip(files, rows.lists, strict=True) if file.split]
+    is_stated = keeps_lone_split or any(listed.split_column for listed in has_split)
+    if not is_stated and len({file.split for file in files} - {None}) < 2:
+        files = [file._replace(split=None) for file in files]
+    elif 0 < len(has_split) < len(files):
+        lacking = next(listed for file, listed in zip(files, rows.lists, strict=True) if not file.split)
+        raise InputError(
+            f"{has_split[0].table.path} gives its images a split, and {lacking.table.path} does not. Name the tables "
+            "to read with --labels A,B."
+        )
+    layout = f"the labels in {rows.tables} ({some(list(dict.fromkeys(rows.sources)))})"
+    listing = list_files(layout, root, files, rows.gaps, list(dict.fromkeys(rows.warnings)))
+    if not listing.labels:
+        raise InputError(f"The images that {rows.tables} lists are missing. {listing.gaps[-1].message}")
+    return replace(listing, hints_used=hints.given("labels", "image_column", "label_column"))
+
+
+def any_column_is(group: Sequence[ImageList], labels: Sequence[str]) -> bool:
+    return any(are_alike(cells, labels) for cells in columns_of(group).values() if len(cells) == len(labels))

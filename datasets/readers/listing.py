@@ -1,9 +1,12 @@
 """What every reader returns."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from fsbench.core.names import squeezed
 from fsbench.datasets.images import Images
+from fsbench.datasets.pixel_range import Scaling
 
 UNLABELLED = ""  # the class of every image in a flat folder
 SPLITS = ("train", "val", "test")
@@ -16,6 +19,10 @@ SPLIT_SPELLINGS = {
     "test": "test",
     "testing": "test",
 }
+_FEW_SHOT_SPELLINGS = {"base": "train", "novel": "test"} | {
+    f"meta{key}": value for key, value in SPLIT_SPELLINGS.items()
+}
+SPLIT_REMEDY = "Use train, val or test; base, novel and meta-train and so on are read too."
 
 
 @dataclass(frozen=True)
@@ -40,3 +47,29 @@ class Listing:
     partitions: Sequence[str] | None = None
     gaps: Sequence[Gap] = ()
     is_cropped: bool = False  # to the boxes that came with the images
+    warnings: Sequence[str] = ()  # where it could be read in another way; results record them
+    hints_used: Collection[str] = ()  # the fields of `Hints` that bore on it
+    scaling: Scaling | None = None  # of images that have more than 8 bits
+
+
+def split_named(name: str) -> str | None:
+    """The split that all of `name` spells, as `Meta_Train` does."""
+    return SPLIT_SPELLINGS.get(squeezed(name)) or _FEW_SHOT_SPELLINGS.get(squeezed(name))
+
+
+def split_within(name: str) -> str | None:
+    """The split that a word of `name` spells, as in `train2017` and `x_test`. Of several, the first counts."""
+    words = words_of(name)
+    spelled = (known[word] for known in (SPLIT_SPELLINGS, _FEW_SHOT_SPELLINGS) for word in words if word in known)
+    return next(spelled, None)
+
+
+def are_like_splits(names: Collection[str]) -> bool:
+    """`train2017` and `val2017` are. `train1`, `train2` and `test1` may well be classes."""
+    splits = set(map(split_within, names))
+    return len(splits) > 1 and None not in splits and (len(splits) == len(names) or all(map(split_named, names)))
+
+
+def words_of(name: str) -> list[str]:
+    """Its runs of letters, in lower case. A capital starts a word."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())

@@ -1,6 +1,9 @@
-"""Python datasets of (image, label) pairs, such as torchvision's and learn2learn's."""
+"""Python datasets: (image, label) pairs such as torchvision's, lists of dicts, and Hugging Face's `datasets`."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,20 +11,30 @@ from PIL import Image
 
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
+from fsbench.core.names import some, squeezed
 from fsbench.datasets.decoding import as_ppm, to_rgb
-from fsbench.datasets.images import Images, content_id
-from fsbench.datasets.readers.listing import Listing
+from fsbench.datasets.deep_images import DeepImage, PixelRange, from_pillow
+from fsbench.datasets.images import Images, looked_at
+from fsbench.datasets.looks import FILES_PER_TASK, LOOK, content_id, look_at_bytes, on_all_cores
+from fsbench.datasets.pixel_range import Scaling, choose_scaling
+from fsbench.datasets.readers.arrow import HUB_LABEL_HEADINGS, holds_files, image_heading, text_columns
+from fsbench.datasets.readers.columns import IMAGE_HEADINGS, as_text, choose_labels, find_heading
+from fsbench.datasets.readers.hints import Hints
+from fsbench.datasets.readers.listing import SPLIT_REMEDY, Listing, split_named
+from fsbench.datasets.readers.walking import is_image
 
 _REMEDY = "Pass the dataset with no transform."
 
 
 @dataclass(frozen=True)
 class ObjectStore:
-    dataset: Any
+    image_at: Callable[[int], Any]  # a path, a file's bytes, a PIL image or an array
+    kind: str
     ids: list[int]
+    pixel_range: PixelRange | None = None
 
     def read(self, row: int) -> bytes:
-        stored = _encode(self.dataset[row][0], self.describe(row))
+        stored = _encode(_take(self.image_at(row), self.describe(row)), self.pixel_range)
         if content_id(stored) != self.ids[row]:
             raise InputError(f"{self.describe(row)} changes each time it is read. {_REMEDY}")
         return stored
@@ -30,25 +43,153 @@ class ObjectStore:
         return str(row)
 
     def describe(self, row: int) -> str:
-        return f"Item {row} of the {type(self.dataset).__name__}"
+        return f"Item {row} of the {self.kind}"
 
 
-def read_object(dataset: Any) -> Listing:
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
+def read_object(dataset: Any, hints: Hints) -> Listing:
+    kind = type(dataset).__name__
+    if _is_by_split(dataset):
+        return _read_records(list(dataset.values()), list(dataset), kind, hints)
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)) or isinstance(
+        dataset, Mapping
+    ):
         raise InputError(
-            f"{type(dataset).__name__} is not a dataset. Give a name, a path, or an object with a length whose items "
-            "are (image, label)."
+            f"{kind} is not a dataset. Give a name, a path, or an object with a length whose items are "
+            "(image, label), or dicts of an image and a label."
         )
-    store, labels = ObjectStore(dataset, []), []
-    class_names = getattr(dataset, "classes", None)
-    for row in progress(range(len(dataset)), "Indexing", "images"):
+    if _is_arrow(dataset) or isinstance(dataset[0], Mapping):
+        return _read_records([dataset], [""], kind, hints)
+    labels: dict[int, Any] = {}
+
+    def image_at(row: int) -> Any:
         item = dataset[row]
         if not isinstance(item, tuple | list) or len(item) != 2 or np.ndim(item[1]) != 0:
-            raise InputError(f"{store.describe(row)} is not one (image, label) pair. Pass the dataset, not its tasks.")
-        store.ids.append(content_id(_encode(item[0], store.describe(row))))
-        labels.append(item[1].item() if hasattr(item[1], "item") else item[1])
-    store.read(0)
-    return Listing("a Python dataset", Images.from_store(store, store.ids), _name_labels(labels, class_names))
+            raise InputError(
+                f"Item {row} of the {kind} is not one (image, label) pair. Pass the dataset, not its tasks."
+            )
+        labels.setdefault(row, item[1].item() if hasattr(item[1], "item") else item[1])
+        return item[0]
+
+    images, scaling = images_from(image_at, len(dataset), kind, hints.pixel_range)
+    names = _name_labels([labels[row] for row in range(len(dataset))], getattr(dataset, "classes", None))
+    return Listing("a Python dataset", images, names, scaling=scaling)
+
+
+def images_from(
+    image_at: Callable[[int], Any], count: int, kind: str, pixel_range: PixelRange | None
+) -> tuple[Images, Scaling | None]:
+    """The scaling is that of deep images in memory. Files keep their bytes, and so their ids."""
+    store, deep = ObjectStore(image_at, kind, []), dict[int, tuple[PixelRange, bool]]()
+
+    def first_read(row: int) -> bytes:
+        image = _take(image_at(row), store.describe(row))
+        if isinstance(image, DeepImage):
+            deep[row] = image.extremes, image.is_float
+            return _encode(image, image.extremes)
+        return _encode(image, None)
+
+    tasks = (
+        list(map(first_read, range(start, min(start + FILES_PER_TASK, count))))
+        for start in range(0, count, FILES_PER_TASK)
+    )
+    found = on_all_cores(look_at_bytes, tasks, count)
+    looks, scaling = np.concatenate([np.empty(0, LOOK), *progress(found, "Indexing", "parts")]), None
+    if deep:
+        extremes, are_floats = zip(*deep.values(), strict=True)
+        scaling = choose_scaling(extremes, all(are_floats), pixel_range)
+        store = replace(store, pixel_range=scaling.pixel_range)
+        for row in deep:
+            looks["id"][row] = content_id(_encode(_take(image_at(row), store.describe(row)), scaling.pixel_range))
+    store.ids.extend(looks["id"].tolist())
+    if count:
+        store.read(0)
+    return looked_at(store, looks), scaling
+
+
+def _is_arrow(dataset: Any) -> bool:
+    return hasattr(dataset, "with_format") and hasattr(dataset, "features") and hasattr(dataset, "__len__")
+
+
+def _is_by_split(dataset: Any) -> bool:
+    """As a `datasets.DatasetDict` is."""
+    return isinstance(dataset, Mapping) and bool(dataset) and all(map(_is_arrow, dataset.values()))
+
+
+def _read_records(parts: Sequence[Any], names: Sequence[str], kind: str, hints: Hints) -> Listing:
+    read = [(_from_arrow if _is_arrow(part) else _from_dicts)(part, f"The {kind}", hints) for part in parts]
+    places = [(image_at, row) for part, (image_at, _) in zip(parts, read, strict=True) for row in range(len(part))]
+    blanks = [[""] * len(part) for part in parts]
+    columns = {
+        heading: [cell for (_, own), blank in zip(read, blanks, strict=True) for cell in own.get(heading, blank)]
+        for heading in dict.fromkeys(heading for _, own in read for heading in own)
+    }
+    stated = next((columns.pop(name) for name in list(columns) if squeezed(name) == "split"), None)
+    labels = choose_labels(columns, hints.label_column, f"The {kind}", HUB_LABEL_HEADINGS)
+    kept = [row for row, label in enumerate(labels.values) if label]
+    if not kept:
+        raise InputError(f"No item of the {kind} has a usable class. Name another column with --label-column.")
+    spelled = stated or [name for name, part in zip(names, parts, strict=True) for _ in range(len(part))]
+    splits = {name: split_named(name) for name in dict.fromkeys(spelled[row] for row in kept)}
+    has_splits = bool(stated) or len(splits) > 1
+    for name in (name for name, split in splits.items() if has_splits and split is None):
+        raise InputError(f"The {kind} has the split '{name}'. {SPLIT_REMEDY}")
+    images, scaling = images_from(
+        lambda row: places[kept[row]][0](places[kept[row]][1]), len(kept), kind, hints.pixel_range
+    )
+    unlabelled = [f"Leaving out {labels.values.count('')} items that have no label."] if "" in labels.values else []
+    return Listing(
+        f"a Python dataset ({labels.source})",
+        images,
+        [labels.values[row] or "" for row in kept],
+        [splits[spelled[row]] or "" for row in kept] if has_splits else None,
+        warnings=[*labels.warnings, *unlabelled],
+        hints_used=hints.given("image_column", "label_column"),
+        scaling=scaling,
+    )
+
+
+def _from_arrow(dataset: Any, where: str, hints: Hints) -> tuple[Callable[[int], Any], dict[str, list[str]]]:
+    """In Arrow's form its images are still files, and no transform is applied."""
+    raw, schema = dataset.with_format("arrow"), dataset.features.arrow_schema
+    if any(map(holds_files, schema.types)):
+        heading = image_heading(schema, hints.image_column, where)
+    else:
+        heading = _image_key(dataset.with_format(None)[0], hints, where)
+    images = raw.select_columns([heading])
+    columns = text_columns(schema, lambda name: raw.select_columns([name])[:].column(0), where, heading)
+    return lambda row: images[row].column(0)[0].as_py(), columns
+
+
+def _from_dicts(dataset: Any, where: str, hints: Hints) -> tuple[Callable[[int], Any], dict[str, list[str]]]:
+    heading = _image_key(dataset[0], hints, where)
+    columns: dict[str, list[str]] = {}
+    for row in range(len(dataset)):
+        item = dataset[row]
+        if not isinstance(item, Mapping) or heading not in item:
+            raise InputError(f"{where}'s item {row} is not a dict with the key '{heading}'.")
+        for key, value in item.items():
+            cell = value.item() if getattr(value, "ndim", None) == 0 else value
+            if key != heading and isinstance(cell, str | int | float | list):
+                columns.setdefault(str(key), [""] * len(dataset))[row] = as_text(cell)
+    return lambda row: dataset[row][heading], columns
+
+
+def _image_key(item: Mapping[str, Any], hints: Hints, where: str) -> str:
+    if hints.image_column:
+        return find_heading(list(item), hints.image_column, "image_column", where)
+    paths = [key for key, value in item.items() if isinstance(value, str | os.PathLike) and is_image(os.fspath(value))]
+    held = [
+        key
+        for key, value in item.items()
+        if isinstance(value, Image.Image | bytes | Mapping) or getattr(value, "ndim", 0) > 1
+    ]
+    usual = [key for key in item if squeezed(key) in ("image", "img")]
+    found = usual or held or [key for key in paths if squeezed(key) in IMAGE_HEADINGS] or paths
+    if len(found) != 1:
+        raise InputError(
+            f"{where} needs one column of images, and has {some(list(item), 12)}. Name it with --image-column."
+        )
+    return found[0]
 
 
 def _name_labels(labels: list[Any], class_names: Any) -> list[str]:
@@ -61,18 +202,36 @@ def _name_labels(labels: list[Any], class_names: Any) -> list[str]:
     return [str(label) for label in labels]
 
 
-def _encode(image: Any, where: str) -> bytes:
-    if not isinstance(image, Image.Image):
-        image = _from_array(np.asarray(image), where)
-    return as_ppm(np.asarray(to_rgb(image)))
+def _take(image: Any, where: str) -> bytes | Image.Image | DeepImage:
+    if isinstance(image, Mapping):
+        image = image.get("bytes") or image.get("path")
+    if isinstance(image, str | os.PathLike):
+        try:
+            return Path(image).expanduser().read_bytes()
+        except OSError as error:
+            raise InputError(f"{where} is {image}, which cannot be read: {error.strerror}.") from error
+    if isinstance(image, bytes):
+        return image
+    try:
+        return from_pillow(image) if isinstance(image, Image.Image) else _from_array(np.asarray(image), where)
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"{where} cannot be decoded: {error}.") from error
 
 
-def _from_array(values: np.ndarray, where: str) -> Image.Image:
-    """[H,W], [C,H,W] or [H,W,C], in 0..1 or as whole numbers in 0..255."""
+def _encode(image: bytes | Image.Image | DeepImage, pixel_range: PixelRange | None) -> bytes:
+    return image if isinstance(image, bytes) else as_ppm(np.asarray(to_rgb(image, pixel_range)))
+
+
+def _from_array(values: np.ndarray, where: str) -> Image.Image | DeepImage:
+    """[H,W], [C,H,W] or [H,W,C], in 0..1, as whole numbers in 0..255, or of 16 bits."""
     if values.ndim == 3 and values.shape[0] in (1, 3, 4):
         values = values.transpose(1, 2, 0)
     if values.dtype.kind not in "biuf" or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (1, 3, 4))):
         raise InputError(f"{where} is not an image: it has shape {list(values.shape)} and type {values.dtype}.")
+    if values.dtype == np.uint16:
+        return DeepImage.of(values)
     if values.dtype.kind in "bf" and values.min() >= 0 and values.max() <= 1:
         values = np.rint(values * 255)
     if not (values.min() >= 0 and values.max() <= 255 and (values == np.rint(values)).all()):

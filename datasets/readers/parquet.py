@@ -1,30 +1,36 @@
 """Hugging Face image parquet: one file, or a folder of shards."""
 
 import bisect
+import os
 import re
 from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, combinations
 from pathlib import Path
-from textwrap import shorten
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fsbench.core.cache import cached_json, digest, file_stamp
+from fsbench.core.cache import cached_json, digest, file_stamp, store_array, stored_array
 from fsbench.core.errors import InputError, first_line
-from fsbench.core.files import parse_json
 from fsbench.core.log import progress
-from fsbench.datasets.images import Images, content_id
-from fsbench.datasets.readers.files import list_folder
-from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, Listing
+from fsbench.core.names import some, squeezed
+from fsbench.datasets.images import Images, looked_at
+from fsbench.datasets.looks import FILES_PER_TASK, LOOK, Looks, look_at_bytes, looks_key, on_all_cores
+from fsbench.datasets.readers.arrow import HUB_LABEL_HEADINGS, holds_files, image_heading, text_columns
+from fsbench.datasets.readers.columns import Labels, NoLabelsError, choose_labels
+from fsbench.datasets.readers.hints import Hints
+from fsbench.datasets.readers.listing import SPLIT_REMEDY, Listing, split_named, split_within
+from fsbench.datasets.readers.walking import list_folder
 
-_LABEL_COLUMNS = ("class_name", "fine_label", "variation", "label", "labels", "class")
 _DEEPEST_SHARDS = 3
 _MOST_SHARD_FOLDERS = 12
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 _ROW_GROUP_BUDGET = 512 * 2**20
 
 # Parquet reads a whole row group at a time, so recent ones are kept, within one budget for all files.
@@ -61,19 +67,12 @@ class ParquetStore:
 
 
 def find_shards(path: Path) -> list[Path]:
-    """The parquet files that `path` stands for; none if it is another layout."""
-    if not path.is_dir():
-        return [path] if path.suffix.lower() == ".parquet" else []
+    """The parquet files of images in a folder; none if it is another layout."""
     level = [path]
     for _ in range(_DEEPEST_SHARDS):
         contents = [list_folder(folder) for folder in level]
-        shards = [
-            folder / name
-            for folder, (_, files) in zip(level, contents, strict=True)
-            for name in files
-            if name.lower().endswith(".parquet")
-        ]
-        if shards:
+        found = (folder / name for folder, (_, files) in zip(level, contents, strict=True) for name in files)
+        if shards := [file for file in found if file.name.lower().endswith(".parquet") and holds_images(file)]:
             return shards
         level = [folder / name for folder, (folders, _) in zip(level, contents, strict=True) for name in folders]
         if len(level) > _MOST_SHARD_FOLDERS:  # these are classes, and listing their files would be slow
@@ -81,83 +80,190 @@ def find_shards(path: Path) -> list[Path]:
     return []
 
 
-def read_parquet(shards: list[Path]) -> Listing:
-    parts: list[Images] = []
-    labels: list[str] = []
+def holds_images(path: Path) -> bool:
+    """And not only their paths, which makes it a label table."""
+
+    def look() -> bool:
+        with _opened(path) as file:
+            columns = [field.name for field in file.schema_arrow if holds_files(field.type)]
+            first = next(file.iter_batches(batch_size=1, columns=columns), None) if columns else None
+            return bool(columns) and (first is None or any(_image_bytes(cell[0].as_py()) for cell in first.columns))
+
+    return bool(cached_json("parquet", digest("holds images", file_stamp(path)), look))
+
+
+def read_columns(path: Path, without: str | None = None) -> dict[str, list[str]]:
+    with _opened(path) as file:
+        return text_columns(file.schema_arrow, lambda name: file.read(columns=[name]).column(0), path, without)
+
+
+def read_parquet(shards: list[Path], hints: Hints) -> Listing:
+    stores = {shard: _store(shard, hints) for shard in shards}
+    columns = {shard: read_columns(shard, store.column) for shard, store in stores.items()}
+    stated = {name: {shard: _take(columns[shard], name) for shard in shards} for name in ("split", "sourcesplit")}
+    labels, chosen = _labels(columns, hints)
+    kept = {shard: [row for row, label in enumerate(labels.get(shard, ())) if label] for shard in shards}
+    warnings = [warning for choice in chosen for warning in choice.warnings]
+    if unlabelled := [shard.name for shard in shards if not kept[shard] and stores[shard].group_starts[-1]]:
+        warnings.append(f"Ignoring {some(unlabelled)}, whose labels are withheld.")
+    shards = [shard for shard in shards if kept[shard]]
+    if not shards:
+        raise InputError(
+            f"{next(iter(stores))} has no usable class in any row. Name another column with --label-column."
+        )
+    _refuse_configurations({shard: set(filter(None, labels[shard])) for shard in shards})
+
+    looks = _looks([stores[shard] for shard in shards])
+    images = Images.join([looked_at(stores[shard], looks[shard]).select(kept[shard]) for shard in shards])
     splits: list[Any] = []
     partitions: list[Any] = []
     # Hugging Face calls a dataset's only part "train", so names mean a split only if they differ.
-    names_differ = len({_split_in_name(shard) for shard in shards}) > 1
-    for shard in progress(shards, "Indexing", "shards"):
-        stamp = digest(_INDEX_VERSION, file_stamp(shard))
-        index = cached_json("parquet", stamp, partial(_index, shard))
-        store = ParquetStore(shard, stamp, index["column"], index["group_starts"], index["paths"])
-        parts.append(Images.from_store(store, index["ids"]))
-        labels += index["labels"]
-        named = [_split_in_name(shard)] * len(index["ids"])
-        splits += index["splits"] or (named if names_differ else [None] * len(named))
-        partitions += index["partitions"] or named
-    if not labels:
-        raise InputError(f"{shards[0]} has no rows.")
+    names_differ = len(set(map(_split_in_name, shards))) > 1
+    for shard in shards:
+        named, (own, source) = _split_in_name(shard), (values[shard] for values in stated.values())
+        spelled = {value: _split(value, shard) for value in set(own or ())}
+        splits += [spelled[own[row]] if own else named if names_differ else None for row in kept[shard]]
+        partitions += [source[row] if source else named for row in kept[shard]]
     if any(splits) and not all(splits):
-        raise InputError(f"Only some parquet files in {shards[0].parent} name a split. Name it in all or none.")
-    known = [values if all(values) else None for values in (splits, partitions)]
-    return Listing("Hugging Face parquet", Images.join(parts), labels, known[0], known[1])
+        raise InputError(
+            f"Only some parquet files in {shards[0].parent} name a split. Name it in all or none, or give one file as "
+            "the --dataset."
+        )
+    return Listing(
+        f"Hugging Face parquet ({chosen[0].source})",
+        images,
+        [label for shard in shards for label in labels[shard] if label],
+        splits if all(splits) else None,
+        partitions if all(partitions) else None,
+        warnings=warnings,
+        hints_used=hints.given("image_column", "label_column"),
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"Cannot read {path} as parquet: {first_line(error)}") from error
+
+
+def _take(columns: dict[str, list[str]], plain: str) -> list[str] | None:
+    return next((columns.pop(name) for name in list(columns) if squeezed(name) == plain), None)
+
+
+def _labels(
+    columns: dict[Path, dict[str, list[str]]], hints: Hints
+) -> tuple[dict[Path, list[str | None]], list[Labels]]:
+    """Shards with the same headings get the same label column, since one of them may hold a single class."""
+    labels: dict[Path, list[str | None]] = {}
+    chosen, failure = [], None
+    for headings in dict.fromkeys(map(tuple, columns.values())):
+        group = [shard for shard in columns if tuple(columns[shard]) == headings]
+        whole = {name: [cell for shard in group for cell in columns[shard][name]] for name in headings}
+        try:
+            chosen.append(choose_labels(whole, hints.label_column, group[0], HUB_LABEL_HEADINGS))
+        except NoLabelsError as error:
+            failure = failure or error
+            continue
+        values = iter(chosen[-1].values)
+        labels |= {shard: [next(values) for _ in columns[shard][headings[0]]] for shard in group}
+        if "" in chosen[-1].values and (
+            blank := next((shard for shard in group if "" in labels[shard] and any(labels[shard])), None)
+        ):
+            raise InputError(
+                f"Row {labels[blank].index('')} of {blank} has no usable class: its {chosen[-1].source} is empty."
+            )
+    if failure and not chosen:
+        raise failure
+    return labels, chosen
+
+
+def _refuse_configurations(classes: dict[Path, set[str]]) -> None:
+    """Each configuration of a Hugging Face dataset may number its own classes from 0."""
+    numbers: dict[tuple[str, ...], set[str]] = {}
+    examples: dict[tuple[str, ...], Path] = {}
+    for shard, names in classes.items():
+        folders = [
+            name for name in shard.parent.parts if not split_named(name.removeprefix("partial-")) and "=" not in name
+        ]
+        words = [
+            word
+            for word in re.split(r"[-_. ]", re.sub(r"-\d{5}.*", "", shard.stem))
+            if word.isalpha() and len(word) > 1 and not split_named(word)
+        ]
+        key = (*folders, *(word for word in words if word not in ("of", "part", "data")))
+        numbers.setdefault(key, set()).update(filter(str.isdecimal, names))
+        examples.setdefault(key, shard)
+    for first, second in combinations(numbers, 2):
+        if numbers[first] & numbers[second]:
+            common = os.path.commonpath([examples[first], examples[second]])
+            parts = [examples[key].relative_to(common).parts[0] for key in (first, second)]
+            raise InputError(
+                f"{parts[0]} and {parts[1]} in {common} look like two configurations, and use the same class numbers, "
+                f"which need not mean the same classes. Give one of them, as in --dataset {Path(common, parts[0])}."
+            )
 
 
 def _split_in_name(shard: Path) -> str | None:
     """`train-00000-of-00002.parquet` and `train/0000.parquet` both hold training rows."""
-    words = [*re.split(r"[-_.]", shard.stem.lower()), shard.parent.name.lower()]
-    return next((SPLIT_SPELLINGS[word] for word in words if word in SPLIT_SPELLINGS), None)
+    return split_within(shard.stem) or split_named(shard.parent.name)
 
 
-def _index(shard: Path) -> dict[str, Any]:
-    try:
-        with pq.ParquetFile(shard) as file:
-            column = _image_column(file.schema_arrow, shard)
-            counts = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-            return {
-                "column": column,
-                "group_starts": [0, *accumulate(counts)],
-                "labels": _labels(file, shard),
-                "splits": _splits(file, shard),
-                "partitions": _partitions(file),
-                "paths": _paths(file, column),
-                "ids": _content_ids(file, column, shard),
-            }
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"Cannot read {shard} as parquet: {first_line(error)}") from error
+def _split(value: str, shard: Path) -> str:
+    split = split_named(value)
+    if split is None:
+        raise InputError(f"The 'split' column of {shard} holds '{value}'. {SPLIT_REMEDY}")
+    return split
 
 
-def _image_column(schema: pa.Schema, shard: Path) -> str:
-    def holds_files(kind: pa.DataType) -> bool:
-        if pa.types.is_struct(kind):
-            return bool(kind.get_field_index("bytes") >= 0)
-        return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
-
-    candidates = [field.name for field in schema if holds_files(field.type)]
-    usual = [name for name in candidates if name.lower() in ("image", "img")]
-    if len(usual or candidates) != 1:
-        columns = shorten(", ".join(schema.names), 200)
-        raise InputError(
-            f"{shard} needs one column of image bytes, best named 'image'; it has {columns}. "
-            "Precomputed features are one file, with a list for each row in the column 'features'."
-        )
-    return str((usual or candidates)[0])
+def _store(shard: Path, hints: Hints) -> ParquetStore:
+    stamp = digest(_INDEX_VERSION, file_stamp(shard), hints.image_column)
+    return ParquetStore(shard, stamp, **cached_json("parquet", stamp, partial(_index, shard, hints)))
 
 
-def _image_bytes(cell: dict[str, bytes] | bytes) -> bytes:
-    return cell["bytes"] if isinstance(cell, dict) else cell
+def _index(shard: Path, hints: Hints) -> dict[str, Any]:
+    with _opened(shard) as file:
+        column = image_heading(file.schema_arrow, hints.image_column, shard)
+        counts = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+        return {"column": column, "group_starts": [0, *accumulate(counts)], "paths": _paths(file, column)}
 
 
-def _content_ids(file: pq.ParquetFile, column: str, shard: Path) -> list[int]:
-    ids: list[int] = []
-    for batch in file.iter_batches(batch_size=256, columns=[column]):
-        for cell in batch.column(0).to_pylist():
-            if not _image_bytes(cell):
-                raise InputError(f"Row {len(ids)} of {shard} holds no image bytes. Embed the images in it.")
-            ids.append(content_id(_image_bytes(cell)))
-    return ids
+def _looks(stores: Sequence[ParquetStore]) -> dict[Path, Looks]:
+    keys = {store.path: digest(store.stamp, looks_key()) for store in stores}
+    looks = {path: stored for path, key in keys.items() if (stored := stored_array("parquet", key)) is not None}
+    new = [store for store in stores if store.path not in looks]
+    count = sum(store.group_starts[-1] for store in new)
+    found = on_all_cores(look_at_bytes, (task for store in new for task in _tasks(store)), count)
+    with progress(None, "Indexing", "images", total=count) as bar:
+        for store in new:
+            parts, missing = [np.empty(0, LOOK)], store.group_starts[-1]
+            while missing:
+                parts.append(next(found))
+                missing -= len(parts[-1])
+                bar.update(len(parts[-1]))
+            looks[store.path] = np.concatenate(parts)
+            store_array("parquet", keys[store.path], looks[store.path])
+    return looks
+
+
+def _tasks(store: ParquetStore) -> Iterator[list[bytes]]:
+    row = 0
+    with _opened(store.path) as file:
+        for batch in file.iter_batches(batch_size=FILES_PER_TASK, columns=[store.column]):
+            files = list(map(_image_bytes, batch.column(0).to_pylist()))
+            if not all(files):
+                row += list(map(bool, files)).index(False)
+                raise InputError(
+                    f"Row {row} of {store.path} holds no image bytes. Embed all the images in it, or none."
+                )
+            row += len(files)
+            yield files
+
+
+def _image_bytes(cell: Any) -> bytes:
+    return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
 
 def _paths(file: pq.ParquetFile, column: str) -> list[str] | None:
@@ -167,45 +273,3 @@ def _paths(file: pq.ParquetFile, column: str) -> list[str] | None:
         return None
     paths = file.read(columns=[f"{column}.path"]).flatten().column(0).to_pylist()
     return paths if all(paths) and len(set(paths)) == len(paths) else None
-
-
-def _find_column(file: pq.ParquetFile, wanted: tuple[str, ...]) -> str | None:
-    present = {name.strip().lower(): name for name in file.schema_arrow.names}
-    return next((present[name] for name in wanted if name in present), None)
-
-
-def _labels(file: pq.ParquetFile, shard: Path) -> list[str]:
-    column = _find_column(file, _LABEL_COLUMNS)
-    if column is None:
-        raise InputError(
-            f"{shard} has no label column ({', '.join(_LABEL_COLUMNS)}); it has {', '.join(file.schema_arrow.names)}."
-        )
-    try:
-        metadata = parse_json((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
-        names = metadata.get("info", {}).get("features", {}).get(column, {}).get("names")
-    except (ValueError, AttributeError) as error:
-        raise InputError(f"The Hugging Face metadata in {shard} is damaged: {first_line(error)}.") from error
-    labels = []
-    for row, value in enumerate(file.read(columns=[column]).column(0).to_pylist()):
-        # Hugging Face marks a withheld label as -1.
-        numbered = isinstance(value, int) and value >= 0 and (not names or value < len(names))
-        if not numbered and not (isinstance(value, str) and value.strip()):
-            raise InputError(f"Row {row} of {shard} has no usable class: its '{column}' is {value!r}.")
-        labels.append(names[value] if numbered and names else str(value).strip())
-    return labels
-
-
-def _splits(file: pq.ParquetFile, shard: Path) -> list[str] | None:
-    column = _find_column(file, ("split",))
-    if column is None:
-        return None
-    values = [str(value).strip().lower() for value in file.read(columns=[column]).column(0).to_pylist()]
-    unknown = sorted(set(values) - SPLIT_SPELLINGS.keys())
-    if unknown:
-        raise InputError(f"The '{column}' column of {shard} holds '{unknown[0]}'. Use train, val or test.")
-    return [SPLIT_SPELLINGS[value] for value in values]
-
-
-def _partitions(file: pq.ParquetFile) -> list[str] | None:
-    column = _find_column(file, ("source_split",))
-    return list(file.read(columns=[column]).column(0).to_pylist()) if column else None

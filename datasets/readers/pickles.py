@@ -47,10 +47,13 @@ class _Restricted(pickle.Unpickler):
 
 
 def read_pickle(path: Path) -> dict[str, Any]:
-    """A dictionary, with Python 2's byte strings as text."""
+    """A dictionary, with Python 2's byte strings as text. A tuple's or a list's items are numbered."""
     try:
         with path.open("rb") as file:
-            return dict(_plain(_Restricted(file, encoding="bytes").load()))
+            content = _plain(_Restricted(file, encoding="bytes").load())
+        if isinstance(content, list) and len(content) <= 2:
+            return {str(place): item for place, item in enumerate(content)}
+        return content if isinstance(content, dict) else {"": content}
     except OSError:
         raise
     except Exception as error:  # the unpickler can raise nearly anything on a damaged file
@@ -66,14 +69,14 @@ def _plain(value: Any) -> Any:
             order = "F" if is_fortran else "C"
         return np.frombuffer(stored, _numeric_type(kind)).reshape(shape, order=order)
     if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
+        return {_plain(key) if isinstance(key, bytes) else key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
 def _numeric_type(kind: Any) -> np.dtype[Any]:
     found = np.dtype(_plain(kind.state[1]) + _plain(kind.arguments[0]))
-    if found.kind not in "biuf":
-        raise ValueError(f"it holds an array of {found}, not of numbers")
+    if found.kind not in "biufUS":
+        raise ValueError(f"it holds an array of {found}, not of numbers or text")
     return found

@@ -13,7 +13,16 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fsbench.core.names import some
 from fsbench.datasets.labelled import LabelledImages
+
+
+def classes_found(data: LabelledImages) -> str:
+    """For a refusal of too few classes, which a misread layout causes as often as the data."""
+    return (
+        f"{len(data.sizes)}: {some([repr(name) for name in sorted(data.class_names)], 10)}. If the layout was "
+        "misread, see --labels, --label-column and --class-depth."
+    )
 
 
 class Stream(IntEnum):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fsbench.core.errors import InputError
 from fsbench.core.seeds import counter_hash, draw_distinct
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape, Stream
+from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape, Stream, classes_found
 
 DEFAULT_SHOTS = (1, 5)
 
@@ -42,7 +42,8 @@ class FixedSampler(Sampler):
     def check(self, data: LabelledImages, where: str) -> None:
         if len(data.sizes) < self.ways:
             raise InputError(
-                f"{self.ways}-way episodes need {self.ways} classes, but {where} has {len(data.sizes)}. Lower --ways."
+                f"{self.ways}-way episodes need {self.ways} classes, but {where} has {classes_found(data)} "
+                "Lower --ways only if they are right."
             )
         needed = self.shots + self.queries
         too_small = int((data.sizes < needed).sum())

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fsbench.core.errors import InputError
 from fsbench.core.seeds import counter_hash, draw_distinct, uniform
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape, Stream
+from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape, Stream, classes_found
 
 _MOST_ASKED_OF_A_CLASS = 100
 
@@ -46,7 +46,8 @@ class MetaDatasetSampler(Sampler):
         if not self._usable_groups(data):
             most = max(map(len, data.class_groups))
             within = " in one group" if most < len(data.sizes) else ""
-            raise InputError(f"Meta-Dataset episodes need {self.MIN_WAYS} classes{within}, but {where} has {most}.")
+            found = f"{most}." if most < len(data.sizes) else classes_found(data)
+            raise InputError(f"Meta-Dataset episodes need {self.MIN_WAYS} classes{within}, but {where} has {found}")
         size, name = min(zip(data.sizes.tolist(), data.class_names, strict=True))
         if size < self.shape.smallest_class:
             raise InputError(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fsbench.methods.toolkit.heads import nearest_centroid
-from fsbench.prediction import fit_temperature
+from fsbench.prediction.held_out import fit_temperature
 from helpers import PIXELS_SOURCE, cli, cli_rows, encode, picture
 from layouts import write
 

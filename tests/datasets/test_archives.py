@@ -98,6 +98,8 @@ def test_mscoco_is_cropped_as_meta_dataset_does_and_whole_for_camelu(tmp_path):
     )
     assert pixels_by_class(split) == large | small
     assert pixels_by_class(split_of("mscoco-whole", "train", data=tmp_path)) == expected(names)
+    (tmp_path / "mscoco/annotations/instances_train2017.json").rename(tmp_path / "mscoco/instances_train2017.json")
+    assert split_of("mscoco", data=tmp_path).digest == split.digest
 
 
 def test_variants_with_a_slash_are_found_in_the_archive_and_in_folders(tmp_path):
@@ -155,8 +157,8 @@ class Hostile:
             pickle.dumps({"image_data": np.zeros((2, 4, 4, 3), np.uint8), "class_dict": {"a": [0]}}),
             "2 images and 1 labels",
         ),
-        (pickle.dumps({"image_data": np.zeros((1, 4, 4, 3)), "class_dict": {"a": [0]}}), "float64"),
-        (pickle.dumps({"images": 1}), "lacks 'class_dict'"),
+        (pickle.dumps({"image_data": np.zeros((1, 7, 7, 7)), "class_dict": {"a": [0]}}), "float64 of shape"),
+        (pickle.dumps({"images": 1}), "no array of images"),
         (pickle.dumps({"image_data": np.zeros(999)})[:200], "not a pickle of plain"),
         (b"<!DOCTYPE html>", "not a pickle of plain"),
     ],

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from torchvision.datasets import MNIST
 
 import layouts
 from fsbench.datasets import sources
@@ -22,8 +23,9 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.ranges else 0
         server.starts.append(start)
-        if server.body is None or start >= len(server.body):
-            return self.send_error(404 if server.body is None else 416)
+        is_gone = server.body is None or "gone/" in self.path
+        if is_gone or start >= len(server.body):
+            return self.send_error(404 if is_gone else 416)
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", len(server.body) - start)
         self.send_header("Content-Type", server.kind)
@@ -126,6 +128,32 @@ def test_a_mirror_is_held_to_the_official_checksum(server, archive):
     server.body = archive
     result = get("--mirror", f"{server.url}/copies/")
     assert "dtd-r1.0.1.tar.gz" in result.stderr and "not fff73e5086ae6bdbea199a49dfb8a4c1" in result.stderr
+
+
+def test_each_mirror_is_tried_in_turn(server, archive, monkeypatch):
+    server.body = archive
+    urls = [f"{server.url}/{place}/dtd.tar.gz" for place in ("gone", "also-gone", "here")]
+    monkeypatch.setattr(sources, "downloads", lambda _: [Download(urls[0], None, tuple(urls[1:]))])
+    result = get()
+    assert result.exit_code == 0 and result.stderr.count("answered 404") == 2 and visible() == ["dtd"]
+
+
+def test_mnist_has_all_of_torchvisions_mirrors():
+    for download in sources.downloads("mnist"):
+        assert [download.url, *download.mirrors] == [mirror + download.file_name for mirror in MNIST.mirrors]
+
+
+def test_the_advice_for_meta_inat_keeps_its_relative_links(tmp_path):
+    names = CATALOGUE["meta-inat"].official["classes"]["test"][:2]
+    layouts.class_folders(tmp_path / "frn" / "inat2017_84x84", names)
+    for image in tmp_path.glob("frn/inat2017_84x84/*/*"):
+        link = tmp_path / "frn" / "meta_iNat" / "test" / image.parent.name / image.name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(Path("../../../inat2017_84x84", image.parent.name, image.name))
+    Path("data").mkdir()
+    *_, source, target = cli("data", "get", "meta-inat", "--data", "data").stderr.split()
+    Path(target).symlink_to(tmp_path / "frn" / Path(source).name)
+    assert len(split_of("meta-inat", data="data").data) == 6
 
 
 def test_every_dataset_has_downloads_or_steps():

@@ -1,9 +1,6 @@
-import json
 import shutil
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 from torchvision import datasets, transforms
@@ -12,25 +9,8 @@ import fsbench
 from fsbench.core.errors import InputError
 from fsbench.datasets.loading import Library
 from fsbench.datasets.scan import require_readable
-from helpers import Pixels, encode, picture, split_of, write_folder
-
-
-def write_parquet(path, rows, names=None):
-    table = pa.Table.from_pylist(rows)
-    if names:
-        features = {"info": {"features": {"label": {"names": names}}}}
-        table = table.replace_schema_metadata({"huggingface": json.dumps(features)})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(table, path, row_group_size=7)
-    return path
-
-
-def rows_of(labels, numbers=range(12), **extra):
-    return [
-        {"image": {"bytes": encode(picture(label, number)), "path": None}, "label": label, **extra}
-        for label in labels
-        for number in numbers
-    ]
+from helpers import Pixels, picture, split_of, write_folder
+from layouts import parquet_rows, write_parquet
 
 
 def content(split):
@@ -46,7 +26,7 @@ NAMES = [f"class{label}" for label in range(6)]
 
 
 def test_a_parquet_file_its_shards_and_a_folder_are_one_dataset(folder, tmp_path):
-    rows = rows_of(range(6))
+    rows = parquet_rows(range(6))
     single = write_parquet(tmp_path / "one.parquet", rows, NAMES)
     for shard in range(2):
         write_parquet(tmp_path / "hub" / "data" / f"train-0000{shard}-of-00002.parquet", rows[shard::2], NAMES)
@@ -59,11 +39,11 @@ def test_a_parquet_file_its_shards_and_a_folder_are_one_dataset(folder, tmp_path
 
 
 def test_shards_that_divide_images_are_pooled_and_those_that_divide_classes_are_kept(tmp_path):
-    write_parquet(tmp_path / "images" / "train-0.parquet", rows_of(range(6), range(8)))
-    write_parquet(tmp_path / "images" / "test-0.parquet", rows_of(range(6), range(8, 12)))
+    write_parquet(tmp_path / "images" / "train-0.parquet", parquet_rows(range(6), range(8)))
+    write_parquet(tmp_path / "images" / "test-0.parquet", parquet_rows(range(6), range(8, 12)))
     assert split_of(tmp_path / "images").data.sizes.tolist() == [12] * 6
-    write_parquet(tmp_path / "classes" / "train-0.parquet", rows_of(range(4)))
-    write_parquet(tmp_path / "classes" / "validation-0.parquet", rows_of([4, 5]))
+    write_parquet(tmp_path / "classes" / "train-0.parquet", parquet_rows(range(4)))
+    write_parquet(tmp_path / "classes" / "validation-0.parquet", parquet_rows([4, 5]))
     assert sorted(split_of(tmp_path / "classes", "val").data.class_names) == ["4", "5"]
 
 
@@ -94,12 +74,15 @@ def test_opening_decodes_nothing(folder):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"text": "a", "label": 0}], "column of image bytes"),
+        ([{"text": "a", "label": 0}], "No column .* names images"),
         ([{"image": b"x", "score": 0}], "no label column"),
         ([{"image": b"x", "label": -1}], "no usable class"),
         ([{"image": {"bytes": b"x"}, "label": 0}, {"image": {"bytes": None}, "label": 0}], "Row 1 .* no image bytes"),
         ([{"image": b"x", "label": 0, "split": "dev"}], "holds 'dev'"),
-        (rows_of([0, 1], split="train") + rows_of([1], [20], split="test"), "Class '1' .* both test and train"),
+        (
+            parquet_rows([0, 1], split="train") + parquet_rows([1], [20], split="test"),
+            "Class '1' .* both test and train",
+        ),
     ],
 )
 def test_a_bad_parquet_file_is_explained(rows, message, tmp_path):
@@ -145,6 +128,6 @@ def test_run_takes_learn2learn_and_torchvision_datasets(folder):
 
 def test_a_path_never_takes_the_name_of_another_dataset(tmp_path):
     paths = [write_folder(tmp_path / name, classes=1) for name in ("a/images", "b/images", "a/cub")]
-    paths += [write_parquet(tmp_path / name, rows_of([0])) for name in ("mine.parquet", "omniglot.parquet")]
+    paths += [write_parquet(tmp_path / name, parquet_rows([0])) for name in ("mine.parquet", "omniglot.parquet")]
     library = Library()
     assert [library.open(path).name for path in paths] == ["images", "b/images", "a/cub", "mine", "omniglot.parquet"]

@@ -83,7 +83,7 @@ def test_lists_as_people_save_them_give_the_same_dataset(change, folder, tmp_pat
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("class0/0.png,class0\n", "no header row with the columns filename, label"),
+        ("filename\nclass0/0.png\n", "no label column"),
         ("filename,label\n", "no rows"),
         ("filename,label\nclass0/0.png,class0\nclass0/1.png,\n", "Line 3 .* no label"),
         ("filename,label\nclass0/0.png,a,b\n", "Line 2 .* more values"),

@@ -16,8 +16,9 @@ from PIL import Image
 import fsbench
 from fsbench.cli.main import main
 from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.images import Images, content_id
+from fsbench.datasets.images import Images
 from fsbench.datasets.loading import Library
+from fsbench.datasets.looks import content_id
 from fsbench.methods.toolkit.context import TrainingContext
 from fsbench.options.groups import Options
 from fsbench.plan.planning import plan_run
@@ -108,6 +109,11 @@ def images_of(pictures):
 
 def split_of(spec, name="test", data=None):
     return Library(data).open(spec).split(name)
+
+
+def opened(spec, **options):
+    """With `fsbench.run`'s options for data."""
+    return Options.parse(dataset=[spec], **options).library().open(spec)
 
 
 def cli(*arguments):

@@ -6,6 +6,8 @@ import pickle
 import struct
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 from scipy.io import savemat
 
@@ -200,3 +202,21 @@ def photo_folders(root, names, first_seed=0, per_class=10):
         for number in range(per_class):
             write(root / name / f"{number}.png", encode(photo(first_seed + 100 * label + number)))
     return root
+
+
+def write_parquet(path, rows, names=None, column="label"):
+    table = pa.Table.from_pylist(rows)
+    if names:
+        features = {"info": {"features": {column: {"names": names}}}}
+        table = table.replace_schema_metadata({"huggingface": json.dumps(features)})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path, row_group_size=7)
+    return path
+
+
+def parquet_rows(labels, numbers=range(12), **extra):
+    return [
+        {"image": {"bytes": encode(picture(label, number)), "path": None}, "label": label, **extra}
+        for label in labels
+        for number in numbers
+    ]

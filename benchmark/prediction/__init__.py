@@ -1,0 +1,1 @@
+"""Naming the class of unlabelled images, from a few labelled examples."""

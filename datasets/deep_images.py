@@ -1,0 +1,119 @@
+"""Images of more than 8 bits a channel, whose black and white only their dataset can tell."""
+
+import io
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION
+
+
+class PixelRange(NamedTuple):
+    """The values that become black and white."""
+
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.low:.9g}..{self.high:.9g}"
+
+
+FLOAT_RANGE, SIXTEEN_BITS = PixelRange(0, 1), PixelRange(0, 65535)
+_DEEP_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")
+
+
+@dataclass(frozen=True, eq=False)
+class DeepImage:
+    values: NDArray[Any]  # [H,W] or [H,W,3]
+    opacity: NDArray[np.uint8] | None = None  # [H,W]
+
+    def __post_init__(self) -> None:
+        if self.is_float and not np.isfinite(self.values).all():
+            raise ValueError("it has NaN or infinite values")
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> Self:
+        """[H,W], or [H,W,C] with 1 or 3 channels."""
+        if values.dtype.kind not in "biuf" or values.ndim < 2 or values.shape[2:] not in ((), (1,), (3,)):
+            raise ValueError(f"it holds {values.dtype} of shape {list(values.shape)}, and not grey or RGB values")
+        return cls(values[..., 0] if values.shape[2:] == (1,) else values)
+
+    @property
+    def is_float(self) -> bool:
+        return self.values.dtype.kind == "f"
+
+    @property
+    def extremes(self) -> PixelRange:
+        return PixelRange(float(self.values.min()), float(self.values.max()))
+
+    def in_bytes(self, pixel_range: PixelRange | None) -> Image.Image:
+        """Values outside the range are clipped. Without one, it is that of the values' type."""
+        if pixel_range is None:
+            pixel_range, (least, most) = FLOAT_RANGE if self.is_float else SIXTEEN_BITS, self.extremes
+            if least < 0 or most > pixel_range.high:
+                raise ValueError(f"its values lie outside {pixel_range}, so its scale is unknown")
+        low, high = pixel_range
+        levels = np.rint((self.values.astype(np.float64) - low) * (255 / (high - low or 1)))
+        image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+        if self.opacity is not None:
+            image.putalpha(Image.fromarray(self.opacity))
+        return image
+
+
+def from_pillow(image: Image.Image) -> Image.Image | DeepImage:
+    """Pillow's own conversion of deep grey clips at 255, which turns nearly all of a 16-bit image white."""
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    values = np.asarray(image)
+    if "transparency" not in image.info:
+        return DeepImage(values)
+    return DeepImage(values, np.where(values == image.info["transparency"], 0, 255).astype(np.uint8))
+
+
+def has_deep_colour(image: Any) -> bool:
+    """Of an image that is opened, and not yet loaded."""
+    return image.format in ("PNG", "TIFF") and bool(image.tile) and _raw_mode(image.tile[0])[:-1] in _DEEP_COLOUR
+
+
+def has_deep_planes(image: Any) -> bool:
+    """Pillow misreads a TIFF that stores 16-bit colour channel by channel."""
+    is_colour_tiff = image.format == "TIFF" and image.mode == "RGB"
+    return is_colour_tiff and image.tag_v2.get(PLANAR_CONFIGURATION) == 2 and image.tag_v2[BITSPERSAMPLE][0] > 8
+
+
+def read_colour(stored: bytes) -> DeepImage:
+    """Pillow keeps only the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones."""
+    high, low = (Image.open(io.BytesIO(stored), formats=("PNG", "TIFF")) for _ in range(2))
+    low.tile = list(map(_in_other_order, low.tile))
+    upper, lower = np.asarray(high), np.asarray(low)
+    return DeepImage(
+        upper[..., :3].astype(np.uint16) << 8 | lower[..., :3], upper[..., 3] if high.mode == "RGBA" else None
+    )
+
+
+def _raw_mode(tile: Any) -> str:
+    return str(tile.args if isinstance(tile.args, str) else tile.args[0])
+
+
+def _in_other_order(tile: Any) -> Any:
+    mode = _raw_mode(tile)
+    is_little = mode.endswith("L") or (mode.endswith("N") and sys.byteorder == "little")
+    other = mode[:-1] + ("B" if is_little else "L")
+    return tile._replace(args=other if isinstance(tile.args, str) else (other, *tile.args[1:]))
+
+
+def read_tiff(stored: bytes, most_pixels: int) -> tuple[DeepImage, bool]:
+    """Its first page, and whether it has more."""
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(stored)) as file:
+        page = file.pages.first
+        if page.photometric not in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB):
+            raise ValueError("it is a TIFF of neither grey nor RGB values")
+        if page.size > 3 * most_pixels or page.imagewidth * page.imagelength > most_pixels:
+            raise Image.DecompressionBombError
+        values = page.asarray()
+        return DeepImage.of(np.moveaxis(values, 0, -1) if page.axes == "SYX" else values), len(file.pages) > 1

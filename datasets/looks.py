@@ -1,0 +1,84 @@
+"""The first look at a stored file: all that is needed of it before its pixels are used. It is read once for that."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fsbench.core.errors import UnreadableImageError
+from fsbench.core.processes import in_parallel
+from fsbench.datasets.decoding import load, reads_heif
+from fsbench.datasets.deep_images import DeepImage
+
+THUMBNAIL_SIDE = 12
+FILES_PER_TASK = 64
+BYTES, WHOLE_NUMBERS, FLOATS = range(3)
+
+LOOK = np.dtype(
+    [
+        ("id", "<u8"),
+        ("size", "<u4", 2),  # width and height; 0 if it is unreadable
+        ("thumbnail", "u1", (THUMBNAIL_SIDE, THUMBNAIL_SIDE)),  # grey, to find its copies by
+        ("depth", "u1"),  # BYTES, WHOLE_NUMBERS or FLOATS
+        ("extremes", "<f8", 2),  # of the last two
+        ("has_more_pages", "?"),
+    ]
+)
+Looks = NDArray[np.void]
+# Left, top, right, bottom; the last two are exclusive. A negative bottom counts up from the lower edge.
+Box = tuple[int, int, int, int]
+
+_VERSION = 1
+# Threads share only the decoder's own time. For fewer files than this, processes would not repay their start.
+_LEAST_FOR_PROCESSES = 4000
+_Task = TypeVar("_Task")
+
+
+def content_id(stored: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(stored).digest()[:8], "little")
+
+
+def looks_key() -> tuple[int, bool]:
+    """What a look depends on beside its file."""
+    return _VERSION, reads_heif()
+
+
+def on_all_cores(look_at: Callable[[_Task], Looks], tasks: Iterable[_Task], files: int) -> Iterator[Looks]:
+    """In order. `files` is their number in all the tasks."""
+    return in_parallel(look_at, tasks, in_processes=files >= _LEAST_FOR_PROCESSES)
+
+
+def look_at_bytes(files: Sequence[bytes]) -> Looks:
+    return np.array([look(stored)[0] for stored in files], dtype=LOOK)
+
+
+def look(stored: bytes, boxes: Sequence[Box] = ()) -> list[tuple[Any, ...]]:
+    """One LOOK for the file; or one for each of its boxes, with the file's id."""
+    file_id = content_id(stored)
+    unreadable = (file_id, 0, 0, BYTES, 0, False)
+    try:
+        loaded = load(stored, "", least_side=None if boxes else 8 * THUMBNAIL_SIDE)
+        deep = loaded.image if isinstance(loaded.image, DeepImage) and not boxes else None
+        # The dataset's range is not known yet, and copies are found by correlation, which no range changes.
+        extremes = deep.extremes if deep else None
+        image = loaded.rgb(extremes)
+    except (UnreadableImageError, ValueError):
+        return [unreadable] * (len(boxes) or 1)
+    if boxes:
+        parts = [image.crop(box) if (box := within(image.size, given)) else None for given in boxes]
+        return [(file_id, part.size, _thumbnail(part), BYTES, 0, False) if part else unreadable for part in parts]
+    depth = BYTES if deep is None else FLOATS if deep.is_float else WHOLE_NUMBERS
+    return [(file_id, loaded.size, _thumbnail(image), depth, extremes or 0, loaded.has_more_pages)]
+
+
+def within(size: tuple[int, int], box: Box) -> Box | None:
+    """The part of the box that lies in an image of this size."""
+    columns, rows = range(size[0])[max(box[0], 0) : max(box[2], 0)], range(size[1])[max(box[1], 0) : box[3]]
+    return (columns.start, rows.start, columns.stop, rows.stop) if columns and rows else None
+
+
+def _thumbnail(image: Image.Image) -> NDArray[np.uint8]:
+    return np.asarray(image.convert("L").resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR))

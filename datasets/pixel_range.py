@@ -1,0 +1,47 @@
+"""Choosing one black and one white for all of a dataset's images of more than 8 bits."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fsbench.datasets.deep_images import FLOAT_RANGE, SIXTEEN_BITS, PixelRange
+
+_LEAST_USED_SHARE = 1 / 4  # of their type's range, for values to be taken as having that range
+_LEAST_CONTRAST = 1 / 16  # of the range; below it, a typical image keeps under 16 grey levels
+
+
+@dataclass(frozen=True)
+class Scaling:
+    pixel_range: PixelRange
+    is_usual: bool  # whether it is the whole range of the values' type, which is how release 1 read them
+    warnings: tuple[str, ...]
+
+
+def choose_scaling(extremes: ArrayLike, are_floats: bool, given: PixelRange | None) -> Scaling:
+    """`extremes` [N,2] has each image's least and greatest value."""
+    lows, highs = np.asarray(extremes, dtype=np.float64).T
+    usual = FLOAT_RANGE if are_floats else SIXTEEN_BITS
+    chosen = given or _range_for(float(lows.min()), float(highs.max()), usual)
+    spans = highs.clip(*chosen) - lows.clip(*chosen)
+    warnings = []
+    if np.median(spans) < _LEAST_CONTRAST * (chosen.high - chosen.low):
+        typical = PixelRange(float(np.median(lows)), float(np.median(highs)))
+        warnings.append(
+            f"Its pixels are scaled from {chosen}, but a typical image holds {typical}, so it will have little "
+            "contrast. --pixel-range LOW,HIGH sets black and white."
+        )
+    is_usual = chosen == usual and lows.min() >= 0 and highs.max() <= usual.high
+    return Scaling(chosen, bool(is_usual), tuple(warnings))
+
+
+def _range_for(least: float, most: float, usual: PixelRange) -> PixelRange:
+    """A sensor's whole range where that shows, so that a further image seldom changes it."""
+    if least < 0:
+        return PixelRange(least, max(most, 0))
+    if _LEAST_USED_SHARE * usual.high < most <= usual.high or most == 0:
+        return usual
+    if usual == FLOAT_RANGE and most < 128:
+        return PixelRange(0, most)
+    return PixelRange(0, 2 ** math.ceil(most).bit_length() - 1)

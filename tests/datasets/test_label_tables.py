@@ -1,0 +1,249 @@
+"""Label tables in many shapes. The oracle is the same files in class folders."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from fsbench.core.errors import InputError
+from helpers import cli, encode, opened, picture, split_of
+from layouts import write
+
+NAMES = [f"class{label}" for label in range(6)]
+# Each image's file name without a suffix, its class, and its class's number.
+ROWS = [(f"im{label * 12 + n:03}", name, label) for label, name in enumerate(NAMES) for n in range(12)]
+
+
+@pytest.fixture
+def flat(folder, tmp_path):
+    for place, (stem, name, _) in enumerate(ROWS):
+        write(tmp_path / "flat" / "images" / f"{stem}.png", (folder / name / f"{place % 12}.png").read_bytes())
+    return tmp_path / "flat"
+
+
+def lines(header, template, rows=ROWS):
+    filled = [
+        template.format(stem=stem, name=name, number=n, place=at, half=at % 2)
+        for at, (stem, name, n) in enumerate(rows)
+    ]
+    return "\n".join([header, *filled]).strip() + "\n"
+
+
+def one_hot(true, false):
+    rows = [",".join([stem, *(true if name == other else false for other in NAMES), false]) for stem, name, _ in ROWS]
+    return "\n".join([",".join(["image", *NAMES, "UNK"]), *rows])
+
+
+FRAME = pd.DataFrame([{"file_name": f"{stem}.png", "label": name} for stem, name, _ in ROWS])
+TABLES = {
+    "labels.csv": lines("file,label", "{stem}.png,{name}"),
+    "no suffix.csv": lines("id,breed", "{stem},{name}"),
+    "other case.csv": lines("file,label", "images/{stem}.PNG,{name}"),
+    "no header.csv": lines("", "{stem}.png,{name}"),
+    "no header or suffix.csv": lines("", "{stem},{name}"),
+    "title.csv": lines("Survey of 2024,,\n\npicture,taxon,weight", "{stem}.png,{name},0.{place}"),
+    "decimal commas.csv": lines("Bild;Art;Masse", "{stem}.png;{name};1,{place}"),
+    "constant.csv": lines("label,photo,species,source", "x,{stem}.png,{name},web"),
+    "number and name.tsv": lines("path\tclass_id\tcategory", "{stem}.png\t{number}\t{name}"),
+    "index and sizes.csv": lines(",name,width,kind", "{place},{stem}.png,{half},{name}"),
+    "another machine.csv": lines("path,label", "C:\\Users\\me\\set\\images\\{stem}.png,{name}"),
+    "meta/train_labels.csv": lines("image_id,target", "{stem},{name}"),
+    "annotations/v2/all.csv": lines("file,label", "images/{stem}.png,{name}"),
+    "labels.txt": lines("", "images/{stem}.png {name}"),
+    "one hot.csv": one_hot("1.0", "0.0"),
+    "flags.csv": one_hot("TRUE", ""),
+    "metadata.jsonl": FRAME.to_json(orient="records", lines=True),
+    "lines.json": FRAME.to_json(orient="records", lines=True),
+    **{
+        f"{orient}.json": FRAME.to_json(orient=orient, indent=1) for orient in ("records", "columns", "split", "values")
+    },
+    "index.json": FRAME.set_index("file_name").to_json(orient="index"),
+    "lists.json": json.dumps(FRAME.to_dict("list")),
+    "by file.json": json.dumps({f"{stem}.png": name for stem, name, _ in ROWS}),
+    "by class.json": json.dumps({name: [row[0] for row in ROWS if row[1] == name] for name in NAMES}),
+    "wrapped.json": json.dumps({"classes": NAMES, "items": [{"image": stem, "labels": n} for stem, _, n in ROWS]}),
+    "one of a list.jsonl": lines("", '{{"image": {{"path": "{stem}.png"}}, "labels": ["{name}"]}}'),
+    "coco.json": json.dumps(
+        {
+            "images": [{"id": stem, "file_name": f"{stem}.png"} for stem, _, _ in ROWS],
+            "annotations": [{"image_id": stem, "category_id": n} for stem, _, n in ROWS],
+            "categories": [{"id": n, "name": name} for n, name in enumerate(NAMES)],
+        }
+    ),
+    "paths.parquet": FRAME.to_parquet(),
+    "structs.parquet": FRAME.assign(file_name=[{"bytes": None, "path": n} for n in FRAME.file_name]).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_each_shape_of_table_gives_the_class_folders_dataset(name, flat, folder):
+    path = write(flat / name, TABLES[name])
+    found, named = opened(flat), opened(flat, labels=path)
+    assert found.split("test").digest == named.split("test").digest == split_of(folder).digest
+
+
+def test_images_may_be_scattered_over_folders(flat, folder):
+    for place, path in enumerate(sorted((flat / "images").iterdir())):
+        write(flat / f"batch {'abc'[place % 3]}" / "raw" / path.name, path.read_bytes())
+    shutil.rmtree(flat / "images")
+    write(flat / "labels.csv", TABLES["labels.csv"])
+    dataset = opened(flat)
+    assert dataset.split("test").digest == split_of(folder).digest and "--labels none" in dataset.warnings[-1]
+
+
+def test_masks_with_the_images_names_are_not_taken_for_them(flat, folder):
+    (flat / "images").rename(flat / "scans")
+    for stem, _, _ in ROWS:
+        write(flat / "masks" / f"{stem}.png", encode(picture(50, int(stem[2:]))))
+    table = write(flat / "labels.csv", TABLES["labels.csv"])
+    with pytest.raises(InputError, match="several folders: masks/, scans/"):
+        opened(flat)
+    assert opened(flat / "scans", labels=table).split("test").digest == split_of(folder).digest
+
+    write(table, lines("scan,mask,label", "scans/{stem}.png,masks/{stem}.png,{name}"))
+    with pytest.raises(InputError, match=r"scan, mask.*--image-column"):
+        opened(flat)
+    assert opened(flat, image_column="Scan").split("test").digest == split_of(folder).digest
+
+
+def test_a_missing_file_is_not_replaced_by_its_namesake_in_another_class(folder, tmp_path):
+    shutil.copytree(folder, tmp_path / "set" / "pics")
+    rows = [f"/gone/{name}/{n}.png,{name}" for name in NAMES for n in range(12)]
+    table = write(tmp_path / "set" / "list.csv", "\n".join(["path,label", *rows]))
+    assert split_of(table).digest == split_of(folder).digest
+    (tmp_path / "set" / "pics" / "class1" / "3.png").unlink()
+    with pytest.raises(InputError, match=r"pics/class1/3\.png is listed or linked, but missing"):
+        opened(table)
+
+
+@pytest.mark.parametrize("header", ["file,species,site", "file,label,class"])
+def test_two_equally_good_columns_need_a_choice(header, flat, folder):
+    write(flat / "labels.csv", lines(header, "{stem}.png,{name},s{half}"))
+    first, second = header.split(",")[1:]
+    with pytest.raises(InputError, match=f"{first}, {second}. Choose one with --label-column"):
+        opened(flat)
+    assert opened(flat, label_column=first.upper()).split("test").digest == split_of(folder).digest
+    assert sorted(opened(flat, label_column=second).split("test").data.class_names) == ["s0", "s1"]
+    with pytest.raises(InputError, match=f"Did you mean '{first}'"):
+        opened(flat, label_column=first[:-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "notes.csv",
+            "file,caption\n" + "".join(f"{name}/{n}.png,{name} no. {n}\n" for name in NAMES for n in range(12)),
+        ),
+        ("who.csv", "file,author\n" + "".join(f"{name}/{n}.png,p{n % 2}\n" for name in NAMES for n in range(12))),
+        (
+            "odd.json",
+            json.dumps({"a": {"b": {"c": [[[f"{name}/{n}.png"]] for name in NAMES for n in range(12)]}}, "d": 1}),
+        ),
+        (
+            "fixed.csv",
+            "file,label\n" + "".join(f"{c}/{n}.png,{c if n else 'class0'}\n" for c in NAMES for n in range(12)),
+        ),
+    ],
+)
+def test_a_table_of_the_images_that_is_not_understood_stops_the_run(name, content, folder):
+    plain = split_of(folder).digest
+    write(folder / name, content)
+    with pytest.raises(InputError, match=f"{name}.*--labels none"):
+        opened(folder)
+    assert opened(folder, labels="None").split("test").digest == plain
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("sizes.csv", "class,count\n" + "".join(f"{name},12\n" for name in NAMES)),
+        ("sizes.csv", "file,a,b\n" + "".join(f"{name}/{n}.png,{n % 2},{n % 3}\n" for name in NAMES for n in range(12))),
+        ("info.csv", "file,width,height\n" + "".join(f"{n}.png,{n % 2},16\n" for _ in NAMES for n in range(12))),
+        ("list.csv", "file,kind\n" + "".join(f"{name}/{n}.png,k{name}\n" for name in NAMES for n in range(12))),
+        ("results.csv", "epoch,loss\n" + "".join(f"{n},0.{n}\n" for n in range(12))),
+        ("test.json", json.dumps({"accuracy": 0.9})),
+        ("names.json", json.dumps({"class0": "Zero", "class1": "One"})),
+        ("class0/0.json", json.dumps({"imagePath": "0.png", "shapes": []})),
+        ("empty.csv", ""),
+    ],
+)
+def test_a_stray_table_changes_nothing_and_is_not_warned_of(name, content, folder):
+    plain = split_of(folder).digest
+    write(folder / name, content)
+    dataset = opened(folder)
+    assert dataset.split("test").digest == plain and not dataset.warnings
+
+
+def test_a_table_of_some_of_the_class_folders_images_is_read_only_on_request(folder):
+    write(folder / "kept.csv", "file,label\n" + "".join(f"{c}/{n}.png,{c}\n" for c in NAMES for n in range(8)))
+    assert len(split_of(folder).data) == 72 and "--labels kept.csv" in opened(folder).warnings[0]
+    assert len(opened(folder, labels="kept.csv").split("test").data) == 48
+
+
+def test_tables_that_disagree_need_a_choice(flat, folder):
+    write(flat / "new.csv", TABLES["labels.csv"])
+    write(flat / "copy.json", TABLES["records.json"])
+    assert split_of(flat).digest == split_of(folder).digest and not split_of(flat).duplicates_left_out
+    write(flat / "old.csv", lines("file,label", "{stem}.png,s{half}"))
+    with pytest.raises(InputError, match=r"old\.csv give images/im000\.png different classes.*--labels"):
+        opened(flat)
+    assert opened(flat, labels="new.csv").split("test").digest == split_of(folder).digest
+
+
+@pytest.mark.parametrize(
+    "unlabelled", [("file", "{stem}.png"), ("file,label", "{stem}.png,-1"), ("file,label", "{stem}.png,")]
+)
+def test_a_competitions_unlabelled_test_images_are_left_out(unlabelled, flat):
+    write(flat / "train_list.csv", lines("file,label", "{stem}.png,{name}", ROWS[:60]))
+    write(flat / "test_list.csv", lines(*unlabelled, ROWS[60:]))
+    write(flat / "sample_submission.csv", lines("file,label", "{stem}.png,class0", ROWS[60:]))
+    dataset = opened(flat)
+    assert dataset.split("test").data.sizes.tolist() == [12] * 5 and "test_list.csv" in dataset.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"split.csv": "class,set\n" + "".join(f"{name},{'base' if name < 'class4' else 'novel'}\n" for name in NAMES)},
+        {"split.json": json.dumps({"meta-train": NAMES[:4], "meta-test": NAMES[4:]})},
+        {"splits/train.txt": "\n".join(NAMES[:4]), "splits/test.txt": "\n".join(NAMES[4:])},
+        {
+            f"{split}.txt": "".join(f"{name}/{n}.png\n" for name in names for n in range(12))
+            for split, names in (("train", NAMES[:4]), ("test", NAMES[4:]))
+        },
+    ],
+)
+def test_a_table_may_divide_class_folders_into_splits(tables, folder):
+    for name, content in tables.items():
+        write(folder / name, content)
+    assert sorted(split_of(folder).data.class_names) == NAMES[4:] and len(split_of(folder, "train").data) == 48
+
+
+def test_a_table_in_one_dataset_is_not_applied_to_another_with_the_same_file_names(folder):
+    shutil.copytree(folder, "other")
+    write(folder / "halves.csv", "file,label\n" + "".join(f"{c}/{n}.png,h{n % 5}\n" for c in NAMES for n in range(12)))
+    run = [
+        "run",
+        "--method",
+        "centroid",
+        "--preset",
+        "smoke",
+        "--shots",
+        1,
+        "--episodes",
+        2,
+        "--dataset",
+        "shapes,other",
+    ]
+    stderr = cli(*run, "--labels", Path("shapes/halves.csv")).stderr
+    assert "Read shapes as the labels in halves.csv" in stderr and "Read other as class folders" in stderr
+
+
+def test_one_damaged_table_of_several_stops_the_run(flat):
+    write(flat / "a.csv", lines("file,label", "{stem}.png,{name}", ROWS[:36]))
+    write(flat / "b.csv", lines("file,label", "{stem}.png,{name}", ROWS[36:]).encode("utf-16"))
+    with pytest.raises(InputError, match=r"b\.csv is not UTF-8"):
+        opened(flat)
