@@ -1,31 +1,43 @@
-"""How many aircraft, and how many new flowers of its own classes, a classifier of flowers refuses.
+"""What `--reject 0.05` refuses, with 10 examples each of 5 classes, on the mean of ten draws of them.
 
-Usage: python scripts/benchmarks/rejection.py DATA [BACKBONE]
-Each of ten draws has 10 examples each of 5 of VGG Flower's test classes.
+Usage: python scripts/benchmarks/rejection.py DATA
+The first row is on test classes. The others are the classes on which the measure of likeness was chosen.
 """
 
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
 import fsbench
+from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.loading import Library
 
 DRAWS, WAYS, SHOTS, SHARE = 10, 5, 10, 0.05
+CHOSEN_ON = {"mini-imagenet": "val", "tiny-imagenet": "val", "cifar-fs": "val", "dtd": "val", "aircraft": "train"}
+MOST_FOREIGN = 350
 
-if __name__ == "__main__":
-    library, backbone = Library(sys.argv[1]), (sys.argv[2:] or [None])[0]
-    flowers, aircraft = (library.open(name).split("test").data for name in ("vgg-flower", "aircraft"))
-    files = [flowers.images._read(position) for position in range(len(flowers))]
-    foreign = [aircraft.images._read(position) for position in range(len(aircraft))]
+
+def refused(known: LabelledImages, foreign: Sequence[LabelledImages]) -> str:
+    files = [known.images._read(position) for position in range(len(known))]
+    far = [data.images._read(position) for data in foreign for position in range(len(data))]
     rows = []
     for draw in range(DRAWS):
         generator = np.random.default_rng(draw)
-        classes = generator.choice(len(flowers.sizes), WAYS, replace=False)
-        members = [generator.permutation(np.flatnonzero(flowers.labels == label)) for label in classes]
-        examples = [(files[at], flowers.labels[at]) for places in members for at in places[:SHOTS]]
-        model = fsbench.Classifier.fit(examples, backbone=backbone)
+        classes = generator.choice(len(known.sizes), WAYS, replace=False)
+        members = [generator.permutation(np.flatnonzero(known.labels == label)) for label in classes]
+        model = fsbench.Classifier.fit([(files[at], known.labels[at]) for places in members for at in places[:SHOTS]])
         new = [files[at] for places in members for at in places[SHOTS:]]
-        rows.append([100 * model.predict(images, SHARE)["class"].isna().mean() for images in (foreign, new)])
-    for name, shares in zip(("Aircraft", "New flowers"), np.transpose(rows), strict=True):
-        print(f"{name} refused: {shares.mean():.1f}% (from {shares.min():.1f} to {shares.max():.1f})")
+        near = [files[at] for at in generator.permutation(np.flatnonzero(~np.isin(known.labels, classes)))]
+        asked = new, near[:MOST_FOREIGN], [far[at] for at in generator.permutation(len(far))[:MOST_FOREIGN]]
+        rows.append([100 * model.predict(images, SHARE)["class"].isna().mean() for images in asked])
+    return "{:.1f}% of its classes, {:.1f}% of its other classes, {:.1f}% of foreign images".format(*np.mean(rows, 0))
+
+
+if __name__ == "__main__":
+    library = Library(sys.argv[1])
+    flowers, aircraft = (library.open(name).split("test").data for name in ("vgg-flower", "aircraft"))
+    print(f"vgg-flower against aircraft: {refused(flowers, [aircraft])}")
+    splits = {name: library.open(name).split(split).data for name, split in CHOSEN_ON.items()}
+    for name, data in splits.items():
+        print(f"{name} against the others: {refused(data, [other for other in splits.values() if other is not data])}")

@@ -87,3 +87,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_classifier_example_runs(users_files):
+    (source,) = blocks(REPOSITORY / "docs" / "classifying.md", "python")
+    names = {}
+    exec(source, names)
+    assert len(names["answers"]) == 12 and len(names["model"].classes) == 6
