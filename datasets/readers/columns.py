@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +37,8 @@ _MEASURES = frozenset(
     "width height w h size filesize bytes kb mb kilobytes pixels px resolution channels mode format "  # noqa: SIM905
     "sizes dimensions md sha hash hashes checksum checksums date time timestamp modified xmin xmax ymin ymax".split()
 )
-_FLAGS = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
+_FLAGS = dict.fromkeys(("", "0", "0.0", "0,0", "false"), False) | dict.fromkeys(("1", "1.0", "1,0", "true"), True)
+_LEAST_CLEAN_SHARE = 0.9  # of a column's cells, for the others to be taken as mistakes
 _LEAST_ONE_HOT_SHARE = 2 / 3  # two unrelated flags reach a half
 
 
@@ -104,17 +106,13 @@ def choose_labels(columns: Columns, wanted: str | None, where: object, ranks: Ra
         headings = [find_heading(list(columns), part.strip(), "label_column", where) for part in parts]
         if len(headings) == 1:
             return _single(columns, headings[0], is_usual=True)
-        if others := [name for name in headings if not _are_flags(columns[name])]:
-            raise InputError(
-                f"Several columns for --label-column must be one-hot, but '{others[0]}' of {where} is not."
-            )
-        return _one_hot(columns, headings)
+        return _one_hot(columns, headings, where)
 
     usual = sorted((name for name in columns if _rank(name, ranks) < len(ranks)), key=lambda name: _order(name, ranks))
     varying = [name for name in usual if len(set(columns[name]) - {""}) > 1]
     flags = _one_hot_headings(columns)
     if flags and (not varying or (set(varying) <= set(flags) and len(flags) > 2)):
-        return _one_hot(columns, flags)
+        return _one_hot(columns, flags, where)
     candidates = varying or [name for name in columns if _could_be_classes(name, columns[name])] or usual
     if not candidates:
         raise NoLabelsError(
@@ -169,23 +167,34 @@ def _joins_labels(value: str, distinct: set[str]) -> bool:
 
 def _one_hot_headings(columns: Columns) -> list[str]:
     flags = [name for name, cells in columns.items() if _are_flags(cells)]
-    flags = [name for name in flags if not all(_FLAGS[cell.lower()] for cell in set(columns[name]))]
-    if len(flags) < 2:
-        return []
-    values = _one_hot(columns, flags).values
-    return flags if values.count(None) <= (1 - _LEAST_ONE_HOT_SHARE) * len(values) else []
+    flags = [name for name in flags if not all(_FLAGS.get(cell.lower()) for cell in set(columns[name]))]
+    hot = _hot_headings(columns, flags) if len(flags) > 1 else []
+    return flags if hot and sum(len(names) == 1 for names in hot) >= _LEAST_ONE_HOT_SHARE * len(hot) else []
 
 
-def _one_hot(columns: Columns, headings: Sequence[str]) -> Labels:
-    rows = zip(*(columns[name] for name in headings), strict=True)
-    hot = [[name for name, cell in zip(headings, row, strict=True) if _FLAGS[cell.lower()]] for row in rows]
-    values = [names[0] if len(names) == 1 else None for names in hot]
+def _one_hot(columns: Columns, headings: Sequence[str], where: object) -> Labels:
+    for name in headings:
+        for cell in (cell for cell in dict.fromkeys(columns[name]) if cell.lower() not in _FLAGS):
+            raise InputError(
+                f"The one-hot column '{name}' of {where} holds '{cell}', and not 0 or 1. Mend that, or name other "
+                "columns with --label-column."
+            )
+    values = [names[0] if len(names) == 1 else None for names in _hot_headings(columns, headings)]
     warnings = (f"Leaving out {values.count(None)} rows that mark no class, or several.",) if None in values else ()
     return Labels("one-hot columns", values, True, warnings, tuple(headings))
 
 
+def _hot_headings(columns: Columns, headings: Sequence[str]) -> list[list[str]]:
+    rows = zip(*(columns[name] for name in headings), strict=True)
+    return [[name for name, cell in zip(headings, row, strict=True) if _FLAGS.get(cell.lower())] for row in rows]
+
+
 def _are_flags(cells: Sequence[str]) -> bool:
-    return any(cells) and all(cell.lower() in _FLAGS for cell in set(cells))
+    """A mostly empty column of notes is none, and nor is one of class numbers that are mostly 0."""
+    counts = Counter(cell.lower() for cell in cells)
+    others = counts.keys() - _FLAGS.keys()
+    is_clean = sum(counts[cell] for cell in others) <= (1 - _LEAST_CLEAN_SHARE) * len(cells)
+    return is_clean and bool(counts.keys() - others - {""}) and not any(map(str.isdecimal, others))
 
 
 def _are_numbers(cells: Sequence[str]) -> bool:
@@ -201,8 +210,9 @@ def _could_be_classes(heading: str, cells: Sequence[str]) -> bool:
 
 
 def _holds_splits(heading: str, cells: Sequence[str]) -> bool:
-    distinct = set(cells)
-    return all(map(split_named, distinct)) and (len(distinct) > 1 or squeezed(heading) in _SPLIT_HEADINGS)
+    counts = Counter(cells)
+    share = sum(count for cell, count in counts.items() if split_named(cell)) / max(len(cells), 1)
+    return share > 0.5 if squeezed(heading) in _SPLIT_HEADINGS else share == 1 and len(counts) > 1
 
 
 def _rank(heading: str, ranks: Ranks) -> int:

@@ -66,6 +66,10 @@ def tables_in(folder: Path) -> list[Path]:
     return [folder / name for name in found]
 
 
+def _is_likely_of_labels(name: str) -> bool:
+    return name.lower().endswith((".csv", ".tsv", ".jsonl")) or "labels" in words_of(name)
+
+
 def _could_hold_labels(name: Path) -> bool:
     words = words_of(name.stem)
     if name.suffix.lower() == ".txt":
@@ -86,7 +90,7 @@ def _tables_below(root: Path) -> Iterator[Path]:
 def _image_lists(
     paths: Sequence[Path], locator: Locator, hints: Hints, tree: Tree, has_classes: bool
 ) -> list[ImageList]:
-    lists, failures, unfit = [], {}, None
+    lists, others, failures, unfit = [], [], {}, None
     for path in paths:
         try:
             listed = find_image_list(path, locator, hints)
@@ -95,6 +99,7 @@ def _image_lists(
         except InputError as error:
             failures[path] = error
         else:
+            others += [] if listed else [path.name]
             lists += [listed] if listed and not _only_measures(listed) else []
     for path, failure in failures.items():
         if lists or not has_classes or split_within(path.stem) or "--image-column" in str(failure):
@@ -102,6 +107,11 @@ def _image_lists(
         tree.warnings.append(f"Ignoring a table: {str(failure).replace(str(path), path.name)}")
     if unfit and not lists:
         raise unfit
+    if not lists and not has_classes:
+        tree.ignore(
+            [name for name in others if _is_likely_of_labels(name)],
+            "no column names the images; --labels FILE says why",
+        )
     splits = {split for listed in lists if listed.is_of_folders for split in listed.splits}
     return [listed for listed in lists if len(splits) > 1 or not listed.is_of_folders]
 

@@ -68,7 +68,7 @@ def read_table(path: Path, headings: Sequence[str] = ()) -> Table:
         except ValueError as error:
             where = f"Line {number} of {path}" if has_lines else path
             raise InputError(f"{where} is damaged, or not JSON: {first_line(error)}.") from error
-    columns = columns_in(documents if has_lines else documents[0])
+    columns = columns_in(documents[0] if documents and not has_lines else documents)
     return Table(path, {name: list(map(as_text, cells)) for name, cells in columns.items()})
 
 

@@ -247,3 +247,23 @@ def test_one_damaged_table_of_several_stops_the_run(flat):
     write(flat / "b.csv", lines("file,label", "{stem}.png,{name}", ROWS[36:]).encode("utf-16"))
     with pytest.raises(InputError, match=r"b\.csv is not UTF-8"):
         opened(flat)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (one_hot("1", "0").replace("im000,1", "im000,#N/A"), "'class0' of .* holds '#N/A'"),
+        (lines("file,taxon,set", "{stem}.png,{name},test").replace("test", "tset", 1), "Line 2 .* the split 'tset'"),
+    ],
+    ids=["one-hot", "split"],
+)
+def test_one_bad_cell_is_named_and_does_not_hide_its_column(content, message, flat):
+    write(flat / "labels.csv", content)
+    with pytest.raises(InputError, match=message):
+        opened(flat)
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "labels.json"])
+def test_an_empty_table_beside_unsorted_images_is_warned_of(name, flat):
+    write(flat / name, "")
+    assert name in opened(flat).warnings[0]
