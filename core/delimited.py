@@ -32,11 +32,21 @@ def read_rows(path: Path, required: Columns, optional: Columns | None = None) ->
 
 
 def filled_lines(text: str, delimiter: str, path: Path) -> Iterator[Line]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    has_ended, last = False, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal has_ended
+        yield from io.StringIO(text, newline="")
+        has_ended = True
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
+            if has_ended:  # only an open quote reads on to the end, and it would take every later row with it
+                raise InputError(f"Line {last + 1} of {path} opens a quote that is never closed.")
+            last = reader.line_num
             if any(stripped := [cell.strip() for cell in cells]):
-                yield reader.line_num, stripped
+                yield last, stripped
     except csv.Error as error:
         raise InputError(f"Line {reader.line_num} of {path} is not valid CSV: {error}.") from error
 

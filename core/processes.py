@@ -48,7 +48,10 @@ def _processes(count: int) -> Executor:
     import loky  # unlike multiprocessing, it does not run the caller's script again
 
     pool = loky.ProcessPoolExecutor(
-        count, initializer=follow_parent, initargs=(os.getpid(),), env={"OPENBLAS_NUM_THREADS": "1"}
+        count,
+        initializer=follow_parent,
+        initargs=(os.getpid(),),
+        env={"OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"},
     )
     with interrupts_ignored():
         pool.submit(int)  # starts them

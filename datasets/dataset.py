@@ -208,6 +208,11 @@ class Dataset:
                 f"Class '{name}' of {self.name} is in both {' and '.join(shared[name])}. "
                 "A few-shot split must keep each class in one place. If these splits divide images, --class-split "
                 "0,0,100 pools them as test classes, and 60,20,20 divides the classes anew."
+                + (
+                    " If each numbers its own classes, do not pool them: give each as a dataset."
+                    if name.isdecimal()
+                    else ""
+                )
             )
         return dict(zip(listing.labels, listing.splits, strict=True))
 

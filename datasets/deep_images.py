@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION
 
 
 class PixelRange(NamedTuple):
@@ -22,6 +22,7 @@ class PixelRange(NamedTuple):
 
 
 FLOAT_RANGE, SIXTEEN_BITS = PixelRange(0, 1), PixelRange(0, 65535)
+_VALUES_SAMPLED = 10_000
 _DEEP_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")
 
 
@@ -29,6 +30,7 @@ _DEEP_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")
 class DeepImage:
     values: NDArray[Any]  # [H,W] or [H,W,3]
     opacity: NDArray[np.uint8] | None = None  # [H,W]
+    is_negative: bool = False  # whether its least value is white
 
     def __post_init__(self) -> None:
         if self.is_float and not np.isfinite(self.values).all():
@@ -49,6 +51,12 @@ class DeepImage:
     def extremes(self) -> PixelRange:
         return PixelRange(float(self.values.min()), float(self.values.max()))
 
+    @property
+    def levels(self) -> list[float]:
+        """Its extremes, and then the range of all but its outliers."""
+        sample = self.values.ravel()[:: self.values.size // _VALUES_SAMPLED + 1].astype(np.float64)
+        return [*self.extremes, *np.percentile(sample, [1, 99], method="nearest").tolist()]
+
     def in_bytes(self, pixel_range: PixelRange | None) -> Image.Image:
         """Values outside the range are clipped. Without one, it is that of the values' type."""
         if pixel_range is None:
@@ -57,7 +65,7 @@ class DeepImage:
                 raise ValueError(f"its values lie outside {pixel_range}, so its scale is unknown")
         low, high = pixel_range
         levels = np.rint((self.values.astype(np.float64) - low) * (255 / (high - low or 1)))
-        image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+        image = Image.fromarray((255 - levels if self.is_negative else levels).clip(0, 255).astype(np.uint8))
         if self.opacity is not None:
             image.putalpha(Image.fromarray(self.opacity))
         return image
@@ -69,7 +77,7 @@ def from_pillow(image: Image.Image) -> Image.Image | DeepImage:
         return image
     values = np.asarray(image)
     if "transparency" not in image.info:
-        return DeepImage(values)
+        return DeepImage(values, is_negative=getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == 0)
     return DeepImage(values, np.where(values == image.info["transparency"], 0, 255).astype(np.uint8))
 
 

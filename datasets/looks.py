@@ -23,7 +23,7 @@ LOOK = np.dtype(
         ("size", "<u4", 2),  # width and height; 0 if it is unreadable
         ("thumbnail", "u1", (THUMBNAIL_SIDE, THUMBNAIL_SIDE)),  # grey, to find its copies by
         ("depth", "u1"),  # BYTES, WHOLE_NUMBERS or FLOATS
-        ("extremes", "<f8", 2),  # of the last two
+        ("levels", "<f8", 4),  # `DeepImage.levels`, for the last two
         ("has_more_pages", "?"),
     ]
 )
@@ -31,7 +31,7 @@ Looks = NDArray[np.void]
 # Left, top, right, bottom; the last two are exclusive. A negative bottom counts up from the lower edge.
 Box = tuple[int, int, int, int]
 
-_VERSION = 1
+_VERSION = 2
 # Threads share only the decoder's own time. For fewer files than this, processes would not repay their start.
 _LEAST_FOR_PROCESSES = 4000
 _Task = TypeVar("_Task")
@@ -63,15 +63,14 @@ def look(stored: bytes, boxes: Sequence[Box] = ()) -> list[tuple[Any, ...]]:
         loaded = load(stored, "", least_side=None if boxes else 8 * THUMBNAIL_SIDE)
         deep = loaded.image if isinstance(loaded.image, DeepImage) and not boxes else None
         # The dataset's range is not known yet, and copies are found by correlation, which no range changes.
-        extremes = deep.extremes if deep else None
-        image = loaded.rgb(extremes)
+        image = loaded.rgb(deep.extremes if deep else None)
     except (UnreadableImageError, ValueError):
         return [unreadable] * (len(boxes) or 1)
     if boxes:
         parts = [image.crop(box) if (box := within(image.size, given)) else None for given in boxes]
         return [(file_id, part.size, _thumbnail(part), BYTES, 0, False) if part else unreadable for part in parts]
     depth = BYTES if deep is None else FLOATS if deep.is_float else WHOLE_NUMBERS
-    return [(file_id, loaded.size, _thumbnail(image), depth, extremes or 0, loaded.has_more_pages)]
+    return [(file_id, loaded.size, _thumbnail(image), depth, deep.levels if deep else 0, loaded.has_more_pages)]
 
 
 def within(size: tuple[int, int], box: Box) -> Box | None:

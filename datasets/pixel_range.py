@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from fsbench.datasets.deep_images import FLOAT_RANGE, SIXTEEN_BITS, PixelRange
 
 _LEAST_USED_SHARE = 1 / 4  # of their type's range, for values to be taken as having that range
+_NO_DATA = -9999  # the greatest of the usual marks
 _LEAST_CONTRAST = 1 / 16  # of the range; below it, a typical image keeps under 16 grey levels
 
 
@@ -19,18 +20,23 @@ class Scaling:
     warnings: tuple[str, ...]
 
 
-def choose_scaling(extremes: ArrayLike, are_floats: bool, given: PixelRange | None) -> Scaling:
-    """`extremes` [N,2] has each image's least and greatest value."""
-    lows, highs = np.asarray(extremes, dtype=np.float64).T
+def choose_scaling(levels: ArrayLike, are_floats: bool, given: PixelRange | None) -> Scaling:
+    """`levels` [N,4] has each image's `DeepImage.levels`."""
+    lows, highs, darks, lights = np.asarray(levels, dtype=np.float64).T
     usual = FLOAT_RANGE if are_floats else SIXTEEN_BITS
     chosen = given or _range_for(float(lows.min()), float(highs.max()), usual)
-    spans = highs.clip(*chosen) - lows.clip(*chosen)
+    spans = lights.clip(*chosen) - darks.clip(*chosen)
     warnings = []
     if np.median(spans) < _LEAST_CONTRAST * (chosen.high - chosen.low):
-        typical = PixelRange(float(np.median(lows)), float(np.median(highs)))
+        typical = PixelRange(float(np.median(darks)), float(np.median(lights)))
         warnings.append(
             f"Its pixels are scaled from {chosen}, but a typical image holds {typical}, so it will have little "
             "contrast. --pixel-range LOW,HIGH sets black and white."
+        )
+    elif not given and chosen.low <= _NO_DATA:
+        warnings.append(
+            f"Its pixels are scaled from {chosen}. If the least of them marks missing data, set black and white with "
+            "--pixel-range LOW,HIGH."
         )
     is_usual = chosen == usual and lows.min() >= 0 and highs.max() <= usual.high
     return Scaling(chosen, bool(is_usual), tuple(warnings))

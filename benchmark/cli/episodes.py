@@ -35,6 +35,7 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
     from fsbench.core.files import require_free, write_text
     from fsbench.core.log import logger
     from fsbench.datasets.episode_file import episode_records
+    from fsbench.datasets.scan import require_readable
     from fsbench.plan.trials import episode_sets
     from fsbench.report.frames import as_csv
 
@@ -44,7 +45,10 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
     if output:
         output = output.expanduser()
         require_free(output, overwrite)
-    (episodes,) = episode_sets(parsed.library().open(parsed.episodes.dataset[0]), parsed.episodes)
+    library = parsed.library()
+    (episodes,) = episode_sets(library.open(parsed.episodes.dataset[0]), parsed.episodes)
+    library.require_options_used(class_split=False)
+    require_readable(episodes.data.images)
     text = as_csv(list(episode_records(episodes)))
     if output:
         write_text(output, text + "\n")

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -48,6 +49,7 @@ def main() -> None:
     Start with: fsbench run --method camelu --shots 1,5
     """
     reuse_freed_memory()
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # of damaged metadata, which name no file
     # Tables hold ±, † and ‡, which a redirected stream's default encoding may lack.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

@@ -78,7 +78,7 @@ format_option = click.option(
     show_default=True,
     help="How to print the table.",
 )
-overwrite_option = click.option("--overwrite", is_flag=True, help="Let --output replace a file.")
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 method_option = flag_for("method", required=True)
 quiet_option = flag_for(
     "quiet", expose_value=False, callback=lambda context, _, is_quiet: context.with_resource(quietly(is_quiet))

@@ -45,11 +45,11 @@ def plan_examples(options: Options, examples: Any) -> Examples:
     library = options.changed(dataset=(examples,)).library()
     dataset = library.open(examples)
     dataset.require_labels("prediction")
-    if dataset.has_own_split:
-        raise InputError(f"{dataset.name} is divided into splits. Give one folder of <class>/<image>.")
+    if len(dataset.split_names) > 1:
+        raise InputError(f"{dataset.name} is divided into splits. Give the folder of one, or its table with --labels.")
     if dataset.feature_width and options.model.backbone is None:
         raise InputError(f"{dataset.name} holds features. Name their extractor with --backbone, to embed new images.")
-    split = dataset.split("test")
+    split = dataset.split(dataset.split_names[0])
     split.warn_of_omissions()
     data = split.data
     if not data.sizes.all():
@@ -128,7 +128,7 @@ def _is_one_array(given: Any) -> bool:
 
 def _beyond(images: Images, pixel_range: PixelRange | None) -> list[str]:
     looks = known_looks(images)[0]
-    extremes = looks["extremes"][looks["depth"] > 0]
+    extremes = looks["levels"][looks["depth"] > 0]
     if pixel_range is None or not len(extremes):
         return []
     margin = (pixel_range.high - pixel_range.low) / 4

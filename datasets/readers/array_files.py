@@ -26,7 +26,7 @@ from fsbench.datasets.readers.pickles import read_pickle
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 SUFFIXES = (".npz", ".npy", *PICKLE_SUFFIXES)
 
-_VERSION = 2
+_VERSION = 3
 _BITMAP_SIDE = 28  # of Quick Draw's flattened rows
 _DAMAGE = (KeyError, ValueError, IndexError, TypeError, AttributeError, EOFError, MemoryError, zlib.error)
 
@@ -42,7 +42,7 @@ class ImageArray:
     count: int
     classes: int = 0  # the length of its first axis, if that runs over classes
     is_float: bool = False
-    extremes: Sequence[Sequence[float]] = ()  # each image's, unless they are bytes
+    levels: Sequence[Sequence[float]] = ()  # each image's, unless they are bytes
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ def _facts(key: str, values: NDArray[Any]) -> dict[str, Any]:
     pixels = _as_images(values)
     facts: dict[str, Any] = {"key": key, "count": len(pixels), "classes": len(values) if values.ndim == 5 else 0}
     if pixels.dtype != np.uint8:
-        facts |= {"is_float": pixels.dtype.kind == "f", "extremes": [DeepImage.of(image).extremes for image in pixels]}
+        facts |= {"is_float": pixels.dtype.kind == "f", "levels": [DeepImage.of(image).levels for image in pixels]}
     return facts
 
 

@@ -74,9 +74,9 @@ def read_arrays(
     parts = _one_for_each_origin([_part(array, arrays, sources, hints) for array in arrays])
     parts, warnings = _with_own_numbers(parts)
 
-    deep = [part.array for part in parts if part.array.extremes]
-    extremes = [pair for array in deep for pair in array.extremes]
-    scaling = choose_scaling(extremes, all(array.is_float for array in deep), hints.pixel_range) if deep else None
+    deep = [part.array for part in parts if part.array.levels]
+    levels = [image for array in deep for image in array.levels]
+    scaling = choose_scaling(levels, all(array.is_float for array in deep), hints.pixel_range) if deep else None
     shared = {source for source, count in Counter(part.array.source for part in parts).items() if count > 1}
     images = Images.join(
         [
@@ -114,6 +114,14 @@ def _read(path: Path) -> Unpacked:
     table = tables.read_table(path)
     if table.lines and all(name in cells for name, cells in table.columns.items()):
         table = table.with_headings_as_row()
+    for name, cells in table.columns.items():
+        numbers = [int(cell) for cell in cells if cell.isdecimal()]
+        ordered = sorted(numbers)
+        if len(numbers) > 2 and numbers != ordered and ordered == list(range(ordered[0], ordered[0] + len(cells))):
+            raise InputError(
+                f"Labels go with an array's images by their order, but {path} numbers its rows in another, in "
+                f"'{name}'. Sort it by that column, or else remove the column, and give it with --labels."
+            )
     return Unpacked(path, [], table.columns, {})
 
 

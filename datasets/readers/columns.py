@@ -38,6 +38,7 @@ _MEASURES = frozenset(
     "sizes dimensions md sha hash hashes checksum checksums date time timestamp modified xmin xmax ymin ymax".split()
 )
 _FLAGS = dict.fromkeys(("", "0", "0.0", "0,0", "false"), False) | dict.fromkeys(("1", "1.0", "1,0", "true"), True)
+_LIKE_MISSING = ("na", "n/a", "nan", "null", "-", "?")
 _LEAST_CLEAN_SHARE = 0.9  # of a column's cells, for the others to be taken as mistakes
 _LEAST_ONE_HOT_SHARE = 2 / 3  # two unrelated flags reach a half
 
@@ -142,21 +143,32 @@ def choose_labels(columns: Columns, wanted: str | None, where: object, ranks: Ra
 
 def _single(columns: Columns, heading: str, is_usual: bool) -> Labels:
     """A row with several labels is left out, as BSCD-FSL does on ChestX."""
-    distinct = set(columns[heading])
+    cells = _cleaned(columns[heading])
+    distinct = set(cells)
     several = {value for value in distinct if _joins_labels(value, distinct)}
     # Beside other negative numbers, or as one of -1 and 1, it is a class.
     is_class = distinct == {WITHHELD, "1"} or any(re.fullmatch(r"-\d+", value) for value in distinct - {WITHHELD})
     withheld = set() if is_class else distinct & {WITHHELD}
-    cells, warnings = columns[heading], []
+    warnings = [
+        f"'{name}' is read as a class. If it marks a missing label, remove those rows."
+        for name in sorted(distinct)
+        if name.lower() in _LIKE_MISSING
+    ]
     if several:
         count = sum(cell in several for cell in cells)
         warnings.append(f"Leaving out {count} rows that have several labels, such as '{min(several)}'.")
     if withheld:
-        warnings.append(
-            f"Leaving out {cells.count(WITHHELD)} rows whose label is {WITHHELD}, which marks it as withheld."
-        )
+        warnings.append(f"Leaving out {cells.count(WITHHELD)} rows whose label is {WITHHELD} or marks no class.")
     values = [None if cell in several or cell in withheld else cell for cell in cells]
     return Labels(f"column '{heading}'", values, is_usual, tuple(warnings), (heading,))
+
+
+def _cleaned(cells: Sequence[str]) -> Sequence[str]:
+    """A spreadsheet's error is no label, and 1.0 beside 1 is 1."""
+    distinct = set(cells)
+    changes = {cell: cell[:-2] for cell in distinct if re.fullmatch(r"-?\d+\.0", cell) and cell[:-2] in distinct}
+    changes |= {cell: "" for cell in distinct if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cell)}
+    return [changes.get(cell, cell) for cell in cells] if changes else cells
 
 
 def _joins_labels(value: str, distinct: set[str]) -> bool:

@@ -1,7 +1,7 @@
 """Choosing between a folder's own layout and the tables that lie in it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,9 +38,10 @@ def read_with_tables(roots: Sequence[Path], tree: Tree, hints: Hints) -> Listing
     found = {root: tables_in(root) for root in roots[:-1]} | {roots[-1]: list(_tables_below(roots[-1]))}
     root = next((root for root, paths in found.items() if paths), roots[-1])
     locator, classes = Locator(root), {file.label for file in tree.files}
-    has_classes = len(classes) > 1 and not are_like_splits(classes) and not any(map(is_container, classes))
+    has_classes = len(classes) > 1 and not are_like_splits(classes) and not _are_containers(classes)
+    paths = [path for listed in found.values() for path in listed]
     try:
-        lists = _image_lists([path for paths in found.values() for path in paths], locator, hints, tree, has_classes)
+        lists = _image_lists(paths, locator, hints, tree, has_classes)
         if lists and has_classes and not hints.given("image_column", "label_column"):
             listing = _against_folders(lists, locator, tree)
         else:
@@ -49,6 +50,8 @@ def read_with_tables(roots: Sequence[Path], tree: Tree, hints: Hints) -> Listing
         raise
     except InputError as error:
         raise InputError(f"{error} To ignore the tables, add --labels none.") from error
+    sheets = [name for root in roots for name in list_folder(root)[1] if name.lower().endswith(tables.WORKBOOKS)]
+    tree.ignore([name for name in sheets if _is_likely_of_labels(name, has_classes)], tables.WORKBOOK_REMEDY)
     holders = {
         listed.table.path.relative_to(tree.root).parts[0] for listed in lists if tree.root in listed.table.path.parents
     }
@@ -66,14 +69,21 @@ def tables_in(folder: Path) -> list[Path]:
     return [folder / name for name in found]
 
 
-def _is_likely_of_labels(name: str) -> bool:
-    return name.lower().endswith((".csv", ".tsv", ".jsonl")) or "labels" in words_of(name)
+def _are_containers(folders: Collection[str]) -> bool:
+    """As `images` is, and as `HAM_images_1` and `HAM_images_2` are."""
+    names = {tuple(words_of(name)) for name in folders}
+    return any(map(is_container, folders)) or (len(names) == 1 and any(map(is_container, names.pop())))
+
+
+def _is_likely_of_labels(name: str, has_classes: bool) -> bool:
+    is_named_so = not {"labels", "metadata", "annotations"}.isdisjoint(words_of(name))
+    return is_named_so or (not has_classes and not name.lower().endswith((".json", ".txt")))
 
 
 def _could_hold_labels(name: Path) -> bool:
     words = words_of(name.stem)
     if name.suffix.lower() == ".txt":
-        return bool(split_within(name.stem)) or "labels" in words
+        return bool(split_within(name.stem)) or "labels" in words or "trainval" in words
     return "submission" not in words  # a competition's sample has made-up labels
 
 
@@ -107,9 +117,9 @@ def _image_lists(
         tree.warnings.append(f"Ignoring a table: {str(failure).replace(str(path), path.name)}")
     if unfit and not lists:
         raise unfit
-    if not lists and not has_classes:
+    if not lists:
         tree.ignore(
-            [name for name in others if _is_likely_of_labels(name)],
+            [name for name in others if _is_likely_of_labels(name, has_classes)],
             "no column names the images; --labels FILE says why",
         )
     splits = {split for listed in lists if listed.is_of_folders for split in listed.splits}
@@ -175,6 +185,11 @@ def _rows_beside_folders(
         return rows
     if not group[0].others or any_column_is(group, in_folders):
         files = [file._replace(label=label or file.label) for file, label in zip(rows.files, in_folders, strict=True)]
+        if failure and not isinstance(failure, NoLabelsError):
+            tree.warnings.append(
+                f"The classes are the folders, as one column of {rows.tables} has them too. "
+                "--label-column takes another."
+            )
         return replace(rows, files=files, sources=["the class folders"], warnings=[])
     raise failure or NoLabelsError(
         f"{group[0].table.path} lists the images, and its {labels and labels.source} does not agree with their class "

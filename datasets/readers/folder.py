@@ -21,6 +21,8 @@ from fsbench.datasets.readers.listing import (
 from fsbench.datasets.readers.walking import composed, files_below, has_images, is_image, list_folder, printable
 
 OMNIGLOT = "Omniglot's alphabets"
+_IF_NO_CLASS = " If the layout was misread, give the images' own folder as the --dataset, or see --labels."
+_MASK = re.compile(r"[_-](mask|seg|segmentation|gt)(_\d+)?\.\w+$", re.IGNORECASE)
 _UNDECODED_SUFFIXES = (".avif", ".jxl", ".jp2", ".svg", ".dng")
 
 
@@ -58,7 +60,7 @@ class Tree:
                 "that lists them with --labels FILE. If the files are archives, unpack them."
             )
         gaps = [
-            Gap(folder.label, f"Class folder {printable(str(self.root / folder.name))} has no images.")
+            Gap(folder.label, f"Class folder {printable(str(self.root / folder.name))} has no images.{_IF_NO_CLASS}")
             for folder in self.empty
             if folder.name not in not_classes
         ]
@@ -78,7 +80,9 @@ def walk_folder(root: Path, class_depth: int | None = None) -> Tree:
     loose = [name for name in files if is_image(name)]
     if splits:
         tree.ignore([name for name in folders if name not in splits], "outside the splits")
-    classes = [File(name, UNLABELLED, split) for name, split in (splits or {"": None}).items()]
+    classes = [
+        File(name and _within_wrapper(root, name), UNLABELLED, split) for name, split in (splits or {"": None}).items()
+    ]
     for _ in range(class_depth or 1):
         loose += [f"{part.name}/{name}" for part in classes if part.name for name in _images_in(root / part.name)]
         classes = _subfolders(root, classes, "/")
@@ -89,7 +93,9 @@ def walk_folder(root: Path, class_depth: int | None = None) -> Tree:
         classes = _look_deeper(tree, classes)
     elif class_depth > 1:
         tree.layout += f" at depth {class_depth}"
+        tree.warnings += _repeated_names(classes)
     tree.add_classes(classes)
+    tree.warnings += _masks(tree.files)
     return tree
 
 
@@ -110,13 +116,43 @@ def characters_of(root: Path, alphabets: Sequence[File]) -> list[File]:
 def _split_folders(root: Path, folders: Sequence[str]) -> dict[str, str | None]:
     """Empty unless one of them holds folders. A lone `base` or `novel` is more likely a class."""
     splits = {name: split_named(name) for name in folders if split_named(name)}
-    if are_like_splits(folders) and not splits:
-        splits = {name: split_within(name) for name in folders}
+    worded = [name for name in folders if split_within(name)]
+    if are_like_splits(worded) and len(worded) > len(folders) / 2 and not splits:
+        splits = {name: split_within(name) for name in worded}
     elif len(set(splits.values())) < 2:
         splits = {name: split for name, split in splits.items() if name.lower() in SPLIT_SPELLINGS}
     if splits and not any(name.lower() in SPLIT_SPELLINGS for name in splits):
         return splits if all(list_folder(root / name)[0] for name in splits) else {}
     return splits if any(list_folder(root / name)[0] for name in splits) else {}
+
+
+def _within_wrapper(root: Path, split: str) -> str:
+    """Unpacking often gives `train/train/<class>`."""
+    inner = list_folder(root / split)[0]
+    is_wrapper = inner in ([split], ["images"]) and list_folder(root / split / inner[0])[0]
+    return f"{split}/{inner[0]}" if is_wrapper else split
+
+
+def _repeated_names(classes: Sequence[File]) -> list[str]:
+    """`photo/dog` and `sketch/dog` may be one class in two domains. Numbered names say nothing."""
+    first: dict[str, str] = {}
+    for label in (folder.label for folder in classes if not folder.label[-1].isdigit()):
+        if (other := first.setdefault(label.rpartition("/")[2], label)) != label:
+            return [
+                f"'{other}' and '{label}' are read as different classes. If they are one, give one of their parent "
+                "folders as the --dataset, or list the images in a table for --labels."
+            ]
+    return []
+
+
+def _masks(files: Sequence[File]) -> list[str]:
+    masks = [file.name for file in files if file.label.lower() == "masks" or _MASK.search(file.name)]
+    if not masks:
+        return []
+    return [
+        f"{len(masks)} files are named like masks, such as {printable(masks[0])}, and are read as images. To leave "
+        "them out, list the others in a table for --labels."
+    ]
 
 
 def _look_deeper(tree: Tree, classes: list[File]) -> list[File]:
@@ -130,7 +166,8 @@ def _look_deeper(tree: Tree, classes: list[File]) -> list[File]:
         parents = list(dict.fromkeys(folder.name.rpartition("/")[0] for folder in inner))
         tree.warnings.append(
             f"Class folders that hold only folders ({printable(some(parents))}) are each read as one class. If the "
-            f"folders in them ({printable(some(names))}) are the classes, add --class-depth 2; if not, --class-depth 1."
+            f"folders in them ({printable(some(list(dict.fromkeys(names))))}) are the classes, add "
+            "--class-depth 2; if not, --class-depth 1."
         )
     return classes
 

@@ -67,6 +67,11 @@ class ImageList:
         """A last heading may cover many values, if it does so in every row and is not needed."""
         table = self.table
         is_spare = list(table.columns)[-1] not in (self.image, self.split_column, *labels)
+        for row, cell in enumerate(table.columns[self.image] if table.lines else ()):
+            if any("\n" in cells[row] and _holds_rows(cells[row], cell) for cells in table.columns.values()):
+                raise InputError(
+                    f"{table.place(row)} ends a quoted value that holds other rows. Remove the stray quotes."
+                )
         if table.long_rows and not (is_spare and len(table.long_rows) == len(table)):
             raise InputError(
                 f"{table.place(table.long_rows[0])} has more values than the header. Quote any that hold the separator."
@@ -96,6 +101,10 @@ def find_image_list(path: Path, locator: Locator, hints: Hints) -> ImageList | N
     """None for a table of something else."""
     table = read_table(path, _named_columns(hints))
     return _as_list(table, locator, hints, True) if len(table) else None
+
+
+def _holds_rows(cell: str, image: str) -> bool:
+    return is_image(image) and Path(image).suffix in cell.partition("\n")[2]
 
 
 def _named_columns(hints: Hints) -> list[str]:
@@ -146,7 +155,8 @@ def _image_heading(table: Table, locator: Locator, folder: str) -> str | None:
 def _could_name_files(heading: str, cells: Sequence[str], table: Table) -> bool:
     distinct = set(cells)
     are_numbers = all(cell.isdecimal() for cell in distinct)
-    is_named_so = not _NAMING_WORDS.isdisjoint(words_of(heading))
+    is_bare = heading == next(iter(table.columns)) and heading.isdecimal() and "labels" in words_of(table.path.stem)
+    is_named_so = is_bare or not _NAMING_WORDS.isdisjoint(words_of(heading))
     return len(distinct) > len(cells) / 2 and (is_named_so or not are_numbers)
 
 

@@ -39,6 +39,12 @@ def _columns(document: Any) -> Cells:
     if splits and all(key in splits or squeezed(key) in _NAME_LISTS or isinstance(parts[key], dict) for key in parts):
         rows = [row | {"split": split} for split, columns in splits.items() for row in _rows(columns)]
         return _named(_from_rows(rows), parts)
+    if (
+        isinstance(labels := document.get("labels"), dict)
+        and not any(isinstance(v, dict) for v in labels.values())
+        and not _all_are(dict, values)
+    ):
+        return _named({"image": list(labels), "label": list(labels.values())}, parts)  # FiftyOne's
     if _all_are(dict, values):
         if all(key.isdecimal() for key in values[0]):  # pandas' default, by column and then by row
             return {name: [cells.get(row) for row in values[0]] for name, cells in document.items()}

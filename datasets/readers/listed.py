@@ -8,7 +8,7 @@ from fsbench.core.errors import InputError
 from fsbench.core.names import some
 from fsbench.datasets.readers.columns import Labels, NoLabelsError, are_alike, choose_labels
 from fsbench.datasets.readers.files import File, list_files
-from fsbench.datasets.readers.hints import Hints
+from fsbench.datasets.readers.hints import Hints, UnfitHintError
 from fsbench.datasets.readers.image_lists import ImageList
 from fsbench.datasets.readers.listing import UNLABELLED, Gap, Listing, split_named
 from fsbench.datasets.readers.locating import Locator, Named
@@ -31,18 +31,37 @@ class Rows:
 
 
 def read_lists(lists: Sequence[ImageList], locator: Locator, hints: Hints, *, keeps_lone_split: bool) -> Listing:
-    """A table with no labels, such as a competition's test list, is passed over if another has some."""
-    parts, failures = [], []
+    """Beside a table of labels, one that has none is passed over. So is one of other facts about the same images."""
+    chosen: list[tuple[list[ImageList], Labels | InputError]] = []
     for group in grouped(lists):
         try:
-            parts.append(rows_of(group, labels_of(group, hints), locator))
-        except NoLabelsError as error:
-            failures.append((group, error))
-    if not parts:
-        raise failures[0][1]
+            chosen.append((group, labels_of(group, hints)))
+        except InputError as error:
+            chosen.append((group, error))
+    sure = [group for group, labels in chosen if isinstance(labels, Labels) and labels.is_usual]
+    labelled = {name for group in sure for name in _names_in(group)}
+    parts, passed = [], []
+    for group, labels in chosen:
+        is_about_them = group not in sure and len(_names_in(group) & labelled) > len(_names_in(group)) / 2
+        has_none = isinstance(labels, NoLabelsError | UnfitHintError) and any(
+            isinstance(found, Labels) for _, found in chosen
+        )
+        if is_about_them or has_none:
+            passed += [listed.name for listed in group]
+        elif isinstance(labels, InputError):
+            raise labels
+        else:
+            parts.append(rows_of(group, labels, locator))
     rows = merged(parts)
-    rows.warnings += [f"Ignoring {listed.name}, which has no labels." for group, _ in failures for listed in group]
+    if passed:
+        rows.warnings.append(
+            f"Ignoring {some(passed)}, with no column that is clearly the class. --labels names the tables."
+        )
     return listing_of(rows, locator.root, hints, keeps_lone_split=keeps_lone_split)
+
+
+def _names_in(group: Sequence[ImageList]) -> set[str]:
+    return {name for listed in group for name in listed.table.columns[listed.image]}
 
 
 def grouped(lists: Sequence[ImageList]) -> list[list[ImageList]]:

@@ -18,7 +18,7 @@ from fsbench.datasets.images import Images, looked_at
 from fsbench.datasets.looks import FILES_PER_TASK, LOOK, content_id, look_at_bytes, on_all_cores
 from fsbench.datasets.pixel_range import Scaling, choose_scaling
 from fsbench.datasets.readers.arrow import HUB_LABEL_HEADINGS, holds_files, image_heading, text_columns
-from fsbench.datasets.readers.columns import IMAGE_HEADINGS, as_text, choose_labels, find_heading
+from fsbench.datasets.readers.columns import IMAGE_HEADINGS, WITHHELD, as_text, choose_labels, find_heading
 from fsbench.datasets.readers.hints import Hints
 from fsbench.datasets.readers.listing import SPLIT_REMEDY, Listing, split_named
 from fsbench.datasets.readers.walking import is_image
@@ -48,6 +48,8 @@ class ObjectStore:
 
 def read_object(dataset: Any, hints: Hints) -> Listing:
     kind = type(dataset).__name__
+    if hasattr(dataset, "iterrows"):  # a DataFrame
+        dataset = dataset.to_dict("records")
     if _is_by_split(dataset):
         return _read_records(list(dataset.values()), list(dataset), kind, hints)
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)) or isinstance(
@@ -63,7 +65,7 @@ def read_object(dataset: Any, hints: Hints) -> Listing:
 
     def image_at(row: int) -> Any:
         item = dataset[row]
-        if not isinstance(item, tuple | list) or len(item) != 2 or np.ndim(item[1]) != 0:
+        if not isinstance(item, tuple | list) or len(item) != 2 or not _is_one_label(item[1]):
             raise InputError(
                 f"Item {row} of the {kind} is not one (image, label) pair. Pass the dataset, not its tasks."
             )
@@ -72,19 +74,25 @@ def read_object(dataset: Any, hints: Hints) -> Listing:
 
     images, scaling = images_from(image_at, len(dataset), kind, hints.pixel_range)
     names = _name_labels([labels[row] for row in range(len(dataset))], getattr(dataset, "classes", None))
-    return Listing("a Python dataset", images, names, scaling=scaling)
+    warnings = [f"'{WITHHELD}' is read as a class. If it marks a missing label, leave those items out."]
+    return Listing("a Python dataset", images, names, warnings=warnings if WITHHELD in names else (), scaling=scaling)
+
+
+def _is_one_label(label: Any) -> bool:
+    """MedMNIST's is an array of one."""
+    return label is not None and not isinstance(label, list | tuple) and np.prod(np.shape(label)) == 1
 
 
 def images_from(
     image_at: Callable[[int], Any], count: int, kind: str, pixel_range: PixelRange | None
 ) -> tuple[Images, Scaling | None]:
     """The scaling is that of deep images in memory. Files keep their bytes, and so their ids."""
-    store, deep = ObjectStore(image_at, kind, []), dict[int, tuple[PixelRange, bool]]()
+    store, deep = ObjectStore(image_at, kind, []), dict[int, tuple[list[float], bool]]()
 
     def first_read(row: int) -> bytes:
         image = _take(image_at(row), store.describe(row))
         if isinstance(image, DeepImage):
-            deep[row] = image.extremes, image.is_float
+            deep[row] = image.levels, image.is_float
             return _encode(image, image.extremes)
         return _encode(image, None)
 
@@ -95,8 +103,8 @@ def images_from(
     found = on_all_cores(look_at_bytes, tasks, count)
     looks, scaling = np.concatenate([np.empty(0, LOOK), *progress(found, "Indexing", "parts")]), None
     if deep:
-        extremes, are_floats = zip(*deep.values(), strict=True)
-        scaling = choose_scaling(extremes, all(are_floats), pixel_range)
+        levels, are_floats = zip(*deep.values(), strict=True)
+        scaling = choose_scaling(levels, all(are_floats), pixel_range)
         store = replace(store, pixel_range=scaling.pixel_range)
         for row in deep:
             looks["id"][row] = content_id(_encode(_take(image_at(row), store.describe(row)), scaling.pixel_range))

@@ -3,7 +3,7 @@
 import bisect
 import os
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -106,6 +106,7 @@ def read_parquet(shards: list[Path], hints: Hints) -> Listing:
     warnings = [warning for choice in chosen for warning in choice.warnings]
     if unlabelled := [shard.name for shard in shards if not kept[shard] and stores[shard].group_starts[-1]]:
         warnings.append(f"Ignoring {some(unlabelled)}, whose labels are withheld.")
+    warnings += _missing_shards(shards)
     shards = [shard for shard in shards if kept[shard]]
     if not shards:
         raise InputError(
@@ -204,6 +205,17 @@ def _refuse_configurations(classes: dict[Path, set[str]]) -> None:
                 f"{parts[0]} and {parts[1]} in {common} look like two configurations, and use the same class numbers, "
                 f"which need not mean the same classes. Give one of them, as in --dataset {Path(common, parts[0])}."
             )
+
+
+def _missing_shards(shards: Sequence[Path]) -> list[str]:
+    """`train-00000-of-00003` says how many there are."""
+    named = (re.match(r"(.*)-\d+-of-(\d+)", shard.stem) for shard in shards)
+    counts = Counter((shard.parent, name[1], int(name[2])) for shard, name in zip(shards, named, strict=True) if name)
+    return [
+        f"Only {count} of the {whole} shards of '{prefix}' are read."
+        for (_, prefix, whole), count in counts.items()
+        if count < whole
+    ]
 
 
 def _split_in_name(shard: Path) -> str | None:

@@ -19,9 +19,9 @@ def with_pixels_settled(listing: Listing, given: PixelRange | None) -> Listing:
     deep = looks[looks["depth"] != BYTES]
     if len(deep):
         are_floats = deep["depth"] == FLOATS
-        scaling = choose_scaling(deep["extremes"], bool(are_floats.all()), given)
+        scaling = choose_scaling(deep["levels"], bool(are_floats.all()), given)
         # Beside 16-bit images, floats above 1 have no range of their own.
-        scaling = replace(scaling, is_usual=False) if (deep["extremes"][are_floats] > 1).any() else scaling
+        scaling = replace(scaling, is_usual=False) if (deep["levels"][are_floats] > 1).any() else scaling
         images = images if scaling.is_usual else scaled_by(images, scaling.pixel_range)
     if scaling:
         warnings += scaling.warnings

@@ -18,6 +18,9 @@ from fsbench.datasets.readers.walking import is_image
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
 
+WORKBOOKS = (".xlsx", ".xls", ".ods", ".mat")
+WORKBOOK_REMEDY = "spreadsheets and MATLAB files are not read; save the labels as CSV"
+
 _KNOWN_HEADINGS = frozenset({*IMAGE_HEADINGS, *(name for rank in LABEL_HEADINGS for name in rank)})
 _LINES_TRIED = 200
 
@@ -50,10 +53,12 @@ class Table:
 def read_table(path: Path, headings: Sequence[str] = ()) -> Table:
     """`headings` are any that the user has named, which help to find the header."""
     suffix = path.suffix.lower()
+    if suffix in WORKBOOKS:
+        raise InputError(f"Cannot read {path}: {WORKBOOK_REMEDY}.")
     if suffix == ".parquet":
         return Table(path, read_columns(path))
     if suffix not in (".json", ".jsonl", ".ndjson"):
-        return _read_delimited(path, _KNOWN_HEADINGS | set(map(squeezed, headings)))
+        return _read_delimited(path, _KNOWN_HEADINGS | {squeezed(name) for name in headings if not name.isdecimal()})
     text = read_text(path).strip()
     # Hugging Face writes JSON Lines under either suffix.
     first, _, rest = text.partition("\n")
@@ -115,11 +120,13 @@ def _header(lines: Sequence[Line], known: frozenset[str]) -> tuple[int, list[str
 
 def _known_header(lines: Sequence[Line], known: frozenset[str], width: int) -> int | None:
     """Of the lines above the first image, the one with the most known headings."""
-    counts = []
+    counts, repeats = [], Counter(place for _, cells in lines for place in enumerate(cells))
     for _, cells in lines[:MOST_TITLE_ROWS]:
         if any(map(is_image, cells)):
             break
-        counts.append(sum(squeezed(cell) in known for cell in cells) if sum(map(bool, cells)) >= min(width, 2) else 0)
+        # A class may be called "target", but then it recurs in its column.
+        headings = [cell for place, cell in enumerate(cells) if squeezed(cell) in known and repeats[place, cell] == 1]
+        counts.append(len(headings) if sum(map(bool, cells)) >= min(width, 2) else 0)
     return counts.index(max(counts)) if any(counts) else None
 
 

@@ -45,8 +45,8 @@ def has_images(folder: Path) -> bool:
 
 
 def files_below(root: Path, folder: str = "") -> Iterator[str]:
-    """The files in `root/folder` and its subfolders, named from `root`. Links are followed, to each folder once."""
-    visited: set[str] = set()
+    """The files below `root/folder`, named from `root`. Links are followed to each folder once, and never upwards."""
+    start, visited = os.path.realpath(root / folder), set[str]()
 
     def walk(prefix: str, real: str, links: int) -> Iterator[str]:
         if links > MOST_LINKS or prefix.count("/") > DEEPEST_FOLDER:
@@ -60,7 +60,7 @@ def files_below(root: Path, folder: str = "") -> Iterator[str]:
         yield from (prefix + name for name in files)
         for name in folders:
             inner = os.path.realpath(f"{real}/{name}")
-            if inner not in visited:
+            if inner not in visited and not Path(start).is_relative_to(inner):
                 yield from walk(f"{prefix}{name}/", inner, links + (Path(inner) != Path(real, name)))
 
-    return walk(f"{folder}/" if folder else "", os.path.realpath(root / folder), 0)
+    return walk(f"{folder}/" if folder else "", start, 0)

@@ -97,3 +97,9 @@ def test_a_damaged_copy_in_the_cache_is_unpacked_again(empty_cache):
     (copy,) = empty_cache.glob("arrays/*.npy")
     copy.write_bytes(copy.read_bytes()[:-5000] + bytes(5000))
     assert np.array_equal(split_of("set").data.images.pixels(range(72), 16), before)
+
+
+def test_labels_that_number_their_rows_in_another_order_are_refused():
+    save({"images.npy": X, "labels.csv": "index,label\n" + "".join(f"{row},{Y[row]}\n" for row in reversed(range(72)))})
+    with pytest.raises(InputError, match="Sort it by that column"):
+        opened("set")

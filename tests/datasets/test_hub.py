@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -160,3 +161,14 @@ def test_hugging_faces_objects_have_their_files_episodes(folder):
     assert sorted(split_of(datasets.DatasetDict(parts)).data.class_names) == NAMES[4:]
     with pytest.raises(InputError, match="not a dataset"):
         opened(whole.to_iterable_dataset())
+
+
+def test_a_missing_shard_is_warned_of():
+    write_parquet(Path("hub/test-00002-of-00003.parquet"), parquet_rows(range(6)))
+    assert opened("hub").warnings == ["Only 1 of the 3 shards of 'test' are read."]
+
+
+def test_a_data_frame_is_a_list_of_dicts(folder):
+    frame = pd.DataFrame(records(folder, str))
+    assert split_of(frame).digest == split_of(folder).digest
+    assert fsbench.run(Pixels, dataset=frame, shots=1, episodes=5).accuracy.item() == 100

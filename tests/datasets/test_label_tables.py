@@ -64,6 +64,7 @@ TABLES = {
     "by file.json": json.dumps({f"{stem}.png": name for stem, name, _ in ROWS}),
     "by class.json": json.dumps({name: [row[0] for row in ROWS if row[1] == name] for name in NAMES}),
     "wrapped.json": json.dumps({"classes": NAMES, "items": [{"image": stem, "labels": n} for stem, _, n in ROWS]}),
+    "nested.json": json.dumps({"classes": NAMES, "labels": {stem: n for stem, _, n in ROWS}}),
     "one of a list.jsonl": lines("", '{{"image": {{"path": "{stem}.png"}}, "labels": ["{name}"]}}'),
     "coco.json": json.dumps(
         {
@@ -253,9 +254,10 @@ def test_one_damaged_table_of_several_stops_the_run(flat):
     ("content", "message"),
     [
         (one_hot("1", "0").replace("im000,1", "im000,#N/A"), "'class0' of .* holds '#N/A'"),
+        (TABLES["labels.csv"].replace("class0", "#N/A", 1), "Line 2 .* no label"),
         (lines("file,taxon,set", "{stem}.png,{name},test").replace("test", "tset", 1), "Line 2 .* the split 'tset'"),
     ],
-    ids=["one-hot", "split"],
+    ids=["one-hot", "label", "split"],
 )
 def test_one_bad_cell_is_named_and_does_not_hide_its_column(content, message, flat):
     write(flat / "labels.csv", content)
@@ -267,3 +269,54 @@ def test_one_bad_cell_is_named_and_does_not_hide_its_column(content, message, fl
 def test_an_empty_table_beside_unsorted_images_is_warned_of(name, flat):
     write(flat / name, "")
     assert name in opened(flat).warnings[0]
+
+
+def test_numbered_batches_are_no_classes_though_a_column_agrees_with_them(flat, folder):
+    for place, (stem, _, _) in enumerate(ROWS):
+        write(flat / f"HAM_images_part_{place % 2}" / f"{stem}.png", (flat / "images" / f"{stem}.png").read_bytes())
+    shutil.rmtree(flat / "images")
+    write(flat / "facts.csv", lines("image_id,dx,site", "{stem},{name},s{half}"))
+    with pytest.raises(InputError, match="dx, site"):
+        opened(flat)
+    for half in "01":
+        (flat / f"HAM_images_part_{half}").rename(flat / f"s{half}")
+    assert "--label-column" in opened(flat).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (lines("", "{stem},{number}"), {"label_column": "2"}),
+        (lines("", "{stem},{name}").replace("class3", "target"), {}),
+        (lines("file,label", "{stem}.png,{number}").replace("1.png,1", "1.png,1.0"), {}),
+    ],
+    ids=["a column's number", "a heading's name", "a float"],
+)
+def test_a_class_that_looks_like_something_else_loses_no_row(content, options, flat, folder):
+    write(flat / "labels.csv", content)
+    assert opened(flat, **options).split("test").data.digest == split_of(folder).data.digest
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"), [([20], "Line 22 .* never closed"), ([20, 30], "Line 32 .* holds other rows")]
+)
+def test_a_stray_quote_does_not_swallow_rows(rows, message, flat):
+    content = lines("file,label,notes", "{stem}.png,{name},n{place}.")
+    for row in rows:
+        content = content.replace(f",n{row}.", ',"big')
+    write(flat / "labels.csv", content)
+    with pytest.raises(InputError, match=message):
+        opened(flat)
+
+
+def test_a_table_of_other_facts_beside_the_labels_is_passed_over(flat, folder):
+    write(flat / "GroundTruth.csv", TABLES["one hot.csv"])
+    write(flat / "Metadata.csv", lines("image,sex,site", "{stem},s{half},k{number}"))
+    assert split_of(flat).digest == split_of(folder).digest and "Metadata.csv" in opened(flat).warnings[-1]
+    assert len(opened(flat, label_column="sex").split("test").data.sizes) == 2
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "labels.xlsx"])
+def test_a_file_of_labels_that_is_not_used_is_warned_of(name, folder):
+    write(folder / name, "id,label\n700,a\n800,b")
+    assert name in opened(folder).warnings[0]

@@ -155,3 +155,15 @@ def test_without_the_extra_heic_counts_as_unreadable(with_heic, monkeypatch):
 def test_further_pages_are_warned_of(kind, is_warned, folder):
     write(folder / "class0" / "stack.tif", encode(picture(0, 50), kind, save_all=True, append_images=[picture(1, 50)]))
     assert ["class0/stack.tif" in warning for warning in opened(folder).warnings] == [True] * is_warned
+
+
+@pytest.mark.parametrize("marked", [1, 100])
+def test_a_mark_for_missing_data_is_warned_of(marked):
+    write_set("deep", lambda v: tiff(np.where(np.arange(256).reshape(16, 16) < marked, -9999, v.astype(np.float32))))
+    assert "--pixel-range" in opened("deep").warnings[0]
+
+
+def test_a_tiff_whose_zero_is_white_is_no_negative():
+    stored = io.BytesIO()
+    tifffile.imwrite(stored, np.array([[0, 65535]], np.uint16), photometric="miniswhite")
+    assert np.asarray(decoding.decode(stored.getvalue(), ""))[0, :, 0].tolist() == [255, 0]

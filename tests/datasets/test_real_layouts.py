@@ -154,3 +154,24 @@ def test_mutually_linked_folders_are_refused_and_repeated_links_are_followed_onc
 def test_a_size_past_its_limit_is_refused_before_any_data_is_opened(option, limit):
     refused = cli("run", "--method", "cnaps", "--dataset", "absent", option, 10**12)
     assert refused.exit_code == 2 and f"{option} must be at most {limit}" in refused.stderr
+
+
+def test_split_folders_that_unpacking_has_doubled(tmp_path):
+    write_folder(tmp_path / "set" / "seg_train" / "seg_train", classes=3)
+    write_folder(tmp_path / "set" / "seg_test" / "seg_test", classes=2, first_label=3)
+    write_folder(tmp_path / "set" / "seg_pred", names=["seg_pred"], first_label=9)
+    assert sizes(opened("set")) == {"train": [12] * 3, "test": [12] * 2}
+
+
+def test_one_name_in_two_domains_and_files_named_like_masks_are_warned_of(tmp_path):
+    for number, domain in enumerate(("photo", "sketch")):
+        write_folder(tmp_path / "set" / domain, names=["dog", "horse"], first_label=2 * number)
+    shutil.copy("set/photo/dog/0.png", "set/photo/dog/0_mask.png")
+    first, second = opened("set", class_depth=2).warnings
+    assert "'photo/dog' and 'sketch/dog'" in first and "photo/dog/0_mask.png" in second
+
+
+def test_a_link_to_a_folder_above_brings_in_no_other_class(folder):
+    plain = split_of(folder).digest
+    (folder / "class0" / "up").symlink_to("..")
+    assert split_of(folder).digest == plain
