@@ -21,7 +21,7 @@ from fsbench.cli.shared import (
 from fsbench.options.fields import flag
 from fsbench.options.groups import DataOptions
 
-_WITH_CLASSIFIER = ("method", "backbone", "device", "skip_unreadable", "pixel_range")
+_WITH_CLASSIFIER = ("method", "backbone", "device", "data", "skip_unreadable", "pixel_range", "preset", "image_size")
 _one_method = click.option("--method", metavar="NAME", required=True, help="A name, or file.py:Class.")
 _one_seed = click.option(
     "--seed", "seeds", type=click.IntRange(min=0), metavar="S", help="The training seed.  [default: 0]"

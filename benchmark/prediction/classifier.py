@@ -169,6 +169,11 @@ def pixel_range_of(classifier: Classifier) -> PixelRange | None:
     return stored and PixelRange(*stored)
 
 
+def choices_of(classifier: Classifier) -> dict[str, Any]:
+    model = classifier._instance.model
+    return {"preset": model.preset, "image_size": model.image_size}
+
+
 def facts_of(classifier: Classifier) -> dict[str, Any]:
     model = classifier._instance.model
     return {

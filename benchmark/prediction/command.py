@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from fsbench.core.errors import InputError
 from fsbench.core.files import require_free
 from fsbench.core.log import logger
 from fsbench.datasets.images import Images
+from fsbench.options.fields import flag
 from fsbench.options.groups import Options
 from fsbench.plan.prediction import plan_examples, require_share, unlabelled
-from fsbench.prediction.classifier import Classifier, answers, facts_of, fitted, pixel_range_of, summary_of
+from fsbench.prediction.classifier import Classifier, answers, choices_of, facts_of, fitted, pixel_range_of, summary_of
 from fsbench.prediction.recipes import require_saveable
 from fsbench.report.grid import Grid
 
@@ -33,6 +35,9 @@ def predict_from_examples(
 def predict_from_file(options: Options, path: Path, images: Path | None, reject: float | None) -> Grid:
     method, backbone = next(iter(options.model.method), None), options.model.backbone
     classifier = Classifier.load(path, method=method, backbone=backbone, device=options.execution.device)
+    for keyword, saved in choices_of(classifier).items():
+        if getattr(options.model, keyword) not in (None, saved):
+            raise InputError(f"{path} was made with {flag(keyword)} {saved}, which cannot be changed now.")
     require_share(reject, facts_of(classifier)["held_out"])
     pixel_range = options.data.pixel_range or pixel_range_of(classifier)
     return _table(classifier, unlabelled(images, pixel_range, options.data.skip_unreadable) if images else None, reject)

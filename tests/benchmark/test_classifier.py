@@ -71,7 +71,11 @@ def test_the_command_saves_and_uses_a_classifier(examples):
     assert float(facts["leave_one_out_accuracy"]) == pytest.approx(accuracy, abs=1e-4)
     shutil.rmtree(examples)
     assert cli_rows("predict", "--classifier", "kept.safetensors", "new", "--reject", 0.05) == first
-    for arguments, message in ((["new", "--preset", "paper"], "no --preset"), (["new", "--reject", 5], "a share")):
+    for arguments, message in (
+        (["new", "--preset", "paper"], "with --preset quick"),
+        (["new", "--seed", 1], "takes no"),
+        (["new", "--reject", 5], "a share"),
+    ):
         assert message in cli("predict", "--classifier", "kept.safetensors", *arguments).stderr
 
 
