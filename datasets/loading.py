@@ -182,7 +182,7 @@ class Library:
                 f"{entry.name} is cropped to boxes, and {path} has none. Use the official archive, or put images "
                 f"that are cropped already in {entry.name}/."
             )
-        return listing
+        return replace(listing, layout="embedded data") if entry.embedded else listing
 
 
 def _squeeze(name: str) -> str:

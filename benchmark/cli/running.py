@@ -82,7 +82,7 @@ def strip_command(output: Path, overwrite: bool, **options: Any) -> None:
 @click.command("predict")
 @click.argument("examples", required=False)
 @click.argument("images", required=False, type=click.Path(exists=True, path_type=Path))
-@click.option("--method", metavar="NAME", help="A name, or file.py:Class.  [default: simpleshot]")
+@click.option("--method", metavar="NAME", default="simpleshot", show_default=True, help="A name, or file.py:Class.")
 @click.option(
     "--reject",
     type=float,
@@ -129,8 +129,9 @@ def predict_command(
     from fsbench.prediction.command import predict_from_examples, predict_from_file
 
     if classifier:
-        table = predict_from_file(parse(options), classifier, Path(examples) if examples else None, reject)
+        table = predict_from_file(parse(options, method=None), classifier, Path(examples) if examples else None, reject)
     else:
-        parsed = parse(options, method="simpleshot")
-        table = predict_from_examples(parsed, str(examples), images, reject, save and save.expanduser(), overwrite)
+        table = predict_from_examples(
+            parse(options), str(examples), images, reject, save and save.expanduser(), overwrite
+        )
     click.echo(table.render(format_name))

@@ -9,7 +9,7 @@ from fsbench.datasets.images import Images
 from fsbench.options.fields import flag
 from fsbench.options.groups import Options
 from fsbench.plan.prediction import plan_examples, require_share, unlabelled
-from fsbench.prediction.classifier import Classifier, answers, choices_of, facts_of, fitted, pixel_range_of, summary_of
+from fsbench.prediction.predictor import Predictor
 from fsbench.prediction.recipes import require_saveable
 from fsbench.report.grid import Grid
 
@@ -25,30 +25,31 @@ def predict_from_examples(
     if save:
         require_saveable(planned.model)
     asked = unlabelled(images, planned.pixel_range, options.data.skip_unreadable) if images else None
-    classifier = Classifier(*fitted(planned, options))
+    classifier = Predictor.fit(planned, options)
     if save:
-        classifier.save(save)
+        classifier.write(save)
         logger.info(f"Saved the classifier as {save}.")
     return _table(classifier, asked, reject)
 
 
 def predict_from_file(options: Options, path: Path, images: Path | None, reject: float | None) -> Grid:
     method, backbone = next(iter(options.model.method), None), options.model.backbone
-    classifier = Classifier.load(path, method=method, backbone=backbone, device=options.execution.device)
-    for keyword, saved in choices_of(classifier).items():
+    classifier = Predictor.read(path.expanduser(), method, backbone, options.execution.device)
+    for keyword in ("preset", "image_size"):
+        saved = getattr(classifier.instance.model, keyword)
         if getattr(options.model, keyword) not in (None, saved):
             raise InputError(f"{path} was made with {flag(keyword)} {saved}, which cannot be changed now.")
-    require_share(reject, facts_of(classifier)["held_out"])
-    pixel_range = options.data.pixel_range or pixel_range_of(classifier)
+    require_share(reject, classifier.facts["held_out"])
+    pixel_range = options.data.pixel_range or classifier.pixel_range
     return _table(classifier, unlabelled(images, pixel_range, options.data.skip_unreadable) if images else None, reject)
 
 
-def _table(classifier: Classifier, asked: tuple[Images, list[str]] | None, reject: float | None) -> Grid:
-    summary = summary_of(classifier)
+def _table(classifier: Predictor, asked: tuple[Images, list[str]] | None, reject: float | None) -> Grid:
+    summary = str(classifier)
     if asked is None:
-        return Grid([facts_of(classifier)], [f"{summary}."])
+        return Grid([classifier.facts], [f"{summary}."])
     logger.info(f"Predicting by {summary}.")
-    records = answers(classifier, *asked, reject)
+    records = classifier.answers(*asked, reject)
     note = "Each image is taken to be of one of their classes; --reject refuses those that are like none."
     if reject:
         refused = sum(record["class"] is None for record in records)

@@ -68,7 +68,7 @@ def test_two_runs_that_share_a_cache_and_results_do_each_thing_once():
     refused = cli("cache", "clear")
     assert refused.exit_code == 2 and "A run is using the cache" in refused.stderr
     second = start(*run_of("Learner"))
-    assert "Waiting for another process" in second.stderr.readline()
+    assert "Waiting for another process" in next(line for line in second.stderr if not line.startswith("Read "))
     Path("pause step 2").unlink()
 
     tables = [process.communicate()[0] for process in (first, second)]

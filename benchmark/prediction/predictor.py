@@ -1,0 +1,158 @@
+"""A model with its embedded examples: what `fsbench predict` and `fsbench.Classifier` share."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsbench.core.device import select_device
+from fsbench.core.errors import InputError
+from fsbench.core.log import logger, progress
+from fsbench.datasets.deep_images import PixelRange
+from fsbench.datasets.fixed_set import FixedSet
+from fsbench.datasets.images import Images
+from fsbench.methods.toolkit.features import embed_images
+from fsbench.methods.toolkit.loading import to_unit_range
+from fsbench.methods.toolkit.seeding import seeded
+from fsbench.options.groups import Options
+from fsbench.plan.prediction import Examples
+from fsbench.prediction.held_out import GROUPS, fit_temperature, hold_out, likeness
+from fsbench.prediction.recipes import model_of, recipe_of, require_saveable
+from fsbench.prediction.storage import Description, read_classifier, write_classifier
+from fsbench.scoring.evaluation import check_scores, shared_features
+from fsbench.scoring.instance import Instance
+from fsbench.scoring.loading import load
+
+_COLUMNS = ("image", "class", "confidence", "runner_up", "runner_up_confidence")
+_IMAGES_AT_ONCE = 500
+# Each example that is held out alone costs a whole episode.
+_MOST_HELD_OUT_ALONE = {True: 500, False: 100}  # by whether the method classifies features
+
+
+def columns(reject: float | None) -> list[str]:
+    return [*_COLUMNS] if reject is None else [*_COLUMNS, "nearest"]
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    instance: Instance
+    description: Description
+    tensors: dict[str, Tensor]  # as its file has them
+
+    @classmethod
+    def fit(cls, examples: Examples, options: Options) -> Self:
+        model, data = examples.model, examples.data
+        instance = load(model, model.seeds[0], select_device(options.execution.device))
+        instance.set_domain(None)
+        fixed = FixedSet.of(data.images, "examples", "", 0)
+        support = shared_features(instance, data.images, np.arange(len(data)), fixed)
+        labels = torch.tensor(data.labels, device=support.device)
+        tensors = {"support": support, "labels": labels}
+        if instance.adapts:
+            tensors["adapted_to"] = torch.from_numpy(fixed.pixels(instance.method.image_size, model.resizing))
+        if instance.file:
+            tensors["weights"] = torch.from_numpy(np.fromfile(instance.file, dtype=np.uint8))
+
+        classify, has_features = partial(_classify, instance), instance.has_features
+        # A transductive method needs other queries beside each.
+        alone = len(data) <= _MOST_HELD_OUT_ALONE[has_features] and not model.traits.transductive
+        held_out = hold_out(classify, support, labels, one_at_a_time=alone, has_features=has_features)
+        temperature = fit_temperature(classify, support, labels)
+        if temperature is None:
+            logger.warning("No class has two examples, so the confidences are not calibrated. They serve only to rank.")
+        recipe = recipe_of(model, options.model)
+        return cls(
+            instance, Description(recipe, data.class_names, temperature, held_out, examples.pixel_range), tensors
+        )
+
+    @classmethod
+    def read(cls, path: Path, method: Any, backbone: Any, device: str) -> Self:
+        description, tensors = read_classifier(path)
+        weights = tensors["weights"].numpy().tobytes() if "weights" in tensors else None
+        try:
+            model = model_of(description.recipe, len(description.classes), weights, method, backbone)
+        except InputError as error:
+            raise InputError(f"Cannot load the classifier {path}: {str(error).removesuffix('.')}.") from error
+        instance = load(model, description.recipe.seed, select_device(device))
+        instance.set_domain(None)
+        return cls(instance, description, tensors)
+
+    def write(self, path: Path) -> None:
+        require_saveable(self.instance.model)
+        try:
+            write_classifier(path, self.description, self.tensors)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        return PixelRange(*self.description.pixel_range) if self.description.pixel_range else None
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        model, held_out = self.instance.model, self.description.held_out
+        return {
+            "method": model.name,
+            "backbone": model.backbone.name if model.backbone else "",
+            "classes": len(self.description.classes),
+            "examples": len(self.tensors["labels"]),
+            "held_out": len(held_out.is_right),
+            "leave_one_out_accuracy": held_out.accuracy,
+        }
+
+    def __str__(self) -> str:
+        facts, held_out = self.facts, self.description.held_out
+        backbone = f" on {facts['backbone']}" if facts["backbone"] else ""
+        summary = f"{facts['method']}{backbone}, from {facts['examples']} examples of {facts['classes']} classes"
+        if held_out.accuracy is None:
+            return summary
+        groups = "" if held_out.one_at_a_time else f", held out in up to {GROUPS} groups"
+        counts = f"{sum(held_out.is_right)} of {len(held_out.is_right)}{groups}"
+        return f"{summary}; leave-one-out accuracy {held_out.accuracy:.2f}% ({counts})"
+
+    def answers(self, images: Images, names: list[str], reject: float | None) -> list[dict[str, Any]]:
+        instance, description = self.instance, self.description
+        support, labels = (self.tensors[key].to(instance.device) for key in ("support", "labels"))
+        if instance.model.traits.transductive:
+            logger.warning(
+                f"{instance.model.name} is transductive: an image's class depends on the other images, "
+                f"{_IMAGES_AT_ONCE} at a time."
+            )
+        threshold = description.held_out.threshold(reject) if reject else -np.inf
+        records = []
+        for start in progress(range(0, len(images), _IMAGES_AT_ONCE), "Predicting", "batches"):
+            places = range(start, min(start + _IMAGES_AT_ONCE, len(images)))
+            query = self._embed(images.select(places))
+            scores = _classify(instance, support, labels, query)
+            alike = likeness(support, labels, query) if instance.has_features else scores.amax(dim=1)
+            top = (scores / (description.temperature or 1)).softmax(dim=1).topk(2)
+            rows = zip(places, top.indices.tolist(), top.values.tolist(), alike.tolist(), strict=True)
+            for place, pair, shares, value in rows:
+                best, second = (description.classes[label] for label in pair)
+                answer = [None] * 4 if value < threshold else [best, shares[0], second, shares[1]]
+                records.append(dict(zip(columns(reject), [names[place], *answer, best], strict=False)))
+        return records
+
+    @cached_property
+    def _state(self) -> Any:
+        pixels = self.tensors.get("adapted_to")
+        with seeded(self.instance.seed, "adapt"):
+            return None if pixels is None else self.instance.adapt(to_unit_range(pixels, self.instance.device))
+
+    def _embed(self, images: Images) -> Tensor:
+        """Not cached, since a program may ask for one image at a time for ever."""
+        instance = self.instance
+        embed, size, device = partial(instance.embed, self._state), instance.method.image_size, instance.device
+        with seeded(instance.seed, "embed"):
+            return embed_images(embed, instance.view(images), np.arange(len(images)), size, device, None).to(device)
+
+
+def _classify(instance: Instance, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+    with seeded(instance.seed, "classify"):
+        scores = instance.classify(support[None].clone(), labels[None].clone(), query[None].clone())
+    check_scores(scores, [1, len(query), int(labels.max()) + 1], instance.model.name)
+    return scores[0].float()
