@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fsbench.core.cache import empty_cache
-from fsbench.core.device import select_device
-from fsbench.core.errors import InputError
+from fsbench.core.device import deterministic_kernels, select_device
+from fsbench.core.errors import InputError, first_line
 from fsbench.core.processes import in_new_process
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.methods.toolkit.seeding import seeded
@@ -36,7 +36,7 @@ def audit(options: Options) -> Grid:
     records = [
         {"method": model.name, "property": name, "outcome": outcome, "evidence": evidence}
         for place, model in enumerate(models)
-        for name, outcome, evidence in _findings(options, place, model, trials[0])
+        for name, outcome, evidence in _repeatable_findings(options, place, model, trials[0])
     ]
     note = (
         f"Changes are in the scores of {_EPISODES} episodes, as a share of their spread. A pass is evidence, not proof."
@@ -73,6 +73,18 @@ class _Probe:
 
     def each(self, batch: EpisodeBatch, seed: int = 0) -> Scores:
         return torch.cat([self.together(batch.select([place]), seed) for place in range(len(batch))])
+
+
+def _repeatable_findings(options: Options, place: int, model: Model, trial: Trial) -> list[Finding]:
+    """A GPU's own randomness is no fault of the method's."""
+    try:
+        with deterministic_kernels(select_device(options.execution.device)):
+            return list(_findings(options, place, model, trial))
+    except RuntimeError as error:
+        if "deterministic implementation" not in str(error):
+            raise
+        operation = first_line(error).partition(" ")[0]
+        return [("every property", "not tested", f"{operation} has no deterministic kernel; audit with --device cpu")]
 
 
 def _findings(options: Options, place: int, model: Model, trial: Trial) -> Iterator[Finding]:
@@ -140,4 +152,5 @@ def _jitter(images: Tensor) -> Tensor:
 def _first_scores(options: Options, place: int) -> Scores:
     models, (trial,) = _plan(options)
     (drawn,) = trial.episodes.batches()
-    return _Probe.make(models[place], trial, options.execution.device).each(drawn.select(range(_EPISODES)))
+    with deterministic_kernels(select_device(options.execution.device)):
+        return _Probe.make(models[place], trial, options.execution.device).each(drawn.select(range(_EPISODES)))

@@ -6,7 +6,8 @@ import os
 import platform
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from fsbench.core import distributed
@@ -77,6 +78,22 @@ def in_mixed_precision(network: Callable[..., Tensor], *inputs: Tensor) -> Tenso
         return network(*inputs)
     with torch.autocast(device.type, torch.bfloat16):
         return network(*inputs).float()
+
+
+@contextmanager
+def deterministic_kernels(device: torch.device) -> Iterator[None]:
+    """A GPU's fastest kernels add in any order. In the block, an operation that has no other raises RuntimeError."""
+    import torch
+
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    if device.type != "cpu":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # what cuBLAS needs for it
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        if device.type != "cpu":
+            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
 def describe_hardware(device: torch.device) -> str:

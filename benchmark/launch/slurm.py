@@ -66,12 +66,15 @@ class SlurmLauncher:
         self._folder.mkdir(mode=0o700, parents=True)  # the jobs unpickle their groups from here
         wants_gpu = execution.device.startswith("cuda") and not _GPU_OPTIONS & execution.slurm.keys()
         threads = os.environ.get("OMP_NUM_THREADS")
-        options = {"job-name": "fsbench", "cpus-per-task": threads or str(min(_USUAL_CPUS, usable_cores()))}
+        options = {"cpus-per-task": threads or str(min(_USUAL_CPUS, usable_cores()))}
         options |= ({"gpus-per-node": "1"} if wants_gpu else {}) | dict(execution.slurm)
         options.pop("time", None)
         self._executor = submitit.SlurmExecutor(self._folder, max_num_timeout=_MOST_TIMEOUTS)
         self._executor.update_parameters(
             time=execution.slurm_minutes,
+            # submitit would write its own name after ours, and a wckey that some clusters reject.
+            job_name=options.pop("job-name", "fsbench"),
+            wckey=options.pop("wckey", None),
             signal_delay_s=_WARNING_SECONDS,
             stderr_to_stdout=True,
             # Trained weights depend on the number of threads, which must not change with the node.

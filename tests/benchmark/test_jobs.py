@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 import fsbench
 from fsbench.core.device import devices_in_turn
 from fsbench.launch.job_groups import group_jobs
+from fsbench.launch.slurm import SlurmLauncher
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import plan_jobs
 from helpers import PIXELS_SOURCE, cli
@@ -82,3 +84,15 @@ def test_bad_launch_options_are_refused(arguments, message, monkeypatch):
     monkeypatch.setenv("PATH", "")
     result = cli(*run_of("FailsAtOneShot"), *arguments)
     assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [([], ["--job-name=fsbench"]), (["job-name=mine", "wckey=lab"], ["--job-name=mine", "--wckey=lab"])],
+)
+def test_a_slurm_job_has_one_name_and_no_wckey_unless_one_is_given(given, expected, tmp_path, monkeypatch):
+    (tmp_path / "srun").touch(0o755)  # submitit only looks for it
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    launcher = SlurmLauncher(Options.parse(launcher="slurm", slurm=given).execution)
+    script = launcher._executor._make_submission_file_text("command", "uid")
+    assert re.findall(r"#SBATCH (--(?:job-name|wckey)=.*)", script) == expected

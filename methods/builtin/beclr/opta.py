@@ -32,7 +32,8 @@ def transport(prototypes: Tensor, query: Tensor, passes: int) -> Tensor:
 def logistic_scores(prototypes: Tensor, query: Tensor) -> Tensor:
     """Probabilities [Q,N] from a logistic regression with one example, its prototype, for each class."""
     # The optimum lies in the prototypes' span, so fitting there gives the same scores far sooner.
-    basis = torch.linalg.qr(prototypes.double().T).Q
+    prototypes, query = prototypes.cpu().double(), query.cpu().double()  # MPS has no float64
+    basis = torch.linalg.qr(prototypes.T).Q
     model = LogisticRegression(C=1.0, solver="newton-cholesky", tol=1e-8)
-    model.fit((prototypes.double() @ basis).cpu().numpy(), np.arange(len(prototypes)))
-    return torch.from_numpy(model.predict_proba((query.double() @ basis).cpu().numpy()))
+    model.fit((prototypes @ basis).numpy(), np.arange(len(prototypes)))
+    return torch.from_numpy(model.predict_proba((query @ basis).numpy()))
