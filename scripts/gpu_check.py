@@ -11,7 +11,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -39,7 +39,7 @@ from fsbench.plan.planning import plan_run
 from fsbench.plan.trials import Trial
 from fsbench.scoring.evaluation import check_scores, score_from_pixels
 from fsbench.scoring.instance import Instance
-from fsbench.scoring.spot_check import NOISE_MARGIN, change
+from fsbench.scoring.spot_check import change
 from fsbench.scoring.training import fit
 
 TOLERANCE = 0.02  # of a loss, and of the scores' spread
@@ -109,11 +109,18 @@ def watching(on_step: Callable[[str, Callable[[], Tensor]], Tensor]) -> Iterator
 @contextmanager
 def in_float32() -> Iterator[None]:
     """cuDNN would otherwise round a convolution's inputs to TF32."""
+    from torch.backends import cudnn  # as a global, it could not be sent to the worker
+
     with (
         mock.patch.dict(os.environ, FSBENCH_PRECISION=FULL_PRECISION),
-        torch.backends.cudnn.flags(True, allow_tf32=False),
+        cudnn.flags(True, allow_tf32=False),
     ):
         yield
+
+
+def noise_from_the_cpu() -> AbstractContextManager[Any]:
+    """Meta-GMVAE samples on its device, whose generator gives other numbers."""
+    return mock.patch.object(torch, "randn_like", lambda like: torch.randn(like.shape).to(like))
 
 
 def trained(model: Model, device: torch.device) -> tuple[Instance, list[float]]:
@@ -131,10 +138,10 @@ def trained(model: Model, device: torch.device) -> tuple[Instance, list[float]]:
     return instance, losses
 
 
-def scores(instance: Instance, trial: Trial, seed: int = 0) -> Tensor:
+def scores(instance: Instance, trial: Trial) -> Tensor:
     (batch,) = trial.episodes.batches()
     instance.set_domain(None)
-    with seeded(seed, "check"):
+    with seeded("check"):
         found = score_from_pixels(instance, instance.pixel_source(trial.split.data.images), batch)
     check_scores(found, [*batch.query.shape, batch.ways], instance.model.name)
     return found.cpu()
@@ -144,20 +151,18 @@ def compare(method: str, folder: Path, device_name: str, seconds: float) -> Row:
     """Training's first loss, and the scores of the CPU's trained weights. Later steps may drift apart in rounding."""
     device = select_device(device_name)
     model, trial = plan(method, folder, "smoke", "glyphs", SHORT_START | SHORT_TRAINING)
-    with in_float32():
+    with in_float32(), noise_from_the_cpu():
         (here, expected_losses), (there, losses) = trained(model, torch.device("cpu")), trained(model, device)
         if state := here.state():
             there.restore(state)
         expected = scores(here, trial)
         moved = change(expected, scores(there, trial))
-        # A method that samples as it scores draws other numbers on a GPU.
-        limit = max(TOLERANCE, NOISE_MARGIN * change(expected, scores(here, trial, seed=1)))
     loss_change = abs(losses[0] / expected_losses[0] - 1) if losses else 0.0
-    row = {"first loss, change": loss_change, "scores, change": moved, "scores, limit": limit}
+    row = {"first loss, change": loss_change, "scores, change": moved}
     if precision_on(device) != FULL_PRECISION:
         trained(model, device)  # raises if a loss or a weight is not finite
         row[f"scores in {precision_on(device)}, change"] = change(expected, scores(there, trial))
-    return row | {"outcome": "pass" if loss_change <= TOLERANCE and moved <= limit else "DIFFERS"}
+    return row | {"outcome": "pass" if max(loss_change, moved) <= TOLERANCE else "DIFFERS"}
 
 
 def time_steps(method: str, folder: Path, device_name: str, seconds: float) -> Row:
@@ -223,7 +228,7 @@ def each_method(work: Callable[..., Row], methods: list[str], folder: Path, devi
         rows.append({"method": method, **row})
         print(f"{method}: {row['outcome']}", file=sys.stderr)
     if pool:
-        pool.shutdown(kill_workers=True)
+        pool.shutdown()
     return rows
 
 
