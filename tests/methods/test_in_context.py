@@ -196,3 +196,25 @@ def test_the_skill_comes_from_training_not_from_the_start_values(name):
     options = {"dataset": "glyphs", "preset": "smoke", "shots": 5, "episodes": 60, "no_control": True}
     assert fsbench.run(name, set={"steps": 0}, **options).accuracy[0] < 35
     assert fsbench.run(name, **options).accuracy[0] > 45
+
+
+def test_centring_on_the_support_ignores_a_shift_of_domain_and_uses_no_other_query():
+    support, labels, query = random_episode((512,))
+    usual, centred = (trained("camelu", set={"centre": centre}) for centre in ("training", "support"))
+    assert same_weights(snapshot(usual.network), snapshot(centred.network))
+    scores, mean = centred.classify(support, labels, query), support.mean(dim=1, keepdim=True)
+    assert torch.allclose(centred.classify(support + 3, labels, query[:, :2] + 3), scores[:, :2], atol=1e-3)
+    assert not torch.allclose(usual.classify(support, labels, query), scores, atol=0.1)
+    usual.network.feature_mean.zero_()
+    assert torch.allclose(usual.classify(support - mean, labels, query - mean), scores, atol=1e-3)
+
+
+def test_a_shrunk_centre_follows_the_support_only_as_far_as_its_mean_stands_out_from_noise():
+    support, labels, query = random_episode((512,))
+    support = support - support.mean(dim=1, keepdim=True)
+    methods = {centre: trained("camelu", set={"centre": centre}) for centre in ("training", "support", "shrunk")}
+    noise = support.var(dim=1, keepdim=True).sqrt() / support.shape[1] ** 0.5
+    for offset, like in ((0.9 * noise, "training"), (300 * noise, "support")):
+        mean = methods[like].network.feature_mean + offset
+        shrunk, expected = (methods[name].classify(support + mean, labels, query + mean) for name in ("shrunk", like))
+        assert torch.allclose(shrunk, expected, atol=0.05)

@@ -72,6 +72,7 @@ class InContextMethod(NetworkMethod):
     @torch.no_grad()
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         """Every query repeats its support set, so episodes go through a few at a time."""
+        support, query = self._centred(support, query)
         per_episode = query.shape[1] * (support.shape[1] + 1) * self.network.output_proj.in_features
         step = max(1, _TOKEN_VALUES_PER_PASS // per_episode)
         passes = zip(support.split(step), labels.split(step), query.split(step), strict=True)
@@ -79,7 +80,18 @@ class InContextMethod(NetworkMethod):
 
     def transformer_outputs(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         """-> each query's sequence after the transformer [E,Q,1+S,W], the query first."""
+        support, query = self._centred(support, query)
         return self.network.encoder.every_output(*self.network.tokens(support, labels, query))
+
+    def _centred(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+        """The network subtracts the training mean, so the support's mean is moved there."""
+        if self.settings.centre == "training" or self.network.feature_mean is None:
+            return support, query
+        shift = self.network.feature_mean - support.mean(dim=1, keepdim=True)
+        if self.settings.centre == "shrunk":  # James and Stein's rule, since a few images' mean is mostly noise
+            noise = support.var(dim=1, keepdim=True).sum(dim=-1, keepdim=True) / support.shape[1]
+            shift = shift * (1 - noise / shift.square().sum(dim=-1, keepdim=True).clamp(min=1e-12)).clamp(min=0)
+        return support + shift, query + shift
 
     @classmethod
     def authors_layout(cls, shapes: Mapping[str, Sequence[int]]) -> ForeignLayout:

@@ -32,6 +32,7 @@ class InContextSettings(LoopSettings):
     class_table: Literal["learned", "elmes"] = "learned"
     label_first: bool = True  # the token's layout; the authors' code has the features first
     standardise_features: bool = False  # centre on the training mean, and scale to length √width
+    centre: Literal["training", "support", "shrunk"] = added("training")  # that mean in testing; shrunk lies between
     attention_gain: NonNegativeFloat = 0.0  # above 0, queries and keys start as this × the image features
     label_gain: NonNegativeFloat = 0.0  # above 0, label codes start with entries of this size
 
@@ -133,6 +134,7 @@ CAMELU = MethodSpec(
     departures=(
         BACKBONE_DEPARTURE,
         CPU_DEPARTURE,
+        "In testing, `quick` moves the features' centre from the bank's mean towards each episode's support (centre).",
         "Scaled-down presets draw tasks from a bank of views and mixed queries that is embedded once (bank_images).",
         "A CLIP backbone gets the normalisation that it was trained with. The authors' code appears to give it "
         "ImageNet's, which is not reproduced, since every method and control here shares one backbone's features.",
@@ -141,10 +143,12 @@ CAMELU = MethodSpec(
     Settings=CAMeLUSettings,
     presets={
         "smoke": LEARNER_PRESETS["smoke"] | {"bank_images": 48, "bank_views": 3, "bank_queries": 2},
-        "quick": LEARNER_PRESETS["quick"] | {"bank_images": 2000, "bank_views": 3, "bank_queries": 2},
+        "quick": LEARNER_PRESETS["quick"]
+        | {"bank_images": 2000, "bank_views": 3, "bank_queries": 2, "centre": "shrunk"},
         "small": LEARNER_PRESETS["small"] | {"bank_images": 2000, "bank_views": 8, "bank_queries": 8},
         "paper": {"balanced_queries": True},
     },
+    test_settings=("centre",),
     frozen_backbone=True,
     fixed_ways=True,
 )
@@ -169,6 +173,7 @@ CAML = MethodSpec(
         "quick": LEARNER_PRESETS["quick"] | {"bank_images": 10_000},
         "small": LEARNER_PRESETS["small"] | {"bank_images": 64_000},
     },
+    test_settings=("centre",),
     frozen_backbone=True,
     fixed_ways=True,
 )
