@@ -40,26 +40,27 @@ def test_it_answers_as_the_command_does_for_every_form_of_image(examples):
     assert model.classes == ("class0", "class1", "class2")
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"method": "finetune", "set": {"tuning_steps": 3}, "preprocess": "native", "image_size": 40},
-        *({"method": name, "train_on": "glyphs"} for name in ("camelu", "cnaps", "maml", "beclr")),
-        {"method": "simclr", "train_on": "glyphs", "set": {"classifier": "knn"}},
-    ],
-    ids=lambda options: options["method"],
-)
-def test_a_saved_classifier_answers_alike_in_another_process_with_nothing_else(options, examples, monkeypatch):
-    model = fsbench.Classifier.fit(examples, preset="smoke", **options)
-    model.save("model.safetensors")
-    expected = model.predict("new", reject=0.2).to_json(double_precision=5)
+SAVED = {
+    "finetune": {"set": {"tuning_steps": 3}, "preprocess": "native", "image_size": 40},
+    "simclr": {"train_on": "glyphs", "set": {"classifier": "knn"}},
+    **{name: {"train_on": "glyphs"} for name in ("camelu", "cnaps", "maml", "beclr")},
+}
+
+
+def test_saved_classifiers_answer_alike_in_another_process_with_nothing_else(examples, monkeypatch):
+    expected = {}
+    for name, options in SAVED.items():
+        model = fsbench.Classifier.fit(examples, name, preset="smoke", **options)
+        model.save(name)
+        expected[name] = model.predict("new", reject=0.2).to_json(double_precision=5)
     shutil.rmtree(examples)
     monkeypatch.setenv("FSBENCH_CACHE", str(Path("another cache").absolute()))
     source = """
-        import fsbench
-        print(fsbench.Classifier.load("model.safetensors").predict("new", reject=0.2).to_json(double_precision=5))
+        import sys, fsbench
+        for name in sys.argv[1:]:
+            print(fsbench.Classifier.load(name).predict("new", reject=0.2).to_json(double_precision=5))
     """
-    assert python(source).strip() == expected
+    assert dict(zip(SAVED, python(source, *SAVED).splitlines(), strict=True)) == expected
 
 
 def test_the_command_saves_and_uses_a_classifier(examples):
