@@ -33,6 +33,7 @@ class Table:
     columns: dict[str, list[str]]
     lines: Sequence[int] | None = None  # each row's, in a file of lines
     long_rows: Sequence[int] = ()  # those with more values than there are headings
+    header: Sequence[str] = ()  # each column's heading as it was written, in a file of lines
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -45,7 +46,8 @@ class Table:
         return f"{f'Line {self.lines[row]}' if self.lines else f'Row {row + 1}'} of {self.path}"
 
     def with_headings_as_row(self) -> Self:
-        columns = {str(place): [name, *cells] for place, (name, cells) in enumerate(self.columns.items(), 1)}
+        pairs = zip(self.header, self.columns.values(), strict=True)
+        columns = {str(place): [name, *cells] for place, (name, cells) in enumerate(pairs, 1)}
         lines = self.lines and [self.lines[0] - 1, *self.lines]
         return type(self)(self.path, columns, lines, [row + 1 for row in self.long_rows])
 
@@ -93,6 +95,7 @@ def _read_delimited(path: Path, known: frozenset[str]) -> Table:
     rows, seen = lines[first_row:], Counter[str]()
     width = max(place for place, name in enumerate(header, 1) if name)
     columns: dict[str, list[str]] = {}
+    written = []
     for place, name in enumerate(header):
         cells = [unquoted(row[place]) if place < len(row) else "" for _, row in rows]
         if name or (any(cells) and place < width):
@@ -100,8 +103,9 @@ def _read_delimited(path: Path, known: frozenset[str]) -> Table:
             seen[first] += 1
             if cells != columns.get(first):
                 columns[f"{first} ({seen[first]})" if name and seen[first] > 1 else name or f"({place + 1})"] = cells
+                written.append(name)
     long_rows = [place for place, (_, row) in enumerate(rows) if any(row[width:])]
-    return Table(path, columns, [number for number, _ in rows], long_rows)
+    return Table(path, columns, [number for number, _ in rows], long_rows, written)
 
 
 def _header(lines: Sequence[Line], known: frozenset[str]) -> tuple[int, list[str]]:

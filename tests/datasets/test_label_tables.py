@@ -320,3 +320,10 @@ def test_a_table_of_other_facts_beside_the_labels_is_passed_over(flat, folder):
 def test_a_file_of_labels_that_is_not_used_is_warned_of(name, folder):
     write(folder / name, "id,label\n700,a\n800,b")
     assert name in opened(folder).warnings[0]
+
+
+def test_a_first_row_of_equal_cells_is_no_header(flat, folder):
+    for place, (stem, _, _) in enumerate(ROWS):
+        (flat / "images" / f"{stem}.png").rename(flat / "images" / f"{place}.png")
+    write(flat / "labels.csv", lines("", "{place},{number}"))
+    assert split_of(flat).data.digest == split_of(folder).data.digest
