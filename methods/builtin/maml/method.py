@@ -14,7 +14,8 @@ from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.maml import spec
 from fsbench.methods.builtin.maml.adaptation import Adaptation
 from fsbench.methods.builtin.maml.network import MAMLNetwork, as_ink
-from fsbench.methods.builtin.maml.umtra_tasks import AugmentedTasks, auto_augment_and_shift, drop_and_shift
+from fsbench.methods.builtin.maml.umtra_tasks import AugmentedTasks
+from fsbench.methods.builtin.maml.umtra_views import auto_augment_and_shift, drop_and_shift
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.tasks.mixed import MixedTasks
 
