@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
+from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
 from fsbench.core.log import logger
 
@@ -25,6 +27,14 @@ _SILENT_WAIT_SECONDS = 5
 def cache_root() -> Path:
     moved = os.environ.get("FSBENCH_CACHE")
     return Path(moved).expanduser() if moved else platformdirs.user_cache_path("fsbench")
+
+
+def decoded_limit() -> float | None:
+    """The most bytes in the store of one large set's decoded images, where a quota calls for a limit."""
+    given = os.environ.get("FSBENCH_DECODED_GB", "").strip()
+    if given and not re.fullmatch(r"\d+(\.\d+)?", given):
+        raise InputError(f"FSBENCH_DECODED_GB takes a number of gigabytes, such as 20, not '{given}'.")
+    return 1e9 * float(given) if given else None
 
 
 @contextmanager

@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import platform
 import re
+import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fsbench.core import distributed
@@ -18,7 +21,10 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-FULL_PRECISION, MIXED_PRECISION = "float32", "bfloat16"
+PRECISIONS = FULL_PRECISION, MIXED_PRECISION = "float32", "bfloat16"
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
+
+_precision: str | None = None  # no context variable, since a GPU's backward pass has threads of its own
 
 
 def check_device_name(name: str) -> str:
@@ -58,15 +64,33 @@ def devices_in_turn(name: str, count: int) -> list[str]:
 
 def chosen_precision() -> str | None:
     chosen = os.environ.get("FSBENCH_PRECISION")
-    return choose("FSBENCH_PRECISION", chosen, [FULL_PRECISION, MIXED_PRECISION]) if chosen else None
+    return choose("FSBENCH_PRECISION", chosen, PRECISIONS) if chosen else None
+
+
+def default_precision(name: str) -> str:
+    """GPUs from before bfloat16 stay in float32, since float16 can overflow. A cluster's unseen GPU counts as new."""
+    may_have_gpu = "torch" in sys.modules or shutil.which("nvidia-smi") or any(Path(p).exists() for p in _GPU_DRIVERS)
+    if may_have_gpu and name.startswith(("auto", "cuda")):
+        import torch
+
+        if (number := int(name.partition(":")[2] or 0)) < torch.cuda.device_count() and torch.cuda.is_available():
+            return MIXED_PRECISION if torch.cuda.get_device_capability(number) >= (8, 0) else FULL_PRECISION
+    return MIXED_PRECISION if name.startswith("cuda") else FULL_PRECISION
+
+
+@contextmanager
+def computing_in(precision: str) -> Iterator[None]:
+    global _precision
+    before, _precision = _precision, precision
+    try:
+        yield
+    finally:
+        _precision = before
 
 
 def precision_on(device: torch.device) -> str:
-    """GPUs from before bfloat16 stay in float32, since float16 can overflow."""
-    import torch
-
-    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    return chosen_precision() or (MIXED_PRECISION if has_bfloat16 else FULL_PRECISION)
+    """That of the model that is running, or else what a run on the device would take."""
+    return _precision or chosen_precision() or default_precision(str(device))
 
 
 def in_mixed_precision(network: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

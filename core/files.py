@@ -67,6 +67,12 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
+def size_on_disk(path: Path) -> int:
+    """Its bytes, less the holes of a sparse file."""
+    status = path.stat()
+    return min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
+
+
 def parse_json(stored: bytes) -> Any:
     """As `json.loads`, but deep nesting is a ValueError here, and not a RecursionError now or later."""
     return from_json(stored.decode(json.detect_encoding(stored)))

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from fsbench.core.cache import cache_path, cache_root
 from fsbench.core.errors import InputError
+from fsbench.core.files import size_on_disk
 
 # Each kind's folders in the cache, and what they hold.
 KINDS = {
@@ -31,7 +32,7 @@ def usage(kind: str) -> tuple[int, int]:
     sizes = []
     for path in _files(kind):
         try:
-            sizes += [path.stat().st_size] if path.suffix != ".lock" else []
+            sizes += [size_on_disk(path)] if path.suffix != ".lock" else []
         except FileNotFoundError:  # a running process has just renamed it
             continue
     return len(sizes), sum(sizes)

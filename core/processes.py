@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 _PARENT_CHECK_SECONDS = 0.5
 _TASKS_AHEAD = 3  # for each worker
 
+_is_one_of_many = False
+
 _Task = TypeVar("_Task")
 _Value = TypeVar("_Value")
 
@@ -26,7 +28,15 @@ def in_new_process(function: Callable[..., _Value], *arguments: Any) -> _Value:
 
 def usable_cores() -> int:
     """Those that the scheduler, such as Slurm, lets this process run on."""
+    if _is_one_of_many:
+        return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def keep_to_one_core() -> None:
+    """For a worker, whose siblings have the other cores."""
+    global _is_one_of_many
+    _is_one_of_many = True
 
 
 def in_parallel(work: Callable[[_Task], _Value], tasks: Iterable[_Task], *, in_processes: bool) -> Iterator[_Value]:

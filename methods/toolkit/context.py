@@ -22,9 +22,9 @@ from fsbench.methods.toolkit import training
 from fsbench.methods.toolkit.features import backbone_features
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.task_settings import MixSettings
-from fsbench.methods.toolkit.tasks.combining import Shuffled, by_dataset
+from fsbench.methods.toolkit.tasks.combining import MadeAhead, Shuffled, by_dataset
 from fsbench.methods.toolkit.tasks.labelled import LabelledTasks
-from fsbench.methods.toolkit.tasks.mixed import MixedTasks
+from fsbench.methods.toolkit.tasks.mixed import MixedTasks, embedded_afresh
 
 # The images in a bank of pseudo-tasks, as in CAMeLU's presets. `paper` embeds every task afresh.
 _BANK_IMAGES = {"smoke": 48, "quick": 2000, "small": 2000, "paper": 0}
@@ -41,6 +41,7 @@ class TrainingContext(FitContext):
     frozen_backbone: Backbone | None
     draws_by_dataset: bool
     validate_each: training.Validate
+    workers: int = 0
 
     # What happened, for the training report.
     stages: list[str] = field(default_factory=list)
@@ -66,9 +67,7 @@ class TrainingContext(FitContext):
             raise InputError("context.tasks needs at least 2 ways, 1 shot and 1 query.")
         shape = ways, shots, math.ceil(total / ways)
         if maker is None and shape not in self._makers:
-            parts: Any = self.data.parts if self.draws_by_dataset else [self.data]
-            make = self._labelled if isinstance(self.data, LabelledImages) else self._mixed
-            self._makers[shape] = by_dataset([make(part, *shape) for part in parts])
+            self._makers[shape] = self._maker(*shape)
         return Tasks(maker or self._makers[shape], ways, shots, total, self.device)
 
     def train(
@@ -93,13 +92,25 @@ class TrainingContext(FitContext):
         def validate(step: int, selects: bool) -> list[float]:
             return self.validate_each(earlier + step, selects)
 
-        curve = training.train(network.to(self.device), loss, optimiser, clip, settings, stage, self, validate)
+        curve = training.train(
+            network.to(self.device), loss, optimiser, clip, settings, stage, self, validate, self.workers
+        )
         self.curve.extend((earlier + step, accuracy) for step, accuracy in curve)
 
     def leave_out(self, classes: Sequence[str]) -> None:
         if new := sorted(set(classes) - self.classes_left_out):
             logger.warning(f"Leaving out {len(new)} training classes that are too small for a task: {some(new)}.")
             self.classes_left_out.update(new)
+
+    def _maker(self, ways: int, shots: int, queries: int) -> TaskMaker:
+        parts: Any = self.data.parts if self.draws_by_dataset else [self.data]
+        is_labelled = isinstance(self.data, LabelledImages)
+        maker = by_dataset(
+            [(self._labelled if is_labelled else self._mixed)(part, ways, shots, queries) for part in parts]
+        )
+        if self.frozen_backbone is None:
+            return MadeAhead(maker, self.device)
+        return maker if is_labelled or _BANK_IMAGES[self.preset] else embedded_afresh(maker, self.frozen_backbone)
 
     def _labelled(self, data: Any, ways: int, shots: int, queries: int) -> TaskMaker:
         usable = data.with_at_least(shots + queries)
@@ -111,14 +122,14 @@ class TrainingContext(FitContext):
         self.leave_out(np.array(data.class_names)[data.sizes < shots + queries].tolist())
         if self.frozen_backbone:
             return LabelledTasks(usable.sizes, backbone_features(self.frozen_backbone, usable.images).__getitem__)
-        return LabelledTasks(usable.sizes, PixelSource.for_training(usable.images, self.image_size, self.device))
+        pixels = PixelSource.for_training(usable.images, self.image_size, self.device)
+        return LabelledTasks(usable.sizes, pixels.read_share)
 
     def _mixed(self, data: Any, ways: int, shots: int, queries: int) -> TaskMaker:
         if len(data) <= ways:
             raise InputError(f"The training data has {len(data)} images, but {ways + 1} are needed for a pseudo-task.")
         tasks = MixedTasks.of(data, self.image_size, MixSettings(), balanced=True)
-        if self.frozen_backbone is None:
+        if self.frozen_backbone is None or not _BANK_IMAGES[self.preset]:
             return Shuffled(tasks)
-        anchors = _BANK_IMAGES[self.preset] and max(_BANK_IMAGES[self.preset], ways)
-        views = max(shots, _FEWEST_BANK_VIEWS)
-        return Shuffled(tasks.in_features(self.frozen_backbone, anchors, views, _BANK_QUERIES, self.seed))
+        anchors, views = max(_BANK_IMAGES[self.preset], ways), max(shots, _FEWEST_BANK_VIEWS)
+        return Shuffled(tasks.banked(self.frozen_backbone, anchors, views, _BANK_QUERIES, self.seed))

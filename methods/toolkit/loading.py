@@ -10,8 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fsbench.methods.toolkit.parallel import completed
+
 # Small batches stay in a CPU's cache, which is faster; a GPU needs large ones.
-_BATCH_PIXELS = {"cpu": 32 * 96 * 96, "other": 128 * 224 * 224}
+_BATCH_PIXELS = {"cpu": 64 * 96 * 96, "other": 128 * 224 * 224}
 
 _Item = TypeVar("_Item")
 
@@ -21,13 +23,21 @@ def batch_size(image_size: int, device: torch.device) -> int:
 
 
 def to_unit_range(pixels: NDArray[np.uint8] | NDArray[np.float32] | Tensor, device: torch.device) -> Tensor:
-    """Bytes cross to a GPU from pinned memory, and become floats there. Floats stay as they are."""
-    values = torch.as_tensor(pixels)
-    if values.is_floating_point():
-        return values.to(device)
+    """Bytes become floats once they are on the device. Floats stay as they are."""
+    values = moved(torch.as_tensor(pixels), device)
+    return values if values.is_floating_point() else values.float().div_(255)
+
+
+def from_shares(pixels: Tensor, device: torch.device) -> Tensor:
+    """The same, of images of which each of torchrun's processes has made its share."""
+    return to_unit_range(completed(moved(pixels, device)), device)
+
+
+def moved(values: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a GPU's copy does not hold up the host."""
     if device.type == "cuda" and values.is_cpu:
-        values = values.pin_memory().to(device, non_blocking=True)
-    return values.to(device).float().div_(255)
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values.to(device)
 
 
 def one_ahead(items: Iterable[_Item]) -> Iterator[_Item]:

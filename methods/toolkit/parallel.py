@@ -1,7 +1,7 @@
 """Dividing a training step among torchrun's processes.
 
-Every process draws the same batch and computes the same loss. Only the heavy network's pass is divided, so the
-gradient is that of one process, up to rounding, also where the loss compares a batch's images with each other.
+Every process gets the same batch and computes the same loss. Only making the images and the heavy network's pass are
+divided, so the gradient is that of one process, up to rounding, also where the loss compares a batch's images.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ _may_divide = ContextVar("may_divide", default=False)
 
 
 @contextmanager
-def _dividing(allowed: bool) -> Iterator[None]:
+def dividing(allowed: bool) -> Iterator[None]:
     """Only a step's own batch is the same in every process, and so may be divided. A share of it is not."""
     token = _may_divide.set(allowed)
     try:
@@ -30,13 +30,17 @@ def _dividing(allowed: bool) -> Iterator[None]:
         _may_divide.reset(token)
 
 
+def may_divide() -> bool:
+    return _may_divide.get() and distributed.world_size() > 1
+
+
 class _Step(nn.Module):
     def __init__(self, network: nn.Module, loss_at: Callable[[int], Tensor]) -> None:
         super().__init__()
         self.network, self._loss_at = network, loss_at
 
     def forward(self, step: int) -> Tensor:
-        with _dividing(True):
+        with dividing(True):
             return self._loss_at(step)
 
 
@@ -49,12 +53,20 @@ def shared_steps(network: nn.Module, loss_at: Callable[[int], Tensor]) -> Callab
 
 def own_share(count: int) -> range:
     """The items that fall to this process. If some process would get none, each takes them all."""
-    if not _may_divide.get() or count < distributed.world_size():
+    if not may_divide() or count < distributed.world_size():
         return range(count)
     return range(
         count * distributed.rank() // distributed.world_size(),
         count * (distributed.rank() + 1) // distributed.world_size(),
     )
+
+
+def completed(images: Tensor) -> Tensor:
+    """Each process has made its `own_share` of the `images`, and left the others black. All get them all."""
+    if may_divide():
+        images = images.contiguous()
+        torch.distributed.all_reduce(images, torch.distributed.ReduceOp.MAX)  # so what all have made stays as it is
+    return images
 
 
 def divided(function: Callable[..., Tensor], *batches: Tensor, batch_norm: bool = False) -> Tensor:
@@ -66,7 +78,7 @@ def divided(function: Callable[..., Tensor], *batches: Tensor, batch_norm: bool 
     own = own_share(count)
     if len(own) == count:
         return function(*batches)
-    with _dividing(False), _PooledBatchNorm() if batch_norm else nullcontext():
+    with dividing(False), _PooledBatchNorm() if batch_norm else nullcontext():
         rows = function(*(batch[own.start : own.stop] for batch in batches))
     before, after = (rows.new_zeros(length, *rows.shape[1:]) for length in (own.start, count - own.stop))
     return _AllReduce.apply(torch.cat([before, rows, after]))

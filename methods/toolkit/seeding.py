@@ -3,11 +3,30 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
 from fsbench.core.seeds import derive_seed
+
+
+class GeneratorStates(NamedTuple):
+    """Of the host's global generators, in a form that compares."""
+
+    in_python: tuple[Any, ...]
+    in_numpy: tuple[Any, ...]
+    in_torch: bytes
+
+    @classmethod
+    def now(cls) -> Self:
+        in_numpy = tuple(part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state())
+        return cls(random.getstate(), in_numpy, torch.get_rng_state().numpy().tobytes())
+
+    def restore(self) -> None:
+        random.setstate(self.in_python)
+        np.random.set_state(self.in_numpy)
+        torch.set_rng_state(torch.frombuffer(bytearray(self.in_torch), dtype=torch.uint8))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import time
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -26,8 +26,8 @@ from fsbench.core.log import logger, progress
 from fsbench.methods.api.context import LAST_STAGE, FitContext
 from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.toolkit.parallel import shared_steps
-from fsbench.methods.toolkit.seeding import seeded
 from fsbench.methods.toolkit.settings import OptimiserSettings
+from fsbench.methods.toolkit.workers import Supply
 
 # The step, and whether the result will choose the weights -> each validation set's accuracy.
 Validate = Callable[[int, bool], list[float]]
@@ -72,6 +72,7 @@ def train(
     stage: str,
     context: FitContext,
     validate: Validate,
+    workers: int,
 ) -> list[tuple[int, float]]:
     """Returns the validation curve. Stages of one `fit` need different names."""
     snapshot, peaks = context.folder / f"{quote(stage, safe=' ')}.pt", [group["lr"] for group in optimiser.param_groups]
@@ -79,29 +80,31 @@ def train(
     first_step, history = _resume(snapshot, network, optimiser)
     next_snapshot = time.monotonic() + SNAPSHOT_SECONDS
     loss_at = shared_steps(network, loss_at)
-    bar = progress(range(first_step, settings.steps), stage, "steps", initial=first_step, total=settings.steps)
-    for step in bar:
-        network.train()
-        for group, peak in zip(optimiser.param_groups, peaks, strict=True):
-            group["lr"] = learning_rate_at(step, settings, peak)
-        with seeded(context.seed, stage, step):
-            loss = loss_at(step)
-            _require_finite(loss.detach(), "The loss", step)
-            loss.backward()
-        if clip:
-            clip(_trainable(network))
-        optimiser.step()
-        optimiser.zero_grad()
-        bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+    steps = range(first_step, settings.steps)
+    bar = progress(steps, stage, "steps", initial=first_step, total=settings.steps)
+    with closing(Supply(context.seed, stage, steps, workers)) as supply:
+        for step in bar:
+            network.train()
+            for group, peak in zip(optimiser.param_groups, peaks, strict=True):
+                group["lr"] = learning_rate_at(step, settings, peak)
+            with supply.step(step):
+                loss = loss_at(step)
+                _require_finite(loss.detach(), "The loss", step)
+                loss.backward()
+            if clip:
+                clip(_trainable(network))
+            optimiser.step()
+            optimiser.zero_grad()
+            bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 
-        done = step + 1
-        if settings.validate_every and (done % settings.validate_every == 0 or done == settings.steps):
-            network.eval()
-            _record(validate(done, settings.keep_best), network, done, history, settings.keep_best)
-        is_due = time.monotonic() >= next_snapshot or (done == settings.steps and stage != LAST_STAGE)
-        if is_due and distributed.rank() == 0:
-            seconds = _save(snapshot, done, history, network, optimiser)
-            next_snapshot = time.monotonic() + max(SNAPSHOT_SECONDS, seconds / _SNAPSHOT_TIME_SHARE)
+            done = step + 1
+            if settings.validate_every and (done % settings.validate_every == 0 or done == settings.steps):
+                network.eval()
+                _record(validate(done, settings.keep_best), network, done, history, settings.keep_best)
+            is_due = time.monotonic() >= next_snapshot or (done == settings.steps and stage != LAST_STAGE)
+            if is_due and distributed.rank() == 0:
+                seconds = _save(snapshot, done, history, network, optimiser)
+                next_snapshot = time.monotonic() + max(SNAPSHOT_SECONDS, seconds / _SNAPSHOT_TIME_SHARE)
 
     if history["best"] is not None:
         network.load_state_dict(history["best"])

@@ -1,13 +1,13 @@
 """Random views of a batch of images [B,3,H,W] in 0..1, each image with its own draw."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torchvision.transforms import v2
 
+from fsbench.methods.toolkit.image_ops import beside, grey, on_some
+from fsbench.methods.toolkit.policies import colour_jitter, with_chance
 from fsbench.methods.toolkit.view_settings import ViewSettings
 
 _MAX_ASPECT = 4 / 3
@@ -34,36 +34,31 @@ def weak_view(images: Tensor, settings: ViewSettings) -> Tensor:
         zoom = 1 + strength * _ZOOM_OUT * torch.rand(count, 1, 1)
         matrix = zoom * matrix @ torch.stack(rows, dim=1).view(count, 2, 2)
         centre += strength * _SHIFT * _symmetric(count, 2)
-    grid = functional.affine_grid(
-        torch.cat([matrix, centre[..., None]], dim=2), list(images.shape), align_corners=False
-    )
+    maps = beside(images, torch.cat([matrix, centre[..., None]], dim=2))
+    grid = functional.affine_grid(maps, list(images.shape), align_corners=False)
     if strength:
-        coarse = strength * _WARP * torch.randn(count, 2, _WARP_GRID, _WARP_GRID)
+        coarse = beside(images, strength * _WARP * torch.randn(count, 2, _WARP_GRID, _WARP_GRID))
         grid += functional.interpolate(coarse, images.shape[-2:], mode="bilinear", align_corners=True).permute(
             0, 2, 3, 1
         )
-    return functional.grid_sample(images, grid.to(images.device), padding_mode="border", align_corners=False)
+    return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 def strong_view(images: Tensor, settings: ViewSettings) -> Tensor:
     """A weak view, then colour jitter and greyscale."""
-    views = sometimes(weak_view(images, settings), v2.ColorJitter(*settings.jitter), settings.jitter_chance)
-    return sometimes(views, v2.Grayscale(3), settings.grey_chance)
-
-
-def sometimes(images: Tensor, transform: Callable[[Tensor], Tensor], chance: float) -> Tensor:
-    """In place. torchvision would draw one set of parameters for a whole batch, so it gets single images."""
-    for index in (torch.rand(len(images)) < chance).nonzero().flatten().tolist():
-        images[index] = transform(images[index])
-    return images
+    views = colour_jitter(weak_view(images, settings), settings.jitter, settings.jitter_chance)
+    return on_some(views, with_chance(len(views), settings.grey_chance), grey)
 
 
 def shift(images: Tensor, pixels: int) -> Tensor:
     """Move each image by up to `pixels` on both axes, filling with zeros."""
     height, width = images.shape[-2:]
     padded = functional.pad(images, [pixels] * 4)
-    corners = torch.randint(2 * pixels + 1, (len(images), 2)).tolist()
-    return torch.stack([image[:, y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)])
+    corners = torch.randint(2 * pixels + 1, (len(images), 2))
+    top, left = beside(images, corners).T[..., None, None, None]
+    rows, columns = (torch.arange(side, device=images.device) for side in (height, width))
+    index = (top + rows[:, None]) * padded.shape[-1] + (left + columns)
+    return padded.flatten(2).gather(2, index.flatten(2).expand(-1, images.shape[1], -1)).view(images.shape)
 
 
 def mask_patches(images: Tensor, patch: int, share: float, spread: float = 0.0, fill: Tensor | float = 0.0) -> Tensor:
@@ -73,7 +68,7 @@ def mask_patches(images: Tensor, patch: int, share: float, spread: float = 0.0, 
     masked: Tensor | int = round(share * side * side)
     if spread:
         masked = ((share + spread * _symmetric(len(images), 1)) * side * side).round()
-    kept = (ranks >= masked).view(-1, 1, side, side).to(images.device)
+    kept = beside(images, (ranks >= masked).view(-1, 1, side, side))
     kept = kept.repeat_interleave(patch, dim=2).repeat_interleave(patch, dim=3)
     return torch.where(kept[..., : images.shape[-2], : images.shape[-1]], images, fill)
 

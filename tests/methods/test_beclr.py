@@ -111,7 +111,8 @@ def test_timms_rand_augment_applies_each_of_two_operations_with_chance_one_half_
     harmless = 1 / 2 + 6 / 15 / 2
     assert (greys == 100).sum() / 6000 == pytest.approx(harmless**2, abs=0.02)
     brightened = greys[(greys >= 160) & (greys <= 190)]
-    assert len(brightened) / 6000 == pytest.approx(2 * harmless / 2 / 15, abs=0.01)
+    # Posterising before or after it stays in that range.
+    assert len(brightened) / 6000 == pytest.approx(2 * (harmless + 1 / 2 / 15) / 2 / 15, abs=0.01)
     # The magnitude's noise is cut off at 10, so half of the draws are at the top.
     assert (brightened >= 189).float().mean() == pytest.approx(0.5, abs=0.1)
     assert (views == torch.tensor([124, 116, 104]).view(3, 1, 1)).all(dim=1).any(), "borders take ImageNet's mean"

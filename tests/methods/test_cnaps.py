@@ -198,11 +198,11 @@ def test_a_step_sums_its_tasks_losses_and_trains_no_backbone_weight(tmp_path, mo
     watched = network.generators[3].scales[0]
     (gradient,), seen = torch.autograd.grad(expected, watched), []
     monkeypatch.setattr(torch.optim.Adam, "step", lambda self: seen.append(watched.grad.clone()))
-    tasks = SimpleNamespace(choose=lambda: (batches.pop(),), make=lambda batch: batch)
+    tasks = SimpleNamespace(draw_share=lambda count: batches)
     monkeypatch.setattr(VariableTasks, "of", lambda *_: tasks)
     instance = instance_of("cnaps", set={"steps": 1, "tasks_per_step": 3, "penalty": 0.001, "logit_scale": 1})
     instance.method.network = network
-    fit_on(instance, None, tmp_path)
+    fit_on(instance, instance.model.training_view()[0], tmp_path)
     assert torch.allclose(seen[0], gradient, rtol=1e-3, atol=1e-4)
     learned = {name.rpartition(".")[2] for name, value in network.backbone.named_parameters() if value.requires_grad}
     assert learned == {"a", "b"}

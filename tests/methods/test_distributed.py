@@ -14,10 +14,12 @@ from fsbench.methods.api.checkpoint import read_info
 
 # Adam's first steps are nearly signs, which magnify rounding, so the gradients are what is compared.
 TRAINING = """
-import contextlib, json, sys, torch, fsbench
+import contextlib, json, multiprocessing, sys, torch, fsbench
 from fsbench.core import distributed
 from fsbench.methods.toolkit.parallel import shared_steps
 from fsbench.methods.toolkit.encoders import DividedEncoder
+from fsbench.methods.toolkit.pixels import PixelSource
+from fsbench.methods.toolkit.tasks.mixed import MixedTasks
 
 cases, folder = json.loads(sys.argv[1]), sys.argv[2]
 step = torch.optim.Adam.step
@@ -26,20 +28,32 @@ def record(optimiser):
     grads = [weights.grad for group in optimiser.param_groups for weights in group["params"]]
     gradients.append(torch.cat([grad.flatten() for grad in grads if grad is not None]))
     step(optimiser)
+    global made_in_training
+    made_in_training = made.value
 
 def count(module, inputs):
     if module.training and isinstance(module, (torch.nn.Conv2d, torch.nn.LayerNorm)):
         seen.append(inputs[0].numel())
 
+def counted(make):
+    def counting(*arguments):
+        images = make(*arguments)
+        made.value += images.numel()
+        return images
+
+    return counting
+
+made = multiprocessing.Value("q")
+PixelSource.read, MixedTasks.view = counted(PixelSource.read), counted(MixedTasks.view)
 torch.optim.Adam.step = record
 torch.nn.modules.module.register_module_forward_pre_hook(count)
 for name, (method, settings) in cases.items():
-    gradients, seen = [], []
+    gradients, seen, made.value = [], [], 0
     settings = {"steps": 2, "learning_rate": 1e-8, "warmup_steps": 0} | settings
     options = {"preset": "smoke", "dataset": "glyphs", "episodes": 4, "shots": 1, "no_control": True}
-    fsbench.run(method, set=settings, results=folder, **options)
+    fsbench.run(method, set=settings, results=folder, workers=int(distributed.under_torchrun()), **options)
     if distributed.is_main_process():
-        torch.save((gradients, sum(seen)), f"{folder}/{name}.pt")
+        torch.save((gradients, sum(seen), made_in_training), f"{folder}/{name}.pt")
 
 torch.manual_seed(0)
 encoder, images = DividedEncoder("conv4", 16).double(), torch.rand(7, 3, 16, 16).double()
@@ -82,7 +96,9 @@ def test_two_processes_divide_the_work_and_take_the_gradients_of_one(runs):
 
     # In float32, rounding changes which value a few max-pools pick.
     for name in CASES:
-        (alone, all_values), (together, own_values) = (torch.load(runs / run / f"{name}.pt") for run in ("one", "two"))
+        alone, all_values, all_images = torch.load(runs / "one" / f"{name}.pt")
+        together, own_values, own_images = torch.load(runs / "two" / f"{name}.pt")
+        assert name == "tasks" or 0 < own_images < 0.7 * all_images, name  # a bank has none
         assert len(alone) == len(together) == 2
         for expected, found in zip(alone, together, strict=True):
             assert (found - expected).norm() < 1e-2 * expected.norm(), name

@@ -10,7 +10,8 @@ import fsbench
 from fsbench.methods.builtin.in_context.spec import CAMeLUSettings
 from fsbench.methods.builtin.in_context.transformer import ContextTransformer, elmes_table
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.methods.toolkit.tasks.mixed import MixedBank, MixedTasks, paper_augmentations
+from fsbench.methods.toolkit.tasks.augmentations import paper_augmentations
+from fsbench.methods.toolkit.tasks.mixed import MixedBank, MixedTasks
 from helpers import (
     built,
     cli,

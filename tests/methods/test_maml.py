@@ -11,6 +11,7 @@ from fsbench.methods.builtin.maml.network import MAMLNetwork, ShiftNorm, as_ink
 from fsbench.methods.builtin.maml.spec import MAMLSettings
 from fsbench.methods.builtin.maml.umtra_tasks import AugmentedTasks
 from fsbench.methods.builtin.maml.umtra_views import drop_and_shift
+from fsbench.methods.toolkit.pixels import distinct_rows
 from fsbench.methods.toolkit.seeding import seeded
 from helpers import built, model_of, random_episode
 
@@ -94,9 +95,7 @@ def test_a_wider_head_is_tested_on_its_first_logits():
 
 
 def test_each_umtra_query_derives_from_its_own_support_image():
-    tasks = AugmentedTasks(
-        50, lambda positions: torch.tensor(positions).float()[..., None, None, None], lambda x: x + 0.5
-    )
+    tasks = AugmentedTasks(lambda *shape: distinct_rows(*shape, 50).float()[..., None, None, None], lambda x: x + 0.5)
     with seeded(0):
         batch = tasks.draw(20, 5, 1, 10)
     assert all(len(task.unique()) == 5 for task in batch.support)

@@ -1,11 +1,11 @@
 """A masked student follows a teacher, on batches that DyCE has enlarged."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torchvision.transforms import v2
 
 from fsbench.datasets.images import Images
 from fsbench.methods.api.context import FitContext
@@ -17,8 +17,10 @@ from fsbench.methods.builtin.beclr.opta import logistic_scores, standardise, tra
 from fsbench.methods.builtin.beclr.rand_augment import timm_rand_augment
 from fsbench.methods.toolkit.encoders import EncoderMethod, fit_on_batches, mlp_head
 from fsbench.methods.toolkit.heads import class_means
+from fsbench.methods.toolkit.image_ops import blur, on_some
 from fsbench.methods.toolkit.momentum import follow, frozen_copy
-from fsbench.methods.toolkit.views import mask_patches, sometimes, strong_view
+from fsbench.methods.toolkit.policies import rand_augment, with_chance
+from fsbench.methods.toolkit.views import mask_patches, strong_view
 
 _ONE_SHOT_PASSES = 5
 _PATCHES_A_SIDE = 14  # 16 pixels at 224
@@ -77,13 +79,12 @@ class BECLRLearner(nn.Module):
         settings = self.settings
         views = strong_view(images, settings)
         if settings.heavy_views:
-            kernel = 2 * (views.shape[-1] // 20) + 1
-            views = sometimes(views, v2.GaussianBlur(kernel, (0.1, 2.0)), 0.5)
-            if settings.rand_augment == "timm":
-                views = timm_rand_augment(views)
-            else:
-                views = sometimes(views, v2.RandAugment(2, 10), 1.0)
-            views = sometimes(views, v2.functional.vertical_flip, 0.5)
+            count, kernel = len(views), 2 * (views.shape[-1] // 20) + 1
+            views = on_some(
+                views, with_chance(count, 0.5), partial(blur, size=kernel), torch.empty(count).uniform_(0.1, 2)
+            )
+            views = timm_rand_augment(views) if settings.rand_augment == "timm" else rand_augment(views)
+            views = on_some(views, with_chance(count, 0.5), lambda group: group.flip(2))
         return views
 
 

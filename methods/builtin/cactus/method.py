@@ -22,6 +22,7 @@ from fsbench.methods.toolkit.features import backbone_features, shared_tensor
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR
 from fsbench.methods.toolkit.tasks.clustered import ClusteredTasks, partition
+from fsbench.methods.toolkit.tasks.combining import MadeAhead
 
 _EMBEDDING_WIDTH = 256
 
@@ -38,7 +39,7 @@ class CactusProtoNet(ProtoNet):
         self.fit_on(_cluster_tasks(self, data, context), context)
 
 
-def _cluster_tasks(method: Method, data: Images, context: FitContext) -> ClusteredTasks:
+def _cluster_tasks(method: Method, data: Images, context: FitContext) -> TaskMaker:
     """The embedding and each partition are kept in the run's folder, so a resumed run starts after them."""
     settings = method.settings
     # Unlabelled images are in hash order, so the first ones are a fair sample.
@@ -64,7 +65,9 @@ def _cluster_tasks(method: Method, data: Images, context: FitContext) -> Cluster
         shared_tensor(context.folder / f"partition-{number}", partial(make, number)).numpy()
         for number in progress(range(settings.partitions), "Clustering", "partitions")
     ]
-    return ClusteredTasks.from_labels(partitions, settings.images_per_class, pixels)
+    return MadeAhead(
+        ClusteredTasks.from_labels(partitions, settings.images_per_class, pixels.read_share), method.device
+    )
 
 
 def _embed(method: Method, pixels: PixelSource, context: FitContext) -> Tensor:

@@ -1,6 +1,7 @@
 """Training the adaptation networks around a frozen backbone, and scoring with them."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,8 +15,10 @@ from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.cnaps import spec
 from fsbench.methods.builtin.cnaps.authors import describe_authors_checkpoint
 from fsbench.methods.builtin.cnaps.network import Adaptation, CNAPsNetwork, StrippedNetwork
-from fsbench.methods.toolkit.parallel import own_share
+from fsbench.methods.toolkit.loading import to_unit_range
+from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.tasks.variable import VariableTasks
+from fsbench.methods.toolkit.workers import ahead
 
 # The paper's tasks in a step. It stays with any other number, so that the penalty keeps its weight.
 _LOSS_DIVISOR = 16
@@ -43,22 +46,23 @@ class CNAPs(NetworkMethod):
 
     def fit(self, data: LabelledImages, context: FitContext) -> None:
         settings, network = self.settings, self.network
-        tasks = VariableTasks.of(data, settings, self.image_size, self.device)
+        tasks = VariableTasks.of(
+            data, settings, PixelSource.for_training(data.images, self.image_size, self.device).read
+        )
 
         def loss_at(step: int) -> Tensor:
-            """Gradients of all but the last task are taken here, so that memory holds one task at a time."""
-            choices = [tasks.choose() for _ in range(settings.tasks_per_step)]
-            own = own_share(len(choices))
-            weight = (
-                1 if len(own) == len(choices) else distributed.world_size()
-            )  # the processes' gradients are averaged
+            """Gradients of all but the last task are taken here, so that the device holds one task at a time."""
+            own = ahead(tasks.draw_share, settings.tasks_per_step)
+            # The processes' gradients are averaged.
+            weight = 1 if len(own) == settings.tasks_per_step else distributed.world_size()
 
-            def loss_of(number: int) -> Tensor:
-                return weight * task_loss(network, tasks.make(*choices[number]).to(context.device), settings)
+            def loss_of(task: TaskBatch) -> Tensor:
+                on_device = task.changed(partial(to_unit_range, device=self.device)).to(self.device)
+                return weight * task_loss(network, on_device, settings)
 
             earlier = 0.0
-            for number in own[:-1]:
-                loss = loss_of(number)
+            for task in own[:-1]:
+                loss = loss_of(task)
                 loss.backward()
                 earlier += loss.item()
             return loss_of(own[-1]) + earlier

@@ -25,7 +25,7 @@ from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR
 from fsbench.methods.toolkit.tasks.clustered import ClusteredTasks, partition
 from fsbench.methods.toolkit.tasks.combining import by_dataset
 from fsbench.methods.toolkit.tasks.labelled import LabelledTasks
-from fsbench.methods.toolkit.tasks.mixed import MixedBank, MixedTasks
+from fsbench.methods.toolkit.tasks.mixed import MixedTasks, embedded_afresh
 
 _TOKEN_VALUES_PER_PASS = 2**21
 _NARROW_FEATURES = 256
@@ -46,9 +46,9 @@ class InContextMethod(NetworkMethod):
             )
         self.network = ContextTransformer(self.settings, self.ways, feature_width)
 
-    def fit_on(self, makers: Sequence[TaskMaker], means: list[Tensor], context: FitContext) -> None:
-        """For each training dataset, a maker of tasks in features, and the mean of its features [D]."""
-        settings, maker = self.settings, by_dataset(makers)
+    def fit_on(self, maker: TaskMaker, means: list[Tensor], context: FitContext) -> None:
+        """`maker` gives tasks in features. `means` has the mean feature [D] of each training dataset."""
+        settings = self.settings
         if settings.label_gain and self.backbone.width < _NARROW_FEATURES:
             logger.warning(
                 f"This preset's start values suit wide features, and these have {self.backbone.width} dimensions, so "
@@ -129,9 +129,13 @@ class CAMeLU(InContextMethod):
     settings: spec.CAMeLUSettings
 
     def fit(self, data: Images, context: FitContext) -> None:
-        make = self._clustered if self.settings.tasks == "kmeans" else self._mixed
-        made = [make(part, self.settings.bank_images // len(data.parts), context) for part in data.parts]
-        self.fit_on([tasks for tasks, _ in made], [mean for _, mean in made if mean is not None], context)
+        settings = self.settings
+        if settings.tasks == "views" and not settings.bank_images:
+            self.fit_on(embedded_afresh(by_dataset([*map(self._tasks, data.parts)]), self.backbone), [], context)
+            return
+        make = self._clustered if settings.tasks == "kmeans" else self._banked
+        made = [make(part, settings.bank_images // len(data.parts), context) for part in data.parts]
+        self.fit_on(by_dataset([tasks for tasks, _ in made]), [mean for _, mean in made], context)
 
     def pseudo_task(self, data: Images, shots: int, queries: int) -> TaskBatch:
         if self.settings.tasks == "kmeans":
@@ -144,11 +148,10 @@ class CAMeLU(InContextMethod):
     def _tasks(self, images: Images) -> MixedTasks:
         return MixedTasks.of(images, self.image_size, self.settings, self.settings.balanced_queries)
 
-    def _mixed(self, images: Images, bank_images: int, context: FitContext) -> tuple[TaskMaker, Tensor | None]:
-        settings = self.settings
-        sizes = settings.bank_images and max(bank_images, self.ways), settings.bank_views, settings.bank_queries
-        tasks = self._tasks(images).in_features(self.backbone, *sizes, context.seed)
-        return tasks, tasks.mean() if isinstance(tasks, MixedBank) else None
+    def _banked(self, images: Images, bank_images: int, context: FitContext) -> tuple[TaskMaker, Tensor]:
+        sizes = max(bank_images, self.ways), self.settings.bank_views, self.settings.bank_queries
+        bank = self._tasks(images).banked(self.backbone, *sizes, context.seed)
+        return bank, bank.mean()
 
     def _clustered(self, images: Images, bank_images: int, context: FitContext) -> tuple[TaskMaker, Tensor]:
         settings, needed = self.settings, self.settings.images_per_class(self.ways)
@@ -183,7 +186,7 @@ class CAML(InContextMethod):
             firsts = [start + np.arange(size) for start, size in zip(part.starts, sizes, strict=True)]
             banks.append(backbone_features(self.backbone, part.images.select(np.concatenate(firsts))))
             makers.append(LabelledTasks(sizes, banks[-1].__getitem__))
-        self.fit_on(makers, [bank.mean(dim=0) for bank in banks], context)
+        self.fit_on(by_dataset(makers), [bank.mean(dim=0) for bank in banks], context)
 
 
 def _divided_logits(network: ContextTransformer, batch: TaskBatch) -> Tensor:

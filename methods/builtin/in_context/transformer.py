@@ -42,12 +42,37 @@ class Block(nn.Module):
     def forward(self, query: Tensor, support: Tensor) -> tuple[Tensor, Tensor]:
         """query [E,Q,1,W] and support [E,Q,S,W] -> the same shapes. A shared support may be [E,1,S,W]."""
         weight, bias = self.self_attention.in_proj_weight, self.self_attention.in_proj_bias
-        projected = _join(*(functional.linear(self.ln_1(tokens), weight, bias) for tokens in (query, support)))
-        asking, keys, values = map(self._split_heads, projected.chunk(3, dim=-1))
-        attended = functional.scaled_dot_product_attention(asking, keys, values)
+        projected = [functional.linear(self.ln_1(tokens), weight, bias) for tokens in (query, support)]
         tokens = _join(query, support)
-        tokens = self._finish(tokens, attended.transpose(1, 2).reshape(tokens.shape))
+        if support.shape[1] < query.shape[1]:
+            tokens = tokens + self._attend_with_shared_support(projected[0][:, :, 0], projected[1][:, 0])
+        else:
+            asking, keys, values = map(self._split_heads, _join(*projected).flatten(0, 1).chunk(3, dim=-1))
+            attended = functional.scaled_dot_product_attention(asking, keys, values)
+            tokens = tokens + self.self_attention.out_proj(attended.transpose(1, 2).reshape(tokens.shape))
+        tokens = self._finish(tokens)
         return tokens[:, :, :1], tokens[:, :, 1:]
+
+    def _attend_with_shared_support(self, query: Tensor, support: Tensor) -> Tensor:
+        """Projections [E,Q,3W] and [E,S,3W] -> the attention's output [E,Q,1+S,W].
+
+        In each head, a support token's output lies between what it would be without the query, and the query's
+        value. So only those two ends go through the output weights, and not every pair.
+        """
+        query_asks, query_keys, query_values = map(self._split_heads, query.chunk(3, dim=-1))
+        asks, keys, values = map(self._split_heads, support.chunk(3, dim=-1))
+        scale, output = asks.shape[-1] ** -0.5, self.self_attention.out_proj
+        among = scale * asks @ keys.mT  # [E,heads,S,S]
+        to_query = (scale * query_keys @ asks.mT - among.logsumexp(dim=-1)[:, :, None]).sigmoid()  # [E,heads,Q,S]
+        by_head = output.weight.unflatten(1, (self.self_attention.num_heads, -1))
+        ends = [torch.einsum("ehtd,whd->ehtw", end, by_head) for end in (among.softmax(dim=-1) @ values, query_values)]
+        supports = torch.einsum("ehqs,ehqw->eqsw", to_query, ends[1]) + output.bias
+        supports += torch.einsum("ehqs,ehsw->eqsw", 1 - to_query, ends[0])
+
+        own = torch.cat([(query_asks * query_keys).sum(dim=-1, keepdim=True), query_asks @ keys.mT], dim=-1)
+        own = (scale * own).softmax(dim=-1)  # [E,heads,Q,1+S]
+        attended = own[..., :1] * query_values + own[..., 1:] @ values
+        return _join(output(attended.transpose(1, 2).flatten(2))[:, :, None], supports)
 
     def query_output(self, query: Tensor, support: Tensor) -> Tensor:
         """What `forward` gives for the query [E,Q,W], without projecting any support token.
@@ -63,15 +88,14 @@ class Block(nn.Module):
         probes = torch.einsum("eqhd,hdw->eqhw", asking * asking.shape[-1] ** -0.5, keys.unflatten(0, (heads, -1)))
         means = (probes @ normed.mT).softmax(dim=-1) @ normed
         attended = torch.einsum("eqhw,hdw->eqhd", means, values.unflatten(0, (heads, -1))).flatten(2) + value_bias
-        return self._finish(query[:, :, 0], attended)
+        return self._finish(query[:, :, 0] + self.self_attention.out_proj(attended))
 
-    def _finish(self, tokens: Tensor, attended: Tensor) -> Tensor:
-        tokens = tokens + self.self_attention.out_proj(attended)
+    def _finish(self, tokens: Tensor) -> Tensor:
         return tokens + self.mlp(self.ln_2(tokens))
 
     def _split_heads(self, tokens: Tensor) -> Tensor:
-        """[E,Q,T,W] -> [E*Q,heads,T,W/heads]."""
-        return tokens.flatten(0, 1).unflatten(-1, (self.self_attention.num_heads, -1)).transpose(1, 2)
+        """[B,T,W] -> [B,heads,T,W/heads]."""
+        return tokens.unflatten(-1, (self.self_attention.num_heads, -1)).transpose(1, 2)
 
     @torch.no_grad()
     def start_as_similarity(self, features: slice, gain: float) -> None:

@@ -1,6 +1,5 @@
 """One learner, on three kinds of task."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from fsbench.methods.builtin.maml.network import MAMLNetwork, as_ink
 from fsbench.methods.builtin.maml.umtra_tasks import AugmentedTasks
 from fsbench.methods.builtin.maml.umtra_views import auto_augment_and_shift, drop_and_shift
 from fsbench.methods.toolkit.pixels import PixelSource
+from fsbench.methods.toolkit.tasks.combining import MadeAhead
 from fsbench.methods.toolkit.tasks.mixed import MixedTasks
 
 _IMAGE_VALUES_PER_PASS = 2**17
@@ -44,10 +44,7 @@ class MAML(NetworkMethod):
         adaptation = Adaptation(self.network, settings, ways, settings.inner_steps)
 
         def loss(step: int) -> Tensor:
-            batch = tasks.draw(settings.tasks_per_step)
-            return adaptation.meta_loss(
-                replace(batch, support=self.prepare(batch.support), query=self.prepare(batch.query))
-            )
+            return adaptation.meta_loss(tasks.draw(settings.tasks_per_step).changed(self.prepare))
 
         clip = partial(nn.utils.clip_grad_value_, clip_value=settings.clip_value) if settings.clip_value else None
         context.train(self.network, loss, clip=clip)
@@ -76,7 +73,7 @@ class UMTRA(MAML):
         if self.settings.ink:
             augment = partial(drop_and_shift, drop_chance=self.settings.drop_chance, shift_share=self.settings.shift)
         pixels = PixelSource.for_training(data, self.image_size, self.device)
-        return AugmentedTasks(len(data), lambda positions: self.prepare(pixels(positions)), augment)
+        return AugmentedTasks(lambda count, ways: self.prepare(pixels.random_rows(count, ways)[1]), augment)
 
     def pseudo_task(self, data: Images, shots: int, queries: int) -> TaskBatch:
         return self.task_maker(data).draw(1, self.ways, 1, queries)
@@ -85,7 +82,7 @@ class UMTRA(MAML):
 @implements(spec.CAMELU_MAML)
 class CAMeLUMAML(MAML):
     def task_maker(self, data: Images, context: FitContext | None = None) -> TaskMaker:
-        return MixedTasks.of(data, self.image_size, self.settings)
+        return MadeAhead(MixedTasks.of(data, self.image_size, self.settings), self.device)
 
     def pseudo_task(self, data: Images, shots: int, queries: int) -> TaskBatch:
         return self.task_maker(data).draw(1, self.ways, shots, queries)

@@ -1,5 +1,7 @@
 """Attention over the support, trained on Meta-Dataset's tasks."""
 
+from functools import partial
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -9,7 +11,9 @@ from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.matchingnet import spec
 from fsbench.methods.toolkit.encoders import EncoderMethod
 from fsbench.methods.toolkit.heads import one_hot
+from fsbench.methods.toolkit.loading import from_shares
 from fsbench.methods.toolkit.tasks.variable import VariableTasks
+from fsbench.methods.toolkit.workers import ahead
 
 
 @implements(spec.MATCHINGNET)
@@ -17,10 +21,11 @@ class MatchingNet(EncoderMethod):
     settings: spec.MatchingSettings
 
     def fit(self, data: LabelledImages, context: FitContext) -> None:
-        tasks = VariableTasks.of(data, self.settings, self.image_size, self.device)
+        tasks = VariableTasks.of(data, self.settings, self.pixels(data.images).read_share)
 
         def loss(step: int) -> Tensor:
-            task = tasks.draw().to(self.device).embedded(self.encoder)
+            task = ahead(tasks.draw).changed(partial(from_shares, device=self.device))
+            task = task.to(self.device).embedded(self.encoder)
             log_shares = self.classify(task.support, task.support_labels, task.query)
             return functional.nll_loss(log_shares[0], task.query_labels[0])
 

@@ -1,7 +1,5 @@
 """A VAE whose prior is a Gaussian mixture, fitted to each set by EM."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -34,21 +32,19 @@ class MetaGMVAE(EncoderMethod):
     def fit(self, data: Images, context: FitContext) -> None:
         settings, images = self.settings, self.pixels(data)
         pixels, width = settings.reconstruct == "pixels", settings.latent_width
-        fetch: Callable[[Tensor], Tensor] = images
         encoder: nn.Module = self.encoder
         if not pixels:
             stage = settings.simclr_recipe, settings.simclr_steps, settings.simclr_batch_size
             features = learn_features(self.encoder, images, *stage, context, cycling=settings.simclr_cycling)
-            fetch, encoder = features.__getitem__, nn.Identity()
+            encoder = nn.Identity()
         decoder = pixel_decoder(width) if pixels else feature_decoder(width, self.encoder.width)
         learner = nn.ModuleList([encoder, self.posterior, decoder]).to(memory_format=torch.channels_last)
 
         def loss(step: int) -> Tensor:
-            members = distinct_rows(settings.sets_per_step, min(settings.set_size, len(data)), len(data))
-            inputs = fetch(members.flatten()).to(context.device)
-            latents, log_density = sample_latents(
-                self.posterior(encoder(inputs).unflatten(0, members.shape)), settings.samples
-            )
+            shape = settings.sets_per_step, min(settings.set_size, len(data))
+            sets = images.random_rows(*shape)[1] if pixels else features[distinct_rows(*shape, len(data))]
+            inputs = sets.flatten(0, 1).to(context.device)
+            latents, log_density = sample_latents(self.posterior(encoder(inputs).unflatten(0, shape)), settings.samples)
             mixture = fit_mixture(latents, settings.components, settings.em_rounds)
             divergence = (log_density - log_joint(latents, *mixture).logsumexp(dim=-1)).mean()
 

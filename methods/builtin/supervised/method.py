@@ -10,7 +10,6 @@ from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.supervised import spec
 from fsbench.methods.toolkit.encoders import EncoderMethod
 from fsbench.methods.toolkit.heads import nearest_unit_centroid
-from fsbench.methods.toolkit.pixels import distinct_rows
 from fsbench.methods.toolkit.views import strong_view
 
 
@@ -23,9 +22,9 @@ class Supervised(EncoderMethod):
         classifier = nn.Sequential(self.encoder, nn.Linear(self.encoder.width, len(data.sizes)))
 
         def loss(step: int) -> Tensor:
-            batch = distinct_rows(1, min(self.settings.batch_size, len(pixels)), len(pixels))[0]
-            logits = classifier(strong_view(pixels(batch), self.settings))
-            return functional.cross_entropy(logits, labels[batch].to(self.device))
+            positions, images = pixels.random_rows(1, min(self.settings.batch_size, len(pixels)))
+            logits = classifier(strong_view(images[0], self.settings))
+            return functional.cross_entropy(logits, labels[positions[0]].to(self.device))
 
         context.train(classifier, loss)
 

@@ -5,7 +5,6 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.cluster import KMeans, MiniBatchKMeans
 from threadpoolctl import threadpool_limits
 
 from fsbench.core.errors import InputError
@@ -18,6 +17,8 @@ _ATTEMPTS = 10
 
 def k_means(vectors: NDArray[np.floating], clusters: int, seed: int, minibatch: bool = False) -> NDArray[np.int64]:
     """Each vector's cluster, from a k-means++ start."""
+    from sklearn.cluster import KMeans, MiniBatchKMeans  # slow to import, and scoring does not need it
+
     options = {"n_clusters": clusters, "n_init": 1, "random_state": seed % 2**32}
     model = MiniBatchKMeans(batch_size=2048, max_iter=3, **options) if minibatch else KMeans(**options)
     # With more threads the sums depend on their timing, and so would the trained weights.

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fsbench.methods.api.context import TaskBatch, TaskMaker
+from fsbench.methods.toolkit.loading import from_shares
+from fsbench.methods.toolkit.workers import ahead
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,20 @@ class OneOf:
     def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
         chosen = torch.randint(len(self.makers), (count,)).tolist()
         return TaskBatch.join([self.makers[number].draw(1, ways, shots, queries) for number in chosen])
+
+
+@dataclass(frozen=True)
+class MadeAhead:
+    """Tasks that workers make, and that are then put on the device. Bytes become floats in 0..1 there.
+
+    `tasks.draw` must stay on the CPU, and read nothing that changes, other than the global random generators.
+    """
+
+    tasks: TaskMaker
+    device: torch.device
+
+    def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
+        return ahead(self.tasks.draw, count, ways, shots, queries).changed(partial(from_shares, device=self.device))
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Self
 
 import torch
 from PIL import Image
-from scipy import special
 from torch import Tensor
-from torchvision import transforms
 
 from fsbench.core.cache import digest
 from fsbench.core.log import progress
@@ -17,30 +15,15 @@ from fsbench.datasets.images import Images, resizing_of
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.context import TaskBatch, TaskMaker
 from fsbench.methods.toolkit.features import Embed, cached_tensor, embed_in_batches, key_on
-from fsbench.methods.toolkit.parallel import divided
+from fsbench.methods.toolkit.parallel import divided, own_share
 from fsbench.methods.toolkit.pixels import distinct_rows
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.methods.toolkit.task_settings import MixSettings
-from fsbench.methods.toolkit.tasks.combining import Embedded, grouped_labels
-
-Augmentation = Callable[[Image.Image], Image.Image]
+from fsbench.methods.toolkit.tasks.combining import Embedded, MadeAhead, grouped_labels
 
 MAX_MIX = 0.5
 _BANK_CHUNK = 32
-_BANK_VERSION = 1
-
-
-def paper_augmentations(size: int) -> list[Augmentation]:
-    """The paper's Table 4."""
-    return [
-        transforms.RandomResizedCrop(size, scale=(0.2, 0.8), ratio=(0.75, 1.33)),
-        transforms.RandomRotation(60),
-        transforms.RandomHorizontalFlip(p=1.0),
-        transforms.Grayscale(num_output_channels=3),
-        transforms.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.2, hue=0.2),
-        transforms.GaussianBlur(kernel_size=3, sigma=(0.1, 2.0)),
-        transforms.RandomAffine(degrees=0, shear=[-45, 45, -45, 45]),
-    ]
+_BANK_VERSION = 2
 
 
 def _query_labels(count: int, ways: int, queries: int, balanced: bool) -> Tensor:
@@ -57,6 +40,8 @@ class Mixer:
 
     def share(self) -> Tensor:
         """λ from Beta(alpha, beta), given that it is below one half."""
+        from scipy import special  # slow to import, and scoring does not need it
+
         below = float(torch.rand(())) * special.betainc(self.alpha, self.beta, MAX_MIX)
         return torch.tensor(special.betaincinv(self.alpha, self.beta, below), dtype=torch.float32)
 
@@ -76,20 +61,20 @@ class MixedTasks:
 
     images: Images
     size: int
-    augmentations: Sequence[Augmentation]
+    augmentations: Sequence[Callable[[Image.Image], Image.Image]]
     per_view: int
     mixer: Mixer = field(default_factory=Mixer)
     balanced: bool = False  # whether every class has equally many queries; the paper draws their classes at random
 
     @classmethod
     def of(cls, images: Images, size: int, settings: MixSettings, balanced: bool = False) -> Self:
+        from fsbench.methods.toolkit.tasks.augmentations import paper_augmentations  # likewise, for torchvision
+
         mixer = Mixer(settings.mix, settings.mix_alpha, settings.mix_beta)
         return cls(images, size, paper_augmentations(size), settings.augmentations_per_view, mixer, balanced)
 
-    def in_features(self, backbone: Backbone, anchors: int, views: int, queries: int, seed: int) -> TaskMaker:
-        """From a bank of `anchors` images' `views` and mixed `queries`. With none, tasks are embedded afresh."""
-        if not anchors:
-            return Embedded(self, partial(divided, backbone.embed))
+    def banked(self, backbone: Backbone, anchors: int, views: int, queries: int, seed: int) -> "MixedBank":
+        """From a bank of `anchors` images' `views` and mixed `queries`."""
         key = backbone.cache_key and key_on(torch.device(backbone.device), f"{_BANK_VERSION}/{backbone.cache_key}")
         return MixedBank.embed(self, backbone.embed, anchors, views, queries, seed, key)
 
@@ -112,17 +97,28 @@ class MixedTasks:
         return picks.tolist()
 
     def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
-        query_labels = _query_labels(count, ways, queries, self.balanced)
-        support, query = [], []
+        """Each image has a seed of its own, so that under torchrun a process makes its share alone."""
+        query_labels, length = _query_labels(count, ways, queries, self.balanced), ways * shots + queries
+        recipes: list[tuple[int, int | None]] = []  # each image's anchor, and what is mixed into it
         for anchors, labels in zip(distinct_rows(count, ways, len(self.images)).tolist(), query_labels, strict=True):
-            originals = [self.images.open(anchor) for anchor in anchors]
-            support.append(torch.stack([self.view(image) for image in originals for _ in range(shots)]))
-            pairs = zip(labels.tolist(), self.others(anchors, queries), strict=True)
-            query.append(torch.stack([self.query(originals[label], other) for label, other in pairs]))
-        return TaskBatch(torch.stack(support), grouped_labels(count, ways, shots), torch.stack(query), query_labels)
+            recipes += [(anchor, None) for anchor in anchors for _ in range(shots)]
+            recipes += zip([anchors[label] for label in labels.tolist()], self.others(anchors, queries), strict=True)
+        seeds, original = torch.randint(2**62, (len(recipes),)).tolist(), lru_cache(ways)(self.images.open)
+        made = torch.zeros(len(recipes), 3, self.size, self.size)
+        with torch.random.fork_rng(devices=[]):
+            for place in own_share(len(recipes)):
+                torch.default_generator.manual_seed(seeds[place])
+                anchor, other = recipes[place]
+                made[place] = self.view(original(anchor)) if other is None else self.query(original(anchor), other)
+        support, query = made.unflatten(0, (count, length)).split([ways * shots, queries], dim=1)
+        return TaskBatch(support, grouped_labels(count, ways, shots), query, query_labels)
 
     def plain(self, image: Image.Image) -> Tensor:
         return torch.tensor(resizing_of(self.images)(image, self.size)) / 255
+
+
+def embedded_afresh(tasks: TaskMaker, backbone: Backbone) -> TaskMaker:
+    return Embedded(MadeAhead(tasks, torch.device(backbone.device)), partial(divided, backbone.embed))
 
 
 @dataclass(frozen=True)

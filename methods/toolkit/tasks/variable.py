@@ -8,7 +8,7 @@ import torch
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.samplers import MetaDatasetSampler
 from fsbench.methods.api.context import TaskBatch
-from fsbench.methods.toolkit.pixels import PixelSource
+from fsbench.methods.toolkit.parallel import own_share
 from fsbench.methods.toolkit.task_settings import VariableTaskShape
 from fsbench.methods.toolkit.tasks.labelled import Fetch
 
@@ -20,14 +20,17 @@ class VariableTasks:
     fetch: Fetch
 
     @classmethod
-    def of(cls, data: LabelledImages, shape: VariableTaskShape, image_size: int, device: torch.device) -> Self:
-        return cls(
-            data, MetaDatasetSampler(*shape.train_limits), PixelSource.for_training(data.images, image_size, device)
-        )
+    def of(cls, data: LabelledImages, shape: VariableTaskShape, fetch: Fetch) -> Self:
+        return cls(data, MetaDatasetSampler(*shape.train_limits), fetch)
 
     def draw(self) -> TaskBatch:
         """One task."""
         return self.make(*self.choose())
+
+    def draw_share(self, count: int) -> list[TaskBatch]:
+        """Of `count` tasks, those that fall to this process."""
+        choices = [self.choose() for _ in range(count)]
+        return [self.make(*choices[number]) for number in own_share(count)]
 
     def choose(self) -> tuple[int, int]:
         """All that is random in a task: its dataset's number, and a seed."""
