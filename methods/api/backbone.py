@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from fsbench.core.cache import digest, file_digest
+from fsbench.core.cache import cached_json, digest, file_digest
+from fsbench.core.device import FULL_PRECISION, computing_in
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage
 from fsbench.datasets.resizing import NATIVE, SQUASH, SQUASHING, Resizing
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Backbone:
-    """`load` builds the network, for images in 0..1, from the keys of `weights` under `wrapper` and `prefix`."""
+    """`load` builds a new network, for images in 0..1, from the keys of `weights` under `wrapper` and `prefix`."""
 
     name: str
     architecture: str
@@ -37,7 +37,7 @@ class Backbone:
     identity: tuple[str, ...] = field(default=(), repr=False)  # whatever else decides the network
     native: Resizing = SQUASHING  # how its weights' own pipeline makes images square
     preprocess: str = SQUASH  # whether that is used; a source gives its default
-    # By device. The methods of a run share the first, and never get hold of it. The second is one method's copy.
+    # Modules by device. A run's methods share the first, and never get hold of it. The second is one method's copy.
     _shared: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     _own: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -64,7 +64,7 @@ class Backbone:
     @property
     def width(self) -> int:
         """The length of its features."""
-        return int(self._loaded(self.device).width)
+        return int(facts_of(self)["width"])
 
     def embed(self, images: Tensor) -> Tensor:
         """images [B,3,H,W] in 0..1 -> features [B,width], on the device. Precomputed features [B,width] pass."""
@@ -79,27 +79,45 @@ class Backbone:
             raise InputError(f"The dataset has {width} features a row, and {self.name} gives {self.width}.")
 
     def extractor(self, device: torch.device | str | None = None) -> nn.Module:
-        """The module behind `embed`, as a copy that no other method sees. It has the attribute `width`."""
+        """The module behind `embed`, as a copy that no other method sees, and with its batch norms unfolded.
+
+        It has the attribute `width`.
+        """
         device = device or self.device
         if str(device) not in self._own:
-            self._own[str(device)] = copy.deepcopy(self._loaded(device))
+            self._own[str(device)] = self._frozen().to(device)
         return self._own[str(device)]
 
     def for_method(self, device: torch.device) -> Self:
         own = replace(self, device=device)
         object.__setattr__(own, "_shared", self._shared)
-        own._loaded(device)  # bad weights are reported before any training
+        facts_of(own)  # bad weights are reported before any training
         return own
 
     def _loaded(self, device: torch.device | str) -> Any:
         if str(device) not in self._shared:
-            from fsbench.methods.api.extractor import freeze
+            from fsbench.methods.api.folding import folded
 
-            label = f"{self.name} as {self.architecture}"
-            self._shared[str(device)] = freeze(lambda: self.load(self), self.image_size, label).to(device)
+            with computing_in(FULL_PRECISION):
+                self._shared[str(device)] = folded(self._frozen(), self.image_size).to(device)
         return self._shared[str(device)]
 
+    def _frozen(self) -> Any:
+        """On the CPU."""
+        from fsbench.methods.api.extractor import freeze
 
-def shared_module(backbone: Backbone) -> nn.Module:
-    """For the harness to look at. It is no member, so that no method comes upon it."""
-    return backbone._loaded(backbone.device)
+        return freeze(lambda: self.load(self), self.image_size, f"{self.name} as {self.architecture}")
+
+
+def facts_of(backbone: Backbone) -> dict[str, Any]:
+    """Its `width`, and its `preprocessing` as results record it. Cached, so that stored features need no network."""
+
+    def look() -> dict[str, Any]:
+        from fsbench.methods.api.extractor import preprocessing
+
+        module, size = backbone._loaded(backbone.device), backbone.image_size
+        return {"width": module.width, "preprocessing": preprocessing([module], backbone.resizing, size)}
+
+    if "facts" not in backbone._shared:
+        backbone._shared["facts"] = cached_json("backbones", digest("facts", backbone.features_key), look)
+    return dict(backbone._shared["facts"])

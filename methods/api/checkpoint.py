@@ -12,11 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from fsbench.core.device import FULL_PRECISION
 from fsbench.core.errors import InputError, first_line
-from fsbench.core.files import atomic_path
 from fsbench.core.lineage import Source
 from fsbench.datasets.fixed_set import FixedSetInfo
 from fsbench.datasets.resizing import SQUASH, Resizing
-from fsbench.methods.api.checksums import checksum
+from fsbench.methods.api.checksums import is_as_written, write_described
 from fsbench.methods.api.weights import read_metadata, under
 
 if TYPE_CHECKING:
@@ -89,16 +88,9 @@ _ADAPTER = TypeAdapter(CheckpointInfo)
 
 
 def write_checkpoint(path: Path, state: Mapping[str, Tensor], info: CheckpointInfo) -> None:
-    from safetensors.torch import save_file
-
     # Release 1 can read version 1, but would overlook what version 2 adds.
     version = 1 if (info.preprocess, info.weights_key) == (SQUASH, "") else FORMAT_VERSION
-    document = {"version": version, **_ADAPTER.dump_python(info, mode="json")}
-    # Copies, because safetensors refuses tensors that share memory.
-    tensors = {key: value.detach().cpu().contiguous().clone() for key, value in state.items()}
-    document["checksum"] = checksum(tensors, json.dumps(document))
-    with atomic_path(path) as partial:
-        save_file(tensors, partial, {_METADATA_KEY: json.dumps(document)})
+    write_described(path, state, _METADATA_KEY, {"version": version, **_ADAPTER.dump_python(info, mode="json")})
 
 
 def read_verified_info(path: Path) -> CheckpointInfo:
@@ -108,8 +100,7 @@ def read_verified_info(path: Path) -> CheckpointInfo:
     info = read_info(path)
     document = json.loads(read_metadata(path)[_METADATA_KEY]) if info else {}
     # Earlier releases stored none, and training again could take days.
-    stored = document.pop("checksum", None)
-    if info is None or (stored is not None and stored != checksum(load_file(path), json.dumps(document))):
+    if info is None or ("checksum" in document and not is_as_written(load_file(path), document)):
         raise InputError(f"{path} is damaged: its content does not match its checksum.")
     return info
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fsbench.core.files import atomic_path
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,3 +25,19 @@ def checksum(tensors: Mapping[str, Tensor], text: str = "") -> int:
             values = tensor.contiguous().as_strided([tensor.numel()], [1])
             running = zlib.crc32(values.view(torch.uint8).numpy().data, running)
     return running
+
+
+def write_described(path: Path, tensors: Mapping[str, Tensor], key: str, document: Mapping[str, Any]) -> None:
+    """The metadata has the JSON `document` under `key`, with a checksum of itself and of the tensors."""
+    from safetensors.torch import save_file
+
+    # Copies, because safetensors refuses tensors that share memory.
+    copies = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
+    sealed = {**document, "checksum": checksum(copies, json.dumps(document))}
+    with atomic_path(path) as partial:
+        save_file(copies, partial, {key: json.dumps(sealed)})
+
+
+def is_as_written(tensors: Mapping[str, Tensor], document: Mapping[str, Any]) -> bool:
+    unsealed = {key: value for key, value in document.items() if key != "checksum"}
+    return bool(document["checksum"] == checksum(tensors, json.dumps(unsealed)))

@@ -30,6 +30,10 @@ class TaskBatch:
     def to(self, device: torch.device) -> Self:
         return type(self)(*(part.to(device) for part in vars(self).values()))
 
+    def changed(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """With `change` applied to the support and to the queries."""
+        return replace(self, support=change(self.support), query=change(self.query))
+
     def embedded(self, embed: Callable[[Tensor], Tensor]) -> Self:
         """The same tasks after `embed`, which sees all their images as one batch."""
         images = torch.cat([self.support, self.query], dim=1)
@@ -84,6 +88,7 @@ class FitContext(ABC):
 
         They hold cached features on a frozen backbone, and otherwise pixels. `ways` is the run's by default.
         `queries` are for each class, unless `total_queries` is given. A `maker` replaces the source of the tasks.
+        Tasks of images are made ahead by `--workers`, as long as each step repeats the first step's calls of `draw`.
         """
 
     @abstractmethod

@@ -1,13 +1,41 @@
 """A backbone's network as a frozen module."""
 
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from fsbench.core.device import in_mixed_precision
 from fsbench.core.errors import InputError, first_line
+from fsbench.datasets.resizing import Resizing
+
+
+class Standardise(nn.Module):
+    """With a single mean, the three channels are averaged into one."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.channels, self.values = len(mean), (list(mean), list(std))
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.channels == 1:
+            images = images.mean(dim=-3, keepdim=True)
+        return (images - self.mean) / self.std
+
+
+def preprocessing(modules: Iterable[nn.Module], resizing: Resizing, image_size: int) -> dict[str, Any] | None:
+    """What happens to images. The mean and the deviation are None where other code normalises."""
+    if not image_size:
+        return None
+    found = next((part for module in modules for part in module.modules() if isinstance(part, Standardise)), None)
+    mean, std = found.values if found else (None, None)
+    return {"resizing": resizing.at(image_size).description, "mean": mean, "std": std}
 
 
 class FrozenExtractor(nn.Module):

@@ -1,35 +1,16 @@
 """The small networks that the baselines train from scratch: images [B,3,H,W] in 0..1 -> features [B,width]."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torchvision import models
 
 from fsbench.core.device import in_mixed_precision
+from fsbench.methods.api.extractor import Standardise
 
 FILTERS = 64
 _IMAGENET = IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _OMNIGLOT = (0.92206,), (0.08426,)
-
-
-class Standardise(nn.Module):
-    """With a single mean, the three channels are averaged into one."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        super().__init__()
-        self.channels, self.values = len(mean), (list(mean), list(std))
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        if self.channels == 1:
-            images = images.mean(dim=-3, keepdim=True)
-        return (images - self.mean) / self.std
 
 
 class Encoder(nn.Module):
@@ -39,6 +20,8 @@ class Encoder(nn.Module):
         super().__init__()
         family, *variants = architecture.split("-")
         if family.startswith("resnet"):
+            from torchvision import models  # slow to import
+
             body = models.get_model(family)
             self.standardise = resnet_input("cnaps" in variants, "unit" in variants)
             self.width, body.fc = int(body.fc.in_features), nn.Identity()

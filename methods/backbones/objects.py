@@ -64,7 +64,7 @@ def find(choice: Choice) -> Backbone | None:
 def _as_it_is(module: Any, backbone: Backbone) -> Any:
     from fsbench.methods.backbones.wrappers import Flat
 
-    return Flat(module)
+    return Flat(copy.deepcopy(module))
 
 
 def _from_timm(found: Backbone, model: Any) -> Backbone:

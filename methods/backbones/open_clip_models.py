@@ -116,7 +116,7 @@ def _load(name: str, preprocessing: dict[str, Any], quick_gelu: bool, backbone: 
     from open_clip.transform import PreprocessCfg
     from torch import nn
 
-    from fsbench.methods.backbones.encoders import Standardise
+    from fsbench.methods.api.extractor import Standardise
 
     disabled = logging.root.manager.disable
     logging.disable(max(disabled, logging.WARNING))  # it would warn of the weights that are loaded next

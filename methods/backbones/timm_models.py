@@ -183,7 +183,7 @@ def standardised(model: Any) -> Any:
     """The model, for images in 0..1."""
     from torch import nn
 
-    from fsbench.methods.backbones.encoders import Standardise
+    from fsbench.methods.api.extractor import Standardise
 
     return nn.Sequential(Standardise(model.pretrained_cfg["mean"], model.pretrained_cfg["std"]), model)
 

@@ -79,7 +79,7 @@ def network(model: Any, processor: Any, size: int, own_size: int) -> Any:
     """`model`, from images in 0..1 to features."""
     from torch import nn
 
-    from fsbench.methods.backbones.encoders import Standardise
+    from fsbench.methods.api.extractor import Standardise
     from fsbench.methods.backbones.wrappers import TransformersFeatures
 
     patch = getattr(getattr(model.config, "vision_config", model.config), "patch_size", 1)
