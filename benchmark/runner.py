@@ -73,6 +73,7 @@ def complete(jobs: Sequence[Job]) -> Outcome:
             [(job.model, job.seed) for job in jobs],
             [bool(job.checkpoint) and job.is_due for job in jobs],
             select_device(jobs[0].options.execution.device),
+            jobs[0].options.execution.workers,
         )
     missing, failures = [job for job in jobs if job.is_due], {}
     if missing and missing[0].options.execution.is_serial:
@@ -103,8 +104,8 @@ def train(options: Options, output: Path | None, overwrite: bool) -> Path:
 
     seed, device = model.seeds[0], select_device(options.execution.device)
     if distributed.under_torchrun():
-        train_distributed([(model, seed)], [True], device)
-    stored = load(model, seed, device).file
+        train_distributed([(model, seed)], [True], device, options.execution.workers)
+    stored = load(model, seed, device, options.execution.workers).file
     if stored is None:
         raise InputError(f"{model.name}'s state_dict returned nothing to store.")
     if output and distributed.is_main_process():

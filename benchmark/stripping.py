@@ -38,7 +38,7 @@ def why_not_strippable(model: Model) -> str | None:
 def stripped(whole: Instance, fixed: FixedSet) -> Instance:
     """`whole` stays as it is."""
     method: Any = copy.copy(whole.method)
-    with whole.model.spec.imports:
+    with whole.model.running():
         method.strip_to(adapt_to(whole, fixed))
     info = read_info(whole.file) if whole.file else None
     info = info or describe_checkpoint(whole.model, whole.seed, TrainingReport(0, "", selected_on=UNDECLARED))

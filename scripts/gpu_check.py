@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -81,11 +82,15 @@ def write_backbone(folder: Path, architecture: str) -> None:
     save_file(state, folder / f"{architecture}.safetensors")
 
 
-def plan(method: str, folder: Path, preset: str, data: Any, changes: dict[str, Any]) -> tuple[Model, Trial]:
+def plan(
+    method: str, folder: Path, device: str, preset: str, data: Any, changes: dict[str, Any]
+) -> tuple[Model, Trial]:
+    """In the precision that a run on the device would take."""
     spec = registry.find(method)
     settings = {key: value for key, value in changes.items() if key in setting_names(spec.Settings)}
     traits = spec.traits(spec.settings(spec.preset_values(preset, "photos")[0]))
     options = {"dataset": "glyphs", "train_on": data if spec.trains else None, "shots": 2, "episodes": 2}
+    options["device"] = device
     if traits.needs_backbone or traits.adapts_backbone:
         at_scale = "resnet18-cnaps" if traits.adapts_backbone else "resnet50"
         options["backbone"] = folder / f"{at_scale if preset == 'paper' else 'resnet18'}.safetensors"
@@ -107,14 +112,11 @@ def watching(on_step: Callable[[str, Callable[[], Tensor]], Tensor]) -> Iterator
 
 
 @contextmanager
-def in_float32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     """cuDNN would otherwise round a convolution's inputs to TF32."""
     from torch.backends import cudnn  # as a global, it could not be sent to the worker
 
-    with (
-        mock.patch.dict(os.environ, FSBENCH_PRECISION=FULL_PRECISION),
-        cudnn.flags(True, allow_tf32=False),
-    ):
+    with cudnn.flags(True, allow_tf32=False):
         yield
 
 
@@ -134,7 +136,7 @@ def trained(model: Model, device: torch.device) -> tuple[Instance, list[float]]:
     with empty_cache(), tempfile.TemporaryDirectory() as folder, watching(record):
         instance = Instance.build(model, 0, device)
         if model.training:
-            fit(instance, Path(folder), lambda step, selects: [])
+            fit(instance, Path(folder), lambda step, selects: [], workers=0)
     return instance, losses
 
 
@@ -150,8 +152,9 @@ def scores(instance: Instance, trial: Trial) -> Tensor:
 def compare(method: str, folder: Path, device_name: str, seconds: float) -> Row:
     """Training's first loss, and the scores of the CPU's trained weights. Later steps may drift apart in rounding."""
     device = select_device(device_name)
-    model, trial = plan(method, folder, "smoke", "glyphs", SHORT_START | SHORT_TRAINING)
-    with in_float32(), noise_from_the_cpu():
+    usual, trial = plan(method, folder, device_name, "smoke", "glyphs", SHORT_START | SHORT_TRAINING)
+    model = replace(usual, asked_precision=FULL_PRECISION)
+    with without_tf32(), noise_from_the_cpu():
         (here, expected_losses), (there, losses) = trained(model, torch.device("cpu")), trained(model, device)
         if state := here.state():
             there.restore(state)
@@ -159,16 +162,18 @@ def compare(method: str, folder: Path, device_name: str, seconds: float) -> Row:
         moved = change(expected, scores(there, trial))
     loss_change = abs(losses[0] / expected_losses[0] - 1) if losses else 0.0
     row = {"first loss, change": loss_change, "scores, change": moved}
-    if precision_on(device) != FULL_PRECISION:
-        trained(model, device)  # raises if a loss or a weight is not finite
-        row[f"scores in {precision_on(device)}, change"] = change(expected, scores(there, trial))
+    if usual.precision != FULL_PRECISION:
+        mixed, _ = trained(usual, device)  # raises if a loss or a weight is not finite
+        if state:
+            mixed.restore(state)
+        row[f"scores in {usual.precision}, change"] = change(expected, scores(mixed, trial))
     return row | {"outcome": "pass" if max(loss_change, moved) <= TOLERANCE else "DIFFERS"}
 
 
 def time_steps(method: str, folder: Path, device_name: str, seconds: float) -> Row:
     """The first step is not timed. The last is profiled, for the time that kernels take."""
     device, deadline = select_device(device_name), time.monotonic() + seconds
-    model, _ = plan(method, folder, "paper", folder / "photos", SHORT_START)
+    model, _ = plan(method, folder, device_name, "paper", folder / "photos", SHORT_START)
     is_cuda, starts = device.type == "cuda", list[float]()
     profiler, is_profiling = (
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if is_cuda else None,

@@ -68,7 +68,7 @@ def plot_pseudo_task(options: Options, number: int) -> Figure:
     if others or not isinstance(method, MakesPseudoTasks):
         raise InputError("A pseudo-task comes from one method that makes its own: camelu, camelu-maml or umtra.")
     settings = model.settings
-    with model.spec.imports, seeded(model.seeds[0], "sheet", number):
+    with model.running(), seeded(model.seeds[0], "sheet", number):
         task = method.pseudo_task(data, shape.get("shots", 1), model.ways * shape.get("queries", 1))
     parts = [
         ((images[0].clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).numpy(), labels[0].numpy())

@@ -49,6 +49,7 @@ def run_command(format_name: str, **options: Any) -> None:
 @_one_method
 @_one_seed
 @model_options
+@flags("workers")
 @click.option("--output", type=click.Path(path_type=Path), metavar="FILE", help="Copy the checkpoint here.")
 @overwrite_option
 def train_command(output: Path | None, overwrite: bool, **options: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from fsbench.core.device import computing_in
 from fsbench.core.distributed import is_main_process
 from fsbench.core.log import quietly
 from fsbench.core.names import canonical
@@ -22,7 +23,10 @@ def parse(options: dict[str, Any], **defaults: Any) -> Options:
     """`defaults` are a command's own, where they differ from `fsbench.run`'s."""
     source = click.get_current_context().get_parameter_source
     unless_typed = {name: value for name, value in defaults.items() if source(name) is ParameterSource.DEFAULT}
-    return Options.parse(**(defaults | given(options) | unless_typed))
+    parsed = Options.parse(**(defaults | given(options) | unless_typed))
+    if parsed.model.precision:  # for the analyses that reach into a method's parts
+        click.get_current_context().with_resource(computing_in(parsed.model.precision))
+    return parsed
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +89,7 @@ quiet_option = flag_for(
 )
 
 setting_options = together(
-    flags("preset", "backbone", "weights_key", "preprocess", "image_size", "set", "device"), quiet_option
+    flags("preset", "backbone", "weights_key", "preprocess", "image_size", "precision", "set", "device"), quiet_option
 )
 model_options = together(flags("ways", "train_on"), setting_options, group_flags(DataOptions))
 episode_options = group_flags(EpisodeOptions, "ways episodes_from protocol fixed_from fixed_size fixed_seeds")

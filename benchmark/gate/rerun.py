@@ -44,6 +44,7 @@ def _require_inputs(cell: Cell, data: str | None) -> None:
 def _rerun(cell: Cell, data: str | None, device: str, scratch: Path) -> Cell | Failure:
     seeds = [run.seed for run in cell.runs]
     keywords = {"seeds": seeds, "data": data, "device": device, "no_control": True, "results": scratch}
+    keywords["precision"] = cell.model.precision
     try:
         options = Options.parse(**cell.runs[0].provenance["request"] | keywords)
         (model,), trials = plan_run(options, refuse_empty=False)

@@ -14,6 +14,7 @@ from fsbench.results.statistics import ALPHA, Difference, holm, matched_differen
 _LIKENESS: tuple[Facet, ...] = (
     lambda cell: cell.test.fingerprint,
     lambda cell: cell.test.unscored_digest,
+    lambda cell: cell.model.precision,
     lambda cell: cell.model.image_size,
     lambda cell: cell.model.declared,
     lambda cell: (cell.model.preprocess, cell.model.weights_key),

@@ -45,7 +45,7 @@ class JobGroup:
                     jobs = self._jobs()
                     if not self.only_trains:
                         return store_results(jobs, select_device(device))
-                    load(jobs[0].model, jobs[0].seed, select_device(device))
+                    load(jobs[0].model, jobs[0].seed, select_device(device), self.options.execution.workers)
             except Exception as error:
                 return self.all_failed(Failure.report(error, self.label))
         return {}

@@ -15,6 +15,7 @@ from fsbench.options.fields import assignments, one_of, option, path, switch, wh
 
 LOCAL, SLURM = "local", "slurm"
 DEFAULT_SLURM_MINUTES = 240
+_MOST_WORKERS = 128
 # These decide how many processes a job has, or where its outcome goes.
 _RESERVED = ("array", "error", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "wrap")
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
@@ -32,6 +33,12 @@ class ExecutionOptions:
     )
     jobs: int | None = option(
         whole_number(1), "N", "Processes at a time.", otherwise="1 here, and no limit under Slurm"
+    )
+    workers: int | None = option(
+        whole_number(0, _MOST_WORKERS, "workers"),
+        "N",
+        "Processes that make training tasks ahead.",
+        otherwise="0, or on CUDA the spare cores up to 8",
     )
     launcher: str = option(one_of("launcher", (LOCAL, SLURM)), "NAME", "local or slurm.", default=LOCAL)
     slurm: Mapping[str, str] = option(

@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from fsbench.core.device import chosen_precision
+from fsbench.core.cache import decoded_limit
+from fsbench.core.device import FULL_PRECISION, PRECISIONS, chosen_precision, default_precision
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
 from fsbench.datasets.class_split import ClassSplit
@@ -21,7 +22,7 @@ from fsbench.datasets.samplers import SAMPLERS, FixedSampler, MetaDatasetSampler
 from fsbench.datasets.samplers.fixed import DEFAULT_SHOTS
 from fsbench.methods.api.settings import PRESETS
 from fsbench.methods.backbones.choice import Choice
-from fsbench.options.execution import ExecutionOptions
+from fsbench.options.execution import SLURM, ExecutionOptions
 from fsbench.options.fields import (
     Option,
     assignments,
@@ -188,6 +189,12 @@ class ModelOptions:
     image_size: int | None = option(
         whole_number(1, _LARGEST_SIDE, "pixels"), "N", "The side of the square that images are resized to."
     )
+    precision: str | None = option(
+        one_of("precision", PRECISIONS),
+        "NAME",
+        "float32, or bfloat16 in the large networks.",
+        otherwise="$FSBENCH_PRECISION, or bfloat16 on a GPU that has it",
+    )
     checkpoint: Path | None = option(path, "FILE", "Use these weights and train nothing.")
     set: Mapping[str, Any] = option(
         assignments, "KEY=VALUE", "Change a setting; METHOD.KEY changes it for one method.", repeatable=True
@@ -218,7 +225,7 @@ class Options:
 
     @classmethod
     def parse(cls, **given: Any) -> Self:
-        chosen_precision()  # a misspelling is refused now
+        chosen_precision(), decoded_limit()  # a misspelt variable is refused now
         for keyword in given.keys() - OPTIONS.keys():
             raise TypeError(f"There is no option '{keyword}'.")
         values = {keyword: declared.parse(given.get(keyword), keyword) for keyword, declared in OPTIONS.items()}
@@ -227,6 +234,12 @@ class Options:
         if not (options.execution.is_serial or isinstance(options.model.backbone, str | None)):
             raise InputError("A module cannot be the backbone of other processes. Leave out `jobs` and `launcher`.")
         return options
+
+    def with_precision(self) -> Self:
+        """With the default spelled out, so that other processes and machines name the same results."""
+        device, asked = self.execution.device, self.model.precision or chosen_precision()
+        has_no_gpu = self.execution.launcher == SLURM and device == "auto"  # none is asked of Slurm then
+        return self.changed(precision=asked or (FULL_PRECISION if has_no_gpu else default_precision(device)))
 
     def library(self) -> Library:
         data = self.data
@@ -240,7 +253,8 @@ class Options:
 
     def changed(self, **values: Any) -> Self:
         """`values` are by keyword, and parsed already."""
-        return type(self)(*(replace(group, **_share_of(group, values)) for group in vars(self).values()))
+        shares = [(group, _share_of(group, values)) for group in vars(self).values()]
+        return type(self)(*(replace(group, **share) if share else group for group, share in shares))
 
 
 def keywords_of(group: Any) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """A job: the unit of work. It is one model, with one training seed, on one trial, and gives one result file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from fsbench.core.device import FULL_PRECISION
 from fsbench.datasets.loading import Library
 from fsbench.options.groups import Options
 from fsbench.plan.applicability import why_not_applicable
@@ -23,8 +24,11 @@ class Job:
 
     @cached_property
     def path(self) -> Path:
-        model = self.model.describe(self.trial.split)
-        return ResultStore(self.options.execution.results).path(model, self.trial.describe(), self.seed)
+        """Release 1 named a result as float32's, whatever its precision. Such a file is first given its own name."""
+        model, test = self.model.describe(self.trial.split), self.trial.describe()
+        store = ResultStore(self.options.execution.results)
+        store.rename_if_mixed(store.path(replace(model, precision=FULL_PRECISION), test, self.seed))
+        return store.path(model, test, self.seed)
 
     def stored(self) -> Result | None:
         return read_result(self.path) if self.path.exists() else None
@@ -64,4 +68,5 @@ class Job:
 def plan_jobs(options: Options, library: Library | None = None) -> list[Job]:
     """Jobs of one model lie together, so that it is loaded once."""
     models, trials = plan_run(options, library)
+    options = options.with_precision()
     return [Job(model, seed, trial, options) for model in models for seed in model.seeds for trial in trials]

@@ -1,12 +1,14 @@
 """A model: a method with every choice made, and where its weights come from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from fsbench.core.cache import cache_path, digest, file_digest
+from fsbench.core.device import FULL_PRECISION, computing_in
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage, undeclared
 from fsbench.datasets.entry import Kind
@@ -51,6 +53,7 @@ class Model:
     is_control: bool = False  # whether it was added beside another method
     checkpoint_network: Network | None = None  # which part of another code's file
     asked_preprocess: str | None = None  # by the user, or by its authors' checkpoint
+    asked_precision: str | None = None
 
     @classmethod
     def resolve(
@@ -117,6 +120,17 @@ class Model:
         return NATIVE if is_native else SQUASH
 
     @property
+    def precision(self) -> str:
+        can_mix = self.backbone or self.traits.mixes_precision
+        return self.asked_precision if can_mix and self.asked_precision else FULL_PRECISION
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Its code, and whatever keys its features, must run inside this."""
+        with self.spec.imports, computing_in(self.precision):
+            yield
+
+    @property
     def checkpoint_digest(self) -> str:
         if self.checkpoint is None:
             return ""
@@ -181,7 +195,7 @@ class Model:
             "image_size": self.image_size,
             "ways": self.ways if self.spec.fixed_ways or self.traits.fit_reads_ways else None,
             "backbone": self.backbone.features_key if self.backbone else None,
-        }
+        } | ({} if self.precision == FULL_PRECISION else {"precision": self.precision})
 
     def cached_checkpoint(self, seed: int) -> Path:
         assert self.training is not None
@@ -241,4 +255,5 @@ class Model:
             preprocess=self.preprocess,
             weights_key=(self.checkpoint_network and self.checkpoint_network.key)
             or (backbone.weights_key if backbone else ""),
+            precision=self.precision,
         )

@@ -32,7 +32,7 @@ def plan_run(
     library = library or options.library()
     datasets = _open(library, tested.dataset)
     sets = {dataset: episode_sets(dataset, tested) for dataset in datasets}
-    models = resolve_models(specs, options.model, tested.model_ways, library, datasets)
+    models = resolve_models(specs, options, tested.model_ways, library, datasets)
     shots = [count for sampler in tested.samplers if (count := sampler.describe().get("shots"))]
     for model in models:
         model.check(shots)
@@ -54,7 +54,7 @@ def plan_models(options: Options, library: Library | None = None, *, tests: bool
     first = library.open(options.episodes.dataset[0])
     models = resolve_models(
         specs,
-        options.model,
+        options,
         options.episodes.model_ways,
         library,
         [first] if tests or not options.model.train_on else _open(library, options.model.train_on),
@@ -91,10 +91,10 @@ def one_method(named: Sequence[Any]) -> MethodSpec:
 
 @planning()
 def resolve_models(
-    specs: Sequence[MethodSpec], options: ModelOptions, ways: int, library: Library, tested: Sequence[Dataset]
+    specs: Sequence[MethodSpec], run: Options, ways: int, library: Library, tested: Sequence[Dataset]
 ) -> list[Model]:
     """The first of the `tested` datasets is the default for training."""
-    first = tested[0]
+    first, options = tested[0], run.with_precision().model
     declarations = Declarations.read(options.backbone_trained_on, options.checkpoint_trained_on, library)
     overrides = share_overrides(options.set, specs)
     trained = [spec for spec in specs if spec.trains]
@@ -116,7 +116,8 @@ def resolve_models(
             training.view(spec, model.traits)
             if model.traits.validates:
                 training.validation(model.traits)
-        models.append(replace(model, training=training if spec.trains else None, declarations=declarations))
+        model = replace(model, asked_precision=options.precision, declarations=declarations)
+        models.append(replace(model, training=training if spec.trains else None))
 
     if options.backbone is not None and not any(model.backbone for model in models):
         raise InputError(f"--backbone has no effect on {', '.join(spec.name for spec in specs)}. Leave it out.")
@@ -124,6 +125,8 @@ def resolve_models(
         raise InputError("--weights-key has no effect without a --backbone or --checkpoint file from other code.")
     if squashed := [model.name for model in models if options.preprocess == NATIVE != model.preprocess]:
         logger.warning(f"--preprocess native has no effect on {', '.join(squashed)}, whose images are squashed.")
+    if unmixed := [model.name for model in models if run.model.precision not in (None, model.precision)]:
+        logger.warning(f"--precision has no effect on {', '.join(unmixed)}, whose networks stay in float32.")
     if options.train_on and not trained:
         logger.warning("--train-on has no effect: none of these methods trains.")
     library.require_options_used()
@@ -149,5 +152,7 @@ def _controls(models: Sequence[Model], options: ModelOptions) -> list[Model]:
         if user.name != control.name:
             own = replace(options, preset=user.preset, seeds=user.seeds)
             model = Model.resolve(control, own, user.ways, "photos", {}, user.backbone)
-            controls.append(replace(model, declarations=user.declarations, is_control=True))
+            controls.append(
+                replace(model, declarations=user.declarations, asked_precision=user.precision, is_control=True)
+            )
     return controls

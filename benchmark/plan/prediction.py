@@ -26,6 +26,7 @@ from fsbench.plan.planning import one_method, resolve_models
 FIT_OPTIONS = (
     *("preset", "backbone", "weights_key", "preprocess", "image_size", "set", "train_on", "checkpoint", "data"),
     *("skip_unreadable", "labels", "image_column", "label_column", "class_depth", "pixel_range", "device", "quiet"),
+    *("precision", "workers"),
 )
 
 
@@ -61,7 +62,7 @@ def plan_examples(options: Options, examples: Any) -> Examples:
         )
     require_readable(data.images)
 
-    (model,) = resolve_models([spec], options.model, len(data.sizes), library, [dataset])
+    (model,) = resolve_models([spec], options, len(data.sizes), library, [dataset])
     model.check(data.sizes.tolist())
     return Examples(model, data, dataset.listing.scaling.pixel_range if dataset.listing.scaling else None)
 

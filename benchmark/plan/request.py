@@ -26,6 +26,7 @@ def request_for(model: Model, trial: Trial, options: Options) -> dict[str, Any] 
         "preset": model.preset,
         "set": {key: model.values[key] for key in model.replaced},
         "checkpoint": model.checkpoint,
+        "precision": model.precision,
         "backbone": options.model.backbone if model.backbone else None,
         "weights_key": options.model.weights_key if model.backbone or model.checkpoint else None,
         "backbone_trained_on": options.model.backbone_trained_on if ROLE in roles else None,

@@ -1,6 +1,6 @@
 """A model with its embedded examples: what `fsbench predict` and `fsbench.Classifier` share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsbench.core.device import select_device
+from fsbench.core.device import chosen_precision, default_precision, select_device
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger, progress
 from fsbench.datasets.deep_images import PixelRange
@@ -46,7 +46,7 @@ class Predictor:
     @classmethod
     def fit(cls, examples: Examples, options: Options) -> Self:
         model, data = examples.model, examples.data
-        instance = load(model, model.seeds[0], select_device(options.execution.device))
+        instance = load(model, model.seeds[0], select_device(options.execution.device), options.execution.workers)
         instance.set_domain(None)
         fixed = FixedSet.of(data.images, "examples", "", 0)
         support = shared_features(instance, data.images, np.arange(len(data)), fixed)
@@ -77,6 +77,7 @@ class Predictor:
             model = model_of(description.recipe, len(description.classes), weights, method, backbone)
         except InputError as error:
             raise InputError(f"Cannot load the classifier {path}: {str(error).removesuffix('.')}.") from error
+        model = replace(model, asked_precision=chosen_precision() or default_precision(device))
         instance = load(model, description.recipe.seed, select_device(device))
         instance.set_domain(None)
         return cls(instance, description, tensors)

@@ -1,17 +1,16 @@
 """The classifier format: a safetensors file of embedded examples and any trained weights. See docs/formats.md."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from fsbench.core.errors import InputError, first_line
-from fsbench.core.files import atomic_path, parse_json
-from fsbench.methods.api.checksums import checksum
+from fsbench.core.files import parse_json
+from fsbench.methods.api.checksums import is_as_written, write_described
 from fsbench.methods.api.weights import read_metadata
 from fsbench.prediction.held_out import HeldOut
 
@@ -48,11 +47,9 @@ _ADAPTER = TypeAdapter(Description)
 
 
 def write_classifier(path: Path, description: Description, tensors: dict[str, Tensor]) -> None:
-    document = {"version": FORMAT_VERSION, **_ADAPTER.dump_python(description, mode="json")}
-    copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
-    document["checksum"] = checksum(copies, json.dumps(document))
-    with atomic_path(path) as partial:
-        save_file(copies, partial, {FORMAT: json.dumps(document)})
+    write_described(
+        path, tensors, FORMAT, {"version": FORMAT_VERSION, **_ADAPTER.dump_python(description, mode="json")}
+    )
 
 
 def read_classifier(path: Path) -> tuple[Description, dict[str, Tensor]]:
@@ -67,8 +64,8 @@ def read_classifier(path: Path) -> tuple[Description, dict[str, Tensor]]:
         document = parse_json(text.encode())
         version = int(document["version"])
         if version <= FORMAT_VERSION:
-            stored, tensors = document.pop("checksum"), load_file(path)
-            if stored != checksum(tensors, json.dumps(document)):
+            tensors = load_file(path)
+            if not is_as_written(tensors, document):
                 raise ValueError("its content does not match its checksum")
             return _ADAPTER.validate_python(document), tensors
     except (ValueError, KeyError, TypeError) as error:

@@ -22,6 +22,7 @@ def model_facts(cell: Cell) -> Facts:
         "weights key": model.weights_key,
         "image size": f"{model.image_size} px" if model.image_size else "",
         "preprocess": model.preprocess if model.image_size else "",
+        "precision": model.precision,
     }
     if test.protocol != STANDARD:
         readable |= {"fixed seed": f"set {test.fixed_seed}", "fixed size": f"{test.fixed_size} fixed images"}

@@ -144,10 +144,13 @@ def leakage_notes(cells: LabelledCells) -> list[str]:
 
 
 def _control_wins(cells: LabelledCells) -> list[str]:
-    controls = {(cell.model.backbone_digest, cell.test): cell for _, cell in cells if cell.model.method == CONTROL}
+    def conditions(cell: Cell) -> object:
+        return cell.model.backbone_digest, cell.model.precision, cell.test
+
+    controls = {conditions(cell): cell for _, cell in cells if cell.model.method == CONTROL}
     outcomes: dict[str, list[bool]] = {}
     for label, cell in cells:
-        control = controls.get((cell.model.backbone_digest, cell.test))
+        control = controls.get(conditions(cell))
         if control and cell.model.train_on:
             outcomes.setdefault(label, []).append(control.accuracy > cell.accuracy)
     beaten = [f"{label} in {sum(wins)} of {len(wins)} columns" for label, wins in outcomes.items() if any(wins)]

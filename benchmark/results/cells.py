@@ -115,7 +115,9 @@ class Cell:
     def precision(self) -> str:
         """Mixed if any seed was trained or scored so."""
         records = [record for run in self.runs for record in (run.provenance, run.provenance.get("training") or {})]
-        is_mixed = any(record.get("precision") == MIXED_PRECISION for record in records)
+        is_mixed = self.model.precision == MIXED_PRECISION or any(
+            record.get("precision") == MIXED_PRECISION for record in records
+        )
         return MIXED_PRECISION if is_mixed else FULL_PRECISION
 
     def row(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ Facet = Callable[[Cell], Any]
 _LIKENESS: tuple[Facet, ...] = (
     lambda cell: cell.model.method,
     lambda cell: cell.model.backbone_digest,
+    lambda cell: cell.model.precision,
     lambda cell: (cell.test.protocol, cell.test.fixed_digest),
     lambda cell: cell.model.train_on,
     lambda cell: cell.model.preset,

@@ -1,7 +1,7 @@
 """The result format: one method, one seed and one set of episodes. docs/formats.md describes it."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter, ValidationError
 
 from fsbench.core.cache import digest
+from fsbench.core.device import FULL_PRECISION, MIXED_PRECISION
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import parse_json
 from fsbench.datasets.resizing import SQUASH
@@ -46,6 +47,7 @@ class ModelInfo:
     in_domain: bool | None = None  # set only where the content says otherwise than `train_on` and the dataset's name
     preprocess: str = SQUASH
     weights_key: str = ""  # which of a file's networks it is, if there are several
+    precision: str = FULL_PRECISION
 
 
 @dataclass(frozen=True)
@@ -160,10 +162,21 @@ def parse_result(stored: bytes, file: Path) -> Result:
             raise ValueError("it is not an fsbench result")
         version = int(document["version"])
         if version <= FORMAT_VERSION:
-            return _ADAPTER.validate_python(document | {"file": file})
+            result = _ADAPTER.validate_python(document | {"file": file})
+            if "precision" not in document["model"] and _ran_mixed(result):
+                return replace(result, model=replace(result.model, precision=MIXED_PRECISION))
+            return result
     except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise damaged(file, error) from error
     raise InputError(f"{file} has result format {version}, from a newer fsbench. Upgrade fsbench to read it.")
+
+
+def _ran_mixed(result: Result) -> bool:
+    """Release 1 had the precision in the provenance alone. How a given checkpoint was trained is part of that file."""
+    training = None if result.model.checkpoint else result.provenance.get("training")
+    return any(
+        isinstance(part, dict) and part.get("precision") == MIXED_PRECISION for part in (result.provenance, training)
+    )
 
 
 def damaged(file: Path | None, error: Exception) -> InputError:

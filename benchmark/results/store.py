@@ -1,8 +1,10 @@
 """A results folder: a file for each result, named by its content."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
+from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path, write_text
 from fsbench.results.record import ModelInfo, Result, TrialInfo, cell_key, parse_result
@@ -16,6 +18,18 @@ class ResultStore:
     def path(self, model: ModelInfo, test: TrialInfo, seed: int) -> Path:
         key = cell_key(model, test)[:12]
         return self.folder / f"{file_stem(model.method)}_{file_stem(test.dataset)}_{test.task}_{key}_seed{seed}.json"
+
+    def rename_if_mixed(self, path: Path) -> None:
+        """`path` is a name for a float32 result."""
+        with suppress(FileNotFoundError):  # or another process has just renamed it
+            if MIXED_PRECISION.encode() in path.read_bytes():
+                result = parse_result(path.read_bytes(), path)
+                if result.model.precision == MIXED_PRECISION:
+                    own = self.path(result.model, result.test, result.seed)
+                    try:
+                        path.replace(path.with_suffix(".json.old") if own.exists() else own)
+                    except PermissionError as error:
+                        raise InputError(f"{path} is in {MIXED_PRECISION}, and cannot be renamed to say so.") from error
 
     def add(self, result: Result) -> Path:
         """With the side files that lie beside its own file."""

@@ -29,18 +29,19 @@ Score = Callable[[EpisodeBatch], Tensor]  # -> scores [E,Q,N]
 
 def evaluate(instance: Instance, episodes: Episodes, label: str, fixed: FixedSet | None = None) -> Answers:
     """A `fixed` set replaces each episode's support in `adapt`, and nowhere else."""
-    with instance.model.spec.imports:
+    with instance.model.running():
         return answer(episodes, *scoring_function(instance, episodes, fixed), instance.seed, label)
 
 
 def scoring_function(instance: Instance, episodes: Episodes, fixed: FixedSet | None) -> tuple[Score, int]:
     """Also the number of episodes that it should get at a time."""
     images, used = episodes.data.images, episodes.used_images
-    inputs: Inputs = instance.pixel_source(images)
     if instance.adapts and fixed is None:
-        return partial(score_from_pixels, instance, inputs), 1
+        return partial(score_from_pixels, instance, instance.pixel_source(images)), 1
     if instance.has_features:
         inputs = _look_up(shared_features(instance, images, used, fixed), used)
+    else:
+        inputs = instance.pixel_source(images)
 
     def score(batch: EpisodeBatch) -> Tensor:
         return _classify(instance, batch, inputs(batch.support), inputs(batch.query))
@@ -94,7 +95,7 @@ def shared_features(
     state, key, device = None, instance.features_key, instance.device
     if fixed and instance.adapts:
         state, key = adapt_to(instance, fixed), instance.features_key and digest(key, fixed.info.digest, instance.seed)
-    with seeded(instance.seed, "embed"):
+    with instance.model.running(), seeded(instance.seed, "embed"):
         embed, size, plain = (
             partial(instance.embed, state),
             instance.method.image_size,

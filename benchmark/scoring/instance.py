@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from fsbench.core.cache import digest
-from fsbench.core.device import FULL_PRECISION, precision_on
 from fsbench.core.errors import InputError
 from fsbench.datasets.images import Images, resized_by
 from fsbench.datasets.resizing import SQUASHING
 from fsbench.datasets.split import Split
-from fsbench.methods.api.backbone import Backbone, shared_module
+from fsbench.methods.api.backbone import Backbone, facts_of
 from fsbench.methods.api.checkpoint import TrainingReport
+from fsbench.methods.api.extractor import preprocessing
 from fsbench.methods.api.method import Method, NetworkMethod
-from fsbench.methods.backbones.encoders import Standardise
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.plan.model import Model
@@ -39,7 +38,7 @@ class Instance:
         """With the weights that it starts from. It shares nothing that it could change with another method."""
         backbone: Any = model.backbone and model.backbone.for_method(device)
         kind = model.spec.load()
-        with model.spec.imports, seeded(seed, "build"):
+        with model.running(), seeded(seed, "build"):
             method = kind()
             method.settings, method.image_size = copy.deepcopy(model.settings), model.image_size
             method.ways, method.device, method.backbone = model.ways, device, backbone
@@ -88,22 +87,14 @@ class Instance:
         return PixelSource(self.view(images), self.method.image_size, self.device)
 
     def preprocessing(self) -> dict[str, Any] | None:
-        """What happens to its images. The mean and the deviation are None where its own code normalises."""
-        if not self.method.image_size:
-            return None
-        modules = [value for value in vars(self.method).values() if isinstance(value, torch.nn.Module)]
-        if self.backbone and self.method.frozen_backbone:
-            modules = [shared_module(self.backbone)]
-        found = next((part for module in modules for part in module.modules() if isinstance(part, Standardise)), None)
-        return {
-            "resizing": self.model.resizing.at(self.method.image_size).description,
-            "mean": found.values[0] if found else None,
-            "std": found.values[1] if found else None,
-        }
-
-    @property
-    def precision(self) -> str:
-        return precision_on(self.device) if self.backbone or self.model.traits.mixes_precision else FULL_PRECISION
+        method, backbone = self.method, self.backbone
+        if backbone and method.frozen_backbone:
+            known = facts_of(backbone)["preprocessing"]
+            if method.image_size == backbone.image_size or not known:
+                return known
+            return known | {"resizing": self.model.resizing.at(method.image_size).description}
+        modules = [value for value in vars(method).values() if isinstance(value, torch.nn.Module)]
+        return preprocessing(modules, self.model.resizing, method.image_size)
 
     def set_domain(self, tested: Split | None) -> None:
         """Tell a method that asks whether the coming episodes are cross-domain. None stands for unknown images."""
@@ -111,7 +102,7 @@ class Instance:
             vars(self.method)["cross_domain"] = tested is None or not self.model.is_in_domain(tested)
 
     def state(self) -> dict[str, Tensor] | None:
-        with self.model.spec.imports:
+        with self.model.running():
             state = self.method.state_dict()
         for key, value in (state or {}).items():
             if not isinstance(value, Tensor):
@@ -119,21 +110,21 @@ class Instance:
         return None if state is None else {key: value.detach().to("cpu", copy=True) for key, value in state.items()}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        with self.model.spec.imports:
+        with self.model.running():
             self.method.load_state_dict({key: value.to(self.device) for key, value in state.items()})
         if isinstance(self.method, NetworkMethod):
             self.method.network.eval()
 
     def adapt(self, images: Tensor) -> Any:
-        with self.model.spec.imports:
+        with self.model.running():
             return self.method.adapt(images.clone()) if self.adapts else None
 
     # Outputs are copied, since a method may fill the same buffer every time.
 
     def embed(self, state: Any, images: Tensor) -> Tensor:
-        with self.model.spec.imports:
+        with self.model.running():
             return torch.as_tensor(self.method.embed(images, state)).detach().clone()
 
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-        with self.model.spec.imports:
+        with self.model.running():
             return torch.as_tensor(self.method.classify(support, labels, query)).detach().clone()

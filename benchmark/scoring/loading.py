@@ -3,7 +3,7 @@
 import copy
 import shutil
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -12,9 +12,10 @@ import torch
 
 from fsbench.core import distributed
 from fsbench.core.cache import cache_path, file_digest, lock
+from fsbench.core.device import MIXED_PRECISION, PRECISIONS
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
-from fsbench.methods.api.checkpoint import CheckpointInfo, read_verified_info, write_checkpoint
+from fsbench.methods.api.checkpoint import CheckpointInfo, read_info, read_verified_info, write_checkpoint
 from fsbench.methods.api.class_state import memory_of
 from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.api.weights import read_weights
@@ -25,12 +26,12 @@ from fsbench.scoring.spot_check import require_restored
 from fsbench.scoring.training import train
 
 
-def load(model: Model, seed: int, device: torch.device) -> Instance:
+def load(model: Model, seed: int, device: torch.device, workers: int | None = None) -> Instance:
     if model.checkpoint:
         return _read(model, model.checkpoint, model.checkpoint_info, seed, device)
     if model.training is None:
         return Instance.build(model, seed, device)
-    info, unstored = _train_once(model, seed, device)
+    info, unstored = _train_once(model, seed, device, workers)
     if unstored:
         if unstored.model is not model:  # it was trained with the preset's test settings
             unstored.method.settings = copy.deepcopy(model.settings)
@@ -39,25 +40,31 @@ def load(model: Model, seed: int, device: torch.device) -> Instance:
     return _read(model, model.cached_checkpoint(seed), info, seed, device)
 
 
-def train_distributed(models: Sequence[tuple[Model, int]], needed: Sequence[bool], device: torch.device) -> None:
+def train_distributed(
+    models: Sequence[tuple[Model, int]], needed: Sequence[bool], device: torch.device, workers: int | None
+) -> None:
     """Under torchrun, every process calls this with the same models and seeds. Rank 0 says which are `needed`."""
     with distributed.process_group(device.type):
         for model, seed in compress(models, distributed.broadcast(needed)):
             if isinstance(model.settings, TrainingSettings):
-                _train_once(model, seed, device)
+                _train_once(model, seed, device, workers)
             elif not model.cached_checkpoint(seed).exists():
                 logger.warning(f"{model.name} has a training loop of its own, so one process will train it.")
 
 
-def _train_once(model: Model, seed: int, device: torch.device) -> tuple[CheckpointInfo, Instance | None]:
+def _train_once(
+    model: Model, seed: int, device: torch.device, workers: int | None
+) -> tuple[CheckpointInfo, Instance | None]:
     """Also the trained instance itself, if it has no state for the cache."""
     path, is_first = model.cached_checkpoint(seed), distributed.rank() == 0
+    if is_first:
+        _rename_if_mixed(model, seed)
     with lock(path, f"training {model.name} (seed {seed})") if is_first else nullcontext():
         if info := distributed.broadcast(_cached_info(path) if is_first else None):
             return info, None
         folder = cache_path("training", path.stem)
         memory = _memory(model)
-        trained, info = train(model.for_training(), seed, device, folder)
+        trained, info = train(model.for_training(), seed, device, folder, workers)
         state = trained.state()
         if state is not None and model.spec.origin and model.training:
             require_restored(trained, state, model.training.splits[0].data.images, _memory(model) != memory)
@@ -67,6 +74,14 @@ def _train_once(model: Model, seed: int, device: torch.device) -> tuple[Checkpoi
                 write_checkpoint(path, state, info)
             shutil.rmtree(folder, ignore_errors=True)
     return info, trained if state is None else None
+
+
+def _rename_if_mixed(model: Model, seed: int) -> None:
+    """Release 1 cached a model under float32's key, whatever it was trained in."""
+    full, mixed = (replace(model, asked_precision=name).cached_checkpoint(seed) for name in PRECISIONS)
+    with suppress(InputError, FileNotFoundError):
+        if full != mixed and full.exists() and (info := read_info(full)) and info.report.precision == MIXED_PRECISION:
+            full.replace(mixed)
 
 
 def _memory(model: Model) -> str:

@@ -148,7 +148,7 @@ class Scorer:
             if weights in self._load_errors:  # a training run that failed would only fail again
                 raise self._load_errors[weights]
             try:
-                self._kept[key] = load(job.model, job.seed, self._device)
+                self._kept[key] = load(job.model, job.seed, self._device, job.options.execution.workers)
             except Exception as error:
                 self._load_errors[weights] = error
                 raise
@@ -183,7 +183,7 @@ def _conditions(job: Job, instance: Instance, seconds: float) -> dict[str, Any]:
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "seconds": round(seconds, 2),
         "hardware": describe_hardware(device),
-        "precision": instance.precision,
+        "precision": job.model.precision,
         "preprocessing": instance.preprocessing(),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _RECORDED_PACKAGES},
         "classes": len(trial.split.data.sizes),

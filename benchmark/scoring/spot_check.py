@@ -49,7 +49,7 @@ def evaluate_checked(
     instance: Instance, episodes: Episodes, label: str, fixed: FixedSet | None
 ) -> tuple[Answers, list[str]]:
     """As `evaluate`, with the keys of the `FINDINGS` that apply."""
-    with instance.model.spec.imports:
+    with instance.model.running():
         found = embed_faults(instance, episodes, fixed)
         if found:  # such features must not be cached
             instance = replace(instance, weights=None)

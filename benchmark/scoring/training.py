@@ -19,12 +19,15 @@ from fsbench.methods.api.method import NetworkMethod
 from fsbench.methods.toolkit.context import TrainingContext
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.methods.toolkit.training import Validate
+from fsbench.methods.toolkit.workers import worker_count
 from fsbench.plan.model import Model
 from fsbench.scoring.evaluation import evaluate
 from fsbench.scoring.instance import Instance
 
 
-def train(model: Model, seed: int, device: torch.device, folder: Path) -> tuple[Instance, CheckpointInfo]:
+def train(
+    model: Model, seed: int, device: torch.device, folder: Path, workers: int | None
+) -> tuple[Instance, CheckpointInfo]:
     training, traits = model.training, model.traits
     assert training is not None
     training.require_readable(traits)
@@ -41,7 +44,7 @@ def train(model: Model, seed: int, device: torch.device, folder: Path) -> tuple[
 
     started = time.monotonic()
     try:
-        context = fit(instance, folder, validate_each)
+        context = fit(instance, folder, validate_each, workers)
     except TrainingDivergedError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise TrainingDivergedError(f"Training {model.name} failed. {error}") from error
@@ -53,13 +56,13 @@ def train(model: Model, seed: int, device: torch.device, folder: Path) -> tuple[
         selected_on=",".join(f"{source.dataset}:val" for source in selection),
         classes_left_out=tuple(sorted(context.classes_left_out)),
         curve=tuple(context.curve),
-        precision=instance.precision,
+        precision=model.precision,
         processes=distributed.world_size(),
     )
     return instance, describe_checkpoint(model, seed, report)
 
 
-def fit(instance: Instance, folder: Path, validate_each: Validate) -> TrainingContext:
+def fit(instance: Instance, folder: Path, validate_each: Validate, workers: int | None = None) -> TrainingContext:
     model, seed = instance.model, instance.seed
     data, left_out = model.training_view()
     logger.info(
@@ -77,10 +80,11 @@ def fit(instance: Instance, folder: Path, validate_each: Validate) -> TrainingCo
         frozen_backbone=instance.backbone if model.spec.frozen_backbone else None,
         draws_by_dataset=model.traits.draws_by_dataset,
         validate_each=validate_each,
+        workers=worker_count(workers, instance.device),
     )
     context.leave_out(left_out)
     if not model.traits.skips_fit:
-        with model.spec.imports, seeded(seed, "fit"), _network_mode(instance, training=True):
+        with model.running(), seeded(seed, "fit"), _network_mode(instance, training=True):
             instance.method.fit(data, context)
     if isinstance(instance.method, NetworkMethod):
         instance.method.network.eval()  # `fit` may have added to it

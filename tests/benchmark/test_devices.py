@@ -84,15 +84,15 @@ COMMANDS = [
 ]
 
 
+@pytest.mark.parametrize("kind", ["mps", "cuda"])
 @pytest.mark.parametrize("commands", COMMANDS, ids=lambda commands: " ".join(commands.split()[:3]))
-def test_a_command_runs_on_a_device(commands, shapes, tmp_path, monkeypatch):
-    """MPS is the stricter one. What CUDA adds, bfloat16 and pinned memory, is within the methods."""
+def test_a_command_runs_on_a_device(commands, kind, shapes, tmp_path, monkeypatch):
     monkeypatch.setenv("FSBENCH_CACHE", str(shapes.parent / "commands"))
     (tmp_path / "shapes").symlink_to(shapes)
     write_folder(tmp_path / "few", classes=2, per_class=2)
-    with fake_device("mps") as device:
+    with fake_device(kind) as device:
         for command in commands.split("; "):
-            result = cli(*command.split(), "--device", "mps")
+            result = cli(*command.split(), "--device", kind)
             assert result.exit_code == 0, result.stderr
     assert device.counts["calls"]
 

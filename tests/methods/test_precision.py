@@ -1,13 +1,23 @@
 """What a GPU run does differently, as far as a CPU can show it."""
 
+import json
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import fsbench
+from fake_device import fake_device
+from fsbench.gate.rerun import rerun
+from fsbench.methods.api.folding import folded
 from fsbench.methods.toolkit.loading import one_ahead
-from helpers import built, cli, cli_rows
+from fsbench.options.groups import Options
+from fsbench.plan.jobs import plan_jobs
+from fsbench.results.selection import stored_cells
+from helpers import built, cli, cli_rows, python
 
 
 @pytest.mark.parametrize("name", ["simpleshot", "protonet", "cnaps"])
@@ -19,18 +29,99 @@ def test_mixed_precision_gives_float32_features_near_the_full_ones(name, monkeyp
     assert mixed.dtype == torch.float32 and 1e-4 < (mixed - full).norm() / full.norm() < 0.1
 
 
-def test_results_record_the_precision_and_features_are_cached_apart(empty_cache, monkeypatch):
-    run = ["run", "--method", "caml,maml", "--preset", "smoke", "--dataset", "glyphs", "--shots", 1, "--episodes", 3]
-    run += ["--set", "steps=2", "--set", "bank_images=32"]
-    monkeypatch.setenv("FSBENCH_PRECISION", "bfloat16")
-    assert [row["precision"] for row in cli_rows(*run)] == ["bfloat16", "float32", "bfloat16"]
-    assert cli("table").stdout.count("(bfloat16)") == 2
+RUN = ["run", "--method", "caml,maml", "--preset", "smoke", "--dataset", "glyphs", "--shots", 1, "--episodes", 3]
+RUN += ["--set", "steps=2", "--set", "bank_images=32"]
+SIMPLESHOT = {"preset": "smoke", "dataset": "digits", "shots": 1, "episodes": 3}
 
-    monkeypatch.delenv("FSBENCH_PRECISION")
-    cli(*run, "--results", "again")
-    recorded = fsbench.load_results("again").set_index("method").precision
-    assert (recorded["caml"], recorded["simpleshot"]) == ("bfloat16", "float32")  # CAML's weights are the same ones
+
+def test_each_precision_has_its_own_results_weights_and_features(empty_cache, monkeypatch):
+    mixed = cli(*RUN, "--precision", "bfloat16")
+    assert "no effect on maml" in mixed.stderr and mixed.stdout.count("(bfloat16)") == 2
+    assert [row["precision"] for row in cli_rows(*RUN)] == ["float32"] * 3
+    assert len(fsbench.load_results()) == 5 and "SimpleShot (bfloat16)" in cli("table").stdout
     assert len([folder for folder in (empty_cache / "features").iterdir() if folder.is_dir()]) == 2
+    assert len(list((empty_cache / "checkpoints").glob("*.safetensors"))) == 3
+    queries = fsbench.load_results(level="query").query("method == 'simpleshot'")
+    assert not np.array_equal(*(cell.confidence for _, cell in queries.groupby("cell")))
+
+    monkeypatch.setenv("FSBENCH_PRECISION", "bfloat16")
+    assert [row["precision"] for row in cli_rows(*RUN)] == ["bfloat16", "float32", "bfloat16"]
+    assert cli_rows(*RUN, "--precision", "float32")[0]["precision"] == "float32" and len(fsbench.load_results()) == 5
+
+
+@pytest.mark.parametrize(("baseline", "environment"), [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_check_reruns_at_its_baselines_precision(baseline, environment, monkeypatch):
+    fsbench.run("simpleshot", precision=baseline, results="baseline", **SIMPLESHOT)
+    monkeypatch.setenv("FSBENCH_PRECISION", environment)
+    (old,) = stored_cells(Path("baseline"))
+    (new,) = rerun([old], None, "cpu", Path("scratch"))
+    assert new.model == old.model and new.runs[0].predictions == old.runs[0].predictions
+
+
+def test_what_release_1_stored_in_bfloat16_serves_that_precision_alone(empty_cache):
+    options = SIMPLESHOT | {"train_on": "glyphs", "set": {"steps": 1, "train_queries": 1}}
+    names = {}
+    for precision in ("float32", "bfloat16"):
+        fsbench.run("protonet", precision=precision, results=precision, **options)
+        (job,) = plan_jobs(Options.parse(method="protonet", precision=precision, results=precision, **options))
+        names[precision] = job.path, job.checkpoint
+    (full_result, full_model), (mixed_result, mixed_model) = names.values()
+    document, weights = json.loads(mixed_result.read_text()), mixed_model.read_bytes()
+    del document["model"]["precision"]
+    full_result.write_text(json.dumps(document))
+    mixed_model.replace(full_model)
+
+    assert fsbench.run("protonet", results="float32", **options).precision[0] == "float32"
+    assert json.loads(full_result.with_name(mixed_result.name).read_text()) == document
+    assert mixed_model.read_bytes() == weights != full_model.read_bytes()
+    assert sorted(fsbench.load_results("float32").precision) == ["bfloat16", "float32"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "options", "expected"),
+    [
+        ((9, 0), {}, "bfloat16"),
+        ((7, 0), {"device": "cuda"}, "float32"),
+        ((9, 0), {"device": "cpu"}, "float32"),
+        ((9, 0), {"launcher": "slurm"}, "float32"),
+        (None, {"launcher": "slurm", "device": "cuda"}, "bfloat16"),
+    ],
+)
+def test_the_default_precision_is_that_of_the_device_that_will_run(capability, options, expected):
+    with fake_device("cuda", capability, gpus=int(bool(capability))):
+        assert Options.parse(**options).with_precision().model.precision == expected
+
+
+class Branching(nn.Module):
+    """Its convolution's maps are read twice, so its batch norm cannot be folded."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.norm = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)
+        self.norm.running_mean += 1
+
+    def forward(self, images):
+        maps = self.convolution(images)
+        return (self.norm(maps) + maps).mean(dim=(2, 3))
+
+
+def test_batch_norms_are_folded_only_where_the_features_stay_the_same():
+    images, resnet = torch.rand(4, 3, 32, 32), built("simpleshot").backbone.extractor()
+    for network, norms in ((resnet, 0), (Branching().eval(), 1)):
+        faster = folded(network, 32)
+        assert sum(isinstance(module, nn.BatchNorm2d) for module in faster.modules()) == norms
+        torch.testing.assert_close(faster(images), network(images), atol=1e-4, rtol=1e-4)
+
+
+def test_cached_features_need_neither_timm_nor_the_backbone():
+    options = SIMPLESHOT | {"train_on": "glyphs", "preprocess": "native", "image_size": 32, "set": {"steps": 1}}
+    first = fsbench.run("camelu", **options)
+    again = python(f"""
+        import sys, fsbench
+        table = fsbench.run("camelu", results="again", **{options})
+        print(table.accuracy.tolist(), table.pixel_mean[0], {{"timm", "torchvision"}} & set(sys.modules))
+        """)
+    assert again.strip() == f"{first.accuracy.tolist()} 0.485,0.456,0.406 set()"
 
 
 def test_a_misspelt_precision_is_refused(monkeypatch):
