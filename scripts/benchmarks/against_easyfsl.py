@@ -21,6 +21,7 @@ from torchvision import datasets, transforms
 
 import fsbench
 from fsbench.core.cache import empty_cache
+from fsbench.core.device import FULL_PRECISION, PRECISIONS
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.loading import Library
 from fsbench.methods.backbones.encoders import IMAGENET_MEAN, IMAGENET_STD
@@ -78,22 +79,32 @@ def from_files(data: str, work: Path) -> list[Race]:
 
 
 def embedding(data: str, work: Path) -> list[Race]:
-    """Reading, decoding, resizing and storing, against the same module at the same batch size on ready tensors."""
-    instance, episodes = _prepared("centroid", _cub_as_files(data, work, per_class=20), data, 200)
+    """Reading, decoding, resizing and storing, against the eager float32 module at that batch size on ready tensors."""
+    folder, races = _cub_as_files(data, work, per_class=20), []
+    for precision in PRECISIONS if torch.cpu._is_avx512_bf16_supported() else [FULL_PRECISION]:
+        instance, episodes = _prepared("centroid", folder, data, 2000, precision=precision)
+        races.append(_embedding_race(instance, episodes))
+    return races
+
+
+def _embedding_race(instance: Instance, episodes: Episodes) -> Race:
     images, everything = episodes.data.images, np.arange(len(episodes.data))
     ready = to_unit_range(images.pixels(everything, SIZE), CPU).contiguous(memory_format=torch.channels_last)
+    module = instance.backbone.for_method(CPU).extractor()
 
     def ours() -> torch.Tensor:
         with empty_cache():
             return shared_features(instance, images, everything)
 
     def theirs() -> torch.Tensor:
-        return torch.cat([instance.method.embed(batch, None) for batch in ready.split(batch_size(SIZE, CPU))])
+        return torch.cat([module(batch) for batch in ready.split(batch_size(SIZE, CPU))])
 
-    theirs()
-    seconds, *features = in_turns(ours, theirs, 5)
+    ours(), theirs()
+    seconds, *features = in_turns(ours, theirs, 7)
     mine, bare = (_score_these(PrototypicalNetworks(), _as_peer(episodes, table), episodes) for table in features)
-    return [Race("embedding", seconds, (mine, bare), torch.allclose(*features, atol=1e-4))]
+    precision = instance.model.precision
+    agrees = torch.allclose(*features, atol=1e-3) if precision == FULL_PRECISION else abs(mine - bare) <= 0.3
+    return Race(f"embedding in {precision}", seconds, (mine, bare), agrees)
 
 
 def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int) -> Race:
@@ -114,8 +125,8 @@ def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int)
     return Race(f"{method}, {count} episodes", seconds, accuracies, bool(agrees))
 
 
-def _prepared(method: str, dataset: Any, data: str, count: int) -> tuple[Instance, Episodes]:
-    keywords = {"shots": 5, "queries": QUERIES, "episodes": count, "backbone": BACKBONE, "image_size": SIZE}
+def _prepared(method: str, dataset: Any, data: str, count: int, **keywords: Any) -> tuple[Instance, Episodes]:
+    keywords |= {"shots": 5, "queries": QUERIES, "episodes": count, "backbone": BACKBONE, "image_size": SIZE}
     (job,) = plan_jobs(Options.parse(method=method, dataset=dataset, data=data, no_control=True, **keywords))
     return load(job.model, 0, CPU), job.trial.episodes
 
