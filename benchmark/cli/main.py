@@ -1,5 +1,7 @@
 """The entry point. Subcommands import their work when they run, which keeps `--help` quick."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -49,6 +51,7 @@ def main() -> None:
     Start with: fsbench run --method camelu --shots 1,5
     """
     reuse_freed_memory()
+    atexit.register(gc.freeze)  # a last collection of torch's objects would take a sixth of a short run
     warnings.filterwarnings("ignore", module=r"PIL\.")  # of damaged metadata, which name no file
     # Tables hold ±, † and ‡, which a redirected stream's default encoding may lack.
     if isinstance(sys.stdout, io.TextIOWrapper):

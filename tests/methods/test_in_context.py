@@ -155,14 +155,14 @@ def test_a_query_is_mostly_its_own_anchor(banked):
         if banked:
             batch = MixedBank.embed(tasks, row_weights, 8, 3, 40, 0, "rows").draw(30, 5, 2, 10)
         else:
-            batch = tasks.draw(30, 5, 2, 10).embedded(row_weights)
+            batch = tasks.draw(30, 5, 2, 10).embedded(lambda pixels: row_weights(pixels / 255))
     anchors = batch.support.argmax(dim=-1)
     assert torch.equal(anchors[:, ::2], anchors[:, 1::2]) and all(len(set(row.tolist())) == 5 for row in anchors)
     own_share = batch.query.gather(2, anchors[:, ::2].gather(1, batch.query_labels)[..., None])
     mix = 1 - own_share.flatten()
     assert batch.query_labels.dtype == torch.int64
-    assert 0 < mix.min() < 0.02 and 0.48 < mix.max() < 0.5 and mix.mean() == pytest.approx(0.25, abs=0.03)
-    assert ((batch.query > 0).sum(dim=-1) == 2).all()
+    assert 0 <= mix.min() < 0.02 and 0.48 < mix.max() < 0.5 and mix.mean() == pytest.approx(0.25, abs=0.03)
+    assert torch.equal((batch.query > 0).sum(dim=-1).flatten(), 1 + (mix > 0))
     assert len(own_share[0].unique()) > 5, "λ must be drawn for each query"
 
 

@@ -15,10 +15,11 @@ from torchvision.transforms import functional
 import fsbench
 from fsbench.core.errors import FsbenchError, InputError
 from fsbench.datasets.images import Images
+from fsbench.datasets.resizing import SQUASHING
 from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.toolkit import pixels, training
 from fsbench.methods.toolkit.pixels import PixelSource
-from fsbench.methods.toolkit.tasks.augmentations import blurred, hue_turned
+from fsbench.methods.toolkit.tasks.augmentations import blurred, brightened, contrasted, hue_turned, squashed
 from fsbench.methods.toolkit.workers import ahead
 from fsbench.scoring.training import fit
 from helpers import CPU, cli, context_in, images_of, instance_of, picture, same_weights, snapshot
@@ -213,7 +214,19 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 30, 3), d
 
 @pytest.mark.parametrize("sigma", [0.1, 0.6, 2.0])
 def test_camelus_blur_is_torchvisions(sigma):
-    assert np.asarray(ImageChops.difference(blurred(NOISE, sigma), functional.gaussian_blur(NOISE, 3, sigma))).max() < 2
+    for image in (NOISE, NOISE.convert("L")):
+        difference = ImageChops.difference(blurred(image, sigma), functional.gaussian_blur(image, 3, sigma))
+        assert np.asarray(difference).max() < 2
+
+
+@pytest.mark.parametrize("factor", [0.8, 0.937, 1.2])
+def test_camelus_brightness_and_contrast_are_torchvisions(factor):
+    assert brightened(NOISE, factor) == functional.adjust_brightness(NOISE, factor)
+    assert contrasted(NOISE, factor) == functional.adjust_contrast(NOISE, factor)
+
+
+def test_camelus_views_are_squashed_as_test_images_are():
+    assert np.abs(squashed(NOISE, 11).numpy().astype(int) - SQUASHING(NOISE, 11)).max() < 2
 
 
 @pytest.mark.parametrize("turns", [-0.2, -0.01, 0, 0.13, 0.5])

@@ -140,7 +140,7 @@ class CAMeLU(InContextMethod):
     def pseudo_task(self, data: Images, shots: int, queries: int) -> TaskBatch:
         if self.settings.tasks == "kmeans":
             raise InputError("k-means tasks are made of plain images, and there is nothing to draw.")
-        return self._tasks(data).draw(1, self.ways, shots, queries)
+        return self._tasks(data).draw(1, self.ways, shots, queries).changed(lambda pixels: pixels / 255)
 
     def step_image_maker(self, data: Images) -> Callable[[], object]:
         return partial(self.pseudo_task, data, max(self.settings.train_shots), self.settings.queries_per_task)

@@ -144,7 +144,8 @@ CAMELU = MethodSpec(
     presets={
         "smoke": LEARNER_PRESETS["smoke"] | {"bank_images": 48, "bank_views": 3, "bank_queries": 2},
         "quick": LEARNER_PRESETS["quick"]
-        | {"bank_images": 2000, "bank_views": 3, "bank_queries": 2, "centre": "shrunk"},
+        | {"steps": 300, "learning_rate": 1.2e-4, "centre": "shrunk"}
+        | {"bank_images": 640, "bank_views": 3, "bank_queries": 2},
         "small": LEARNER_PRESETS["small"] | {"bank_images": 2000, "bank_views": 8, "bank_queries": 8},
         "paper": {"balanced_queries": True},
     },

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms import functional
 
@@ -13,12 +15,12 @@ _JITTER = transforms.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.2, h
 
 
 def paper_augmentations(size: int) -> list[Augmentation]:
-    """The paper's Table 4. torchvision's own blur and hue would take most of a training step's time."""
+    """The paper's Table 4. torchvision's own blur and jitter would take most of a training step's time."""
     return [
         transforms.RandomResizedCrop(size, scale=(0.2, 0.8), ratio=(0.75, 1.33)),
         transforms.RandomRotation(60),
         transforms.RandomHorizontalFlip(p=1.0),
-        lambda image: image.convert("L").convert("RGB"),
+        lambda image: image.convert("L"),  # the later ones then have one channel to change
         _jittered,
         lambda image: blurred(image, transforms.GaussianBlur.get_params(0.1, 2.0)),
         transforms.RandomAffine(degrees=0, shear=[-45, 45, -45, 45]),
@@ -27,22 +29,47 @@ def paper_augmentations(size: int) -> list[Augmentation]:
 
 def _jittered(image: Image.Image) -> Image.Image:
     order, *factors = _JITTER.get_params(_JITTER.brightness, _JITTER.contrast, _JITTER.saturation, _JITTER.hue)
-    changes = functional.adjust_brightness, functional.adjust_contrast, functional.adjust_saturation, hue_turned
+    changes = brightened, contrasted, functional.adjust_saturation, hue_turned
     for number in order.tolist():
-        image = changes[number](image, factors[number])
+        if number < 2 or image.mode != "L":
+            image = changes[number](image, factors[number])
     return image
 
 
+def brightened(image: Image.Image, factor: float, pivot: int = 0) -> Image.Image:
+    """Each level's distance from `pivot` grows by `factor`."""
+    levels = pivot + np.float32(factor) * np.arange(-pivot, 256 - pivot, dtype=np.float32)
+    return image.point(levels.clip(0, 255).astype(np.uint8).tolist() * len(image.mode))
+
+
+def contrasted(image: Image.Image, factor: float) -> Image.Image:
+    return brightened(image, factor, int(np.asarray(image.convert("L")).mean() + 0.5))
+
+
 def blurred(image: Image.Image, sigma: float) -> Image.Image:
-    """By a 3 × 3 Gaussian, with the edges reflected."""
-    side = np.float32(1 / (2 + np.exp(0.5 / sigma**2)))
-    values = np.pad(np.asarray(image), ((1, 1), (1, 1), (0, 0)), "reflect").astype(np.float32)
-    for _ in range(2):  # down the columns, and then along the rows
-        outer = values[:-2] + values[2:]
-        outer *= side
-        outer += (1 - 2 * side) * values[1:-1]
-        values = outer.swapaxes(0, 1)
-    return Image.fromarray(np.rint(values, out=values).astype(np.uint8))
+    """By a 3 × 3 Gaussian in 256ths, with the edges reflected."""
+    side = round(256 / (2 + np.exp(0.5 / sigma**2)))
+    pixels, step = np.asarray(image), len(image.mode)
+    values = np.pad(np.atleast_3d(pixels), ((1, 1), (1, 1), (0, 0)), "reflect").astype(np.uint16)
+    values = values.reshape(len(values), -1)
+
+    def blend(before: np.ndarray, own: np.ndarray, after: np.ndarray) -> np.ndarray:
+        total = before + after
+        total *= side
+        total += (256 - 2 * side) * own
+        total += 128
+        return np.right_shift(total, 8, out=total)
+
+    values = blend(values[:-2], values[1:-1], values[2:])
+    values = blend(values[:, : -2 * step], values[:, step:-step], values[:, 2 * step :])
+    return Image.fromarray(values.astype(np.uint8).reshape(pixels.shape))
+
+
+def squashed(image: Image.Image, size: int) -> Tensor:
+    """-> bytes [3,size,size], by Pillow's bilinear filter. torch's code for it is three times as fast."""
+    pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    pixels = pixels.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
+    return torch.nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=True)[0, :3]
 
 
 def hue_turned(image: Image.Image, turns: float) -> Image.Image:
@@ -51,12 +78,11 @@ def hue_turned(image: Image.Image, turns: float) -> Image.Image:
     top = np.maximum(np.maximum(red, green), blue)
     chroma = top - np.minimum(np.minimum(red, green), blue)
     # The hue in sixths of a turn, times the chroma, so that nothing is divided.
-    hue = np.where(top == red, green - blue, np.where(top == green, blue - red + 2 * chroma, red - green + 4 * chroma))
+    hue = red - green + 4 * chroma
+    hue += (top == green) * (blue - red + 2 * chroma - hue)
+    hue += (top == red) * (green - blue - hue)
     hue += np.rint(chroma * np.float32(6 * (turns % 1))).astype(np.int16)
-    circle, bands = 6 * chroma, []
-    for own in (0, 2, 4):  # each primary's hue
-        away = np.abs(hue - own * chroma)
-        away = np.minimum(away, np.abs(away - circle))
-        away = np.minimum(away, circle - away)
-        bands.append(Image.fromarray((top - np.minimum(np.maximum(away - chroma, 0), chroma)).astype(np.uint8)))
-    return Image.merge("RGB", bands)
+    hue += 6 * chroma * ((hue < 0).view(np.int8) - (hue >= 6 * chroma).view(np.int8))
+    drops = 2 * chroma - np.abs(hue - 3 * chroma), np.abs(hue - 2 * chroma) - chroma, np.abs(hue - 4 * chroma) - chroma
+    bands = [(top - np.maximum(np.minimum(drop, chroma), np.zeros_like(drop))).astype(np.uint8) for drop in drops]
+    return Image.merge("RGB", [*map(Image.fromarray, bands)])

@@ -12,6 +12,7 @@ from torch import Tensor
 from fsbench.core.cache import digest
 from fsbench.core.log import progress
 from fsbench.datasets.images import Images, resizing_of
+from fsbench.datasets.resizing import SQUASHING
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.context import TaskBatch, TaskMaker
 from fsbench.methods.toolkit.features import Embed, cached_tensor, embed_in_batches, key_on
@@ -80,9 +81,7 @@ class MixedTasks:
 
     def view(self, image: Image.Image) -> Tensor:
         """[3,size,size]: `per_view` different augmentations of the full-size image, then resizing."""
-        for choice in torch.randperm(len(self.augmentations))[: self.per_view].tolist():
-            image = self.augmentations[choice](image)
-        return self.plain(image)
+        return self.plain(self._augmented(image))
 
     def query(self, image: Image.Image, other: int) -> Tensor:
         """A view, mixed with image `other`, which is not augmented."""
@@ -97,24 +96,43 @@ class MixedTasks:
         return picks.tolist()
 
     def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
-        """Each image has a seed of its own, so that under torchrun a process makes its share alone."""
+        """In bytes, which cost a quarter as much to pass on.
+
+        Each image has a seed of its own, so that under torchrun a process makes its share alone.
+        """
         query_labels, length = _query_labels(count, ways, queries, self.balanced), ways * shots + queries
         recipes: list[tuple[int, int | None]] = []  # each image's anchor, and what is mixed into it
         for anchors, labels in zip(distinct_rows(count, ways, len(self.images)).tolist(), query_labels, strict=True):
             recipes += [(anchor, None) for anchor in anchors for _ in range(shots)]
             recipes += zip([anchors[label] for label in labels.tolist()], self.others(anchors, queries), strict=True)
         seeds, original = torch.randint(2**62, (len(recipes),)).tolist(), lru_cache(ways)(self.images.open)
-        made = torch.zeros(len(recipes), 3, self.size, self.size)
+        made = torch.zeros(len(recipes), 3, self.size, self.size, dtype=torch.uint8)
         with torch.random.fork_rng(devices=[]):
             for place in own_share(len(recipes)):
                 torch.default_generator.manual_seed(seeds[place])
                 anchor, other = recipes[place]
-                made[place] = self.view(original(anchor)) if other is None else self.query(original(anchor), other)
+                if other is None:
+                    made[place] = self._bytes(self._augmented(original(anchor)))
+                else:
+                    made[place] = self.query(original(anchor), other).mul_(255).round_()
         support, query = made.unflatten(0, (count, length)).split([ways * shots, queries], dim=1)
         return TaskBatch(support, grouped_labels(count, ways, shots), query, query_labels)
 
     def plain(self, image: Image.Image) -> Tensor:
-        return torch.tensor(resizing_of(self.images)(image, self.size)) / 255
+        return self._bytes(image).float().div_(255)
+
+    def _augmented(self, image: Image.Image) -> Image.Image:
+        for choice in torch.randperm(len(self.augmentations))[: self.per_view].tolist():
+            image = self.augmentations[choice](image)
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+    def _bytes(self, image: Image.Image) -> Tensor:
+        from fsbench.methods.toolkit.tasks.augmentations import squashed
+
+        resizing = resizing_of(self.images)
+        if resizing == SQUASHING and min(image.size) > self.size:
+            return squashed(image, self.size).contiguous()
+        return torch.tensor(resizing(image, self.size))
 
 
 def embedded_afresh(tasks: TaskMaker, backbone: Backbone) -> TaskMaker:
