@@ -21,7 +21,7 @@ class ResultStore:
 
     def rename_if_mixed(self, path: Path) -> None:
         """`path` is a name for a float32 result."""
-        with suppress(FileNotFoundError):  # or another process has just renamed it
+        with suppress(OSError):  # there is none, or whoever reads or writes it next will say what is wrong
             if MIXED_PRECISION.encode() in path.read_bytes():
                 result = parse_result(path.read_bytes(), path)
                 if result.model.precision == MIXED_PRECISION:

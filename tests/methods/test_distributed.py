@@ -44,7 +44,7 @@ def counted(make):
     return counting
 
 made = multiprocessing.Value("q")
-PixelSource.read, MixedTasks._augmented = counted(PixelSource.read), counted(MixedTasks._augmented)
+PixelSource.read, MixedTasks._bytes = counted(PixelSource.read), counted(MixedTasks._bytes)
 torch.optim.Adam.step = record
 torch.nn.modules.module.register_module_forward_pre_hook(count)
 for name, (method, settings) in cases.items():
