@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
+from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.names import some
 from fsbench.gate.verdicts import Outcome
 from fsbench.report.escaping import one_line
@@ -39,7 +40,8 @@ def outcome_grid(outcomes: Sequence[Outcome]) -> Grid:
 
 def weakness_warning(outcomes: Sequence[Outcome]) -> list[str]:
     weak = [
-        f"{outcome.baseline.model.method} on {outcome.baseline.test.dataset} {outcome.baseline.test.task} ("
+        f"{outcome.baseline.model.method} on {outcome.baseline.test.dataset} {outcome.baseline.test.task}"
+        + (f" in {MIXED_PRECISION} (" if outcome.baseline.model.precision == MIXED_PRECISION else " (")
         + ("any drop" if outcome.detectable is None else f"up to {outcome.detectable:.1f} points")
         + f", against a tolerance of {outcome.tolerance:g})"
         for outcome in outcomes

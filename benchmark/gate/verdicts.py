@@ -14,7 +14,6 @@ from fsbench.results.statistics import ALPHA, Difference, holm, matched_differen
 _LIKENESS: tuple[Facet, ...] = (
     lambda cell: cell.test.fingerprint,
     lambda cell: cell.test.unscored_digest,
-    lambda cell: cell.model.precision,
     lambda cell: cell.model.image_size,
     lambda cell: cell.model.declared,
     lambda cell: (cell.model.preprocess, cell.model.weights_key),
@@ -77,10 +76,13 @@ def match_cells(baseline: Sequence[Cell], stored: Sequence[Cell]) -> list[Cell |
         by_identity.setdefault(identity(cell), []).append(cell)
     matches: list[Cell | Failure] = []
     for old in baseline:
-        candidates = most_like(old, by_identity.get(identity(old), []), _LIKENESS)
+        alike, precision = by_identity.get(identity(old), []), old.model.precision
+        candidates = most_like(old, [cell for cell in alike if cell.model.precision == precision], _LIKENESS)
         # Within one second, a changed model is the later one.
         newest = max(candidates, key=lambda cell: (_created(cell), cell.model != old.model), default=None)
-        matches.append(newest or Failure("no such result", is_crash=False))
+        matches.append(
+            newest or Failure(f"no such result in {precision}" if alike else "no such result", is_crash=False)
+        )
     return matches
 
 

@@ -58,6 +58,13 @@ def test_check_reruns_at_its_baselines_precision(baseline, environment, monkeypa
     assert new.model == old.model and new.runs[0].predictions == old.runs[0].predictions
 
 
+def test_check_takes_no_result_of_the_other_precision_for_a_missing_one():
+    for precision in ("float32", "bfloat16"):
+        fsbench.run("simpleshot", precision=precision, results=precision, **SIMPLESHOT)
+    checked = cli("check", "--baseline", "bfloat16", "--results", "float32")
+    assert checked.exit_code == 1 and "no such result in bfloat16" in checked.stdout
+
+
 def test_what_release_1_stored_in_bfloat16_serves_that_precision_alone(empty_cache):
     options = SIMPLESHOT | {"train_on": "glyphs", "set": {"steps": 1, "train_queries": 1}}
     names = {}
