@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,10 @@ class Episodes:
 
     def batches(self, size: int = 1024) -> Iterator[EpisodeBatch]:
         return self.sampler.batches(self.data, self.count, size)
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        return self.sampler.describe() | self.sampler.describe_on(self.data, self.count)
 
     @cached_property
     def used_images(self) -> NDArray[np.int64]:

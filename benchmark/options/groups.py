@@ -88,7 +88,9 @@ class EpisodeOptions:
     shots: tuple[int, ...] = option(
         several(_count), "K,K", "Support images a class.", otherwise=",".join(map(str, DEFAULT_SHOTS)), repeatable=True
     )
-    queries: int | None = option(_count, "N", "Queries a class.", otherwise=FixedSampler.queries)
+    queries: int | None = option(
+        _count, "N", "Queries a class; under dirichlet, on average.", otherwise=FixedSampler.queries
+    )
     episodes: int | None = option(
         whole_number(1, MOST_EPISODES, "episodes"), "N", "Episodes a cell.", otherwise=_DEFAULT_EPISODES
     )

@@ -39,7 +39,7 @@ class Trial:
     def describe(self) -> TrialInfo:
         split, sampler = self.split, self.episodes.sampler
         fields: dict[str, Any] = {"ways": None, "shots": None, "queries": None, "episode_seed": 0, "fixed_from": ""}
-        fields |= sampler.describe()
+        fields |= self.episodes.description
         if self.fixed:
             info = self.fixed.info
             fields |= {"fixed_from": info.source, "fixed_seed": info.seed, "fixed_size": info.size}

@@ -13,7 +13,9 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fsbench.core.errors import InputError
 from fsbench.core.names import some
+from fsbench.core.seeds import counter_hash
 from fsbench.datasets.labelled import LabelledImages
 
 
@@ -25,10 +27,27 @@ def classes_found(data: LabelledImages) -> str:
     )
 
 
+def require_classes(data: LabelledImages, ways: int, where: str) -> None:
+    if len(data.sizes) < ways:
+        raise InputError(
+            f"{ways}-way episodes need {ways} classes, but {where} has {classes_found(data)} "
+            "Lower --ways only if they are right."
+        )
+
+
 class Stream(IntEnum):
     """Each kind of draw hashes its own number."""
 
-    CLASSES, MEMBERS, SUPPORT_ORDER, QUERY_ORDER, GROUP, SUPPORT_SIZE, SHOTS, REDRAW = range(8)
+    CLASSES, MEMBERS, SUPPORT_ORDER, QUERY_ORDER, GROUP, SUPPORT_SIZE, SHOTS, REDRAW, SHARES = range(9)
+
+
+def shuffled(
+    members: NDArray[np.int64], taken: NDArray[np.bool_], seed: int, stream: Stream, episodes: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """members [E,N,K] -> the T images that are `taken` in each episode [E,T] and their labels, in random order."""
+    images, labels = (part.reshape(len(episodes), -1) for part in (members[taken], taken.nonzero()[1]))
+    order = counter_hash(seed, stream, episodes[:, None], np.arange(images.shape[1])).argsort(kind="stable")
+    return np.take_along_axis(images, order, axis=1), np.take_along_axis(labels, order, axis=1)
 
 
 @dataclass(frozen=True)
@@ -97,6 +116,10 @@ class Sampler(ABC):
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """What a result's `test` records of it. Ways, shots and queries are left out if they vary."""
+
+    def describe_on(self, data: Classes, count: int) -> dict[str, Any]:
+        """Likewise, of what depends on the split."""
+        return {}
 
     def check(self, data: LabelledImages, where: str) -> None:  # noqa: B027
         """Raise InputError if `data` cannot fill its episodes."""

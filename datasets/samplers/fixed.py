@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fsbench.core.errors import InputError
 from fsbench.core.seeds import counter_hash, draw_distinct
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape, Stream, classes_found
+from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape, Stream, require_classes
 
 DEFAULT_SHOTS = (1, 5)
 
@@ -40,11 +40,7 @@ class FixedSampler(Sampler):
         return {"ways": self.ways, "shots": self.shots, "queries": self.queries, "episode_seed": self.seed}
 
     def check(self, data: LabelledImages, where: str) -> None:
-        if len(data.sizes) < self.ways:
-            raise InputError(
-                f"{self.ways}-way episodes need {self.ways} classes, but {where} has {classes_found(data)} "
-                "Lower --ways only if they are right."
-            )
+        require_classes(data, self.ways, where)
         needed = self.shots + self.queries
         too_small = int((data.sizes < needed).sum())
         if too_small:
@@ -62,7 +58,7 @@ class FixedSampler(Sampler):
         """Episodes first..first+count-1, over classes of `sizes` [C] that lie one after another."""
         episodes = np.arange(first, first + count)[:, None]
         slots = np.arange(self.ways)
-        classes = draw_distinct(counter_hash(self.seed, Stream.CLASSES, episodes, slots), len(sizes))
+        classes = self.classes(len(sizes), episodes[:, 0])
         picks = np.arange(self.queries + self.shots)
         bits = counter_hash(self.seed, Stream.MEMBERS, episodes[..., None], slots[:, None], picks)
         members = draw_distinct(bits, sizes[classes]) + (np.cumsum(sizes) - sizes)[classes][..., None]
@@ -70,6 +66,11 @@ class FixedSampler(Sampler):
         support = self._shuffle(members[..., self.queries :], Stream.SUPPORT_ORDER, episodes)
         query = self._shuffle(members[..., : self.queries], Stream.QUERY_ORDER, episodes)
         return EpisodeBatch(self.ways, *support, *query)
+
+    def classes(self, available: int, episodes: NDArray[np.int64]) -> NDArray[np.int64]:
+        """episodes [E] -> [E,N]."""
+        bits = counter_hash(self.seed, Stream.CLASSES, episodes[:, None], np.arange(self.ways))
+        return draw_distinct(bits, available)
 
     def _shuffle(
         self, members: NDArray[np.int64], stream: int, episodes: NDArray[np.int64]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fsbench.core.errors import InputError
 from fsbench.core.seeds import counter_hash, draw_distinct, uniform
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape, Stream, classes_found
+from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape, Stream, classes_found, shuffled
 
 _MOST_ASKED_OF_A_CLASS = 100
 
@@ -67,8 +67,8 @@ class MetaDatasetSampler(Sampler):
         in_support = ~in_query & (picks < queries + shots[:, None])
         return EpisodeBatch(
             len(classes),
-            *self._shuffle(members, in_support, Stream.SUPPORT_ORDER, episode),
-            *self._shuffle(members, in_query, Stream.QUERY_ORDER, episode),
+            *shuffled(members[None], in_support[None], self.seed, Stream.SUPPORT_ORDER, np.array([episode])),
+            *shuffled(members[None], in_query[None], self.seed, Stream.QUERY_ORDER, np.array([episode])),
         )
 
     def composition(self, data: Classes, episode: int) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
@@ -96,10 +96,3 @@ class MetaDatasetSampler(Sampler):
 
     def _usable_groups(self, data: Classes) -> list[list[int]]:
         return [group for group in data.class_groups if len(group) >= self.MIN_WAYS]
-
-    def _shuffle(
-        self, members: NDArray[np.int64], taken: NDArray[np.bool_], stream: int, episode: int
-    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """members [N,K] -> the taken images [1,T] and their labels, in random order."""
-        order = counter_hash(self.seed, stream, episode, np.arange(taken.sum())).argsort(kind="stable")
-        return members[taken][order][None], taken.nonzero()[0][order][None]

@@ -9,17 +9,11 @@ from fsbench.analyses.spread import redraw_support
 from fsbench.core.errors import InputError
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.episodes import Episodes
-from fsbench.datasets.images import Images
-from fsbench.datasets.labelled import ClassGroups, LabelledImages
+from fsbench.datasets.labelled import ClassGroups
 from fsbench.datasets.samplers import MetaDatasetSampler
-from helpers import SHARED_DATA, needs_shared_data, split_of
+from helpers import SHARED_DATA, classes_of, needs_shared_data, split_of
 
 SPLITS = SHARED_DATA.parent / "splits"
-
-
-def classes_of(sizes, names=None, groups=None):
-    names = tuple(names or map(str, range(len(sizes))))
-    return LabelledImages(Images.from_store(None, np.arange(sum(sizes))), names, np.array(sizes), groups)
 
 
 def means(data, count=12_000):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import subprocess
 import sys
 import textwrap
@@ -12,14 +13,18 @@ import pytest
 import torch
 from click.testing import CliRunner
 from PIL import Image
+from safetensors.torch import save_file
 
 import fsbench
 from fsbench.cli.main import main
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.images import Images
+from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.loading import Library
 from fsbench.datasets.looks import content_id
+from fsbench.methods.api import registry
 from fsbench.methods.toolkit.context import TrainingContext
+from fsbench.methods.toolkit.seeding import seeded
 from fsbench.options.groups import Options
 from fsbench.plan.planning import plan_run
 from fsbench.scoring.instance import Instance
@@ -27,6 +32,7 @@ from fsbench.scoring.loading import load
 
 CPU = torch.device("cpu")
 REPOSITORY = Path(__file__).parents[2]
+ON_ANY_BACKBONE = [name for name in registry.BUILT_IN if not registry.find(name).paper_traits().needs_text_tower]
 FIXTURES = REPOSITORY / "tests" / "fixtures"
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 needs_shared_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the real images in ../shared/data are absent")
@@ -105,6 +111,25 @@ class MemoryStore:
 def images_of(pictures):
     files = [encode(image) for image in pictures]
     return Images.from_store(MemoryStore(files), [content_id(stored) for stored in files])
+
+
+def classes_of(sizes, names=None, groups=None):
+    """Without images."""
+    names = tuple(names or map(str, range(len(sizes))))
+    return LabelledImages(Images.from_store(None, np.arange(sum(sizes))), names, np.array(sizes), groups)
+
+
+def tiny_clip(folder):
+    """An open_clip model's folder, with random weights."""
+    import open_clip  # slow to import
+
+    vision, text = {"image_size": 32, "layers": 1, "width": 64, "patch_size": 8}, {"layers": 1, "width": 8, "heads": 1}
+    config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": text}
+    folder.mkdir()
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    with seeded("clip"):
+        save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    return folder
 
 
 def split_of(spec, name="test", data=None):
