@@ -11,13 +11,16 @@ from fsbench.core.cache import empty_cache
 from fsbench.core.device import deterministic_kernels, select_device
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.processes import in_new_process
+from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.options.groups import Options
+from fsbench.plan.applicability import why_not_applicable
 from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
 from fsbench.plan.trials import Trial
 from fsbench.report.grid import Grid
+from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import Inputs, check_scores, score_from_pixels
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
@@ -48,6 +51,8 @@ def _plan(options: Options) -> tuple[list[Model], list[Trial]]:
     models, trials = plan_run(options.changed(episodes=2 * _EPISODES))
     if len(trials) > 1:
         raise InputError("An audit takes one dataset and one number of shots.")
+    if trials[0].episodes.sampler.shape.ways is None:
+        raise InputError("An audit takes episodes of one shape. Leave out --sampler.")
     return models, trials
 
 
@@ -57,17 +62,18 @@ class _Probe:
 
     instance: Instance
     pixels: Inputs
+    data: LabelledImages
 
     @classmethod
     def make(cls, model: Model, trial: Trial, device: str) -> "_Probe":
         with empty_cache():
             instance = load(model, model.seeds[0], select_device(device))
-        instance.set_domain(trial.split)
-        return cls(instance, instance.pixel_source(trial.split.data.images))
+        brief(instance, trial.split)
+        return cls(instance, instance.pixel_source(trial.split.data.images), trial.split.data)
 
     def together(self, batch: EpisodeBatch, seed: int = 0) -> Scores:
         with seeded(seed, "audit"):
-            scores = score_from_pixels(self.instance, self.pixels, batch)
+            scores = score_from_pixels(self.instance, self.pixels, batch, self.data)
         check_scores(scores, [*batch.query.shape, batch.ways], self.instance.model.name)
         return scores.cpu()
 
@@ -77,6 +83,8 @@ class _Probe:
 
 def _repeatable_findings(options: Options, place: int, model: Model, trial: Trial) -> list[Finding]:
     """A GPU's own randomness is no fault of the method's."""
+    if reason := why_not_applicable(model, trial):
+        return [("every property", "not tested", reason)]
     try:
         with deterministic_kernels(select_device(options.execution.device)):
             return list(_findings(options, place, model, trial))

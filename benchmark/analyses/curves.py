@@ -24,6 +24,7 @@ from fsbench.plan.trials import Trial
 from fsbench.report.escaping import plot_text
 from fsbench.report.figures import panels
 from fsbench.results.record import cell_key
+from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import evaluate
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.training import fit
@@ -70,7 +71,7 @@ def _follow(model: Model, trials: list[Trial], device: str, points: int) -> list
     instance, rows = Instance.build(replace(model, settings=settings), model.seeds[0], select_device(device)), []
 
     def accuracy(trial: Trial) -> float:
-        instance.set_domain(trial.split)
+        brief(instance, trial.split)
         return evaluate(instance, trial.episodes, "Validating", trial.fixed).accuracy
 
     def measure(step: int, selects: bool) -> list[float]:

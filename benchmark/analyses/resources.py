@@ -19,6 +19,7 @@ from fsbench.options.groups import Options
 from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
 from fsbench.report.grid import Grid
+from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import score_from_pixels
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.training import fit
@@ -75,7 +76,7 @@ def _inference(options: Options, place: int) -> dict[str, float | None]:
     """The time does not depend on the weights' values, so they are left untrained."""
     models, trials = plan_run(options.changed(episodes=1))
     instance = _build(models[place], options.execution.device)
-    instance.set_domain(None)
+    brief(instance, None)
     (episode,) = trials[0].episodes.batches()
     pixels = instance.pixel_source(trials[0].split.data.images)
     seconds = _seconds_each(lambda: score_from_pixels(instance, pixels, episode), instance.device)

@@ -14,6 +14,7 @@ from fsbench.plan.applicability import why_not_applicable
 from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_models, plan_run
 from fsbench.plan.trials import Trial
+from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import shared_features
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
@@ -33,7 +34,7 @@ def subjects(options: Options, why_not: Callable[[Model, Trial], str | None]) ->
     for model in models:
         instance = load(model, model.seeds[0], select_device(options.execution.device))
         for trial in trials:
-            instance.set_domain(trial.split)
+            brief(instance, trial.split)
             yield instance, trial
 
 

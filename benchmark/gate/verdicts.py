@@ -42,7 +42,7 @@ def identity(cell: Cell) -> tuple[Any, ...]:
     changed = sorted(
         (key, repr(model.settings.get(key))) for key in cell.runs[0].provenance.get("changed_settings", ())
     )
-    asked = model.method, model.preset, *changed, model.backbone, model.checkpoint, model.train_on
+    asked = model.method, model.preset, *changed, model.backbone, model.checkpoint, model.train_on, model.centred_on
     return *asked, test.dataset, test.split, test.task, test.protocol, test.fixed_from, test.fixed_seed, test.fixed_size
 
 

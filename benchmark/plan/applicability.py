@@ -1,7 +1,9 @@
 """Which methods can take which trials."""
 
+from collections.abc import Sequence
 from math import inf
 
+from fsbench.datasets.class_names import are_numbered
 from fsbench.plan.model import Model
 from fsbench.plan.trials import Trial
 from fsbench.results.record import AZS_2
@@ -9,7 +11,16 @@ from fsbench.results.record import AZS_2
 
 def why_not_applicable(model: Model, trial: Trial) -> str | None:
     """Why the cell is not applicable, as a clause about the method."""
-    return _sampler_reason(model, trial) or _protocol_reason(model, trial)
+    unreadable = why_no_names(model, trial.split.data.class_names)
+    return unreadable or _sampler_reason(model, trial) or _protocol_reason(model, trial)
+
+
+def why_no_names(model: Model, class_names: Sequence[str]) -> str | None:
+    if model.traits.needs_text_tower and not (model.backbone and model.backbone.load_text_tower):
+        return "it needs a text tower, which a CLIP has, such as --backbone open_clip:ViT-B-16-quickgelu/openai"
+    if model.traits.reads_class_names and are_numbered(class_names):
+        return f"it reads class names, and these classes are numbered, like '{min(class_names)}'"
+    return None
 
 
 def _sampler_reason(model: Model, trial: Trial) -> str | None:

@@ -26,6 +26,7 @@ from fsbench.methods.backbones.networks import Network
 from fsbench.methods.backbones.pretraining import ROLE, declared_lineage
 from fsbench.methods.backbones.sources import RESNET_18, find_backbone
 from fsbench.options.groups import DEFAULT_PRESET, ModelOptions
+from fsbench.plan.centring import Centring
 from fsbench.plan.declarations import CHECKPOINT_ROLE, Declarations
 from fsbench.plan.training_data import TRAINING_ROLE, TrainingData
 from fsbench.results.record import ModelInfo
@@ -54,6 +55,7 @@ class Model:
     checkpoint_network: Network | None = None  # which part of another code's file
     asked_preprocess: str | None = None  # by the user, or by its authors' checkpoint
     asked_precision: str | None = None
+    centring: Centring | None = None  # if it reads the training mean
 
     @classmethod
     def resolve(
@@ -215,8 +217,9 @@ class Model:
             lineage += self.training.lineage + (self.training.selection(self.traits) if selected else ())
         return lineage
 
-    def lineage(self, selected: bool) -> Lineage:
-        return self.declarations.apply(self.known_lineage(selected))
+    def lineage(self, selected: bool, tested: Split | None = None) -> Lineage:
+        centring = self.centring.lineage(tested) if self.centring else ()
+        return self.declarations.apply(self.known_lineage(selected)) + centring
 
     @cached_property
     def training_sources(self) -> Lineage:
@@ -232,6 +235,7 @@ class Model:
         if self.checkpoint_info and self.traits.adapts_backbone:
             backbone_name = self.checkpoint_info.backbone
         declared = self.declarations.describe(self.known_lineage()) if self.declarations.by_role else ("", "")
+        centring: dict[str, Any] = self.centring.describe(tested) if self.centring else {}
         return ModelInfo(
             method=spec.name,
             title=spec.title,
@@ -256,4 +260,6 @@ class Model:
             weights_key=(self.checkpoint_network and self.checkpoint_network.key)
             or (backbone.weights_key if backbone else ""),
             precision=self.precision,
+            reads_class_names=self.traits.reads_class_names,
+            **centring,
         )

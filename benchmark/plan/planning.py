@@ -13,6 +13,7 @@ from fsbench.methods.api import registry
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.options.groups import ModelOptions, Options
 from fsbench.plan.applicability import why_not_applicable
+from fsbench.plan.centring import Centring
 from fsbench.plan.checkpoints import model_from_checkpoint
 from fsbench.plan.declarations import Declarations
 from fsbench.plan.fixed_sets import shared_fixed_sets
@@ -101,7 +102,7 @@ def resolve_models(
     named = _open(library, options.train_on)
     training = TrainingData.choose(named, first) if trained and not options.checkpoint else None
     kind = training.kind if training else first.kind
-    options = for_features(options, specs, tested, training.datasets if training else ())
+    options = for_features(options, specs, tested, training.datasets if training else named)
     owners = trained or specs
     if options.checkpoint and len(owners) > 1:
         raise InputError(f"--checkpoint belongs to one method, not {', '.join(owner.name for owner in owners)}.")
@@ -116,6 +117,9 @@ def resolve_models(
             training.view(spec, model.traits)
             if model.traits.validates:
                 training.validation(model.traits)
+        if model.traits.reads_training_mean:
+            splits = TrainingData.choose(named, first).splits if named else ()
+            model = replace(model, centring=Centring(tuple(named), splits) if named else Centring.on_their_own(tested))
         model = replace(model, asked_precision=options.precision, declarations=declarations)
         models.append(replace(model, training=training if spec.trains else None))
 
@@ -127,7 +131,7 @@ def resolve_models(
         logger.warning(f"--preprocess native has no effect on {', '.join(squashed)}, whose images are squashed.")
     if unmixed := [model.name for model in models if run.model.precision not in (None, model.precision)]:
         logger.warning(f"--precision has no effect on {', '.join(unmixed)}, whose networks stay in float32.")
-    if options.train_on and not trained:
+    if options.train_on and not (trained or any(model.centring for model in models)):
         logger.warning("--train-on has no effect: none of these methods trains.")
     library.require_options_used()
     for split in training.splits if training else ():

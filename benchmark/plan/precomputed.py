@@ -22,7 +22,7 @@ def for_features(
     if others := [spec.name for spec in specs if not spec.frozen_backbone]:
         raise InputError(
             f"{first.name} holds features, and {', '.join(others)} must see images. Features serve the methods "
-            "with frozen_backbone, such as centroid, simpleshot, linear-probe, finetune, caml and camelu."
+            "with frozen_backbone, such as simpleshot, ridge, tim, caml and camelu."
         )
     if len({bool(dataset.feature_width) for dataset in trained_on}) > 1:
         raise InputError("--train-on takes features or images, but not both.")

@@ -20,6 +20,7 @@ from fsbench.datasets.readers.objects import images_from
 from fsbench.datasets.readers.pixels import with_pixels_settled
 from fsbench.datasets.scan import SKIP_REMEDY, require_readable, scan, why_unreadable
 from fsbench.options.groups import Options
+from fsbench.plan.applicability import why_no_names
 from fsbench.plan.model import Model
 from fsbench.plan.planning import one_method, resolve_models
 
@@ -64,6 +65,8 @@ def plan_examples(options: Options, examples: Any) -> Examples:
 
     (model,) = resolve_models([spec], options, len(data.sizes), library, [dataset])
     model.check(data.sizes.tolist())
+    if reason := why_no_names(model, data.class_names):
+        raise InputError(f"Cannot predict with {model.name}: {reason}.")
     return Examples(model, data, dataset.listing.scaling.pixel_range if dataset.listing.scaling else None)
 
 

@@ -15,7 +15,7 @@ from fsbench.plan.trials import Trial
 def request_for(model: Model, trial: Trial, options: Options) -> dict[str, Any] | None:
     """Paths are as they were typed. None if a Python object was among the input."""
     roles = model.declarations.roles_in(model.known_lineage()) if model.declarations.by_role else []
-    training = model.training.datasets if model.training else ()
+    training = model.training.datasets if model.training else model.centring.named if model.centring else ()
     keywords = keywords_of(options.data) | keywords_of(options.episodes) | keywords_of(options.model)
     # These are left out, or narrowed from the whole run to this cell.
     keywords |= dict.fromkeys(["data", "seeds", "no_control", "ways", "shots", "queries", "episodes"])

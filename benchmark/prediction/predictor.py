@@ -1,5 +1,6 @@
 """A model with its embedded examples: what `fsbench predict` and `fsbench.Classifier` share."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor
 from fsbench.core.device import chosen_precision, default_precision, select_device
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger, progress
+from fsbench.datasets.class_names import in_words
 from fsbench.datasets.deep_images import PixelRange
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
@@ -23,6 +25,7 @@ from fsbench.plan.prediction import Examples
 from fsbench.prediction.held_out import GROUPS, fit_temperature, hold_out, likeness
 from fsbench.prediction.recipes import model_of, recipe_of, require_saveable
 from fsbench.prediction.storage import Description, read_classifier, write_classifier
+from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import check_scores, shared_features
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
@@ -47,17 +50,21 @@ class Predictor:
     def fit(cls, examples: Examples, options: Options) -> Self:
         model, data = examples.model, examples.data
         instance = load(model, model.seeds[0], select_device(options.execution.device), options.execution.workers)
-        instance.set_domain(None)
+        brief(instance, None)
         fixed = FixedSet.of(data.images, "examples", "", 0)
         support = shared_features(instance, data.images, np.arange(len(data)), fixed)
         labels = torch.tensor(data.labels, device=support.device)
         tensors = {"support": support, "labels": labels}
         if instance.adapts:
             tensors["adapted_to"] = torch.from_numpy(fixed.pixels(instance.method.image_size, model.resizing))
+        if instance.training_mean is not None:
+            tensors["training_mean"] = instance.training_mean
+        elif model.centring:
+            logger.warning(f"Without --train-on, {model.name} centres on the examples' mean, which is a departure.")
         if instance.file:
             tensors["weights"] = torch.from_numpy(np.fromfile(instance.file, dtype=np.uint8))
 
-        classify, has_features = partial(_classify, instance), instance.has_features
+        classify, has_features = partial(_classify, instance, data.class_names), instance.has_features
         # A transductive method needs other queries beside each.
         alone = len(data) <= _MOST_HELD_OUT_ALONE[has_features] and not model.traits.transductive
         held_out = hold_out(classify, support, labels, one_at_a_time=alone, has_features=has_features)
@@ -79,7 +86,9 @@ class Predictor:
             raise InputError(f"Cannot load the classifier {path}: {str(error).removesuffix('.')}.") from error
         model = replace(model, asked_precision=chosen_precision() or default_precision(device))
         instance = load(model, description.recipe.seed, select_device(device))
-        instance.set_domain(None)
+        brief(instance, None)
+        if "training_mean" in tensors:
+            instance.training_mean = tensors["training_mean"]
         return cls(instance, description, tensors)
 
     def write(self, path: Path) -> None:
@@ -121,22 +130,24 @@ class Predictor:
         if instance.model.traits.transductive:
             logger.warning(
                 f"{instance.model.name} is transductive: an image's class depends on the other images, "
-                f"{_IMAGES_AT_ONCE} at a time."
+                f"up to {_IMAGES_AT_ONCE} at a time."
             )
         threshold = description.held_out.threshold(reject) if reject else -np.inf
-        records = []
-        for start in progress(range(0, len(images), _IMAGES_AT_ONCE), "Predicting", "batches"):
-            places = range(start, min(start + _IMAGES_AT_ONCE, len(images)))
+        records = {}
+        # Each batch is spread over all the images, since a sorted folder would give a transductive method one class.
+        batches = math.ceil(len(images) / _IMAGES_AT_ONCE)
+        for start in progress(range(batches), "Predicting", "batches"):
+            places = range(start, len(images), batches)
             query = self._embed(images.select(places))
-            scores = _classify(instance, support, labels, query)
+            scores = _classify(instance, description.classes, support, labels, query)
             alike = likeness(support, labels, query) if instance.has_features else scores.amax(dim=1)
             top = (scores / (description.temperature or 1)).softmax(dim=1).topk(2)
             rows = zip(places, top.indices.tolist(), top.values.tolist(), alike.tolist(), strict=True)
             for place, pair, shares, value in rows:
                 best, second = (description.classes[label] for label in pair)
                 answer = [None] * 4 if value < threshold else [best, shares[0], second, shares[1]]
-                records.append(dict(zip(columns(reject), [names[place], *answer, best], strict=False)))
-        return records
+                records[place] = dict(zip(columns(reject), [names[place], *answer, best], strict=False))
+        return [records[place] for place in range(len(images))]
 
     @cached_property
     def _state(self) -> Any:
@@ -152,8 +163,10 @@ class Predictor:
             return embed_images(embed, instance.view(images), np.arange(len(images)), size, device, None).to(device)
 
 
-def _classify(instance: Instance, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+def _classify(instance: Instance, classes: tuple[str, ...], support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
     with seeded(instance.seed, "classify"):
-        scores = instance.classify(support[None].clone(), labels[None].clone(), query[None].clone())
+        scores = instance.classify(
+            support[None].clone(), labels[None].clone(), query[None].clone(), [in_words(classes)]
+        )
     check_scores(scores, [1, len(query), int(labels.max()) + 1], instance.model.name)
     return scores[0].float()

@@ -14,6 +14,7 @@ from fsbench.report.grid import Grid
 from fsbench.report.labels import cell_labels, distinguish, test_facts
 from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, scope_words
 from fsbench.results.cells import Cell
+from fsbench.results.record import TrialInfo
 from fsbench.results.scopes import require_intervals
 from fsbench.results.statistics import CLASSES, EPISODES
 
@@ -45,9 +46,9 @@ def accuracy_chart(cells: Sequence[Cell], scope: str) -> Figure:
     handles = {}
     for test, series in zip(tests, grouped.values(), strict=True):
         axes = spare.pop(0)
-        alike = [other for other in tests if (other.dataset, other.ways) == (test.dataset, test.ways)]
+        alike = [other for other in tests if _heading(other) == _heading(test)]
         details = distinguish([test_facts(other) for other in alike])[alike.index(test)]
-        axes.set_title(plot_text(", ".join([test.dataset, f"{test.ways}-way" if test.ways else test.task, *details])))
+        axes.set_title(plot_text(", ".join([*_heading(test), *details])))
         for place, (label, points) in enumerate(series.items()):
             points.sort(key=lambda cell: cell.test.shots or 0)
             handles[label] = _series(axes, points, place, numbers[label], scope)
@@ -93,6 +94,11 @@ def difference_chart(comparison: Grid) -> Figure:
         lines.append("With one seed, this is for these checkpoints only")
     axes.set_title("\n".join(lines), fontsize="medium")
     return figure
+
+
+def _heading(test: TrialInfo) -> list[str]:
+    shape = f"{test.ways}-way" if test.ways else test.task
+    return [test.dataset, shape, *([test.sampler] if test.has_unequal_queries else [])]
 
 
 def _series(axes: Axes, cells: list[Cell], place: int, number: int, scope: str) -> Any:

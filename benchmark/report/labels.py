@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fsbench.results.cells import Cell
-from fsbench.results.record import AZS_1, AZS_2, STANDARD, ModelInfo, TrialInfo
+from fsbench.results.record import AZS_1, AZS_2, OWN_TRAIN_CLASSES, STANDARD, SUPPORT, ModelInfo, TrialInfo
 
 # Facts that a reader understands, and hashes to fall back on where those are all equal.
 Facts = tuple[dict[str, str], dict[str, str]]
@@ -12,8 +12,11 @@ Facts = tuple[dict[str, str], dict[str, str]]
 
 def model_facts(cell: Cell) -> Facts:
     model, test = cell.model, cell.test
+    # What each dataset supplies by itself shares a row.
+    is_centre_named = model.centred_on not in ("", OWN_TRAIN_CLASSES, SUPPORT)
     readable = {
         "trained on": " + ".join(model.train_on),
+        "centred on": f"centred on {model.centred_on}" if is_centre_named else "",
         "protocol": {STANDARD: "", AZS_1: AZS_1}.get(test.protocol, f"{test.protocol} from {test.fixed_from}"),
         "preset": model.preset,
         "backbone": model.backbone,
@@ -32,6 +35,7 @@ def model_facts(cell: Cell) -> Facts:
         "backbone weights": f"backbone {model.backbone_digest[:6]}",
         "checkpoint weights": f"checkpoint {model.checkpoint_digest[:6]}",
         "training data": f"data {model.train_digest[:6]}",
+        "centring data": f"data {model.centre_digest[:6]}" if is_centre_named else "",
         "declared data": f"declared data {model.declared_digest[:6]}",
         "fixed set": f"fixed set {test.fixed_digest[:6]}" if test.protocol == AZS_2 else "",
     }
@@ -97,6 +101,7 @@ def label_models(
             kinds = [
                 "supervised" if model.supervised else "",
                 "transductive" if model.transductive else "",
+                "reads class names" if model.reads_class_names else "",
                 readable["protocol"],
             ]
             words = [*(readable[key] for key in always), *kinds, *details]

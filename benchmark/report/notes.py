@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.names import some
 from fsbench.datasets.resizing import NATIVE
+from fsbench.datasets.samplers import AnyWaySampler
 from fsbench.methods.api.registry import CONTROL
 from fsbench.results.cells import Cell
-from fsbench.results.record import AZS_1, AZS_2
+from fsbench.results.record import AZS_1, AZS_2, OWN_TRAIN_CLASSES, SUPPORT, TrialInfo
 from fsbench.results.scopes import MEANINGS
 from fsbench.results.statistics import CLASSES, EPISODES
 
@@ -15,6 +16,13 @@ LEAKAGE_MARKS = {"leaked": "†", "overlap": "‡", "unknown": "?", "clean": "",
 
 NO_CLASS_INTERVAL = "Where every episode holds the same classes, there is no interval or test over classes."
 
+_CLASS_NAMES = (
+    "Reads class names: it is given the tested classes' names, so it competes for the marks only where all do."
+)
+_CENTRES = {
+    OWN_TRAIN_CLASSES: "the mean of the tested dataset's train classes",
+    SUPPORT: "each episode's support mean, a departure, since there are no train classes and no --train-on",
+}
 _NOTABLE_SHARE_OF_COPIES = 0.01
 
 LabelledCells = Sequence[tuple[str, Cell]]
@@ -33,6 +41,9 @@ def notes_for(cells: LabelledCells, scope: str = EPISODES) -> list[str]:
         *_flag(
             cells, lambda cell: cell.model.transductive, "Transductive: a query's score depends on the other queries."
         ),
+        *_flag(cells, lambda cell: cell.model.reads_class_names, _CLASS_NAMES),
+        *_centring(cells),
+        *_normalised(cells),
         *by_fact(
             (
                 (cell.test.dataset, str(len(skipped)))
@@ -81,14 +92,9 @@ def _episodes(cell: Cell) -> str:
     test = cell.test
     facts = cell.runs[0].provenance
     near_copies = facts.get("near_copies", 0)
-    shape = f"{test.queries} queries a class" if test.queries else ""
-    if test.limits:
-        shape = "Meta-Dataset's sampler with at most {} ways, {} support images and {} queries a class".format(
-            *test.limits
-        )
     parts = [
         f"{test.episodes} episodes" + (" from a file" if test.sampler == "file" else ""),
-        shape,
+        _shape(test),
         test.variant,
         "a subset of the official images" if test.subset else "",
         f"a resized or cropped copy (about {test.resized} pixels long)" if test.resized else "",
@@ -100,6 +106,45 @@ def _episodes(cell: Cell) -> str:
         else "",
     ]
     return ", ".join(filter(None, parts))
+
+
+def _shape(test: TrialInfo) -> str:
+    if test.sampler == AnyWaySampler.name:
+        return "Meta-Album's sampler with 2 to {} ways, 1 to {} shots and {} queries a class".format(
+            *test.limits, test.queries
+        )
+    if test.limits:
+        return "Meta-Dataset's sampler with at most {} ways, {} support images and {} queries a class".format(
+            *test.limits
+        )
+    if test.has_unequal_queries:
+        redrawn = f" (in {test.task}, {test.redraws} draws did not fit the classes and were redrawn)" * bool(
+            test.redraws
+        )
+        return f"on average {test.queries} queries a class, in Dirichlet shares{redrawn}"
+    return f"{test.queries} queries a class" if test.queries else ""
+
+
+def _centring(cells: LabelledCells) -> list[str]:
+    notes = []
+    for source in dict.fromkeys(cell.model.centred_on for _, cell in cells if cell.model.centred_on):
+        centred = [(label, cell.test.dataset) for label, cell in cells if cell.model.centred_on == source]
+        labels, datasets = (", ".join(dict.fromkeys(names)) for names in zip(*centred, strict=True))
+        notes.append(f"{labels} on {datasets}: centred on {_CENTRES.get(source, f'the mean of {source}')}.")
+    return notes
+
+
+def _normalised(cells: LabelledCells) -> list[str]:
+    scores: dict[TrialInfo, list[str]] = {}
+    for label, cell in cells:
+        if cell.test.sampler == AnyWaySampler.name:
+            score, interval = cell.normalised
+            text = f"{label} {score:.2f}" + ("" if interval is None else f" ± {interval:.2f}")
+            scores.setdefault(cell.test, []).append(text)
+    return [
+        f"Normalised accuracy (%, 0 at chance) on {test.dataset}, {test.episodes} episodes: {'; '.join(texts)}."
+        for test, texts in scores.items()
+    ]
 
 
 def _protocols(cells: LabelledCells) -> list[str]:
@@ -147,7 +192,7 @@ def _control_wins(cells: LabelledCells) -> list[str]:
     def conditions(cell: Cell) -> object:
         return cell.model.backbone_digest, cell.model.precision, cell.test
 
-    controls = {conditions(cell): cell for _, cell in cells if cell.model.method == CONTROL}
+    controls = {conditions(cell): cell for _, cell in cells if cell.model.method == CONTROL and not cell.model.settings}
     outcomes: dict[str, list[bool]] = {}
     for label, cell in cells:
         control = controls.get(conditions(cell))

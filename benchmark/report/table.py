@@ -103,8 +103,8 @@ def lay_out(cells: Sequence[Cell], ranks: bool = False, over: str | None = None)
 def _rivals(column: Sequence[Cell | None]) -> list[Cell]:
     """The cells with the fewest unfair advantages, the best first."""
 
-    def advantages(cell: Cell) -> tuple[bool, bool]:
-        return cell.runs[0].leakage == "leaked", cell.model.transductive
+    def advantages(cell: Cell) -> tuple[bool, ...]:
+        return cell.runs[0].leakage == "leaked", cell.model.reads_class_names, cell.model.transductive
 
     scored = [cell for cell in column if cell and cell.applicable]
     fewest = min(map(advantages, scored), default=None)
@@ -154,7 +154,8 @@ def _columns(cells: Sequence[Cell]) -> dict[tuple[str, ...], Column]:
     columns = {}
     for dataset in dict.fromkeys(test.dataset for test in tests.values()):
         keys = sorted(
-            (key for key in tests if key[0] == dataset), key=lambda key: (tests[key].ways or 0, tests[key].shots or 0)
+            (key for key in tests if key[0] == dataset),
+            key=lambda key: (tests[key].has_unequal_queries, tests[key].ways or 0, tests[key].shots or 0),
         )
         for shape in dict.fromkeys(tests[key].task for key in keys):
             alike = [key for key in keys if tests[key].task == shape]

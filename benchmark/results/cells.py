@@ -91,6 +91,15 @@ class Cell:
             return None
         return half_width(float(self.scores.mean(axis=0).var(ddof=1)) / count)
 
+    @cached_property
+    def normalised(self) -> tuple[float | None, float | None]:
+        """Meta-Album's score in percent, 0 at chance whatever the ways, and its Student's interval over episodes."""
+        if not (self.applicable and self.draws):
+            return None, None
+        chance, count = 1 / self.draws.ways, self.test.episodes
+        scores = (self.draws.mean_recalls(self.hits, self.scored) - 100 * chance) / (1 - chance)
+        return float(scores.mean()), half_width(float(scores.var(ddof=1)) / count, count - 1) if count > 1 else None
+
     def interval(self, scope: str) -> float | None:
         """The 95% half-width in that scope. Like `ci95`, it leaves out the variation between training runs."""
         if scope == EPISODES or self.ci95 is None:
@@ -169,6 +178,11 @@ class Cell:
             "pixel_mean": ",".join(map(str, normalisation.get("mean") or ())),
             "pixel_std": ",".join(map(str, normalisation.get("std") or ())),
             "weights_key": model.weights_key,
+            "normalised_accuracy": self.normalised[0],
+            "normalised_ci95": self.normalised[1],
+            "redraws": test.redraws,
+            "centred_on": model.centred_on,
+            "reads_class_names": model.reads_class_names,
         }
 
 

@@ -18,7 +18,7 @@ _LIKENESS: tuple[Facet, ...] = (
     lambda cell: cell.model.backbone_digest,
     lambda cell: cell.model.precision,
     lambda cell: (cell.test.protocol, cell.test.fixed_digest),
-    lambda cell: cell.model.train_on,
+    lambda cell: (cell.model.train_on, cell.model.centred_on),
     lambda cell: cell.model.preset,
     lambda cell: cell.model.settings,
     lambda cell: cell.test.unscored_digest,

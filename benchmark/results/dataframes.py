@@ -16,7 +16,7 @@ _NAMED = ("image", "image_id", "true_class", "predicted_class")
 
 
 def cell_frame(cells: Sequence[Cell]) -> pd.DataFrame:
-    figures = ("accuracy", "ci95", "std", "ci95_images", "ci95_classes")
+    figures = ("accuracy", "ci95", "std", "ci95_images", "ci95_classes", "normalised_accuracy", "normalised_ci95")
     return pd.DataFrame([cell.row() for cell in cells]).astype(dict.fromkeys(figures, float))
 
 

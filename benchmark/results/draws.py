@@ -80,6 +80,12 @@ class Draws:
     def query_labels(self) -> NDArray[np.int64]:
         return self.query_slots - self._first_slots[self.query_episodes]
 
+    def mean_recalls(self, hits: NDArray[np.float64], scored: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """hits [total] -> each episode's mean recall [E], over its classes that have a `scored` query."""
+        slots = len(self.slot_episodes)
+        asked, right = (np.bincount(self.query_slots, part, slots) for part in (scored, hits * scored))
+        return np.bincount(self.slot_episodes, right / asked.clip(min=1)) / np.bincount(self.slot_episodes, asked > 0)
+
     def classes_of(self, images: NDArray[np.integer]) -> NDArray[np.int64]:
         return np.searchsorted(np.cumsum(self.sizes), images, side="right")
 

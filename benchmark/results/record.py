@@ -14,6 +14,7 @@ from fsbench.core.device import FULL_PRECISION, MIXED_PRECISION
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import parse_json
 from fsbench.datasets.resizing import SQUASH
+from fsbench.datasets.samplers import AnyWaySampler, DirichletSampler
 from fsbench.results.predictions import MOST_EPISODES, Predictions, episode_means
 from fsbench.results.sampling import Sampling
 
@@ -21,6 +22,7 @@ FORMAT = "fsbench-result"
 FORMAT_VERSION = 2
 
 PROTOCOLS = STANDARD, AZS_1, AZS_2 = "standard", "azs-1", "azs-2"
+OWN_TRAIN_CLASSES, SUPPORT = "own train classes", "support"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class ModelInfo:
     preprocess: str = SQUASH
     weights_key: str = ""  # which of a file's networks it is, if there are several
     precision: str = FULL_PRECISION
+    centred_on: str = ""  # where it asks for the training mean: --train-on's names, OWN_TRAIN_CLASSES or SUPPORT
+    centre_digest: str = ""
+    reads_class_names: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,17 +73,24 @@ class TrialInfo:
     episodes: Annotated[int, Field(ge=1, le=MOST_EPISODES)]
     episode_seed: int
     fingerprint: str
-    limits: tuple[int, ...] = ()  # the meta-dataset sampler's most ways, support images, and queries a class
+    limits: tuple[int, ...] = ()  # the most ways, then support images and queries a class; under any-way, then shots
     fixed_seed: int | None = None
     fixed_size: int | None = None
     fixed_digest: str = ""
     unscored_queries: int = 0
     unscored_digest: str = ""
     resized: int | None = None  # the images' median longer side, if it is not the official one
+    redraws: int = 0  # of the dirichlet sampler's shares, in all the episodes
 
     @property
     def task(self) -> str:
-        return f"{self.ways}w{self.shots}s" if self.ways else "variable"
+        if self.ways is None:
+            return self.sampler if self.sampler == AnyWaySampler.name else "variable"
+        return f"{self.ways}w{self.shots}s" + (f"-{self.sampler}" if self.has_unequal_queries else "")
+
+    @property
+    def has_unequal_queries(self) -> bool:
+        return self.sampler == DirichletSampler.name
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,11 @@ from torch import Tensor
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
+from fsbench.datasets.class_names import in_words
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
+from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.methods.toolkit.features import embed_images, embed_in_batches
 from fsbench.methods.toolkit.loading import to_unit_range
@@ -37,14 +39,14 @@ def scoring_function(instance: Instance, episodes: Episodes, fixed: FixedSet | N
     """Also the number of episodes that it should get at a time."""
     images, used = episodes.data.images, episodes.used_images
     if instance.adapts and fixed is None:
-        return partial(score_from_pixels, instance, instance.pixel_source(images)), 1
+        return partial(score_from_pixels, instance, instance.pixel_source(images), data=episodes.data), 1
     if instance.has_features:
         inputs = _look_up(shared_features(instance, images, used, fixed), used)
     else:
         inputs = instance.pixel_source(images)
 
     def score(batch: EpisodeBatch) -> Tensor:
-        return _classify(instance, batch, inputs(batch.support), inputs(batch.query))
+        return _classify(instance, batch, inputs(batch.support), inputs(batch.query), episodes.data)
 
     return score, max(1, _VALUES_PER_BATCH // (episodes.sampler.shape.most_images * inputs(used[:1]).numel()))
 
@@ -66,11 +68,14 @@ def answer(episodes: Episodes, score: Score, batch_size: int, seed: int, label: 
 
 def _confidence(scores: Tensor) -> Tensor:
     """The softmax at the best score. Infinite scores become the largest finite ones, which softmax can take."""
-    return scores.detach().float().nan_to_num().softmax(dim=-1).amax(dim=-1)
+    by_class = scores.detach().float().nan_to_num().mT.contiguous()  # a short last dimension is slow to reduce
+    return by_class.softmax(dim=1).amax(dim=1)
 
 
-def score_from_pixels(instance: Instance, pixels: Inputs, batch: EpisodeBatch) -> Tensor:
-    """Scores [E,Q,N] with nothing shared between episodes, or cached."""
+def score_from_pixels(
+    instance: Instance, pixels: Inputs, batch: EpisodeBatch, data: LabelledImages | None = None
+) -> Tensor:
+    """Scores [E,Q,N] with nothing shared between episodes, or cached. Without `data`, class names are made up."""
 
     def features(place: int) -> tuple[Tensor, ...]:
         support, query = pixels(batch.support[place]), pixels(batch.query[place])
@@ -78,7 +83,7 @@ def score_from_pixels(instance: Instance, pixels: Inputs, batch: EpisodeBatch) -
         return tuple(embed_in_batches(embed, images) for images in (support, query))
 
     support, query = map(torch.stack, zip(*map(features, range(len(batch))), strict=True))
-    return _classify(instance, batch, support, query)
+    return _classify(instance, batch, support, query, data)
 
 
 def adapt_to(instance: Instance, fixed: FixedSet) -> object:
@@ -115,9 +120,21 @@ def _look_up(features: Tensor, positions: NDArray[np.int64]) -> Inputs:
     return look_up
 
 
-def _classify(instance: Instance, batch: EpisodeBatch, support: Tensor, query: Tensor) -> Tensor:
+def _classify(
+    instance: Instance, batch: EpisodeBatch, support: Tensor, query: Tensor, data: LabelledImages | None
+) -> Tensor:
+    names = _class_names(batch, data) if instance.model.traits.reads_class_names else ()
     # A copy, so that the tensor shares no storage with anything that holds query labels.
-    return instance.classify(support, torch.tensor(batch.support_labels, device=instance.device), query)
+    return instance.classify(support, torch.tensor(batch.support_labels, device=instance.device), query, names)
+
+
+def _class_names(batch: EpisodeBatch, data: LabelledImages | None) -> list[list[str]]:
+    """[E,N], by label."""
+    if data is None:
+        return [[f"class {label}" for label in range(batch.ways)]] * len(batch)
+    classes, words = np.zeros((len(batch), batch.ways), dtype=np.int64), in_words(data.class_names)
+    np.put_along_axis(classes, batch.support_labels, data.labels[batch.support], axis=1)
+    return [[words[number] for number in row] for row in classes.tolist()]
 
 
 def check_scores(scores: Tensor, expected: list[int], label: str) -> None:

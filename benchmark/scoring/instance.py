@@ -1,6 +1,7 @@
 """A model in memory. The harness calls a method only through this."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +13,6 @@ from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.datasets.images import Images, resized_by
 from fsbench.datasets.resizing import SQUASHING
-from fsbench.datasets.split import Split
 from fsbench.methods.api.backbone import Backbone, facts_of
 from fsbench.methods.api.checkpoint import TrainingReport
 from fsbench.methods.api.extractor import preprocessing
@@ -42,6 +42,8 @@ class Instance:
             method = kind()
             method.settings, method.image_size = copy.deepcopy(model.settings), model.image_size
             method.ways, method.device, method.backbone = model.ways, device, backbone
+            if model.traits.reads_training_mean:
+                vars(method)["training_mean"] = None
             method.build()
         if isinstance(method, NetworkMethod):
             if not isinstance(getattr(method, "network", None), torch.nn.Module):
@@ -96,10 +98,13 @@ class Instance:
         modules = [value for value in vars(method).values() if isinstance(value, torch.nn.Module)]
         return preprocessing(modules, self.model.resizing, method.image_size)
 
-    def set_domain(self, tested: Split | None) -> None:
-        """Tell a method that asks whether the coming episodes are cross-domain. None stands for unknown images."""
-        if self.model.traits.reads_domain:
-            vars(self.method)["cross_domain"] = tested is None or not self.model.is_in_domain(tested)
+    @property
+    def training_mean(self) -> Tensor | None:
+        return vars(self.method)["training_mean"] if self.model.traits.reads_training_mean else None
+
+    @training_mean.setter
+    def training_mean(self, mean: Tensor | None) -> None:
+        vars(self.method)["training_mean"] = None if mean is None else mean.to(self.device)
 
     def state(self) -> dict[str, Tensor] | None:
         with self.model.running():
@@ -125,6 +130,16 @@ class Instance:
         with self.model.running():
             return torch.as_tensor(self.method.embed(images, state)).detach().clone()
 
-    def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+    def classify(self, support: Tensor, labels: Tensor, query: Tensor, names: Sequence[Sequence[str]] = ()) -> Tensor:
+        """`names` [E,N] are the classes', by label. A method that reads them gets one episode at a time."""
+        if not self.model.traits.reads_class_names:
+            return self._classify(support, labels, query)
+        scores = []
+        for own, *episode in zip(names, support.split(1), labels.split(1), query.split(1), strict=True):
+            vars(self.method)["class_names"] = tuple(own)
+            scores.append(self._classify(*episode))
+        return torch.cat(scores)
+
+    def _classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         with self.model.running():
             return torch.as_tensor(self.method.classify(support, labels, query)).detach().clone()

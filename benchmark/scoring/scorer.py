@@ -34,6 +34,7 @@ from fsbench.results.record import Result
 from fsbench.results.sampling import Sampling
 from fsbench.results.side_files import write_side_files
 from fsbench.results.statistics import CLASSES, IMAGES, interval
+from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import evaluate
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
@@ -68,6 +69,8 @@ def check_inputs(jobs: Sequence[Job], device: torch.device) -> None:
     for model in models:
         if model.training:
             model.training.require_readable(model.traits)
+        for split in model.centring.splits if model.centring else ():
+            require_readable(split.data.images)
 
 
 def store_results(jobs: Iterable[Job], device: torch.device) -> Failures:
@@ -116,14 +119,14 @@ class Scorer:
 
         instance = self._instance(job)
         started = time.monotonic()
-        instance.set_domain(trial.split)
+        brief(instance, trial.split)
         answers, found = self._answer(job, instance, f"{model.name} on {test.dataset}, {test.task}, {test.protocol}")
         notes = [_FIXED_FEATURES] if trial.fixed and not model.traits.adapts else []
         if model.spec.origin:
             provenance["spot_check"] = found
         if OTHER_QUERIES in found or BATCH_EMBED in found:
             described = replace(described, transductive=True)
-        lineage = model.lineage(selected=bool(instance.report and instance.report.selected_on))
+        lineage = model.lineage(selected=bool(instance.report and instance.report.selected_on), tested=trial.split)
         verdict = judge(lineage, trial.split)
         provenance["lineage"] = [f"{source.role} on {source.dataset}" for source in lineage]
         predictions, sampling = _recorded(answers, trial)
@@ -177,7 +180,8 @@ def _recorded(answers: Answers, trial: Trial) -> tuple[Predictions, Sampling]:
 
 def _conditions(job: Job, instance: Instance, seconds: float) -> dict[str, Any]:
     trial, training, device = job.trial, job.model.training, instance.device
-    splits = (trial.split, *(training.splits if training else ()))
+    centred_on = job.model.centring.splits_for(trial.split) if job.model.centring else ()
+    splits = (trial.split, *(training.splits if training else ()), *centred_on)
     skipped = [item for split in splits for item in split.skipped]
     return {
         "created": datetime.now(UTC).isoformat(timespec="seconds"),

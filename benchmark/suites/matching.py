@@ -72,6 +72,7 @@ def _is_test(cell: Cell, row: Row, column: Column) -> bool:
     )
     return (
         trained_alike
+        and not test.has_unequal_queries
         and test.dataset in (column.dataset, STAND_INS.get(column.dataset))
         and (test.split, test.protocol) == ("test", row.protocol)
         and (row.protocol != AZS_2 or test.fixed_from in (row.fixed_from, STAND_INS.get(row.fixed_from)))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from fsbench.core.cache import cached_json, digest, file_digest
 from fsbench.core.device import FULL_PRECISION, computing_in
@@ -16,6 +16,18 @@ from fsbench.datasets.resizing import NATIVE, SQUASH, SQUASHING, Resizing
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
+
+
+class TextTower(Protocol):
+    """It puts texts and a backbone's features into one space, at unit length."""
+
+    scale: float  # of their cosines, as it was trained
+
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+        """-> [len,J], on the CPU."""
+
+    def embed_features(self, features: Tensor) -> Tensor:
+        """[...,width] -> [...,J]."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,7 @@ class Backbone:
     identity: tuple[str, ...] = field(default=(), repr=False)  # whatever else decides the network
     native: Resizing = SQUASHING  # how its weights' own pipeline makes images square
     preprocess: str = SQUASH  # whether that is used; a source gives its default
+    load_text_tower: Callable[[Backbone], TextTower] | None = field(default=None, repr=False)
     # Modules by device. A run's methods share the first, and never get hold of it. The second is one method's copy.
     _shared: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     _own: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -73,6 +86,18 @@ class Backbone:
             return images.to(self.device)
         module = self._own.get(str(self.device)) or self._loaded(self.device)
         return module(images.to(self.device))
+
+    def text_tower(self) -> TextTower:
+        """A new one. A method that calls this declares `needs_text_tower`."""
+        import torch
+
+        if self.load_text_tower is None:
+            raise InputError(f"{self.name} has no text tower.")
+        try:
+            with torch.random.fork_rng(devices=[]):
+                return self.load_text_tower(self)
+        except InputError as error:
+            raise InputError(f"Cannot use the text tower of {self.name}: {str(error).removesuffix('.')}.") from error
 
     def require_width(self, width: int) -> None:
         if width != self.width:

@@ -26,6 +26,7 @@ CONTROL = "simpleshot"
 BUILT_IN = {
     **dict.fromkeys(("camelu", "caml"), "in_context"),
     "camelu-maml": "maml",
+    "camelu-ridge": "camelu_ridge",
     "psco": "psco",
     "umtra": "maml",
     **dict.fromkeys(("cactus-maml", "cactus-protonet"), "cactus"),
@@ -34,7 +35,11 @@ BUILT_IN = {
     "beclr": "beclr",
     **dict.fromkeys(("simclr", "swav"), "contrastive"),
     **{name: name for name in ("maml", "protonet", "matchingnet", "supervised")},
-    **dict.fromkeys(("centroid", "simpleshot", "linear-probe", "finetune"), "heads"),
+    **dict.fromkeys(
+        ("centroid", "simpleshot", "linear-probe", "finetune", "ridge", "logistic", "mahalanobis"), "heads"
+    ),
+    **dict.fromkeys(("bd-cspn", "laplacianshot", "tim", "alpha-tim", "pt-map"), "transductive"),
+    "zero-shot": "zero_shot",
 }
 _GROUPS = {"cactus": ("cactus-maml", "cactus-protonet")}
 

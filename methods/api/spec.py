@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter
@@ -101,6 +102,10 @@ class MethodSpec:
 
     def paper_traits(self) -> Traits:
         return self.traits(self.settings(self.preset_values("paper", "photos")[0]))
+
+
+# The record of a classifier on a frozen backbone, with nothing to train.
+head_spec = partial(MethodSpec, frozen_backbone=True, trains=False, stores=False)
 
 
 def implements(spec: MethodSpec) -> Callable[[MethodClass], MethodClass]:

@@ -16,6 +16,9 @@ class Traits:
     needs_backbone: bool
     adapts_backbone: bool = False  # whether `embed` is a modulated ResNet-18, which calls for a control
     reads_domain: bool = False  # whether to set the method's `cross_domain` before each dataset is scored
+    reads_training_mean: bool = False  # likewise its `training_mean`: the training images' mean feature, or None
+    reads_class_names: bool = False  # whether to set its `class_names`, by label, before each episode; tables mark it
+    needs_text_tower: bool = False
     mixes_precision: bool = False  # whether its own network may run in bfloat16, as backbones do
     encoder: str | None = None  # the architecture of the weights under `encoder.`, if they can be a `--backbone`
     resizing: Resizing | None = None  # of test images, where it has no backbone and does not squash them

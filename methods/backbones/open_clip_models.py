@@ -1,6 +1,8 @@
-"""The image towers of the open_clip library, named `open_clip:MODEL/TAG`."""
+"""The models of the open_clip library, named `open_clip:MODEL/TAG`."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from fsbench.core.lineage import undeclared
 from fsbench.core.log import warn_once
 from fsbench.core.names import choose, suggestion
 from fsbench.datasets.resizing import NATIVE, Resizing, Transform, torchvision_steps
-from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.backbone import Backbone, TextTower
 from fsbench.methods.backbones import hub
 from fsbench.methods.backbones.choice import Choice, require_extra
 from fsbench.methods.backbones.pretraining import ROLE
@@ -73,6 +75,7 @@ def _backbone(
         identity=(digest(config or model, preprocessing, quick_gelu),),
         native=Resizing(digest(preprocessing), partial(_transform, preprocessing)),
         preprocess=NATIVE,
+        load_text_tower=partial(_text_tower, model, quick_gelu),
     )
 
 
@@ -112,21 +115,59 @@ def _transform(preprocessing: dict[str, Any], size: int) -> Transform:
 
 
 def _load(name: str, preprocessing: dict[str, Any], quick_gelu: bool, backbone: Backbone) -> Any:
-    import open_clip
     from open_clip.transform import PreprocessCfg
     from torch import nn
 
     from fsbench.methods.api.extractor import Standardise
 
-    disabled = logging.root.manager.disable
-    logging.disable(max(disabled, logging.WARNING))  # it would warn of the weights that are loaded next
-    try:
+    config = PreprocessCfg(**preprocessing)
+    return nn.Sequential(Standardise(config.mean, config.std), _both_towers(name, quick_gelu, backbone).visual)
+
+
+def _text_tower(name: str, quick_gelu: bool, backbone: Backbone, projects: bool = False) -> TextTower:
+    import open_clip
+
+    from fsbench.methods.backbones.text_towers import OpenClipTower
+
+    model = _both_towers(name, quick_gelu, backbone)
+    with _loading():
+        return OpenClipTower(model, open_clip.get_tokenizer(name), projects)
+
+
+def text_tower_beside(repository: str, backbone: Backbone) -> TextTower:
+    """For timm's image tower, whose file in `repository` is open_clip's and holds both."""
+    require_library(backbone.name)
+    import open_clip
+
+    for model, tag in open_clip.list_pretrained():
+        published = open_clip.get_pretrained_cfg(model, tag)
+        if published.get("hf_hub") == f"{repository}/":
+            if published.get("quick_gelu") and "quickgelu" not in backbone.name:
+                warn_once(
+                    f"{backbone.name} lacks the QuickGELU that it was trained with, which costs zero-shot accuracy. "
+                    f"--backbone open_clip:{model}-quickgelu/{tag} has it."
+                )
+            return _text_tower(model, bool(published.get("quick_gelu")), backbone, projects=True)
+    raise InputError("open_clip does not know these weights. Name them as open_clip:MODEL/TAG")
+
+
+def _both_towers(name: str, quick_gelu: bool, backbone: Backbone) -> Any:
+    import open_clip
+
+    with _loading():
         options = {"force_quick_gelu": quick_gelu, "force_image_size": backbone.image_size, "pretrained_text": False}
         model = open_clip.create_model(name, load_weights=False, **options)
         open_clip.load_checkpoint(model, str(backbone.weights), strict=True, weights_only=True)
+    return model
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))  # it would warn of the weights that are loaded next
+    try:
+        yield
     except Exception as error:  # the library raises many kinds for files that it cannot use
         raise InputError(f"open_clip cannot load it: {first_line(error).removesuffix(':')}") from error
     finally:
         logging.disable(disabled)
-    config = PreprocessCfg(**preprocessing)
-    return nn.Sequential(Standardise(config.mean, config.std), model.visual)

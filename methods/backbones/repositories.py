@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fsbench.core.cache import file_digest
@@ -29,7 +30,10 @@ def find(choice: Choice) -> Backbone | None:
 
 def on_hub(repository: str, name: str) -> Backbone:
     folder = hub.download_model(repository, name, lambda folder: _reader(folder, name))
-    return replace(in_folder(folder, name), lineage=lineage_of_repository(repository))
+    backbone = replace(in_folder(folder, name), lineage=lineage_of_repository(repository))
+    if backbone.architecture == transformers_models.CLIP:
+        return replace(backbone, load_text_tower=partial(transformers_models.text_tower, repository=repository))
+    return backbone
 
 
 def in_folder(folder: Path, name: str, weights: Path | None = None) -> Backbone:

@@ -13,7 +13,7 @@ from fsbench.core.names import suggestion
 from fsbench.datasets.resizing import NATIVE, SQUASH, Resizing, Transform, torchvision_steps
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.weights import is_safetensors, load_exactly, read_weights, under
-from fsbench.methods.backbones import hub
+from fsbench.methods.backbones import hub, open_clip_models
 from fsbench.methods.backbones.choice import Choice
 from fsbench.methods.backbones.networks import Network, choose_network
 from fsbench.methods.backbones.pretraining import lineage_of_timm_model
@@ -28,6 +28,7 @@ def find(choice: Choice) -> Backbone:
     known = facts(choice.named.strip().lower().removeprefix("timm/").removeprefix("timm:"), pretrained=True)
     name = known["name"]
     weights = hub.download(known["repository"], name, list(dict.fromkeys([*hub.WEIGHTS, *known["files"]])))
+    has_text = name.startswith("vit_") and name.endswith(".openai") and weights.name.startswith("open_clip")
     return Backbone(
         name,
         name,
@@ -37,6 +38,7 @@ def find(choice: Choice) -> Backbone:
         lineage_of_timm_model(name),
         native=resizing(known),
         preprocess=SQUASH if weights.name == "model.safetensors" else NATIVE,  # release 1 read only that file
+        load_text_tower=partial(open_clip_models.text_tower_beside, known["repository"]) if has_text else None,
     )
 
 

@@ -13,10 +13,12 @@ from fsbench.core.cache import cached_json, digest
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.names import some
 from fsbench.datasets.resizing import Resizing, Transform
-from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.backbone import Backbone, TextTower
 from fsbench.methods.backbones.choice import require_extra
-from fsbench.methods.backbones.hub import read_config
+from fsbench.methods.backbones.hub import download, read_config
 
+CLIP = "clip"
+_VOCABULARY = ("vocab.json", "merges.txt")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _GEOMETRY = ("size", "crop_pct", "crop_size", "resample")
 
@@ -35,7 +37,23 @@ def in_folder(name: str, weights: Path) -> Backbone:
     key = digest([read_config(folder / file) for file in ("config.json", *_PROCESSOR_FILES)])
     size = cached_json("backbones", key, lambda: native_size(read_processor(folder, name), name))
     native = Resizing(key, lambda side: transform(read_processor(folder, name), size, side))
-    return Backbone(name, read_config(folder / "config.json")["model_type"], _load, weights, size, (), native=native)
+    kind = read_config(folder / "config.json")["model_type"]
+    has_text = kind == CLIP and any((folder / file).is_file() for file in ("tokenizer.json", _VOCABULARY[0]))
+    return Backbone(
+        name, kind, _load, weights, size, (), native=native, load_text_tower=text_tower if has_text else None
+    )
+
+
+def text_tower(backbone: Backbone, repository: str | None = None) -> TextTower:
+    """A `repository`'s vocabulary is fetched only now, since few runs need it."""
+    from fsbench.methods.backbones.text_towers import TransformersTower
+
+    assert backbone.weights
+    vocabulary = backbone.weights
+    for file in _VOCABULARY if repository else ():
+        vocabulary = download(str(repository), backbone.name, [file])
+    with _reading("it"):
+        return TransformersTower(backbone.weights.parent, vocabulary.parent)
 
 
 def read_processor(source: Path | str, name: str) -> Any:

@@ -1,15 +1,29 @@
 """Classifiers on fixed features. Each takes support [E,S,D], labels [E,S] and query [E,Q,D] to [E,Q,N]."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fsbench.methods.toolkit.settings import ProbeSettings
 
+_VALUES_IN_CACHE = 2**19
+
 
 def one_hot(labels: Tensor, like: Tensor) -> Tensor:
     """labels [E,S] -> [E,S,N]."""
     return functional.one_hot(labels).to(like.dtype)
+
+
+def precisely(values: Tensor) -> Tensor:
+    """In float64. MPS has none, so its values move to the CPU."""
+    return (values.cpu() if values.device.type == "mps" else values).double()
+
+
+def signed_power(features: Tensor, power: float | Tensor) -> Tensor:
+    """PT-MAP's transform, which evens out skewed features. Negative ones keep their sign."""
+    return (features.abs() + 1e-6).pow(power).copysign(features + 0)  # adding 0 turns -0.0 into 0.0
 
 
 def class_means(support: Tensor, labels: Tensor) -> Tensor:
@@ -30,6 +44,23 @@ def nearest_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
 
 def nearest_unit_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
     return nearest_centroid(functional.normalize(support, dim=-1), labels, functional.normalize(query, dim=-1))
+
+
+def in_cached_pieces(
+    head: Callable[[Tensor, Tensor, Tensor], Tensor], support: Tensor, labels: Tensor, query: Tensor
+) -> Tensor:
+    """For a head that reads its features many times: as many episodes at once as a CPU's cache holds."""
+    count = max(1, _VALUES_IN_CACHE // (support[0].numel() + query[0].numel())) if support.is_cpu else len(support)
+    return torch.cat([*map(head, support.split(count), labels.split(count), query.split(count))])
+
+
+def kernel_ridge(gram: Tensor, labels: Tensor, across: Tensor, penalty: float | Tensor) -> Tensor:
+    """Regression on one-hot labels with a free intercept, from a kernel's `gram` [E,S,S] and `across` [E,Q,S]."""
+    exact = precisely(gram)
+    targets, means = precisely(one_hot(labels, gram)), exact.mean(dim=1, keepdim=True)
+    exact, rows = (part - part.mean(dim=-1, keepdim=True) for part in (exact - means, precisely(across) - means))
+    shares, ridge = targets.mean(dim=1, keepdim=True), precisely(penalty * torch.eye(gram.shape[1], device=gram.device))
+    return (rows @ torch.linalg.solve(exact + ridge, targets - shares) + shares).to(gram.dtype).to(gram.device)
 
 
 def linear_probe(support: Tensor, labels: Tensor, query: Tensor, settings: ProbeSettings) -> Tensor:

@@ -1,4 +1,4 @@
-"""The settings of training that several methods share. Like every spec.py, this loads without torch."""
+"""The settings that several methods share. Like every spec.py, this loads without torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fsbench.core.errors import InputError
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.settings import Fraction, TrainingSettings
+from fsbench.methods.api.settings import Fraction, MethodSettings, TrainingSettings
 from fsbench.methods.api.traits import Traits
 
 BatchSize = Annotated[int, Field(ge=2)]  # batch norm needs two
@@ -63,6 +63,14 @@ class ProbeSettings:
     probe_rate: PositiveFloat = 0.01
     probe_momentum: Fraction = 0.9
     probe_weight_decay: NonNegativeFloat = 1e-4
+
+
+@dataclass(frozen=True)
+class CentringSettings(MethodSettings):
+    centre_on: Literal["nothing", "training", "support"] = "training"  # whose mean the raw features lose
+
+    def traits(self, declared: Traits, ways: int) -> Traits:
+        return replace(super().traits(declared, ways), reads_training_mean=self.centre_on == "training")
 
 
 def check_image_size(architecture: str, image_size: int) -> None:
