@@ -38,6 +38,7 @@ from fsbench.options.groups import Options
 from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
 from fsbench.plan.trials import Trial
+from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import check_scores, score_from_pixels
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.spot_check import change
@@ -142,7 +143,7 @@ def trained(model: Model, device: torch.device) -> tuple[Instance, list[float]]:
 
 def scores(instance: Instance, trial: Trial) -> Tensor:
     (batch,) = trial.episodes.batches()
-    instance.set_domain(None)
+    brief(instance, None)
     with seeded("check"):
         found = score_from_pixels(instance, instance.pixel_source(trial.split.data.images), batch)
     check_scores(found, [*batch.query.shape, batch.ways], instance.model.name)
@@ -246,7 +247,8 @@ def show(title: str, rows: list[Row]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N or mps; cpu tries the check itself")
-    parser.add_argument("--method", default=",".join(registry.BUILT_IN), help="built-in methods, with commas")
+    methods = [name for name in registry.BUILT_IN if not registry.find(name).paper_traits().needs_text_tower]
+    parser.add_argument("--method", default=",".join(methods), help="built-in methods, with commas")
     parser.add_argument("--minutes", type=float, default=7.5, help="what is not done by then is reported as such")
     arguments = parser.parse_args()
     started, seconds = time.monotonic(), 60 * arguments.minutes

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from fsbench import audit
-from fsbench.methods.api import registry
-from helpers import PIXELS_SOURCE, cli
+from helpers import ON_ANY_BACKBONE, PIXELS_SOURCE, cli
 
 PLANTED = {
     "independent of other queries": "return plain(support, labels, query - query.mean(0) + support.mean(0))",
@@ -47,13 +46,14 @@ def test_declarations_and_seeded_sampling_are_no_faults():
     assert faults("return plain(support, labels, query) + 0.1 * torch.randn(len(query), 5)") == []
 
 
-@pytest.mark.parametrize("name", registry.BUILT_IN)
+@pytest.mark.parametrize("name", ON_ANY_BACKBONE)
 def test_every_built_in_method_is_as_declared(name, monkeypatch):
     # That training repeats is tested with resuming, so the suite's own checkpoints serve here.
     monkeypatch.setattr(audit, "empty_cache", nullcontext)
-    result = cli("audit", "--method", name)
+    result = cli("audit", "--method", name, *["--set", "tuning_steps=50"] * name.endswith("tim"))
     assert result.exit_code == 0 and "not tested" not in result.stdout, result.stdout
     assert ("declared: transductive" in result.stdout) == (name in TRANSDUCTIVE)
 
 
 TRANSDUCTIVE = {"camelu-maml", "umtra", "cactus-maml", "meta-gmvae", "beclr", "maml"}
+TRANSDUCTIVE |= {"bd-cspn", "laplacianshot", "tim", "alpha-tim", "pt-map"}

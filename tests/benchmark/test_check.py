@@ -9,13 +9,12 @@ import torch
 
 import fsbench
 from fsbench.gate.verdicts import judge_cells
-from fsbench.methods.api import registry
 from fsbench.methods.builtin.heads import method as controls
 from fsbench.methods.toolkit import heads
 from fsbench.methods.toolkit.context import TrainingContext
 from fsbench.results.cells import Cell, gather
 from fsbench.results.store import ResultStore
-from helpers import PIXELS_SOURCE, REPOSITORY, Pixels, cli, write_catalogue_folders, write_folder
+from helpers import ON_ANY_BACKBONE, PIXELS_SOURCE, REPOSITORY, Pixels, cli, write_catalogue_folders, write_folder
 from made_up import HOSTILE, drawn, result, with_hits
 
 CHECK = ["check", "--baseline", "baseline"]
@@ -175,4 +174,4 @@ def test_a_gate_too_small_to_see_its_tolerance_says_so(episodes, is_weak):
 
 
 def test_the_committed_baseline_covers_every_method():
-    assert set(fsbench.load_results(REPOSITORY / ".ci" / "baseline").method) == set(registry.BUILT_IN)
+    assert set(fsbench.load_results(REPOSITORY / ".ci" / "baseline").method) == set(ON_ANY_BACKBONE)

@@ -13,7 +13,7 @@ from fsbench.audit import audit
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import setting_names
 from fsbench.options.groups import Options
-from helpers import REPOSITORY, Pixels, cli, write_folder
+from helpers import ON_ANY_BACKBONE, REPOSITORY, Pixels, cli, write_folder
 
 FEW_STEPS = {"steps": 2, "embedding_steps": 1, "simclr_steps": 1, "tuning_steps": 2, "tasks_per_step": 1}
 FEW_IMAGES = {"partitions": 1, "bank_images": 6, "batch_size": 8, "embedding_batch_size": 8, "simclr_batch_size": 8}
@@ -33,7 +33,7 @@ def shapes(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("method", registry.BUILT_IN)
+@pytest.mark.parametrize("method", ON_ANY_BACKBONE)
 def test_a_method_trains_and_scores_on_each_device_as_on_the_cpu(method, shapes, monkeypatch):
     known = setting_names(registry.find(method).Settings)
     settings = {key: value for key, value in (FEW_STEPS | FEW_IMAGES).items() if key in known} | OWN.get(method, {})

@@ -28,7 +28,7 @@ from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.scoring.instance import Instance
 from golden import noise, scores
-from helpers import CPU, FIXTURES, fit_on, model_of, split_of
+from helpers import CPU, FIXTURES, ON_ANY_BACKBONE, fit_on, model_of, split_of
 
 RECORD = FIXTURES / "first-steps.json"
 TOLERANCE = 1e-6
@@ -62,6 +62,9 @@ _CNAPS = {"steps": 2, "logit_scale": 20, "scale_std": 0.3}
 _OWN = {
     "camelu": _IN_CONTEXT,
     "caml": _IN_CONTEXT,
+    "camelu-ridge": {"bank_images": 12, "bank_views": 2},  # two equal views leave no eigenvectors to rounding
+    "tim": {"tuning_steps": 5},
+    "alpha-tim": {"tuning_steps": 5},
     "umtra": {"train_shots": 1},
     "cnaps": _CNAPS,
     "cnap-cmf": _CNAPS | {"steps": 1},
@@ -92,7 +95,7 @@ _VARIANTS = {
     "simclr": {"sgd-knn": {"optimiser": "sgd", "weight_decay": 1.0, "classifier": "knn"}},
 }
 
-CASES = [*registry.BUILT_IN, *(f"{name}/{variant}" for name, variants in _VARIANTS.items() for variant in variants)]
+CASES = [*ON_ANY_BACKBONE, *(f"{name}/{variant}" for name, variants in _VARIANTS.items() for variant in variants)]
 
 
 def recorded():

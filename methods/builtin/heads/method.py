@@ -1,4 +1,4 @@
-"""The controls."""
+"""The controls, and ridge regression."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,8 @@ from torch.nn import functional
 from fsbench.methods.api.method import Method
 from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.heads import spec
-from fsbench.methods.toolkit.heads import class_means, linear_probe, nearest_centroid, nearest_unit_centroid, one_hot
+from fsbench.methods.toolkit.centred import CentredMethod
+from fsbench.methods.toolkit.heads import class_means, kernel_ridge, linear_probe, nearest_centroid, one_hot
 
 _VALUES_IN_CACHE = 2**19
 
@@ -19,9 +20,17 @@ class Centroid(Method):
 
 
 @implements(spec.SIMPLESHOT)
-class SimpleShot(Method):
+class SimpleShot(CentredMethod):
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-        return nearest_unit_centroid(support, labels, query)
+        support, query = self.centred_units(support, query)
+        return nearest_centroid(support, labels, query)
+
+
+@implements(spec.RIDGE)
+class Ridge(Method):
+    def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        support, query = (functional.normalize(part, dim=-1) for part in (support, query))
+        return kernel_ridge(support @ support.mT, labels, query @ support.mT, self.settings.penalty)
 
 
 @implements(spec.LINEAR_PROBE)

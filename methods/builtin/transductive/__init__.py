@@ -1,0 +1,1 @@
+"""Classifiers on a frozen backbone that read all of an episode's queries together."""

@@ -1,0 +1,1 @@
+"""Classification by the classes' names alone."""
