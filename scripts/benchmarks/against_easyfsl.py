@@ -12,7 +12,7 @@ import numpy as np
 import timm
 import torch
 from easyfsl.datasets import FeaturesDataset
-from easyfsl.methods import Finetune, PrototypicalNetworks
+from easyfsl.methods import BDCSPN, PTMAP, TIM, Finetune, LaplacianShot, PrototypicalNetworks
 from easyfsl.samplers import TaskSampler
 from easyfsl.utils import evaluate as easyfsl_evaluate
 from timing import Race, in_turns
@@ -37,6 +37,7 @@ WAYS, QUERIES = 5, 15
 BACKBONE, SIZE = "resnet18.a1_in1k", 96
 SAMPLE = 12  # episodes that easyfsl is timed on, for each number of shots
 STANDARD_ERRORS = 4  # by which accuracies on independent draws may differ
+_OTHER_VERSION = 5  # points, between two versions of a method
 
 
 def centroid(data: str, work: Path) -> list[Race]:
@@ -45,6 +46,22 @@ def centroid(data: str, work: Path) -> list[Race]:
 
 def finetune(data: str, work: Path) -> list[Race]:
     return [_on_features("finetune", Finetune(), data, 1000, 50)]
+
+
+def transductive(data: str, work: Path) -> list[Race]:
+    """At equal steps. No setting makes easyfsl's versions their authors', so the accuracies need only be close."""
+    instance, episodes = _prepared("bd-cspn", "cub", data, 1)
+    features = shared_features(instance, episodes.data.images, np.arange(len(episodes.data)))
+    units = {"feature_normalization": 2}
+    centred = units | {"feature_centering": features.mean(dim=0)}
+    weights = {"cross_entropy_weight": 0.1, "marginal_entropy_weight": 1, "conditional_entropy_weight": 0.1}
+    peers = {
+        "bd-cspn": (BDCSPN(**centred), 5000, 300),
+        "laplacianshot": (LaplacianShot(inference_steps=20, lambda_regularization=1, **centred), 3000, 150),
+        "tim": (TIM(fine_tuning_steps=1000, temperature=15, **weights, **units), 50, 3),
+        "pt-map": (PTMAP(fine_tuning_steps=20, **units), 240, 12),
+    }
+    return [_on_features(name, peer, data, *counts, _OTHER_VERSION) for name, (peer, *counts) in peers.items()]
 
 
 def from_files(data: str, work: Path) -> list[Race]:
@@ -107,7 +124,7 @@ def _embedding_race(instance: Instance, episodes: Episodes) -> Race:
     return Race(f"embedding in {precision}", seconds, (mine, bare), agrees)
 
 
-def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int) -> Race:
+def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int, allowed: float = 0.1) -> Race:
     """Each side draws its own episodes. fsbench's time includes reading the features from its cache."""
     instance, episodes = _prepared(method, "cub", data, count)
     everything = np.arange(len(episodes.data))
@@ -121,7 +138,7 @@ def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int)
     by_episode = 100 * (answers.predicted == answers.true).reshape(count, -1).mean(axis=1)
     error = by_episode.std() * np.sqrt(1 / count + 1 / peer_count)
     accuracies = by_episode[:peer_count].mean(), _score_these(peer, features, replace(episodes, count=peer_count))
-    agrees = abs(answers.accuracy - their_accuracy) < STANDARD_ERRORS * error and np.ptp(accuracies) < 0.1
+    agrees = abs(answers.accuracy - their_accuracy) < STANDARD_ERRORS * error + allowed and np.ptp(accuracies) < allowed
     return Race(f"{method}, {count} episodes", seconds, accuracies, bool(agrees))
 
 

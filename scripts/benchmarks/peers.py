@@ -1,8 +1,9 @@
 """Time fsbench and its peers on the same work in one process, and check that their accuracies agree.
 
 Usage: python scripts/benchmarks/peers.py DATA_FOLDER [WORK ...]
-WORK is centroid, finetune, files, embedding, maml or camelu. It needs the `test` extra, scripts/install-learn2learn,
-and CUB, miniImageNet and Omniglot in the data folder. The exit status is 1 if any accuracies disagree.
+WORK is centroid, finetune, transductive, files, embedding, maml or camelu. It needs the `test` extra,
+scripts/install-learn2learn, and CUB, miniImageNet and Omniglot in the data folder.
+The exit status is 1 if any accuracies disagree.
 """
 
 import sys
@@ -21,6 +22,7 @@ from fsbench.report.grid import Grid
 RACES = {
     "centroid": against_easyfsl.centroid,
     "finetune": against_easyfsl.finetune,
+    "transductive": against_easyfsl.transductive,
     "files": against_easyfsl.from_files,
     "embedding": against_easyfsl.embedding,
     "maml": against_plain_loops.maml,
