@@ -17,7 +17,7 @@ def why_not_applicable(model: Model, trial: Trial) -> str | None:
 
 def why_no_names(model: Model, class_names: Sequence[str]) -> str | None:
     if model.traits.needs_text_tower and not (model.backbone and model.backbone.load_text_tower):
-        return "it needs a text tower, which a CLIP has, such as --backbone open_clip:ViT-B-16-quickgelu/openai"
+        return "it needs a CLIP's text tower, such as that of --backbone open_clip:ViT-B-16-quickgelu/openai"
     if model.traits.reads_class_names and are_numbered(class_names):
         return f"it reads class names, and these classes are numbered, like '{min(class_names)}'"
     return None

@@ -45,7 +45,7 @@ def plan_run(
     trials = [trial for dataset in datasets for trial in trials_on(dataset, sets[dataset], protocols, shared, tested)]
     if refuse_empty and all(why_not_applicable(model, trial) for model in models for trial in trials):
         reasons = [f"{model.name}: {why_not_applicable(model, trials[0])}" for model in models]
-        raise InputError(f"No cell is applicable. {'; '.join(reasons)}. Change --method, --sampler or --protocol.")
+        raise InputError(f"No cell is applicable. {'; '.join(reasons)}. Change the method, or what it is given.")
     return models + ([] if options.model.no_control else _controls(models, options.model)), trials
 
 

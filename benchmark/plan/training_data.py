@@ -17,6 +17,7 @@ from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.scan import require_readable
 from fsbench.datasets.split import Split
+from fsbench.methods.api.settings import setting_names
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.results.predictions import MOST_EPISODES
@@ -68,8 +69,9 @@ class TrainingData:
         try:
             if traits.makes_views and self.datasets[0].feature_width:
                 raise InputError(
-                    "Its training tasks are made of images, and these are features. Add --set tasks=kmeans, or train "
-                    "on images with --train-on and the features' own --backbone."
+                    "Its training tasks are made of images, and these are features. Train on images, with "
+                    "--train-on and the features' own --backbone"
+                    + (", or add --set tasks=kmeans." if "tasks" in setting_names(spec.Settings) else ".")
                 )
             if not spec.supervised:
                 images = Images.pool([part.images for part in data.parts])

@@ -140,6 +140,10 @@ def _features(values: NDArray[Any], path: Path) -> NDArray[np.float32]:
     broken = np.flatnonzero(~np.isfinite(features).all(axis=1))
     if len(broken):
         raise InputError(f"Row {broken[0]} of {path} has a NaN or infinite feature; {len(broken)} rows do in all.")
+    # Beyond these, squares overflow or the heads' small constants take over, and scores would sink without an error.
+    largest = float(max(features.max(initial=0), -features.min(initial=0)))
+    if features.size and not 1e-4 <= largest <= 1e6:
+        raise InputError(f"The largest feature in {path} is {largest:g}. Rescale them, so that it is from 1e-4 to 1e6.")
     return features
 
 

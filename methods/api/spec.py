@@ -20,6 +20,8 @@ MethodClass = TypeVar("MethodClass", bound=type[Method])
 
 # The fields that are also attributes of `Method`, where they are described.
 _DECLARATIONS = [name for name in Method.__annotations__ if hasattr(Method, name)]
+# `Method` gains no member, so only an attribute that is exactly True declares one of these.
+_TRAITS_AS_ATTRIBUTES = ("reads_class_names", "needs_text_tower", "reads_training_mean")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -90,12 +92,16 @@ class MethodSpec:
             return dict(TypeAdapter(self.Settings).dump_python(settings, mode="json"))
 
     def traits(self, settings: Any, ways: int = FixedSampler.ways) -> Traits:
+        asked: dict[str, Any] = {
+            name: getattr(self.implementation, name, None) is True for name in _TRAITS_AS_ATTRIBUTES
+        }
         declared = Traits(
             transductive=bool(self.transductive),
             adapts=self.adapts,
             why_no_fixed_set="its adaptation needs the support's labels" if self.adapts_with_labels else "",
             needs_backbone=bool(self.frozen_backbone),
             validation_sampler=FixedSampler(ways, self.min_shots),
+            **asked,
         )
         with self.imports:
             return settings.traits(declared, ways) if isinstance(settings, MethodSettings) else declared

@@ -50,7 +50,8 @@ def test_declarations_and_seeded_sampling_are_no_faults():
 def test_every_built_in_method_is_as_declared(name, monkeypatch):
     # That training repeats is tested with resuming, so the suite's own checkpoints serve here.
     monkeypatch.setattr(audit, "empty_cache", nullcontext)
-    result = cli("audit", "--method", name, *["--set", "tuning_steps=50"] * name.endswith("tim"))
+    shorter = {"tim": "tuning_steps=50", "alpha-tim": "tuning_steps=50", "pt-map": "rounds=1"}
+    result = cli("audit", "--method", name, *(["--set", shorter[name]] if name in shorter else []))
     assert result.exit_code == 0 and "not tested" not in result.stdout, result.stdout
     assert ("declared: transductive" in result.stdout) == (name in TRANSDUCTIVE)
 

@@ -22,6 +22,8 @@ OWN = {
     "psco": {"adaptation": "always", "adaptation_steps": 2},
     "cnaps": {"steps": 1, "head": "mahalanobis"},
     "cnap-cmf": {"steps": 1},
+    "pt-map": {"rounds": 1},
+    "camelu-ridge": {"most_train_ways": 5},
 }
 
 

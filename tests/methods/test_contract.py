@@ -12,7 +12,7 @@ from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
 from helpers import CPU, built, model_of, same_weights, snapshot, split_of, trained, write_folder
 
-METHODS = registry.method_names()
+METHODS = [name for name in registry.method_names() if name != "zero-shot"]  # it needs a CLIP, and has its own tests
 TRAINED = [name for name in METHODS if registry.find(name).stores]
 UNSUPERVISED = [name for name in TRAINED if not registry.find(name).supervised]
 

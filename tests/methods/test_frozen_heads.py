@@ -27,8 +27,9 @@ def episodes(shots, width, spread=0.7, signed=False, count=3):
     return (support, labels, query, asked) if signed else (support.exp(), labels, query.exp(), asked)
 
 
-def assert_agrees(method, oracle, shape, tolerance):
+def assert_agrees(method, oracle, shape, tolerance, scale=1):
     support, labels, query, _ = episodes(*shape)
+    support, query = scale * support, scale * query
     originals = support.clone(), query.clone()
     found = method.classify(support, labels, query)
     assert all(map(torch.equal, originals, (support, query)))
@@ -54,9 +55,13 @@ def test_logistic_regression_is_scikit_learns(shape, weight):
     assert_agrees(built("logistic", set={"loss_weight": weight}), oracle, shape, 1e-3)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_mahalanobis_inverts_each_classs_whole_covariance(shape):
-    assert_agrees(built("mahalanobis"), sheet.mahalanobis, shape, 1e-5)
+@pytest.mark.parametrize(("shape", "scale"), [*((shape, 1) for shape in SHAPES), (SHAPES[0], 1000)])
+def test_mahalanobis_inverts_each_classs_whole_covariance(shape, scale):
+    def oracle(*episode):
+        logits = sheet.mahalanobis(*episode)
+        return logits - logits.max(axis=1, keepdims=True)
+
+    assert_agrees(built("mahalanobis"), oracle, shape, 1e-5 * scale**0.75, scale)
 
 
 def test_centred_simpleshot_is_easyfsls_centred_prototypes():

@@ -111,6 +111,7 @@ SHORT_STAGES = {
     "meta-gmvae": {"simclr_steps": 1, "validate_every": 0, "keep_best": False, "sets_per_step": 1, "samples": 2},
     "protonet": {"train_ways": 5, "train_queries": 2},
     "matchingnet": {"train_limits": (5, 10, 2)},
+    "camelu-ridge": {"bank_images": 2, "most_train_ways": 2, "bank_views": 2, "bank_queries": 1},
     "camelu-maml": {"tasks_per_step": 1, "train_queries": 1},
     "maml": {"tasks_per_step": 1, "train_queries": 1},
 }

@@ -1,6 +1,5 @@
 import json
 import string
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -83,7 +82,7 @@ def test_transformers_own_logits_if_the_folder_has_its_vocabulary(named):
     config = transformers.CLIPConfig(text_config=text, vision_config=sizes | {"image_size": 32, "patch_size": 8})
     model, images = transformers.CLIPModel(config).eval(), transformers.CLIPImageProcessor(size=32, crop_size=32)
     model.save_pretrained("mine"), images.save_pretrained("mine")
-    assert "needs a text tower" in cli("run", "--method", "zero-shot", "--backbone", "mine").stderr
+    assert "needs a CLIP's text tower" in cli("run", "--method", "zero-shot", "--backbone", "mine").stderr
     Path("mine/vocab.json").write_text(json.dumps({word: number for number, word in enumerate(words)}))
     Path("mine/merges.txt").write_text("#version: 0.2\n")
     tokenizer = transformers.CLIPTokenizer.from_pretrained("mine")
@@ -122,10 +121,7 @@ def test_names_reach_only_a_method_that_declares_it(named):
             return super().predict(*episode)
 
     class Reads(Silent):
-        @dataclass(frozen=True)
-        class Settings(fsbench.MethodSettings):
-            def traits(self, declared, ways):
-                return replace(declared, reads_class_names=True)
+        reads_class_names = True
 
     assert not fsbench.run(Silent, dataset=named, **EPISODES).reads_class_names[0] and set(seen) == {None}
     assert fsbench.run(Reads, dataset=named, **EPISODES).reads_class_names[0]

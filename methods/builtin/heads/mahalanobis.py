@@ -12,12 +12,14 @@ from fsbench.methods.toolkit.heads import class_means, one_hot, precisely
 @implements(spec.MAHALANOBIS)
 class Mahalanobis(Method):
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-        """Outside the support's span every covariance is the identity, so only matrices [R,R] with R ≤ S are solved."""
+        """Scores relative to a query's best, since float32 would lose the differences between large distances.
+
+        Outside the support's span every class has the same mean and covariance, so only [R,R] with R ≤ S is solved.
+        """
         support, query = precisely(support), precisely(query)
         labels, centre = labels.to(support.device), support.mean(dim=1, keepdim=True)
         basis = torch.linalg.qr((support - centre).mT).Q  # [E,D,R]
         support, inside = (support - centre) @ basis, (query - centre) @ basis
-        outside = (query - centre).square().sum(dim=-1) - inside.square().sum(dim=-1)
 
         of_task = support.mT @ support / (support.shape[1] - 1)
         identity, distances = torch.eye(basis.shape[2], device=support.device), []
@@ -27,4 +29,5 @@ class Mahalanobis(Method):
             of_class = deviations.mT @ deviations / (shots - 1).clamp(min=1)
             root = torch.linalg.cholesky((shots * of_class + of_task) / (shots + 1) + identity)
             distances.append(torch.linalg.solve_triangular(root, (inside - mean).mT, upper=False).square().sum(dim=1))
-        return -(torch.stack(distances, dim=-1) + outside[..., None]).float().to(self.device)
+        found = torch.stack(distances, dim=-1)
+        return (found.amin(dim=-1, keepdim=True) - found).float().to(self.device)
