@@ -142,7 +142,8 @@ def _normalised(cells: LabelledCells) -> list[str]:
             text = f"{label} {score:.2f}" + ("" if interval is None else f" ± {interval:.2f}")
             scores.setdefault(cell.test, []).append(text)
     return [
-        f"Normalised accuracy (%, 0 at chance) on {test.dataset}, {test.episodes} {test.task} episodes: {'; '.join(texts)}."
+        f"Normalised accuracy (%, 0 at chance) on {test.dataset}, {test.episodes} {test.task} episodes: "
+        f"{'; '.join(texts)}."
         for test, texts in scores.items()
     ]
 

@@ -68,8 +68,8 @@ class CAMeLURidge(NetworkMethod):
 
     def fit(self, data: Images, context: FitContext) -> None:
         settings = self.settings
-        anchors = max(settings.bank_images // len(data.parts), settings.most_train_ways)
-        sizes = anchors, settings.bank_views, settings.bank_queries
+        anchors = settings.bank_images // len(data.parts) if settings.bank_images else len(data)
+        sizes = max(anchors, settings.most_train_ways), settings.bank_views, settings.bank_queries
         makers = [MixedTasks.of(part, self.image_size, settings) for part in data.parts]
         banks = [maker.banked(self.backbone, *sizes, context.seed) for maker in makers]
         self.network.start_from(torch.cat([bank.views for bank in banks]))

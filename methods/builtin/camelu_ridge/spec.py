@@ -5,14 +5,10 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fsbench.core.errors import InputError
-from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.settings import Fraction, TrainingSettings
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.toolkit.task_settings import MixSettings
-
-Ways = Annotated[int, Field(ge=2)]
 
 
 @dataclass(frozen=True)
@@ -22,8 +18,8 @@ class CAMeLURidgeSettings(MixSettings, TrainingSettings):
     final_rate: Fraction = 0.0
     tasks_per_step: PositiveInt = 8
     queries_per_task: PositiveInt = 32
-    most_train_ways: Ways = 15
-    bank_images: Ways = 10_000  # anchors whose views are embedded once
+    most_train_ways: Annotated[int, Field(ge=2)] = 15
+    bank_images: NonNegativeInt = 10_000  # anchors whose views are embedded once; 0 for all
     bank_views: Annotated[int, Field(ge=2)] = 4
     bank_queries: PositiveInt = 2
     # Where training starts.
@@ -43,15 +39,10 @@ class CAMeLURidgeSettings(MixSettings, TrainingSettings):
             needed_for=f"most_train_ways={self.most_train_ways} anchors and one image to mix in",
         )
 
-    def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
-        super().check(ways, image_size, backbone)
-        if self.bank_images < self.most_train_ways:
-            raise InputError(f"The bank is too small for its tasks: set bank_images={self.most_train_ways} or more.")
-
 
 CAMELU_RIDGE = MethodSpec(
     name="camelu-ridge",
-    title="CAMeLU-Ridge (fsbench's own)",
+    title="fsbench's CAMeLU-Ridge",
     implementation="fsbench.methods.builtin.camelu_ridge.method:CAMeLURidge",
     summary="fsbench's own: a metric learned on CAMeLU's pseudo-tasks, and kernel ridge regression in each episode.",
     citation="This project's own method, from no paper. Its tasks are those of Vettoruzzo et al., Unsupervised "
