@@ -118,9 +118,8 @@ def _shape(test: TrialInfo) -> str:
             *test.limits
         )
     if test.has_unequal_queries:
-        redrawn = f" (in {test.task}, {test.redraws} draws did not fit the classes and were redrawn)" * bool(
-            test.redraws
-        )
+        how_often = f" (in {test.task}, {test.redraws} draws did not fit the classes and were redrawn)"
+        redrawn = how_often if test.redraws else ""
         return f"on average {test.queries} queries a class, in Dirichlet shares{redrawn}"
     return f"{test.queries} queries a class" if test.queries else ""
 

@@ -22,8 +22,8 @@ class ResultStore:
     def rename_if_mixed(self, path: Path) -> None:
         """`path` is a name for a float32 result."""
         with suppress(OSError):  # there is none, or whoever reads or writes it next will say what is wrong
-            if MIXED_PRECISION.encode() in path.read_bytes():
-                result = parse_result(path.read_bytes(), path)
+            if MIXED_PRECISION.encode() in (stored := path.read_bytes()):
+                result = parse_result(stored, path)
                 if result.model.precision == MIXED_PRECISION:
                     own = self.path(result.model, result.test, result.seed)
                     try:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsbench.core.errors import InputError
-from fsbench.core.seeds import counter_hash, draw_distinct, uniform
+from fsbench.core.seeds import counter_hash, uniform
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Shape, Stream, require_classes, shuffled
 from fsbench.datasets.samplers.fixed import FixedSampler
@@ -49,9 +49,8 @@ class DirichletSampler(FixedSampler):
     def draw(self, sizes: NDArray[np.int64], first: int, count: int) -> EpisodeBatch:
         episodes = np.arange(first, first + count)
         classes, counts, _ = self.composition(sizes, episodes)
-        picks, slots = np.arange(self.shots + counts.max()), np.arange(self.ways)[:, None]
-        bits = counter_hash(self.seed, Stream.MEMBERS, episodes[:, None, None], slots, picks)
-        members = draw_distinct(bits, sizes[classes]) + (np.cumsum(sizes) - sizes)[classes][..., None]
+        picks = np.arange(self.shots + counts.max())
+        members = self.members(sizes, episodes, classes, len(picks))
         in_support = np.broadcast_to(picks < self.shots, members.shape)
         in_query = ~in_support & (picks < self.shots + counts[..., None])
         return EpisodeBatch(

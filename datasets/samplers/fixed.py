@@ -56,21 +56,25 @@ class FixedSampler(Sampler):
 
     def draw(self, sizes: NDArray[np.int64], first: int, count: int) -> EpisodeBatch:
         """Episodes first..first+count-1, over classes of `sizes` [C] that lie one after another."""
-        episodes = np.arange(first, first + count)[:, None]
-        slots = np.arange(self.ways)
-        classes = self.classes(len(sizes), episodes[:, 0])
-        picks = np.arange(self.queries + self.shots)
-        bits = counter_hash(self.seed, Stream.MEMBERS, episodes[..., None], slots[:, None], picks)
-        members = draw_distinct(bits, sizes[classes]) + (np.cumsum(sizes) - sizes)[classes][..., None]
+        episodes = np.arange(first, first + count)
+        members = self.members(sizes, episodes, self.classes(len(sizes), episodes), self.queries + self.shots)
         # Queries are drawn first, so episodes that differ only in shots share them.
-        support = self._shuffle(members[..., self.queries :], Stream.SUPPORT_ORDER, episodes)
-        query = self._shuffle(members[..., : self.queries], Stream.QUERY_ORDER, episodes)
+        support = self._shuffle(members[..., self.queries :], Stream.SUPPORT_ORDER, episodes[:, None])
+        query = self._shuffle(members[..., : self.queries], Stream.QUERY_ORDER, episodes[:, None])
         return EpisodeBatch(self.ways, *support, *query)
 
     def classes(self, available: int, episodes: NDArray[np.int64]) -> NDArray[np.int64]:
         """episodes [E] -> [E,N]."""
         bits = counter_hash(self.seed, Stream.CLASSES, episodes[:, None], np.arange(self.ways))
         return draw_distinct(bits, available)
+
+    def members(
+        self, sizes: NDArray[np.int64], episodes: NDArray[np.int64], classes: NDArray[np.int64], count: int
+    ) -> NDArray[np.int64]:
+        """episodes [E] and their classes [E,N] -> `count` distinct images of each class [E,N,count]."""
+        counters = episodes[:, None, None], np.arange(self.ways)[:, None], np.arange(count)
+        bits = counter_hash(self.seed, Stream.MEMBERS, *counters)
+        return draw_distinct(bits, sizes[classes]) + (np.cumsum(sizes) - sizes)[classes][..., None]
 
     def _shuffle(
         self, members: NDArray[np.int64], stream: int, episodes: NDArray[np.int64]

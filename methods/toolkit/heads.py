@@ -46,11 +46,16 @@ def nearest_unit_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Ten
     return nearest_centroid(functional.normalize(support, dim=-1), labels, functional.normalize(query, dim=-1))
 
 
+def episodes_in_cache(*parts: Tensor) -> int:
+    """How many episodes of these `parts` [E,...] a CPU's cache holds. Another device takes them all."""
+    return max(1, _VALUES_IN_CACHE // sum(part[0].numel() for part in parts)) if parts[0].is_cpu else len(parts[0])
+
+
 def in_cached_pieces(
     head: Callable[[Tensor, Tensor, Tensor], Tensor], support: Tensor, labels: Tensor, query: Tensor
 ) -> Tensor:
-    """For a head that reads its features many times: as many episodes at once as a CPU's cache holds."""
-    count = max(1, _VALUES_IN_CACHE // (support[0].numel() + query[0].numel())) if support.is_cpu else len(support)
+    """For a head that reads its features many times."""
+    count = episodes_in_cache(support, query)
     return torch.cat([*map(head, support.split(count), labels.split(count), query.split(count))])
 
 

@@ -6,7 +6,6 @@ from sklearn.neighbors import KNeighborsClassifier, NearestCentroid
 from torch import nn
 
 import fsbench
-from fsbench.methods.builtin.heads import method as controls
 from fsbench.methods.toolkit import heads
 from helpers import SHARED_DATA, built, needs_shared_data, random_episode
 
@@ -70,7 +69,7 @@ def test_matching_sums_each_classs_attention(unit_query):
 
 @pytest.mark.parametrize(("rate", "temperature"), [(1e-4, 1.0), (0.02, 10.0)])
 def test_the_tuned_head_is_easyfsls_finetune(rate, temperature, monkeypatch):
-    monkeypatch.setattr(controls, "_VALUES_IN_CACHE", 600)  # two episodes at a time
+    monkeypatch.setattr("fsbench.methods.toolkit.heads._VALUES_IN_CACHE", 600)  # two episodes at a time
     support, labels, query = random_episode([30], count=3)
     support, query = support.double(), query.double()
     settings = {"tuning_steps": 50, "tuning_rate": rate, "tuning_temperature": temperature}

@@ -8,9 +8,14 @@ from fsbench.methods.api.method import Method
 from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.heads import spec
 from fsbench.methods.toolkit.centred import CentredMethod
-from fsbench.methods.toolkit.heads import class_means, kernel_ridge, linear_probe, nearest_centroid, one_hot
-
-_VALUES_IN_CACHE = 2**19
+from fsbench.methods.toolkit.heads import (
+    class_means,
+    episodes_in_cache,
+    kernel_ridge,
+    linear_probe,
+    nearest_centroid,
+    one_hot,
+)
 
 
 @implements(spec.CENTROID)
@@ -50,7 +55,7 @@ class Finetune(Method):
         rate, temperature = self.settings.tuning_rate, self.settings.tuning_temperature
         heads = class_means(support, labels)
         units, targets = functional.normalize(support, dim=-1), one_hot(labels, support).mT
-        count = max(1, _VALUES_IN_CACHE // support[0].numel()) if support.is_cpu else len(support)
+        count = episodes_in_cache(support)
         for head, unit, target in zip(heads.split(count), units.split(count), targets.split(count), strict=True):
             optimiser = torch.optim.Adam([head], rate, fused=True)
             for _ in range(self.settings.tuning_steps):
