@@ -120,11 +120,11 @@ def _embedding_race(instance: Instance, episodes: Episodes) -> Race:
     seconds, *features = in_turns(ours, theirs, 7)
     mine, bare = (_score_these(PrototypicalNetworks(), _as_peer(episodes, table), episodes) for table in features)
     precision = instance.model.precision
-    agrees = torch.allclose(*features, atol=1e-3) if precision == FULL_PRECISION else abs(mine - bare) <= 0.3
+    agrees = torch.allclose(*features, atol=1e-4) if precision == FULL_PRECISION else abs(mine - bare) <= 0.3
     return Race(f"embedding in {precision}", seconds, (mine, bare), agrees)
 
 
-def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int, allowed: float = 0.1) -> Race:
+def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int, slack: float = 0) -> Race:
     """Each side draws its own episodes. fsbench's time includes reading the features from its cache."""
     instance, episodes = _prepared(method, "cub", data, count)
     everything = np.arange(len(episodes.data))
@@ -138,7 +138,8 @@ def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int,
     by_episode = 100 * (answers.predicted == answers.true).reshape(count, -1).mean(axis=1)
     error = by_episode.std() * np.sqrt(1 / count + 1 / peer_count)
     accuracies = by_episode[:peer_count].mean(), _score_these(peer, features, replace(episodes, count=peer_count))
-    agrees = abs(answers.accuracy - their_accuracy) < STANDARD_ERRORS * error + allowed and np.ptp(accuracies) < allowed
+    is_near = abs(answers.accuracy - their_accuracy) < STANDARD_ERRORS * error + slack
+    agrees = is_near and np.ptp(accuracies) < max(slack, 0.1)
     return Race(f"{method}, {count} episodes", seconds, accuracies, bool(agrees))
 
 

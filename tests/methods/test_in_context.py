@@ -161,6 +161,7 @@ def test_a_query_is_mostly_its_own_anchor(banked):
     own_share = batch.query.gather(2, anchors[:, ::2].gather(1, batch.query_labels)[..., None])
     mix = 1 - own_share.flatten()
     assert batch.query_labels.dtype == torch.int64
+    assert mix.min() > 0 or not banked  # fresh tasks are bytes, in which the smallest shares round away
     assert 0 <= mix.min() < 0.02 and 0.48 < mix.max() < 0.5 and mix.mean() == pytest.approx(0.25, abs=0.03)
     assert torch.equal((batch.query > 0).sum(dim=-1).flatten(), 1 + (mix > 0))
     assert len(own_share[0].unique()) > 5, "λ must be drawn for each query"
