@@ -15,7 +15,6 @@ logger = logging.getLogger("fsbench")
 logger.addFilter(lambda record: is_main_process())
 
 _shows_bars = True
-_said: set[str] | None = None
 
 
 class _AboveBars(logging.Handler):
@@ -24,22 +23,21 @@ class _AboveBars(logging.Handler):
         tqdm.write(prefix + self.format(record), file=sys.stderr)
 
 
-def warn_once(message: str) -> None:
-    """Within a `planning` block, where each method of a run would say the same."""
-    if _said is None or message not in _said:
-        logger.warning(message)
-    if _said is not None:
-        _said.add(message)
-
-
 @contextmanager
-def planning() -> Iterator[None]:
-    global _said
-    before, _said = _said, set() if _said is None else _said
+def warning_once() -> Iterator[None]:
+    """Drops repeated warnings, which each method and each point of a grid would give."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        is_repeated = record.levelno == logging.WARNING and record.getMessage() in said
+        said.add(record.getMessage())
+        return not is_repeated
+
+    logger.addFilter(is_new)
     try:
         yield
     finally:
-        _said = before
+        logger.removeFilter(is_new)
 
 
 @contextmanager
@@ -62,7 +60,7 @@ def log_to_stderr(level: int = logging.INFO) -> Iterator[None]:
     before = logger.handlers, logger.propagate
     logger.handlers, logger.propagate = [_AboveBars()], False
     try:
-        with log_level(level):
+        with log_level(level), warning_once():
             yield
     finally:
         logger.handlers, logger.propagate = before

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from fsbench.core.errors import InputError
-from fsbench.core.log import log_level, warn_once
+from fsbench.core.log import log_level, logger
 from fsbench.datasets.entry import Kind
 from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api.backbone import Backbone
@@ -83,7 +83,7 @@ def _foreign(
     backbone = None
     if spec.frozen_backbone and options.backbone is None:
         if layout.backbone:
-            warn_once(f"{path} holds no extractor. Taking {layout.backbone}, as published; --backbone takes another.")
+            logger.warning(f"{path} holds no extractor. Taking {layout.backbone}, as published; --backbone takes another.")
             options = replace(options, backbone=layout.backbone)
         elif layout.backbone_prefix:
             choice = replace(options.backbone_choice, weights_key=network.key)

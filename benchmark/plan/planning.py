@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.core.log import logger, planning
+from fsbench.core.log import logger, warning_once
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import Library
 from fsbench.datasets.resizing import NATIVE
@@ -90,7 +90,7 @@ def one_method(named: Sequence[Any]) -> MethodSpec:
     return spec
 
 
-@planning()
+@warning_once()
 def resolve_models(
     specs: Sequence[MethodSpec], run: Options, ways: int, library: Library, tested: Sequence[Dataset]
 ) -> list[Model]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fsbench.core.errors import InputError
-from fsbench.core.log import warn_once
+from fsbench.core.log import logger
 from fsbench.datasets.dataset import Dataset
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.backbones.objects import precomputed
@@ -33,7 +33,7 @@ def for_features(
                 f"{dataset.feature_width}. One run takes the features of one extractor."
             )
     if options.backbone is not None:
-        warn_once(f"The features in {first.name} are taken to be those of --backbone. Only their width is checked.")
+        logger.warning(f"The features in {first.name} are taken to be those of --backbone. Only their width is checked.")
         return options
     if images := next((dataset for dataset in datasets if not dataset.feature_width), None):
         raise InputError(
@@ -41,7 +41,7 @@ def for_features(
             "that the images get it too, or run them apart."
         )
     if other := next((dataset for dataset in datasets if trained_on and dataset is not trained_on[0]), None):
-        warn_once(
+        logger.warning(
             f"{trained_on[0].name} and {other.name} are taken to be of one extractor. Only their width is checked."
         )
     if options.image_size or options.preprocess or (options.weights_key and not options.checkpoint):

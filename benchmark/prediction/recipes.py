@@ -7,7 +7,7 @@ from typing import Any
 from fsbench.core.cache import cache_path
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
-from fsbench.core.log import logger, planning
+from fsbench.core.log import logger, warning_once
 from fsbench.methods.api import registry
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.options.groups import ModelOptions, Options
@@ -44,7 +44,7 @@ def recipe_of(model: Model, options: ModelOptions) -> Recipe:
     )
 
 
-@planning()
+@warning_once()
 def model_of(recipe: Recipe, ways: int, weights: bytes | None, method: Any, backbone: Any) -> Model:
     """`method` and `backbone` are the user's, where the file cannot or must not find them itself."""
     spec = _method(recipe, method)

@@ -9,7 +9,7 @@ from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import undeclared
-from fsbench.core.log import warn_once
+from fsbench.core.log import logger
 from fsbench.datasets.resizing import NATIVE, centre_crop
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.checkpoint import read_info
@@ -124,7 +124,7 @@ def _resnet(path: Path, network: Network, choice: Choice) -> Backbone:
         if network.wrapper == "resnet_dict" and choice.preprocess == NATIVE:
             architecture = SIMPLE_CNAPS_RESNET
         elif network.wrapper == "resnet_dict" and not choice.preprocess:
-            warn_once(
+            logger.warning(
                 f"{path} gets images in -1..1, as CNAPs' ResNet does. Simple CNAPS gives its miniImageNet and "
                 "tieredImageNet ResNets images in 0..1; for those, add --preprocess native."
             )

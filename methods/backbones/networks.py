@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fsbench.core.errors import InputError
-from fsbench.core.log import warn_once
+from fsbench.core.log import logger
 from fsbench.methods.api.weights import Shapes, under, wrappers
 
 Prefixes = Callable[[Mapping[str, Sequence[int]]], list[str]]  # those under which a state dict has the network sought
@@ -68,7 +68,7 @@ def choose_network(
         return networks[0]
     name = keys.pop(networks.index(chosen[0]))
     if not key:
-        warn_once(
+        logger.warning(
             f"{path} holds several networks. Taking {name}, which is the one that such files are evaluated with. "
             f"--weights-key takes another: {', '.join(keys)}."
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import undeclared
-from fsbench.core.log import warn_once
+from fsbench.core.log import logger
 from fsbench.datasets.resizing import NATIVE, Resizing, centre_crop
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.class_state import memory_of
@@ -57,7 +57,7 @@ def find(choice: Choice) -> Backbone | None:
         return replace(
             found, load=partial(_from_torchvision, module), native=centre_crop(0.875, "bilinear"), preprocess=NATIVE
         )
-    warn_once(f"{name} gets squashed images in 0..1, so it must normalise them itself. image_size sets their side.")
+    logger.warning(f"{name} gets squashed images in 0..1, so it must normalise them itself. image_size sets their side.")
     return found
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from fsbench.core.cache import cached_json, digest
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.lineage import undeclared
-from fsbench.core.log import warn_once
+from fsbench.core.log import logger
 from fsbench.core.names import choose, suggestion
 from fsbench.datasets.resizing import NATIVE, Resizing, Transform, torchvision_steps
 from fsbench.methods.api.backbone import Backbone, TextTower
@@ -42,7 +42,7 @@ def find(choice: Choice) -> Backbone | None:
     )
     name = f"open_clip:{known['model']}/{file.name if file.is_file() else known['tag']}"
     if known["adds_quick_gelu"]:
-        warn_once(f"{name} was trained with QuickGELU, and gets it. open_clip itself needs {model}-quickgelu for that.")
+        logger.warning(f"{name} was trained with QuickGELU, and gets it. open_clip itself needs {model}-quickgelu for that.")
     weights = file if file.is_file() else hub.download(known["repository"], name, known["files"])
     return _backbone(name, known["model"], weights, known["size"], known["preprocessing"], known["adds_quick_gelu"])
 
@@ -143,7 +143,7 @@ def text_tower_beside(repository: str, backbone: Backbone) -> TextTower:
         published = open_clip.get_pretrained_cfg(model, tag)
         if published.get("hf_hub") == f"{repository}/":
             if published.get("quick_gelu") and "quickgelu" not in backbone.name:
-                warn_once(
+                logger.warning(
                     f"{backbone.name} lacks the QuickGELU that it was trained with, which costs zero-shot accuracy. "
                     f"--backbone open_clip:{model}-quickgelu/{tag} has it."
                 )

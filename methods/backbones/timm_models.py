@@ -8,7 +8,7 @@ from typing import Any
 
 from fsbench.core.cache import cached_json, digest
 from fsbench.core.errors import InputError, first_line
-from fsbench.core.log import warn_once
+from fsbench.core.log import logger
 from fsbench.core.names import suggestion
 from fsbench.datasets.resizing import NATIVE, SQUASH, Resizing, Transform, torchvision_steps
 from fsbench.methods.api.backbone import Backbone
@@ -146,7 +146,7 @@ def with_normalisation(architecture: str, path: Path, network: Network) -> str:
     shown = next((tag for tag in others if tag.partition(".")[2] in words), None)
     taken = facts(shown, pretrained=False) if shown else known
     other = known["name"] if shown else min(others, key=lambda tag: (not tag.endswith((".dino", ".mae")), tag))
-    warn_once(
+    logger.warning(
         f"{path} is normalised as {taken['name']} is, with mean {taken['mean']} and deviation {taken['std']}. If it "
         f"was trained otherwise, name the tag of weights like it: --backbone {other}:{path} takes the mean "
         f"{known['means_by_tag'][other]}."

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsbench.core.errors import InputError
-from fsbench.core.log import logger, warn_once
+from fsbench.core.log import logger
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.methods.api.checkpoint import ForeignLayout
@@ -45,7 +45,7 @@ class InContextMethod(NetworkMethod):
                 f"label_width={self.settings.label_width}. Change one of them with --set."
             )
         if self.settings.centre != "training" and not self.settings.standardise_features:
-            warn_once(f"centre={self.settings.centre} has no effect, since standardise_features is off.")
+            logger.warning(f"centre={self.settings.centre} has no effect, since standardise_features is off.")
         self.network = ContextTransformer(self.settings, self.ways, feature_width)
 
     def fit_on(self, maker: TaskMaker, means: list[Tensor], context: FitContext) -> None:
