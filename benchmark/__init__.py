@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fsbench.api import load_results, run
+    from fsbench.api import load_results, run, tune
     from fsbench.core.errors import FsbenchError
     from fsbench.datasets.images import Images
     from fsbench.datasets.labelled import LabelledImages
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fsbench.prediction.classifier import Classifier
 
 _NAMES = {
-    "api": ("load_results", "run"),
+    "api": ("load_results", "run", "tune"),
     "core.errors": ("FsbenchError",),
     "datasets.images": ("Images",),
     "datasets.labelled": ("LabelledImages",),
@@ -50,6 +50,7 @@ __all__ = [
     "load_results",
     "register",
     "run",
+    "tune",
 ]
 
 

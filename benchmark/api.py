@@ -2,50 +2,69 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from fsbench import runner
-from fsbench.core.log import quietly
+from fsbench import runner, tuning
+from fsbench.core.log import quietly, warning_once
 from fsbench.core.names import choose
 from fsbench.methods.api.method import Method
-from fsbench.options.groups import OPTIONS, Options
+from fsbench.options.study import STUDY_OPTIONS, Study
 from fsbench.results.cells import gather
 from fsbench.results.dataframes import cell_frame, class_frame, episode_frame, query_frame
-from fsbench.results.store import ResultStore
+from fsbench.results.folders import Folders, PathLike
+
+Methods = str | type[Method] | Sequence[str | type[Method]]
 
 _LEVELS = {"cell": cell_frame, "class": class_frame, "episode": episode_frame, "query": query_frame}
 
 
-def run(method: str | type[Method] | Sequence[str | type[Method]], **options: Any) -> pd.DataFrame:
+def run(method: Methods | None = None, **options: Any) -> pd.DataFrame:
     """Train where needed, evaluate and store, as `fsbench run` does with the same options and defaults.
 
-    Lists may be Python lists or text with commas. Returns a row for each cell, with the columns of
-    `fsbench table --format csv`. Bad input raises `FsbenchError`. So does a cell that fails, once all
-    the others are stored.
+    Lists may be Python lists or text with commas, and `grid` is a dict of lists. Returns a row for
+    each cell, with the columns of `fsbench table --format csv`. Bad input raises `FsbenchError`. So
+    does a cell that fails, once all the others are stored.
     """
-    parsed = Options.parse(method=method, **options)
-    with quietly(parsed.execution.quiet):
-        outcome = runner.run(parsed)
+    return _carry_out(runner.run, method, options)
+
+
+def tune(method: Methods | None = None, **options: Any) -> pd.DataFrame:
+    """Score each point of `grid` and each `backbone` on validation classes, and only the winners on test classes.
+
+    It takes `run`'s options, prints the ranking to stderr, and returns `run`'s rows for the winners.
+    """
+    return _carry_out(tuning.tune, method, options)
+
+
+def _carry_out(work: Callable[[Study], runner.Outcome], method: Methods | None, given: dict[str, Any]) -> pd.DataFrame:
+    with warning_once(), quietly(bool(given.get("quiet"))):
+        study = Study.parse(method=method, **given)
+        with quietly(study.options.execution.quiet):
+            outcome = work(study)
     outcome.raise_failures()
     return cell_frame(gather(outcome.results.values()))
 
 
-vars(run)["__signature__"] = Signature(
-    [Parameter("method", Parameter.POSITIONAL_OR_KEYWORD)]
-    + [Parameter(key, Parameter.KEYWORD_ONLY, default=one.default) for key, one in OPTIONS.items() if key != "method"]
+vars(run)["__signature__"] = vars(tune)["__signature__"] = Signature(
+    [Parameter("method", Parameter.POSITIONAL_OR_KEYWORD, default=None)]
+    + [
+        Parameter(key, Parameter.KEYWORD_ONLY, default=one.default)
+        for key, one in STUDY_OPTIONS.items()
+        if key != "method"
+    ]
 )
 
 
-def load_results(results: str | os.PathLike[str] = "results", *, level: str = "cell") -> pd.DataFrame:
+def load_results(
+    results: PathLike | Sequence[PathLike] = "results", *, level: str = "cell", recursive: bool = False
+) -> pd.DataFrame:
     """The stored results, with a row for each "cell", "class", "episode" or "query". docs/formats.md has the columns.
 
-    In the finer levels, `cell` is the row number at the "cell" level.
+    `results` is a folder, or a list of them. In the finer levels, `cell` is the row number at the "cell" level.
     """
     frame_of = _LEVELS[choose("level", level, _LEVELS)]
-    return frame_of(gather(ResultStore(Path(results).expanduser()).read_all()))
+    return frame_of(gather(Folders.of(results, recursive).results()))

@@ -1,7 +1,7 @@
 """Comparing what a model has seen with the classes and images that it is tested on."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,13 +43,16 @@ class Verdict:
     reason: str
     findings: tuple[Finding, ...] = ()
 
+    @classmethod
+    def of(cls, found: Iterable[Finding]) -> "Verdict":
+        """The worst finding's status, with every finding as the reason, worst first."""
+        findings = sorted(dict.fromkeys(found), key=lambda finding: -SEVERITY.index(finding.status))
+        return cls(findings[0].status, "; ".join(finding.reason for finding in findings), tuple(findings))
+
 
 def judge(lineage: Lineage, test: Split) -> Verdict:
-    """The worst finding's status, with every finding as the reason, worst first."""
-    found = (finding for source in lineage for finding in _findings(source, test))
-    findings = sorted(dict.fromkeys(found), key=lambda finding: -SEVERITY.index(finding.status))
-    if findings:
-        return Verdict(findings[0].status, "; ".join(finding.reason for finding in findings), tuple(findings))
+    if findings := [finding for source in lineage for finding in _findings(source, test)]:
+        return Verdict.of(findings)
     if not lineage:
         return Verdict("clean", "the method is declared to use no training data")
     datasets = ", ".join(dict.fromkeys(source.dataset for source in lineage))

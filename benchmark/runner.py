@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fsbench.core import distributed
@@ -12,13 +12,15 @@ from fsbench.core.device import select_device
 from fsbench.core.errors import FailedJobsError, InputError
 from fsbench.core.files import atomic_path, require_free, require_writable
 from fsbench.core.log import logger
+from fsbench.core.names import by_fact
 from fsbench.methods.api import registry
 from fsbench.methods.api.class_state import keeping_versions
 from fsbench.options.execution import SLURM
 from fsbench.options.groups import Options
-from fsbench.plan.jobs import Job, plan_jobs
+from fsbench.options.study import Study
+from fsbench.plan.jobs import Job
 from fsbench.plan.planning import plan_training, resolve_methods
-from fsbench.report.notes import by_fact
+from fsbench.plan.studies import distinct, plan_points
 from fsbench.results.failure import Failure
 from fsbench.results.record import Result
 from fsbench.results.side_files import write_side_files
@@ -28,26 +30,37 @@ from fsbench.results.side_files import write_side_files
 class Outcome:
     results: dict[Job, Result]
     failures: dict[Job, Failure]
+    remedy: str = ""
 
     def raise_failures(self) -> None:
         if self.failures:
             reasons = by_fact(((job.label, why.reason) for job, why in self.failures.items()), "  {names}: {fact}", 4)
             heading = (
                 f"{len(self.failures)} of {len(self.failures) + len(self.results)} results could not be computed. "
-                "The same command tries only those again."
+                f"The same command tries only those again.{self.remedy}"
             )
             raise FailedJobsError("\n".join([heading, *reasons]), any(why.is_crash for why in self.failures.values()))
 
 
 @keeping_versions()
-def run(options: Options) -> Outcome:
-    """The results that `options` asks for, stored ones and new ones."""
-    require_writable(cache_root(), "FSBENCH_CACHE")
-    if not options.execution.is_serial:
-        options = options.changed(method=tuple(map(registry.portable, resolve_methods(options.model.method))))
-    jobs = plan_jobs(options)
+def run(study: Study) -> Outcome:
+    """The results that `study` asks for, stored ones and new ones."""
+    jobs = plan(study)
     check(jobs)
     return complete(jobs)
+
+
+def plan(study: Study) -> list[Job]:
+    study = prepared(study)
+    return distinct(job for jobs in plan_points(study, study.options.library()) for job in jobs)
+
+
+def prepared(study: Study) -> Study:
+    """With its methods found once for all its points, or named so that other processes find them."""
+    require_writable(cache_root(), "FSBENCH_CACHE")
+    specs = resolve_methods(study.options.model.method)
+    methods = specs if study.options.execution.is_serial else map(registry.portable, specs)
+    return replace(study, options=study.options.changed(method=tuple(methods)))
 
 
 def check(jobs: Sequence[Job]) -> None:

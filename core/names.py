@@ -36,7 +36,29 @@ def choose(kind: str, name: str, known: Iterable[str]) -> str:
     raise InputError(f"Unknown {kind} '{name}'.{suggestion(name.lower(), options)} Choose from: {', '.join(options)}.")
 
 
+def split_list(text: str) -> list[str]:
+    """At the commas outside brackets, so that `[1,2],[3,4]` has two items."""
+    return [part.strip() for part in re.split(r",(?![^\[\](){}]*[\])}])", text) if part.strip()]
+
+
+def short_backbone(name: str) -> str:
+    """Without a repository's owner, or the tag of timm's weights. A file keeps its name."""
+    if re.search(r"\.(pt|pth|ckpt|bin|tar|safetensors)$", name):
+        return name
+    return re.sub(r"^open_clip:|^[\w-]+/|(?<=\w)\.[a-z]\w*$", "", name)
+
+
 def some(names: Sequence[str], limit: int = 3) -> str:
     """'a, b, c and 4 more'."""
     shown = ", ".join(names[:limit])
     return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
+
+
+def by_fact(named_facts: Iterable[tuple[str, str]], template: str, limit: int | None = None) -> list[str]:
+    """A note for each distinct fact, naming all that share it, or at most `limit` of them."""
+    names: dict[str, dict[str, None]] = {}
+    for name, fact in named_facts:
+        names.setdefault(fact, {})[name] = None
+    return [
+        template.format(names=some(list(sharing), limit or len(sharing)), fact=fact) for fact, sharing in names.items()
+    ]

@@ -23,11 +23,15 @@ from fsbench.plan.planning import plan_run
 from fsbench.plan.trials import Trial
 from fsbench.report.escaping import plot_text
 from fsbench.report.figures import panels
+from fsbench.results.predictions import episode_means
 from fsbench.results.record import cell_key
+from fsbench.results.statistics import half_width
 from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import evaluate
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.training import fit
+
+Score = tuple[float, float]  # an accuracy, and its 95% half-width over episodes
 
 _PHASES = {"memorisation": "#fde9d9", "learning": "#fff8cc", "generalisation": "#e2f2e0"}
 
@@ -48,14 +52,14 @@ def plot_curves(options: Options, points: int) -> Figure:
 
     figure, grid = panels(len(models), len(trials))
     for model, row in zip(models, grid, strict=True):
-        key = digest([cell_key(model.describe(trial.split), trial.describe()) for trial in trials], model.seeds, points)
-        steps, *curves = np.array(
-            cached_json("curves", key, partial(_follow, model, trials, options.execution.device, points))
-        ).T
-        for axes, trial, accuracies in zip(row, trials, curves, strict=True):
+        keys = [cell_key(model.describe(trial.split), trial.describe()) for trial in trials]
+        follow = partial(_follow, model, trials, options.execution.device, points)
+        measured = cached_json("curves", digest(keys, model.seeds, points, "with intervals"), follow)
+        steps, curves = np.array([step for step, _ in measured]), np.array([scores for _, scores in measured])
+        for axes, trial, (accuracies, intervals) in zip(row, trials, curves.transpose(1, 2, 0), strict=True):
             test = trial.describe()
             heading = f"{model.spec.title} on {test.dataset} ({test.split}), {test.task}"
-            axes.set_title(f"{plot_text(heading)}\n{_draw(axes, steps, accuracies)}", fontsize="medium")
+            axes.set_title(f"{plot_text(heading)}\n{_draw(axes, steps, accuracies, intervals)}", fontsize="medium")
     entries = {
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
@@ -63,22 +67,24 @@ def plot_curves(options: Options, points: int) -> Figure:
     return figure
 
 
-def _follow(model: Model, trials: list[Trial], device: str, points: int) -> list[list[float]]:
-    """Trains the model once more. Each row is a step, and then each trial's accuracy at it."""
+def _follow(model: Model, trials: list[Trial], device: str, points: int) -> list[tuple[int, list[Score]]]:
+    """Trains the model once more. Each row is a step, and each trial's score at it."""
     assert model.training is not None
     model.training.require_readable(model.traits)
     settings = replace(model.settings, validate_every=math.ceil(model.settings.steps / points), keep_best=False)
     instance, rows = Instance.build(replace(model, settings=settings), model.seeds[0], select_device(device)), []
 
-    def accuracy(trial: Trial) -> float:
+    def score(trial: Trial) -> Score:
         brief(instance, trial.split)
-        return evaluate(instance, trial.episodes, "Validating", trial.fixed).accuracy
+        answers = evaluate(instance, trial.episodes, "Validating", trial.fixed)
+        episodes = episode_means(answers.predicted == answers.true, answers.counts, None)
+        return answers.accuracy, half_width(float(episodes.var(ddof=1)) / len(episodes)) if len(episodes) > 1 else 100
 
     def measure(step: int, selects: bool) -> list[float]:
         if selects:
             raise InputError(f"{model.name} calls context.validate() itself, so its training cannot be followed.")
-        rows.append([step, *map(accuracy, trials)])
-        return rows[-1][1:]
+        rows.append((step, list(map(score, trials))))
+        return [accuracy for accuracy, _ in rows[-1][1]]
 
     with tempfile.TemporaryDirectory() as folder:
         fit(instance, Path(folder), measure)
@@ -87,16 +93,16 @@ def _follow(model: Model, trials: list[Trial], device: str, points: int) -> list
     return rows
 
 
-def _draw(axes: Axes, steps: np.ndarray, accuracies: np.ndarray) -> str:
+def _draw(axes: Axes, steps: np.ndarray, accuracies: np.ndarray, intervals: np.ndarray) -> str:
     """Returns a line about the phases."""
     gains = accuracies - accuracies[0]
     axes.plot(steps, gains, "o", markersize=3.5, label="measured")
     axes.set(
         xlim=(0, steps[-1] * 1.02), xlabel="Step", ylabel=f"Points above the first accuracy ({accuracies[0]:.1f}%)"
     )
-    curve = Logistic.fit(steps, gains)
+    curve = Logistic.fit(steps, gains, noise=math.hypot(intervals[0], intervals[-1]))
     if curve is None:
-        return "No rising logistic fits, so there are no phases"
+        return "No logistic rise beyond the noise, so no phases"
     fine = np.linspace(steps[0], steps[-1], 300)
     axes.plot(fine, curve(fine), color="C3", label="logistic fit")
     edges = np.clip([0, *curve.boundaries, np.inf], 0, steps[-1] * 1.02)

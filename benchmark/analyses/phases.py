@@ -10,6 +10,7 @@ from scipy import optimize, special
 
 _SHARE_OF_FASTEST_GROWTH = 0.2
 _LEAST_VARIANCE_EXPLAINED = 0.8
+_RISE_IN_DEVIATIONS = 4
 FEWEST_POINTS = 6
 
 
@@ -23,8 +24,11 @@ class Logistic:
     middle: float
 
     @classmethod
-    def fit(cls, steps: ArrayLike, values: ArrayLike) -> Self | None:
-        """None for a curve that is too short, that does not rise, or that a logistic does not describe."""
+    def fit(cls, steps: ArrayLike, values: ArrayLike, noise: float = 0) -> Self | None:
+        """None for a curve that is too short, that a logistic does not describe, or that rises by no more than noise.
+
+        `noise` is what sampling alone could add to a difference of two values. Their scatter about the fit counts too.
+        """
         x, y = np.asarray(steps, dtype=float), np.asarray(values, dtype=float)
         if len(x) < FEWEST_POINTS or not np.ptp(y):
             return None
@@ -39,7 +43,10 @@ class Logistic:
         best = min(fits, key=lambda found: found.cost)
         curve = cls(*best.x.tolist())
         explained = 1 - 2 * best.cost / (len(y) * y.var())
-        return curve if curve.high > curve.low and explained >= _LEAST_VARIANCE_EXPLAINED else None
+        first, last = curve(x[[0, -1]])
+        scatter = math.sqrt(2 * best.cost / (len(y) - len(best.x)))
+        rises = last - first > max(noise, _RISE_IN_DEVIATIONS * scatter)
+        return curve if rises and explained >= _LEAST_VARIANCE_EXPLAINED else None
 
     def __call__(self, steps: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.asarray(self.low + (self.high - self.low) * special.expit(self.rate * (steps - self.middle)))

@@ -5,7 +5,6 @@ from typing import Any
 import click
 
 from fsbench.cli.shared import (
-    flags,
     format_option,
     parse_analysis,
     scoring_options,
@@ -19,7 +18,6 @@ def analyse_command() -> None:
 
 
 @analyse_command.command()
-@flags("results")
 @selection_options
 @protocol_filter
 @shots_filter
@@ -28,7 +26,7 @@ def classes(format_name: str, **selection: Any) -> None:
     """Each class's accuracy in the stored results, the worst first."""
     from fsbench.analyses.mistakes import class_accuracies
 
-    click.echo(class_accuracies(selected_cells(**selection)).render(format_name))
+    click.echo(class_accuracies(selected_cells(format_name=format_name, **selection)).render(format_name))
 
 
 @analyse_command.command()
@@ -73,7 +71,6 @@ def cost(format_name: str, **options: Any) -> None:
 
 
 @analyse_command.command()
-@flags("results")
 @selection_options
 @format_option
 def matrix(format_name: str, **selection: Any) -> None:
@@ -83,11 +80,10 @@ def matrix(format_name: str, **selection: Any) -> None:
     """
     from fsbench.analyses.protocols import source_matrix
 
-    click.echo(source_matrix(selected_cells(**selection)).render(format_name))
+    click.echo(source_matrix(selected_cells(format_name=format_name, **selection)).render(format_name))
 
 
 @analyse_command.command()
-@flags("results")
 @selection_options
 @format_option
 def azs(format_name: str, **selection: Any) -> None:
@@ -97,7 +93,7 @@ def azs(format_name: str, **selection: Any) -> None:
     """
     from fsbench.analyses.protocols import protocol_losses
 
-    click.echo(protocol_losses(selected_cells(**selection)).render(format_name))
+    click.echo(protocol_losses(selected_cells(format_name=format_name, **selection)).render(format_name))
 
 
 @analyse_command.command()

@@ -59,7 +59,7 @@ def check_command(
     from fsbench.gate.rerun import rerun
     from fsbench.gate.update import update_baseline
     from fsbench.gate.verdicts import judge_cells, match_cells
-    from fsbench.results.selection import stored_cells
+    from fsbench.results.folders import stored_cells
     from fsbench.results.store import ResultStore
 
     baseline = baseline.expanduser()

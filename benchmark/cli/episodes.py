@@ -37,7 +37,7 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
     from fsbench.datasets.episode_file import episode_records
     from fsbench.datasets.scan import require_readable
     from fsbench.plan.trials import episode_sets
-    from fsbench.report.frames import as_csv
+    from fsbench.report.writing import write_records
 
     parsed = parse_analysis(options, dataset="glyphs")
     if len(parsed.episodes.dataset) > 1 or len(parsed.episodes.samplers) > 1:
@@ -49,7 +49,7 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
     (episodes,) = episode_sets(library.open(parsed.episodes.dataset[0]), parsed.episodes)
     library.require_options_used(class_split=False)
     require_readable(episodes.data.images)
-    text = as_csv(list(episode_records(episodes)))
+    text = write_records(list(episode_records(episodes)), "csv")
     if output:
         write_text(output, text + "\n")
     else:

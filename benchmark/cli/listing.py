@@ -34,10 +34,7 @@ def list_command(topic: str | None, name: str | None, data: str | None) -> None:
 
 
 def _tables() -> str:
-    from tabulate import tabulate
-
+    from fsbench.report.inventory import listing
     from fsbench.suites.catalogue import all_suites
 
-    return tabulate(
-        [[", ".join((suite.name, *suite.aliases)), suite.title] for suite in all_suites()], ["Table", "Content"]
-    )
+    return listing(["Table", "Content"], [[", ".join((one.name, *one.aliases)), one.title] for one in all_suites()])

@@ -16,8 +16,9 @@ from fsbench.cli.data import data_command
 from fsbench.cli.episodes import episodes_command
 from fsbench.cli.listing import list_command
 from fsbench.cli.plotting import plot_command
+from fsbench.cli.repeats import warn_of_repeats
 from fsbench.cli.reproducing import reproduce_command
-from fsbench.cli.running import predict_command, run_command, strip_command, train_command
+from fsbench.cli.running import predict_command, run_command, strip_command, train_command, tune_command
 from fsbench.cli.tables import compare_command, table_command
 from fsbench.core.errors import FailedJobsError, FsbenchError
 from fsbench.core.files import reporting_full_disk
@@ -30,6 +31,14 @@ class _BadInput(click.ClickException):
 
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, arguments = super().resolve_command(ctx, args)
+        if command:
+            warn_of_repeats(command, arguments)
+        return name, command, arguments
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with log_to_stderr(), reporting_full_disk("the output"):
@@ -60,6 +69,7 @@ def main() -> None:
 
 for command in (
     run_command,
+    tune_command,
     train_command,
     strip_command,
     predict_command,

@@ -1,7 +1,9 @@
 """`fsbench plot`."""
 
+import re
 from collections.abc import Callable
 from functools import wraps
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,13 +22,19 @@ from fsbench.cli.tables import (
     comparison_options,
     over_option,
     protocol_filter,
+    row_options,
     selected_cells,
     selection_options,
     shots_filter,
+    take_style,
 )
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from fsbench.report.figures import Size
+
+_LEAST_INCHES, _MOST_INCHES = 1, 30
 
 
 @click.group("plot")
@@ -34,16 +42,36 @@ def plot_command() -> None:
     """Draw a figure into a PNG, PDF or SVG file."""
 
 
+def _size(context: click.Context, option: click.Parameter, typed: str | None) -> tuple[float, float] | None:
+    if typed is None:
+        return None
+    try:
+        width, height = map(float, re.split("[,x×]", typed.lower()))
+    except ValueError:
+        width = height = 0
+    if not (_LEAST_INCHES <= width <= _MOST_INCHES and _LEAST_INCHES <= height <= _MOST_INCHES):
+        raise click.BadParameter(
+            f"give a width and a height of {_LEAST_INCHES} to {_MOST_INCHES} inches, as in 6.5,2.5."
+        )
+    return width, height
+
+
 def _saved(draw: Callable[..., "Figure"]) -> Callable[..., None]:
+    """`draw` gets the size too if it has that parameter, for a layout that depends on it."""
+
+    @click.option("--size", metavar="W,H", callback=_size, help="Its width and height in inches, with type for print.")
     @click.option("--output", type=click.Path(path_type=Path), metavar="FILE", required=True, help="The file to write.")
     @overwrite_option
     @wraps(draw)
-    def command(output: Path, overwrite: bool, **options: Any) -> None:
-        from fsbench.report.figures import check_figure_path, save_figure
+    def command(output: Path, overwrite: bool, size: tuple[float, float] | None, **options: Any) -> None:
+        from fsbench.report.figures import check_figure_path, drawing, save_figure
 
         output = output.expanduser()
         check_figure_path(output, overwrite)
-        save_figure(draw(**options), output)
+        with drawing(size):
+            save_figure(
+                draw(**options | ({"size": size} if "size" in signature(draw).parameters else {})), output, size
+            )
         click.echo(output)
 
     return command
@@ -55,30 +83,42 @@ _number_option = click.option(
 
 
 @plot_command.command()
-@flags("results")
 @selection_options
 @protocol_filter
+@shots_filter
 @over_option("episodes")
+@row_options
 @_saved
-def shots(over: str | None, **selection: Any) -> "Figure":
+def shots(over: str | None, size: "Size | None", results: list[str], recursive: bool, **options: Any) -> "Figure":
     """Stored accuracies by shots, with their intervals."""
     from fsbench.report.charts import accuracy_chart
+    from fsbench.report.table import Layout
+    from fsbench.report.writing import advise
+    from fsbench.results.folders import Folders
+    from fsbench.results.selection import select
+    from fsbench.results.superseded import current
 
-    return accuracy_chart(selected_cells(**selection), over or "episodes")
+    style, folders = take_style(options), Folders.of(results, recursive)
+    chosen = select(folders, **options)
+    advise(chosen.advice)
+    stored, _ = current(folders.cells, folders.cells)
+    return accuracy_chart(chosen.cells, Layout(over=over, datasets=chosen.datasets), style, size, stored)
 
 
 @plot_command.command()
 @comparison_options
 @_saved
-def differences(**options: Any) -> "Figure":
+def differences(size: "Size | None", **options: Any) -> "Figure":
     """The paired differences of `fsbench compare A B`."""
     from fsbench.report.charts import difference_chart
+    from fsbench.report.writing import advise
 
-    return difference_chart(comparison(**options))
+    compared = comparison(**options)
+    advise(compared.advice)
+    return difference_chart(compared, size)
 
 
 @plot_command.command()
-@flags("results")
 @selection_options
 @protocol_filter
 @shots_filter
@@ -94,7 +134,7 @@ def confusion(classes: int, **selection: Any) -> "Figure":
 
 
 @plot_command.command()
-@flags("results", "data")
+@flags("data")
 @selection_options
 @protocol_filter
 @shots_filter

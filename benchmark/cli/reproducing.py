@@ -12,8 +12,10 @@ from fsbench.cli.shared import (
     format_option,
     given,
     launch_options,
+    notes_option,
     setting_options,
 )
+from fsbench.report.style import Style
 
 
 @click.command("reproduce")
@@ -26,7 +28,8 @@ from fsbench.cli.shared import (
 @setting_options
 @launch_options
 @format_option
-def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: str, **options: Any) -> None:
+@notes_option
+def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: str, notes: str, **options: Any) -> None:
     """Run the missing cells of a paper's table, and print it beside the published figures.
 
     `fsbench list tables` gives the names. Missing data leaves a marked gap, and stops nothing else.
@@ -39,7 +42,7 @@ def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: st
     reproduction = Reproduction(suite, given(options), stand_ins)
     if not dry_run:
         figures, outcome = reproduction.run()
-        echo_once(paper_table(suite, figures, format_name))
+        echo_once(paper_table(suite, figures, format_name, style=Style(notes)))
         return outcome.raise_failures()
     listing = reproduction.listing()
     if format_name not in ("csv", "json"):  # each reason once, under the list
@@ -48,6 +51,6 @@ def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: st
             record | {"reason": record["reason"] and f"[{reasons.index(record['reason']) + 1}]"}
             for record in listing.records
         ]
-        notes = [f"[{number}] {reason}" for number, reason in enumerate(reasons, 1)]
-        listing = replace(listing, records=numbered, notes=listing.notes + notes)
+        legend = [f"[{number}] {reason}" for number, reason in enumerate(reasons, 1)]
+        listing = replace(listing, records=numbered, notes=listing.notes + legend)
     return click.echo(listing.render(format_name))

@@ -1,7 +1,7 @@
 """`fsbench run`, `train`, `strip` and `predict`."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,15 +11,20 @@ from fsbench.cli.shared import (
     format_option,
     given,
     group_flags,
-    launch_options,
     model_options,
+    notes_option,
     overwrite_option,
     parse,
-    scoring_options,
+    parse_study,
     setting_options,
+    study_options,
 )
 from fsbench.options.fields import flag
 from fsbench.options.groups import DataOptions
+from fsbench.report.style import Style
+
+if TYPE_CHECKING:
+    from fsbench.runner import Outcome
 
 _WITH_CLASSIFIER = ("method", "backbone", "device", "data", "skip_unreadable", "pixel_range", "preset", "image_size")
 _one_method = click.option("--method", metavar="NAME", required=True, help="A name, or file.py:Class.")
@@ -29,19 +34,46 @@ _one_seed = click.option(
 
 
 @click.command("run")
-@scoring_options
-@flags("no_control")
-@launch_options
+@study_options
 @format_option
-def run_command(format_name: str, **options: Any) -> None:
+@notes_option
+def run_command(dry_run: bool, format_name: str, notes: str, **options: Any) -> None:
     """Train where needed, evaluate, store the results and print their table."""
     from fsbench import runner
+    from fsbench.report.studies import workload
+
+    study = parse_study(options)
+    if dry_run:
+        echo_once(workload(runner.plan(study)).render(format_name))
+    else:
+        _report(runner.run(study), format_name, notes)
+
+
+@click.command("tune")
+@study_options
+@format_option
+@notes_option
+def tune_command(dry_run: bool, format_name: str, notes: str, **options: Any) -> None:
+    """Score a grid on validation classes, and only the winners on test classes.
+
+    The candidates are the combinations of --grid and --backbone. Each method, dataset, ways and shots has its own
+    winner. The ranking goes to stderr, and the winners' table to stdout.
+    """
+    from fsbench import tuning
+
+    study = parse_study(options)
+    if dry_run:
+        echo_once(tuning.dry_run(study).render(format_name))
+    else:
+        _report(tuning.tune(study), format_name, notes)
+
+
+def _report(outcome: "Outcome", format_name: str, notes: str) -> None:
     from fsbench.report.formats import render
     from fsbench.results.cells import gather
 
-    outcome = runner.run(parse(options))
     if outcome.results:
-        echo_once(render(gather(outcome.results.values()), format_name))
+        echo_once(render(gather(outcome.results.values()), format_name, style=Style(notes=notes)))
     outcome.raise_failures()
 
 

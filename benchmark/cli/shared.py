@@ -1,6 +1,6 @@
 """The flags that several subcommands have, made from the options' declarations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -13,8 +13,9 @@ from fsbench.core.log import quietly
 from fsbench.core.names import canonical
 from fsbench.datasets.samplers import FixedSampler
 from fsbench.options.execution import ExecutionOptions
-from fsbench.options.fields import flag
+from fsbench.options.fields import Option, flag
 from fsbench.options.groups import OPTIONS, DataOptions, EpisodeOptions, ModelOptions, Options
+from fsbench.options.study import STUDY_OPTIONS, Study
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -27,6 +28,20 @@ def parse(options: dict[str, Any], **defaults: Any) -> Options:
     if parsed.model.precision:  # for the analyses that reach into a method's parts
         click.get_current_context().with_resource(computing_in(parsed.model.precision))
     return parsed
+
+
+def parse_study(options: dict[str, Any]) -> Study:
+    """A flag that was not typed leaves its value to the study file."""
+    context = click.get_current_context()
+    typed = {
+        key: value for key, value in options.items() if context.get_parameter_source(key) is not ParameterSource.DEFAULT
+    }
+    context.with_resource(quietly(options["quiet"]))
+    if not typed.keys() & {"method", "config"}:
+        raise click.UsageError("Missing option '--method'.")
+    study = Study.parse(**typed)
+    context.with_resource(quietly(study.options.execution.quiet))
+    return study
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
@@ -54,9 +69,9 @@ def together(*options: Decorator) -> Decorator:
     return decorate
 
 
-def flag_for(keyword: str, **changes: Any) -> Decorator:
+def flag_for(keyword: str, among: Mapping[str, Option] = OPTIONS, **changes: Any) -> Decorator:
     """`changes` are arguments of `click.option`; `otherwise` is the default that the help shows."""
-    declared = OPTIONS[keyword]
+    declared = among[keyword]
     default = changes.pop("otherwise", declared.otherwise if declared.default is None else declared.default)
     if not declared.metavar:
         return click.option(flag(keyword), is_flag=True, help=declared.help, **changes)
@@ -82,6 +97,13 @@ format_option = click.option(
     show_default=True,
     help="How to print the table.",
 )
+notes_option = click.option(
+    "--notes",
+    type=click.Choice(["few", "all", "none"], case_sensitive=False),
+    default="few",
+    show_default=True,
+    help="The notes that a reader needs, every detail, or none.",
+)
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 method_option = flag_for("method", required=True)
 quiet_option = flag_for(
@@ -101,4 +123,8 @@ scoring_options = together(
     group_flags(DataOptions),
     flags("device"),
     quiet_option,
+)
+study_options = together(
+    *(flag_for(keyword, STUDY_OPTIONS) for keyword in dict.fromkeys(["method", "config", "grid", *STUDY_OPTIONS])),
+    click.option("--dry-run", is_flag=True, help="Count the cells and the trainings, and run nothing."),
 )

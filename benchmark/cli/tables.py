@@ -1,25 +1,63 @@
 """`fsbench table` and `fsbench compare`."""
 
 from collections.abc import Sequence
-from functools import cache, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from fsbench.cli.shared import Decorator, flags, format_option, together
+from fsbench.cli.shared import Decorator, format_option, notes_option, together
 from fsbench.core.errors import InputError
+from fsbench.report.style import FULL_WIDTH, Style
 
 if TYPE_CHECKING:
-    from fsbench.report.grid import Grid
+    from fsbench.report.comparisons import Comparison
     from fsbench.results.cells import Cell
 
+folder_options = together(
+    click.option(
+        "--results",
+        metavar="DIR",
+        multiple=True,
+        default=["results"],
+        help="A folder of result files; may be repeated.  [default: results]",
+    ),
+    click.option("--recursive", is_flag=True, help="Read its subfolders too."),
+)
 _dataset_option = click.option("--dataset", metavar="A,B", multiple=True, help="Only these datasets, in this order.")
+_split_option = click.option("--split", metavar="A,B", multiple=True, help="Only these splits, such as val.")
 selection_options = together(
-    click.option("--method", metavar="A,B", multiple=True, help="Only these methods, in this order."), _dataset_option
+    folder_options,
+    click.option(
+        "--method",
+        metavar="A,B",
+        multiple=True,
+        help="Only these methods, in this order. Each may have conditions, as in camelu:preset=small,mix=none.",
+    ),
+    _dataset_option,
+    _split_option,
 )
 protocol_filter = click.option("--protocol", metavar="A,B", multiple=True, help="Only these protocols.")
 shots_filter = click.option("--shots", metavar="K,K", multiple=True, help="Only these numbers of shots.")
+row_options = together(
+    click.option(
+        "--rename",
+        metavar="OLD=NEW",
+        multiple=True,
+        help="Another name for a row, a method or a dataset; may be repeated.",
+    ),
+    click.option("--std", is_flag=True, help="Give the standard deviation over seeds, in place of the interval."),
+    notes_option,
+)
+_float_options = together(
+    click.option("--caption", metavar="TEXT", help="The table's caption, as plain text."),
+    click.option("--label", metavar="NAME", help="Its LaTeX label, such as tab:main."),
+    click.option(
+        "--width",
+        type=click.FloatRange(2, 40),
+        metavar="INCHES",
+        help=f"The width that a LaTeX table may take.  [default: {FULL_WIDTH}]",
+    ),
+)
 
 
 def over_option(default: str) -> Decorator:
@@ -31,61 +69,98 @@ def over_option(default: str) -> Decorator:
 
 
 comparison_options = together(
-    click.argument("a"), click.argument("b"), flags("results"), _dataset_option, over_option("images")
+    click.argument("a"), click.argument("b"), folder_options, _dataset_option, _split_option, over_option("images")
 )
 
 
 @click.command("table")
-@flags("results")
-@format_option
 @selection_options
 @protocol_filter
+@shots_filter
 @over_option("images for the marks, episodes for ±")
 @click.option("--ranks", is_flag=True, help="Add each row's average rank.")
 @click.option("--paper", metavar="NAME", help="Lay them out as this table of a paper, beside its published figures.")
+@format_option
+@row_options
+@_float_options
 def table_command(
-    format_name: str, ranks: bool, paper: str | None, over: str | None, results: str, **selection: Any
+    format_name: str,
+    ranks: bool,
+    paper: str | None,
+    over: str | None,
+    results: Sequence[str],
+    recursive: bool,
+    **options: Any,
 ) -> None:
     """Print the stored results."""
+    from fsbench.results.folders import Folders
+
+    style, folders = take_style(options), Folders.of(results, recursive)
     if paper is None:
         from fsbench.report.formats import render
+        from fsbench.report.table import Layout
+        from fsbench.report.writing import FOR_PROGRAMS
+        from fsbench.results.selection import select
 
-        return click.echo(render(selected_cells(results, **selection), format_name, ranks, over))
-    if ranks or any(selection.values()):
+        chosen = select(folders, **options)
+        if format_name in FOR_PROGRAMS:
+            return click.echo(render(chosen.records, format_name, Layout(ranks, over), style, chosen.elsewhere))
+        return click.echo(render(chosen.cells, format_name, Layout(ranks, over, chosen.datasets), style, chosen.advice))
+    if ranks or any(options.values()):
         raise InputError(
-            "--paper sets the rows and columns, so it goes with no --method, --dataset, --protocol or --ranks."
+            "--paper sets the rows and columns, so it goes with no --method, --dataset, --split, --protocol, --shots "
+            "or --ranks."
         )
     from fsbench.suites.catalogue import find_suite
     from fsbench.suites.layout import paper_table
     from fsbench.suites.matching import stored_figures
 
     suite = find_suite(paper)
-    return click.echo(paper_table(suite, stored_figures(suite, Path(results).expanduser()), format_name, over))
+    return click.echo(paper_table(suite, stored_figures(suite, folders), format_name, over, style))
 
 
 @click.command("compare")
 @comparison_options
 @format_option
+@notes_option
+@_float_options
 def compare_command(format_name: str, **options: Any) -> None:
     """The paired difference between A and B on identical episodes, with a verdict.
 
     Each is a method in --results, with any conditions (camelu, or camelu:preset=small,mix=none), a
     results folder or a result file.
     """
-    click.echo(comparison(**options).render(format_name))
+    style = take_style(options)
+    click.echo(comparison(**options).render(format_name, style))
 
 
-def selected_cells(results: str, **selection: Sequence[str]) -> list["Cell"]:
-    from fsbench.results.selection import narrow, stored_cells
+def take_style(options: dict[str, Any]) -> Style:
+    """Removes its options."""
+    return Style(**{key: options.pop(key) for key in vars(Style()) if key in options})
 
-    return narrow(stored_cells(Path(results)), **selection)
+
+def selected_cells(
+    results: Sequence[str], recursive: bool, format_name: str = "", **facets: Sequence[str]
+) -> list["Cell"]:
+    """For output that has no place for the selection's advice. CSV and JSON keep what is superseded."""
+    from fsbench.report.writing import FOR_PROGRAMS, advise
+    from fsbench.results.folders import Folders
+    from fsbench.results.selection import select
+
+    chosen = select(Folders.of(results, recursive), **facets)
+    advise(chosen.elsewhere if format_name in FOR_PROGRAMS else chosen.advice)
+    return chosen.records if format_name in FOR_PROGRAMS else chosen.current_records
 
 
-def comparison(a: str, b: str, results: str, dataset: Sequence[str], over: str | None) -> "Grid":
-    from fsbench.report.comparisons import comparison_grid
+def comparison(
+    a: str, b: str, results: Sequence[str], recursive: bool, over: str | None, **facets: Sequence[str]
+) -> "Comparison":
+    from fsbench.report.comparisons import Comparison
     from fsbench.results.comparison import compare
-    from fsbench.results.selection import narrow, side, stored_cells
+    from fsbench.results.folders import Folders
+    from fsbench.results.selection import side
 
-    stored = cache(partial(stored_cells, Path(results)))
-    firsts, seconds = (narrow(side(spec, stored), dataset=dataset) for spec in (a, b))
-    return comparison_grid(*compare(firsts, seconds, over), over)
+    folders = Folders.of(results, recursive)
+    first, second = (side(spec, folders, **facets) for spec in (a, b))
+    advice = list(dict.fromkeys([*first.advice, *second.advice]))
+    return Comparison(*compare(first.current_records, second.current_records, over), over, advice)

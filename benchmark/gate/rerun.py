@@ -14,6 +14,7 @@ from fsbench.results.cells import Cell, gather
 from fsbench.results.failure import Failure
 from fsbench.results.record import TrialInfo
 from fsbench.results.store import read_result
+from fsbench.results.tuning import Tuning
 from fsbench.scoring.scorer import check_inputs, store_results
 
 
@@ -51,7 +52,8 @@ def _rerun(cell: Cell, data: str | None, device: str, scratch: Path) -> Cell | F
         trial = next((trial for trial in trials if _protocol(trial.describe()) == _protocol(cell.test)), None)
         if trial is None:
             raise InputError("Its fixed set is no longer drawn.")
-        jobs, chosen = [Job(model, seed, trial, options) for seed in seeds], select_device(device)
+        tuning = Tuning.of(cell.runs[0])  # the winner is checked, and is not chosen again
+        jobs, chosen = [Job(model, seed, trial, options, tuning) for seed in seeds], select_device(device)
         check_inputs(jobs, chosen)
         failures = store_results(jobs, chosen)
     except Exception as error:  # a crash in one method is that cell's failure, and must not lose the report

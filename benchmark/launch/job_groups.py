@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fsbench.core.device import select_device
@@ -14,6 +14,7 @@ from fsbench.methods.api.registry import require_same_class
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job, plan_jobs
 from fsbench.results.failure import Failure, Failures
+from fsbench.results.tuning import Tuning
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class JobGroup:
     files: tuple[str, ...]
     checkpoint: Path | None
     only_trains: bool = False
+    tunings: tuple[Tuning | None, ...] = ()  # of its jobs
     verbosity: int = field(default_factory=logger.getEffectiveLevel)
 
     def all_failed(self, failure: Failure) -> Failures:
@@ -54,7 +56,9 @@ class JobGroup:
         for method in self.options.model.method:
             require_same_class(method)
         with log_level(logging.ERROR):  # the first planning has given its warnings
-            planned = {job.path.name: job for job in plan_jobs(self.options)}
+            plain = plan_jobs(self.options, refuse_empty=False)
+        marked = [replace(job, tuning=tuning) for tuning in self.tunings or [None] for job in plain]
+        planned = {job.path.name: job for job in marked}
         if not planned.keys() >= set(self.files):
             raise InputError("Its data, weights or code changed after the run began. Run the command again.")
         return [planned[name] for name in self.files]
@@ -66,7 +70,8 @@ def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
     scored: dict[object, list[Job]] = {}
     for job in jobs:
         if (path := job.checkpoint) and path not in trainings and not path.exists():
-            trainings[path] = JobGroup(f"training {job.model_label}", job.options, (job.path.name,), path, True)
+            label = f"training {job.model_label}"
+            trainings[path] = JobGroup(label, job.options, (job.path.name,), path, True, (job.tuning,))
         lives_in_memory = job.model.training and not job.model.spec.stores
         scored.setdefault((id(job.model), job.seed, None if lives_in_memory else job.trial.dataset), []).append(job)
     return [*trainings.values(), *map(_scoring, scored.values())]
@@ -76,4 +81,5 @@ def _scoring(jobs: Sequence[Job]) -> JobGroup:
     datasets = ", ".join(dict.fromkeys(job.trial.dataset.name for job in jobs))
     checkpoint = next(filter(None, (job.checkpoint for job in jobs)), None)
     files = tuple(job.path.name for job in jobs)
-    return JobGroup(f"scoring {jobs[0].model_label} on {datasets}", jobs[0].options, files, checkpoint)
+    tunings = tuple({id(job.tuning): job.tuning for job in jobs}.values())
+    return JobGroup(f"scoring {jobs[0].model_label} on {datasets}", jobs[0].options, files, checkpoint, False, tunings)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fsbench.core.errors import InputError
+from fsbench.core.log import logger
 from fsbench.core.names import canonical, choose
 from fsbench.datasets.deep_images import PixelRange
 from fsbench.datasets.readers.hints import NO_LABELS
@@ -134,10 +135,14 @@ def shares(given: Any, flag: str) -> tuple[float, ...]:
 def assignments(given: Mapping[str, Any] | Iterable[str] | str | None, flag: str) -> dict[str, Any]:
     if given is None or isinstance(given, Mapping):
         return dict(given or {})
-    settings = {}
+    settings: dict[str, Any] = {}
     for assignment in [given] if isinstance(given, str) else given:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"{flag} takes key=value, not '{assignment}'.")
+        for earlier in [other for other in settings if canonical(other) == canonical(key)]:
+            if (dropped := settings.pop(earlier)) != value:
+                both = "" if flag == "--slurm" else f" For both, run and tune take --grid {earlier}={dropped},{value}."
+                logger.warning(f"{flag} gives {earlier} twice, and only the last, {value}, counts.{both}")
         settings[key.strip()] = value
     return settings

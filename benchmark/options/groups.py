@@ -224,6 +224,7 @@ class Options:
     episodes: EpisodeOptions
     model: ModelOptions
     execution: ExecutionOptions
+    tunes: bool = False  # if so, the val split stands for the classes on which each dataset's settings are chosen
 
     @classmethod
     def parse(cls, **given: Any) -> Self:
@@ -255,8 +256,9 @@ class Options:
 
     def changed(self, **values: Any) -> Self:
         """`values` are by keyword, and parsed already."""
-        shares = [(group, _share_of(group, values)) for group in vars(self).values()]
-        return type(self)(*(replace(group, **share) if share else group for group, share in shares))
+        groups = {name: group for name, group in vars(self).items() if isinstance(group, _GROUPS)}
+        shares = {name: share for name, group in groups.items() if (share := _share_of(group, values))}
+        return replace(self, **{name: replace(groups[name], **share) for name, share in shares.items()})
 
 
 def keywords_of(group: Any) -> dict[str, Any]:

@@ -83,7 +83,9 @@ def _foreign(
     backbone = None
     if spec.frozen_backbone and options.backbone is None:
         if layout.backbone:
-            logger.warning(f"{path} holds no extractor. Taking {layout.backbone}, as published; --backbone takes another.")
+            logger.warning(
+                f"{path} holds no extractor. Taking {layout.backbone}, as published; --backbone takes another."
+            )
             options = replace(options, backbone=layout.backbone)
         elif layout.backbone_prefix:
             choice = replace(options.backbone_choice, weights_key=network.key)

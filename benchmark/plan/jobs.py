@@ -11,8 +11,9 @@ from fsbench.plan.applicability import why_not_applicable
 from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
 from fsbench.plan.trials import Trial
-from fsbench.results.record import FORMAT_VERSION, Result
+from fsbench.results.record import FORMAT_VERSION, ModelInfo, Result
 from fsbench.results.store import ResultStore, read_result
+from fsbench.results.tuning import Tuning
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,11 +22,16 @@ class Job:
     seed: int
     trial: Trial
     options: Options  # of the run that planned it
+    tuning: Tuning | None = None  # if `tune` chose its settings
+
+    def describe_model(self) -> ModelInfo:
+        described = self.model.describe(self.trial.split)
+        return self.tuning.mark(described) if self.tuning else described
 
     @cached_property
     def path(self) -> Path:
         """Release 1 named a result as float32's, whatever its precision. Such a file is first given its own name."""
-        model, test = self.model.describe(self.trial.split), self.trial.describe()
+        model, test = self.describe_model(), self.trial.describe()
         store = ResultStore(self.options.execution.results)
         store.rename_if_mixed(store.path(replace(model, precision=FULL_PRECISION), test, self.seed))
         return store.path(model, test, self.seed)
@@ -57,7 +63,8 @@ class Job:
 
     @property
     def model_label(self) -> str:
-        return f"{self.model.name} (seed {self.seed})"
+        settings = [f"{key}={self.model.values[key]}, " for key in self.model.named]
+        return f"{self.model.name} ({''.join(settings)}seed {self.seed})"
 
     @property
     def label(self) -> str:
@@ -65,8 +72,8 @@ class Job:
         return f"{self.model_label} on {test.dataset} {test.task}" + (f" {test.protocol}" if self.trial.fixed else "")
 
 
-def plan_jobs(options: Options, library: Library | None = None) -> list[Job]:
+def plan_jobs(options: Options, library: Library | None = None, *, refuse_empty: bool = True) -> list[Job]:
     """Jobs of one model lie together, so that it is loaded once."""
-    models, trials = plan_run(options, library)
+    models, trials = plan_run(options, library, refuse_empty=refuse_empty)
     options = options.with_precision()
     return [Job(model, seed, trial, options) for model in models for seed in model.seeds for trial in trials]

@@ -56,6 +56,7 @@ class Model:
     asked_preprocess: str | None = None  # by the user, or by its authors' checkpoint
     asked_precision: str | None = None
     centring: Centring | None = None  # if it reads the training mean
+    named: tuple[str, ...] = ()  # the settings that the user gave, changed or not
 
     @classmethod
     def resolve(

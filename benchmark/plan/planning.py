@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from fsbench.core.errors import InputError
@@ -22,6 +23,7 @@ from fsbench.plan.overrides import share_overrides
 from fsbench.plan.precomputed import for_features
 from fsbench.plan.training_data import TrainingData
 from fsbench.plan.trials import Trial, episode_sets, trials_on
+from fsbench.plan.validation import VAL, validation_for
 from fsbench.results.record import AZS_2, STANDARD
 
 
@@ -32,7 +34,9 @@ def plan_run(
     specs, tested = resolve_methods(options.model.method), options.episodes
     library = library or options.library()
     datasets = _open(library, tested.dataset)
-    sets = {dataset: episode_sets(dataset, tested) for dataset in datasets}
+    is_choosing = options.tunes and tested.split == VAL
+    scored = [validation_for(dataset, options, library) for dataset in datasets] if is_choosing else datasets
+    sets = {dataset: episode_sets(dataset, tested) for dataset in dict.fromkeys(scored)}
     models = resolve_models(specs, options, tested.model_ways, library, datasets)
     shots = [count for sampler in tested.samplers if (count := sampler.describe().get("shots"))]
     for model in models:
@@ -42,11 +46,19 @@ def plan_run(
     shared = shared_fixed_sets(models, datasets[0], library, tested) if AZS_2 in protocols else []
     if tested.fixed_from and not shared:
         logger.warning(f"--fixed-from has no effect without --protocol {AZS_2}.")
-    trials = [trial for dataset in datasets for trial in trials_on(dataset, sets[dataset], protocols, shared, tested)]
-    if refuse_empty and all(why_not_applicable(model, trial) for model in models for trial in trials):
-        reasons = [f"{model.name}: {why_not_applicable(model, trials[0])}" for model in models]
-        raise InputError(f"No cell is applicable. {'; '.join(reasons)}. Change the method, or what it is given.")
+    trials = [trial for dataset in sets for trial in trials_on(dataset, sets[dataset], protocols, shared, tested)]
+    if refuse_empty:
+        require_applicable(list(product(models, trials)))
     return models + ([] if options.model.no_control else _controls(models, options.model)), trials
+
+
+def require_applicable(cells: Sequence[tuple[Model, Trial]]) -> None:
+    if all(why_not_applicable(*cell) for cell in cells):
+        firsts = {model.name: (model, trial) for model, trial in reversed(cells)}
+        reasons = [
+            f"{name}: {why_not_applicable(*firsts[name])}" for name in dict.fromkeys(one.name for one, _ in cells)
+        ]
+        raise InputError(f"No cell is applicable. {'; '.join(reasons)}. Change the method, or what it is given.")
 
 
 def plan_models(options: Options, library: Library | None = None, *, tests: bool = True) -> list[Model]:
@@ -121,7 +133,7 @@ def resolve_models(
             splits = TrainingData.choose(named, first).splits if named else ()
             model = replace(model, centring=Centring(tuple(named), splits) if named else Centring.on_their_own(tested))
         model = replace(model, asked_precision=options.precision, declarations=declarations)
-        models.append(replace(model, training=training if spec.trains else None))
+        models.append(replace(model, training=training if spec.trains else None, named=tuple(overrides[spec.name])))
 
     if options.backbone is not None and not any(model.backbone for model in models):
         raise InputError(f"--backbone has no effect on {', '.join(spec.name for spec in specs)}. Leave it out.")
@@ -131,7 +143,7 @@ def resolve_models(
         logger.warning(f"--preprocess native has no effect on {', '.join(squashed)}, whose images are squashed.")
     if unmixed := [model.name for model in models if run.model.precision not in (None, model.precision)]:
         logger.warning(f"--precision has no effect on {', '.join(unmixed)}, whose networks stay in float32.")
-    if options.train_on and not (trained or any(model.centring for model in models)):
+    if options.train_on and not (trained or run.tunes or any(model.centring for model in models)):
         logger.warning("--train-on has no effect: none of these methods trains.")
     library.require_options_used()
     for split in training.splits if training else ():

@@ -33,7 +33,9 @@ def for_features(
                 f"{dataset.feature_width}. One run takes the features of one extractor."
             )
     if options.backbone is not None:
-        logger.warning(f"The features in {first.name} are taken to be those of --backbone. Only their width is checked.")
+        logger.warning(
+            f"The features in {first.name} are taken to be those of --backbone. Only their width is checked."
+        )
         return options
     if images := next((dataset for dataset in datasets if not dataset.feature_width), None):
         raise InputError(

@@ -1,18 +1,25 @@
 """Plots of stored results."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.transforms import ScaledTranslation
 
 from fsbench.core.errors import InputError
+from fsbench.report.comparisons import Comparison
 from fsbench.report.escaping import plot_text
-from fsbench.report.figures import COLOURS, colour_and_marker, panels
-from fsbench.report.grid import Grid
-from fsbench.report.labels import cell_labels, distinguish, test_facts
+from fsbench.report.figures import COLOURS, Size, colour_and_marker
+from fsbench.report.labels import distinguish, model_key, test_facts
+from fsbench.report.naming import Names
 from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, scope_words
+from fsbench.report.style import NONE, Style
+from fsbench.report.table import Layout
 from fsbench.results.cells import Cell
 from fsbench.results.record import TrialInfo
 from fsbench.results.scopes import require_intervals
@@ -20,57 +27,63 @@ from fsbench.results.statistics import CLASSES, EPISODES
 
 _LINES = ("-", "--", ":", "-.")  # one for each round of the colours
 _PANELS_IN_A_ROW = 3
-_LEGEND_LINE_INCHES = 0.17
+_PANEL_INCHES = 4.0, 3.3
+_NARROWEST_PANEL = 1.5  # inches
+_DODGE, _WIDEST_DODGE = 3.5, 0.09  # points between series, and the share of a panel that they all may take
+_EM = 0.56  # a letter's mean width, in font sizes
+
+Panel = dict[str, list[Cell]]  # by label
 
 
-def accuracy_chart(cells: Sequence[Cell], scope: str) -> Figure:
-    """A panel for each dataset and kind of episode: accuracy by shots, or a point for each row where shots vary."""
-    cells = [cell for cell in cells if cell.applicable]
-    if not cells:
+def accuracy_chart(
+    cells: Sequence[Cell],
+    layout: Layout = Layout(),
+    style: Style = Style(),
+    size: Size | None = None,
+    among: Sequence[Cell] = (),
+) -> Figure:
+    """A panel for each dataset and kind of episode: accuracy by shots, or a point for each row where shots vary.
+
+    If there are colours for all the models `among` the stored cells, each has the same one in every figure.
+    """
+    if not any(cell.applicable for cell in cells):
         raise InputError("None of these cells has a score to plot.")
-    require_intervals(cells, scope)
-    labels = cell_labels(cells)
-    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
-    grouped: dict[tuple[object, ...], dict[str, list[Cell]]] = {}
-    for label, cell in zip(labels, cells, strict=True):
-        test = cell.test
-        facts = {key: value for key, value in test_facts(test)[0].items() if key != "unscored" or not test.ways}
-        key = test.dataset, test.ways, test.dataset_digest, *facts.values()
-        grouped.setdefault(key, {}).setdefault(label, []).append(cell)
+    require_intervals(cells, layout.over)
+    names, scope = Names.of(cells, style), layout.over or EPISODES
+    scored = [(label, cell) for label, cell in zip(names.labels, cells, strict=True) if cell.applicable]
+    models = sorted({model_key(cell) for cell in (*among, *cells)})
+    models = models if len(models) <= COLOURS else list(dict.fromkeys(model_key(cell) for _, cell in scored))
+    numbers = {label: models.index(model_key(cell)) for label, cell in scored}
+    panels = _panels(scored, layout.datasets)
 
-    columns = min(len(grouped), _PANELS_IN_A_ROW)
-    figure, grid = panels(math.ceil(len(grouped) / columns), columns)
-    figure.set_figheight(figure.get_figheight() + _LEGEND_LINE_INCHES * len(numbers) / columns)
-    spare = [axes for row in grid for axes in row]
-    tests = [next(iter(series.values()))[0].test for series in grouped.values()]
-    handles = {}
-    for test, series in zip(tests, grouped.values(), strict=True):
-        axes = spare.pop(0)
-        alike = [other for other in tests if _heading(other) == _heading(test)]
-        details = distinguish([test_facts(other) for other in alike])[alike.index(test)]
-        axes.set_title(plot_text(", ".join([*_heading(test), *details])))
-        for place, (label, points) in enumerate(series.items()):
-            points.sort(key=lambda cell: cell.test.shots or 0)
-            handles[label] = _series(axes, points, place, numbers[label], scope)
-        shots = sorted({cell.test.shots for points in series.values() for cell in points if cell.test.shots})
-        axes.set(xticks=shots, xlabel="Shots" if shots else "", ylabel="Accuracy (%)")
-        axes.margins(x=0.12)
-    for axes in spare:
-        axes.remove()
-    figure.legend(
-        handles.values(), map(plot_text, handles), loc="outside lower center", ncols=columns, fontsize="small"
+    columns = min(len(panels), max(1, int(size[0] / _NARROWEST_PANEL)) if size else _PANELS_IN_A_ROW)
+    rows = math.ceil(len(panels) / columns)
+    columns = math.ceil(len(panels) / rows)
+    width = size[0] if size else max(_PANEL_INCHES[0] * columns, 5.5)
+    figure = Figure(figsize=size or (width, _PANEL_INCHES[1] * rows), layout="constrained")
+    handles, used = dict[str, Any](), set[str]()
+    for place, (panel, title) in enumerate(zip(panels, _titles(panels, names), strict=True)):
+        axes = figure.add_subplot(rows, columns, place + 1)
+        handles |= _draw(axes, panel, numbers, scope, style.std, 72 * width / columns)
+        statuses = {label: {str(cell.runs[0].leakage) for cell in points} for label, points in panel.items()}
+        used |= {status for found in statuses.values() for status in found}
+        axes.set_title(_wrapped(title + _mark_panel(axes, statuses, handles), width / columns - 0.3), size="medium")
+        axes.set_ylabel("" if place % columns else "Accuracy (%)")
+    notes = (
+        []
+        if style.notes == NONE
+        else [*_chart_notes([cell for _, cell in scored], scope, style.std, used), *names.notes]
     )
-    lines = [f"Bars: 95% intervals over {scope_words(scope)}.  † leaked, ‡ overlap, ? unknown"]
-    if scope == CLASSES and any(cell.interval(scope) is None for cell in cells):
-        lines.append(NO_CLASS_INTERVAL)
-    figure.suptitle("\n".join(lines), fontsize="medium", wrap=True)
+    lines = _annotate(figure, {label: handles[label] for label in numbers}, notes)
+    if not size:
+        figure.set_figheight(figure.get_figheight() + lines * 1.5 * rcParams["font.size"] / 72)
     return figure
 
 
-def difference_chart(comparison: Grid) -> Figure:
+def difference_chart(comparison: Comparison, size: Size | None = None) -> Figure:
     """A row for each record of `fsbench compare`."""
     records = comparison.records
-    figure = Figure(figsize=(9, 1.8 + 0.42 * len(records)), layout="constrained")
+    figure = Figure(figsize=size or (9, 1.8 + 0.42 * len(records)), layout="constrained")
     axes = figure.subplots()
     axes.axvline(0, color="0.4", linewidth=1)
     for place, record in enumerate(records):
@@ -78,35 +91,131 @@ def difference_chart(comparison: Grid) -> Figure:
         width = record["ci95" if record["over"] == EPISODES else f"ci95_{record['over']}"]
         axes.errorbar(record["difference"], place, xerr=width, fmt="o", color="C0", mfc=fill, capsize=3)
     scopes = sorted({record["over"] for record in records})
+    sides = [f"{first} − {second}" for first, second in comparison.labels]
+    is_one_pair = len(set(sides)) == 1
     rows = [
-        (
-            f"{record['dataset']} {record['task']}"
+        [
+            f"{record['dataset']} {record['task']}{marks}"
             + (f", over {record['over']}" if len(scopes) > 1 else "")
             + (", not testable" if record["p"] is None else ""),
-            f"{record['A']} − {record['B']}",
-        )
-        for record in records
+            *([] if is_one_pair else [pair]),
+        ]
+        for record, pair, marks in zip(records, sides, comparison.marks, strict=True)
     ]
-    axes.set_yticks(range(len(records)), ["\n".join(map(plot_text, row)) for row in rows], fontsize="small")
-    axes.set(ylim=(len(records) - 0.5, -0.5), xlabel="Paired difference in accuracy (points), with its 95% interval")
-    lines = [f"Over {' or '.join(map(scope_words, scopes))}", "Filled: significant after Holm's correction"]
+    inches = figure.get_figwidth()
+    axes.set_yticks(
+        range(len(rows)), ["\n".join(_wrapped(part, inches / 2) for part in row) for row in rows], size="small"
+    )
+    axes.set(ylim=(len(records) - 0.5, -0.5), xlabel="Difference (points)")
+    lines = [f"Paired, with 95% intervals over {' or '.join(map(scope_words, scopes))}."]
+    lines.append("Filled: significant after Holm's correction.")
     if any(record["scope"] != "methods" for record in records):
-        lines.append("With one seed, this is for these checkpoints only")
-    axes.set_title("\n".join(lines), fontsize="medium")
+        lines.append("With one seed, this is for these checkpoints only.")
+    lines += _legend_of({cell.runs[0].leakage for pair in comparison.pairs for cell in (pair.first, pair.second)})
+    titles = [*sides[:is_one_pair], " ".join(lines)]
+    figure.suptitle("\n".join(_wrapped(title, inches) for title in titles), size="medium")
     return figure
 
 
-def _heading(test: TrialInfo) -> list[str]:
-    shape = f"{test.ways}-way" if test.ways else test.task
-    return [test.dataset, shape, *([test.sampler] if test.has_unequal_queries else [])]
+def _panels(scored: Sequence[tuple[str, Cell]], datasets: Sequence[str]) -> list[Panel]:
+    """In the order of `datasets`, or else by name, and then by ways."""
+    order = [*datasets, *sorted({cell.test.dataset for _, cell in scored})]
+    panels: dict[tuple[Any, ...], Panel] = {}
+    for label, cell in scored:
+        test = cell.test
+        facts = [text for key, text in test_facts(test).chosen.items() if key != "unscored" or not test.ways]
+        key = (
+            order.index(test.dataset),
+            test.split,
+            test.has_unequal_queries,
+            test.ways or 0,
+            *facts,
+            test.dataset_digest,
+        )
+        panels.setdefault(key, {}).setdefault(label, []).append(cell)
+    return [
+        panels[key]
+        for key in sorted(
+            panels,
+        )
+    ]
 
 
-def _series(axes: Axes, cells: list[Cell], place: int, number: int, scope: str) -> Any:
-    style: dict[str, Any] = colour_and_marker(number)
-    style |= {"linestyle": _LINES[number // COLOURS % len(_LINES)]}
-    across = [cell.test.shots or place for cell in cells]
-    for position, cell in zip(across, cells, strict=True):
-        mark = LEAKAGE_MARKS[cell.runs[0].leakage]
-        axes.annotate(mark, (position, cell.accuracy), (5, 2), textcoords="offset points", color=style["color"])
-    accuracies, intervals = [cell.accuracy for cell in cells], [cell.interval(scope) or 0 for cell in cells]
-    return axes.errorbar(across, accuracies, intervals, capsize=2, markersize=4, linewidth=1.2, **style)
+def _titles(panels: Sequence[Panel], names: Names) -> list[str]:
+    def heading(test: TrialInfo) -> list[str]:
+        dataset = names.datasets[test.dataset] + ("" if test.split == "test" else f" ({test.split})")
+        return [dataset, f"{test.ways}-way" if test.ways else test.task, *[test.sampler] * test.has_unequal_queries]
+
+    tests, titles = [next(iter(panel.values()))[0].test for panel in panels], []
+    for test in tests:
+        alike = [other for other in tests if heading(other) == heading(test)]
+        details = distinguish([test_facts(other) for other in alike])[alike.index(test)]
+        titles.append(", ".join([*heading(test), *details]))
+    return titles
+
+
+def _draw(axes: Axes, panel: Panel, numbers: dict[str, int], scope: str, std: bool, points: float) -> dict[str, Any]:
+    """`points` is the panel's width. Series are moved a little apart, so that no bar hides another."""
+    shots = sorted({cell.test.shots for cells in panel.values() for cell in cells if cell.test.shots})
+    step, handles = min(_DODGE, _WIDEST_DODGE * points * 2 / len(panel) / max(1, len(shots) / 2)), {}
+    for place, (label, cells) in enumerate(panel.items()):
+        cells.sort(key=lambda cell: cell.test.shots or 0)
+        look = colour_and_marker(numbers[label])
+        look["linestyle"] = _LINES[numbers[label] // COLOURS % len(_LINES)]
+        across, up = [cell.test.shots or place for cell in cells], [cell.accuracy for cell in cells]
+        bars = [(cell.std if std else cell.interval(scope)) or 0 for cell in cells]
+        handles[label] = drawn = axes.errorbar(across, up, bars, capsize=1.5, markersize=4, linewidth=1.1, **look)
+        shift = (place - (len(panel) - 1) / 2) * step / 72 if shots else 0
+        for artist in drawn.get_children():
+            artist.set_transform(axes.transData + ScaledTranslation(shift, 0, axes.figure.dpi_scale_trans))
+    axes.set(xticks=shots, xlabel="Shots" if shots else "")
+    axes.margins(x=0.16)
+    return handles
+
+
+def _mark_panel(axes: Axes, statuses: dict[str, set[str]], handles: dict[str, Any]) -> str:
+    """Returns the leakage mark for the title, if all series share it. Otherwise a key in the panel gives each one's."""
+    marks = {label: "".join(sorted(LEAKAGE_MARKS[status] for status in found)) for label, found in statuses.items()}
+    if len(set(marks.values())) == 1:
+        return f" {marks.popitem()[1]}".rstrip()
+    marked = {label: mark for label, mark in marks.items() if mark}
+    spacing = {"handlelength": 0.7, "handletextpad": 0.2, "columnspacing": 0.5, "borderpad": 0.3, "labelspacing": 0.2}
+    symbols = [Line2D([], [], linestyle="", **_look_of(handles[label])) for label in marked]
+    axes.legend(symbols, marked.values(), ncols=min(len(marked), 4), fontsize="small", loc="best", **spacing)
+    return ""
+
+
+def _look_of(handle: Any) -> dict[str, Any]:
+    line = handle.lines[0]
+    return {"color": line.get_color(), "marker": line.get_marker(), "markersize": line.get_markersize()}
+
+
+def _chart_notes(cells: Sequence[Cell], scope: str, std: bool, statuses: set[str]) -> list[str]:
+    bars = "standard deviations over seeds" if std else f"95% intervals over {scope_words(scope)}"
+    has_none = not std and scope == CLASSES and any(cell.interval(scope) is None for cell in cells)
+    return [f"Bars: {bars}.", *_legend_of(statuses), *[NO_CLASS_INTERVAL] * has_none]
+
+
+def _legend_of(statuses: set[str]) -> list[str]:
+    words = {"unknown": "leakage unknown"}
+    return [
+        f"{mark} {words.get(status, status)}." for status, mark in LEAKAGE_MARKS.items() if mark and status in statuses
+    ]
+
+
+def _annotate(figure: Figure, handles: dict[str, Any], notes: Sequence[str]) -> int:
+    """Adds the legend below and the notes above, and returns the lines that they take."""
+    inches = figure.get_figwidth()
+    labels = [_wrapped(label, inches - 0.5) for label in handles]
+    longest = max(len(line) for label in labels for line in label.splitlines())
+    columns = max(1, min(len(labels), int(72 * inches / ((longest * _EM + 4) * rcParams["font.size"]))))
+    figure.legend(handles.values(), labels, loc="outside lower center", ncols=columns, frameon=False, columnspacing=1)
+    text = _wrapped(" ".join(notes), inches)
+    if text:
+        figure.suptitle(text, size="medium")
+    return math.ceil(len(labels) / columns) + len(text.splitlines())
+
+
+def _wrapped(text: str, inches: float) -> str:
+    letters = max(12, int(72 * inches / (_EM * rcParams["font.size"])))
+    return "\n".join(map(plot_text, textwrap.wrap(text, letters, break_on_hyphens=False)))

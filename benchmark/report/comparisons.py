@@ -1,62 +1,130 @@
 """The table of paired differences."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-from fsbench.report.grid import Grid
+from fsbench.core.names import some
+from fsbench.report.grid import field_of
 from fsbench.report.labels import cell_labels
-from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, leakage_notes, over_episodes_note
+from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, leakage_notes, mark_legend, over_episodes_note
+from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
+from fsbench.report.style import Style
+from fsbench.report.writing import FOR_PROGRAMS, advise, write_records, write_sheet
 from fsbench.results.cells import Cell
 from fsbench.results.comparison import Pair
 from fsbench.results.scopes import MEANINGS
 from fsbench.results.statistics import CLASSES, EPISODES, IMAGES
 
 _METHOD = (
-    "difference is A less B, in points, on identical episodes. Its 95% half-width is ci95 over episodes, ci95_images "
-    "for new images and ci95_classes for new classes. p has Holm's correction over these rows, and a verdict needs it "
-    "below 0.05. No clear difference does not show that two methods are equal."
+    "A − B is in points, on identical episodes, ± its 95% half-width. p has Holm's correction over these rows, and a "
+    "verdict needs it below 0.05. No clear difference does not show that two methods are equal."
+)
+_ONE_SEED = (
+    "Where a trained method has one seed, the verdict is for these checkpoints only: another training run may differ."
 )
 
 
-def comparison_grid(pairs: Sequence[Pair], unpaired: Sequence[Cell], over: str | None) -> Grid:
-    cells = [cell for pair in pairs for cell in (pair.first, pair.second)]
-    labels = cell_labels(cells)
-    records = [
-        {
-            "dataset": pair.first.test.dataset,
-            "task": pair.first.test.task,
-            "A": first + LEAKAGE_MARKS[pair.first.runs[0].leakage],
-            "B": second + LEAKAGE_MARKS[pair.second.runs[0].leakage],
-            "seeds": f"{len(pair.first.runs)} and {len(pair.second.runs)}",
-            "accuracy_a": pair.means[0],
-            "accuracy_b": pair.means[1],
-            "difference": pair.differences[EPISODES].mean,
-            "ci95": _interval(pair, EPISODES),
-            "p": None if _is_untestable(pair) else pair.p_value,
-            "verdict": _verdict(pair),
-            "scope": "methods" if pair.covers_training else "these checkpoints only",
-            "over": pair.over,
-            "ci95_images": _interval(pair, IMAGES),
-            "ci95_classes": _interval(pair, CLASSES),
-        }
-        for pair, first, second in zip(pairs, labels[::2], labels[1::2], strict=True)
-    ]
-    notes = [_METHOD]
-    notes += [f"A verdict over {scope} holds for {MEANINGS[scope]}." for scope in sorted({pair.over for pair in pairs})]
-    if not over:
-        notes += over_episodes_note([pair.first for pair in pairs if pair.over == EPISODES], "Verdicts")
-    if any(map(_is_untestable, pairs)):
-        notes.append(NO_CLASS_INTERVAL)
-    if any(len(cell.runs) > 1 for cell in cells):
-        notes.append("With several seeds, the interval includes the variation between training runs.")
-    if not all(pair.covers_training for pair in pairs):
-        notes.append(
-            "Where a trained method has one seed, the verdict is for these checkpoints only: another training run may "
-            "differ. Run with --seeds 0,1,2 to judge the methods."
-        )
-    if unpaired:
-        names = dict.fromkeys(f"{cell.model.method} on {cell.test.dataset} {cell.test.task}" for cell in unpaired)
-        notes.append(f"{len(unpaired)} cells have no partner and are left out, of: {', '.join(names)}.")
-    return Grid(records, notes + leakage_notes(list(zip(labels, cells, strict=True))))
+@dataclass(frozen=True)
+class Comparison:
+    pairs: Sequence[Pair]
+    unpaired: Sequence[Cell]
+    over: str | None
+    advice: Sequence[str] = ()
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        return [cell for pair in self.pairs for cell in (pair.first, pair.second)]
+
+    @cached_property
+    def labels(self) -> list[tuple[str, str]]:
+        labels = cell_labels(self.cells)
+        return list(zip(labels[::2], labels[1::2], strict=True))
+
+    @property
+    def marks(self) -> list[str]:
+        """Of either side, for each pair."""
+        return ["".join(dict.fromkeys([_mark(pair.first), _mark(pair.second)])) for pair in self.pairs]
+
+    @cached_property
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "dataset": pair.first.test.dataset,
+                "task": pair.first.test.task,
+                "A": first + _mark(pair.first),
+                "B": second + _mark(pair.second),
+                "seeds": f"{len(pair.first.runs)} and {len(pair.second.runs)}",
+                "accuracy_a": pair.means[0],
+                "accuracy_b": pair.means[1],
+                "difference": pair.differences[EPISODES].mean,
+                "ci95": _interval(pair, EPISODES),
+                "p": None if _is_untestable(pair) else pair.p_value,
+                "verdict": _verdict(pair),
+                "scope": "methods" if pair.covers_training else "these checkpoints only",
+                "over": pair.over,
+                "ci95_images": _interval(pair, IMAGES),
+                "ci95_classes": _interval(pair, CLASSES),
+            }
+            for pair, (first, second) in zip(self.pairs, self.labels, strict=True)
+        ]
+
+    def render(self, format_name: str, style: Style = Style()) -> str:
+        if format_name in FOR_PROGRAMS:
+            advise(self.advice)
+            return write_records(self.records, format_name, style)
+        return write_sheet(self._sheet(), format_name, style)
+
+    def _sheet(self) -> Sheet:
+        """The two models head their rows, which keeps the table narrow."""
+        is_mixed, groups = len({pair.over for pair in self.pairs}) > 1, dict[str, list[Line]]()
+        for pair, record, (first, second) in zip(self.pairs, self.records, self.labels, strict=True):
+            seeds = "1 seed each" if record["seeds"] == "1 and 1" else f"{record['seeds']} seeds"
+            group = f"A: {first}. B: {second}. {seeds}" + ("." if pair.covers_training else f", {record['scope']}.")
+            interval, split = _interval(pair, pair.over), pair.first.test.split
+            fields = [
+                Field(record["dataset"] + ("" if split == "test" else f" ({split})")),
+                Field(record["task"]),
+                Field(f"{record['accuracy_a']:.2f}", _mark(pair.first), is_number=True),
+                Field(f"{record['accuracy_b']:.2f}", _mark(pair.second), is_number=True),
+                Field(
+                    f"{record['difference']:+.2f}" + ("" if interval is None else f" ± {interval:.2f}"), is_number=True
+                ),
+                field_of("p", record["p"]),
+                Field(record["verdict"]),
+                *[Field(pair.over)] * is_mixed,
+            ]
+            groups.setdefault(group, []).append(Line(fields, group))
+        headings = ["Dataset", "Task", "A", "B", "A − B", "p", "Verdict", *["Over"] * is_mixed]
+        lines = [line for group in groups.values() for line in group]
+        return Sheet(list(map(Heading, headings)), lines, self._notes(), keys=2, title="Paired differences")
+
+    def _notes(self) -> Notes:
+        pairs, cells, advice = self.pairs, self.cells, list(self.advice)
+        notes = [_METHOD]
+        for scope in sorted({pair.over for pair in pairs}):
+            notes.append(f"An interval or a verdict over {scope} holds for {MEANINGS[scope]}.")
+        if not self.over:
+            notes += over_episodes_note([pair.first for pair in pairs if pair.over == EPISODES], "Verdicts")
+        if any(map(_is_untestable, pairs)):
+            notes.append(NO_CLASS_INTERVAL)
+        if any(len(cell.runs) > 1 for cell in cells):
+            notes.append("With several seeds, the interval includes the variation between training runs.")
+        if not all(pair.covers_training for pair in pairs):
+            notes.append(f"{_ONE_SEED} Run with --seeds 0,1,2 to judge the methods.")
+        if self.unpaired:
+            names = [f"{cell.model.method} on {cell.test.dataset} {cell.test.task}" for cell in self.unpaired]
+            advice.append(
+                f"{len(names)} cells have no partner and are left out, of: {some([*dict.fromkeys(names)], 4)}."
+            )
+        notes += mark_legend(cells, in_domain=False)
+        labelled = list(zip((label for both in self.labels for label in both), cells, strict=True))
+        return Notes(notes, notes + leakage_notes(labelled), advice)
+
+
+def _mark(cell: Cell) -> str:
+    return LEAKAGE_MARKS[cell.runs[0].leakage]
 
 
 def _interval(pair: Pair, scope: str) -> float | None:

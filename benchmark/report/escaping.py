@@ -1,11 +1,29 @@
 """Whatever a user named a dataset or a method, it stays text in every format."""
 
 import re
-from collections.abc import Callable
-from html import escape
+import unicodedata
 from typing import Any
 
+from fsbench.core.log import logger
+from fsbench.core.names import some
+
+_GREEK = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma sigma tau upsilon "
+    "varphi chi psi omega"
+)
+_SIGNS = (
+    "±pm ∓mp ×times ÷div ·cdot ∘circ °circ †dagger ‡ddagger ≤leq ≥geq ≠neq ≈approx ∼sim ≡equiv ∝propto ≪ll ≫gg "
+    "→rightarrow ←leftarrow ↔leftrightarrow ↑uparrow ↓downarrow ⇒Rightarrow ∞infty ∂partial ∇nabla √surd ∑Sigma "
+    "∏Pi ∈in ⊂subset ∪cup ∩cap ⊕oplus ⊗otimes ℓell ★star •bullet ′prime µmu ϵepsilon ϕphi ϑvartheta ∆Delta ΓGamma "
+    "ΔDelta ΘTheta ΛLambda ΞXi ΠPi ΣSigma ΥUpsilon ΦPhi ΨPsi ΩOmega"
+)
+# In math mode, which needs no package and no font beyond Computer Modern.
 _LATEX_ESCAPES = {
+    **{chr(0x3B1 + place): f"$\\{name}$" if name != "o" else name for place, name in enumerate(_GREEK.split())},
+    **dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧ", "ABEZHIKMNOPTX", strict=True)),
+    **{sign[0]: f"$\\{sign[1:]}$" for sign in _SIGNS.split()},
+    **{raised: f"$^{{{plain}}}$" for raised, plain in zip("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻", "0123456789+-", strict=True)},
+    **{lowered: f"$_{plain}$" for plain, lowered in enumerate("₀₁₂₃₄₅₆₇₈₉")},
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -13,18 +31,15 @@ _LATEX_ESCAPES = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "−": "$-$",
     # After a row's \\, these would be read as its options.
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
-    "†": r"\dag{}",
-    "‡": r"\ddag{}",
-    "×": r"$\times$",
-    "α": r"$\alpha$",
-    "β": r"$\beta$",
-    "λ": r"$\lambda$",
-    "±": r"$\pm$",
 }
+_IN_PDFLATEX = "ßæÆœŒøØłŁı–—‘’“”…§©®™£€¥¡¿½¼¾‰\N{NO-BREAK SPACE}"
+_ACCENTS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
+_LONG_WORD = 16
 
 
 def one_line(text: str) -> str:
@@ -37,15 +52,28 @@ def markdown(text: str) -> str:
 
 
 def latex(text: str) -> str:
-    return "".join(_LATEX_ESCAPES.get(character, character) for character in one_line(text))
+    escaped = " ".join(map(_latex_word, one_line(text).split(" ")))
+    return re.sub(r"-(?=-)|[!?](?=`)", r"\g<0>{}", escaped)  # or they would join as ligatures
 
 
-def html(text: str) -> str:
-    return escape(one_line(text))
+def _latex_word(word: str) -> str:
+    """A long one, such as a path, may break after its separators, or failing those anywhere."""
+    word = unicodedata.normalize("NFC", word)
+    parts = (
+        re.findall(rf"[^_/.,:]{{1,{_LONG_WORD}}}[_/.,:]*|[_/.,:]+", word) if len(word) > 1.5 * _LONG_WORD else [word]
+    )
+    return r"\allowbreak{}".join("".join(_LATEX_ESCAPES.get(one, one) for one in part) for part in parts)
 
 
-def for_format(format_name: str) -> Callable[[str], str]:
-    return {"markdown": markdown, "latex": latex, "html": html}.get(format_name, one_line)
+def warn_of_missing_letters(source: str) -> None:
+    def is_set(letter: str) -> bool:
+        base, *accents = list(unicodedata.normalize("NFD", letter))
+        return letter in _IN_PDFLATEX or (base.isascii() and len(accents) < 2 and set(accents) <= set(_ACCENTS))
+
+    if missing := [letter for letter in dict.fromkeys(source) if not is_set(letter)]:
+        logger.warning(
+            f"Plain pdflatex has no {some(missing, 5)}. Use --rename, or compile with a package or font that has them."
+        )
 
 
 def plot_text(text: str) -> str:

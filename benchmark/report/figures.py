@@ -1,11 +1,14 @@
 """What all plots share. They never touch pyplot, so they need no screen."""
 
+import io
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
@@ -15,7 +18,11 @@ from fsbench.core.files import atomic_path, require_free
 from fsbench.core.log import logger
 from fsbench.report.escaping import plot_text
 
+Size = tuple[float, float]  # width and height, in inches
+
 BACKGROUND = 200
+_PRINTED_POINTS = 8.5  # so that small type, at 5/6 of it, has 7
+_PRINTED_DPI = 300
 _SUFFIXES = (".png", ".pdf", ".svg")
 _MARKERS = "os^Dv"
 COLOURS = 10
@@ -58,11 +65,31 @@ def check_figure_path(path: Path, overwrite: bool, option: str = "--output") -> 
     require_free(path, overwrite, option)
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def drawing(size: Size | None) -> AbstractContextManager[None]:
+    """A figure of a given size is for print, so its type is a paper's. Publishers refuse PDF's Type 3 fonts."""
+    printed: dict[Any, Any] = {"font.size": _PRINTED_POINTS, "axes.titlesize": "medium", "figure.titlesize": "medium"}
+    return rc_context({**(printed if size else {}), "pdf.fonttype": 42})
+
+
+def as_svg(figure: Figure) -> bytes:
+    drawn = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"), rc_context({"svg.fonttype": "none"}):  # the browser has the fonts
+        figure.savefig(drawn, format="svg", bbox_inches="tight", metadata={"Date": None})
+    return drawn.getvalue()
+
+
+def save_figure(figure: Figure, path: Path, size: Size | None = None) -> None:
+    if size:
+        figure.set_size_inches(size)
     with atomic_path(path) as partial, warnings.catch_warnings(record=True, action="always") as caught:
-        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130, bbox_inches="tight")
+        sized: dict[str, Any] = {"dpi": _PRINTED_DPI} if size else {"dpi": 130, "bbox_inches": "tight"}
+        figure.savefig(partial, format=path.suffix[1:].lower(), **sized)
     # matplotlib warns of each character that its font lacks.
-    for message in dict.fromkeys(
-        _NO_GLYPH if "missing from" in str(one.message) else str(one.message) for one in caught
-    ):
+    for message in dict.fromkeys(_in_our_words(str(one.message)) for one in caught):
         logger.warning(message)
+
+
+def _in_our_words(warning: str) -> str:
+    if "constrained_layout" in warning:
+        return "The figure's parts do not fit. Give a larger --size, or plot fewer rows or datasets."
+    return _NO_GLYPH if "missing from" in warning else warning

@@ -1,69 +1,34 @@
-"""Writing the table of cells in each format."""
+"""The table of cells, in each format."""
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Sequence
+from dataclasses import replace
 
-from fsbench.report import frames
-from fsbench.report.escaping import latex, markdown, one_line
-from fsbench.report.page import results_page
-from fsbench.report.table import Entry, Table, lay_out
+from fsbench.report.sheet import Notes
+from fsbench.report.style import Style
+from fsbench.report.table import Layout, lay_out
+from fsbench.report.writing import FOR_PROGRAMS, advise, write_records, write_sheet
 from fsbench.results.cells import Cell
 from fsbench.results.scopes import require_intervals
 
 
-def as_text(table: Table) -> str:
-    def show(entry: Entry) -> str:
-        return f"{entry.number(' ± ')}{entry.mark}{' *' if entry.best else ' ~' if entry.close else ''}"
+def render(
+    cells: Sequence[Cell],
+    format_name: str,
+    layout: Layout = Layout(),
+    style: Style = Style(),
+    advice: Sequence[str] = (),
+) -> str:
+    require_intervals(cells, layout.over)
+    if format_name in FOR_PROGRAMS:
+        advise(advice)
+        as_json = format_name == "json"
+        rows = [cell.row() | ({"settings": cell.model.settings} if as_json else {}) for cell in cells]
+        return write_records(rows, format_name, style)
+    sheet = lay_out(cells, layout, style, format_name)
+    if format_name == "html" and any(cell.applicable for cell in cells):
+        from fsbench.report.charts import accuracy_chart
+        from fsbench.report.figures import as_svg
 
-    headers = ["\nMethod", *(f"{one_line(column.dataset)}\n{column.task}" for column in table.columns)]
-    body = _body(table, one_line, lambda label: f"  {one_line(label)}", show)
-    return frames.text(headers + (["Average\nrank"] if table.has_ranks else []), body, table.notes)
-
-
-def as_markdown(table: Table) -> str:
-    def show(entry: Entry) -> str:
-        number = entry.number(" ± ")
-        marks = [entry.mark, markdown("~") if entry.close else ""]
-        return " ".join([f"**{number}**" if entry.best else number, *filter(None, marks)])
-
-    headers = ["Method", *(markdown(f"{column.dataset} {column.task}") for column in table.columns)]
-    body = _body(table, lambda name: f"**{markdown(name)}**", markdown, show)
-    return frames.markdown(headers + (["Average rank"] if table.has_ranks else []), body, table.notes)
-
-
-def as_latex(table: Table) -> str:
-    def show(entry: Entry) -> str:
-        number = entry.number(r" $\pm$ ")
-        mark = rf"\textsuperscript{{{latex(entry.mark)}}}" if entry.mark else ""
-        style = "textbf" if entry.best else "underline" if entry.close else ""
-        return (rf"\{style}{{{number}}}" if style else number) + mark
-
-    spans = groupby(column.dataset for column in table.columns)
-    datasets = ["", *(rf"\multicolumn{{{len(list(span))}}}{{c}}{{{latex(name)}}}" for name, span in spans)]
-    tasks = ["Method", *(latex(column.task) for column in table.columns)]
-    headers = [datasets + (["Average"] if table.has_ranks else []), tasks + (["rank"] if table.has_ranks else [])]
-    body = _body(table, lambda name: rf"\midrule \textit{{{latex(name)}}}", latex, show)
-    return frames.latex([*headers, *body], table.notes)
-
-
-def render(cells: Sequence[Cell], format_name: str, ranks: bool = False, over: str | None = None) -> str:
-    require_intervals(cells, over)
-    if format_name == "csv":
-        return frames.as_csv([cell.row() for cell in cells])
-    if format_name == "json":
-        return frames.as_json([cell.row() | {"settings": cell.model.settings} for cell in cells])
-    laid_out = {"text": as_text, "markdown": as_markdown, "latex": as_latex, "html": results_page}
-    return laid_out[format_name](lay_out(cells, ranks, over))
-
-
-def _body(
-    table: Table, heading: Callable[[str], str], label: Callable[[str], str], show: Callable[[Entry], str]
-) -> list[list[str]]:
-    lines = []
-    for name, rows in table.groups.items():
-        lines.append([heading(name), *[""] * (len(table.columns) + table.has_ranks)])
-        for row in rows:
-            lines.append(
-                [label(row.label), *(show(entry) if entry else "-" for entry in row.entries), *table.rank_of(row)]
-            )
-    return lines
+        chart = accuracy_chart(cells, layout, style)
+        sheet = replace(sheet, plots={"Accuracy on each dataset": as_svg(chart)})
+    return write_sheet(replace(sheet, notes=sheet.notes + Notes(advice=advice)), format_name, style)

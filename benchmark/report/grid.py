@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fsbench.report import escaping, frames
+from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
+from fsbench.report.style import Style
+from fsbench.report.writing import FOR_PROGRAMS, write_records, write_sheet
 
 
 @dataclass(frozen=True)
@@ -12,20 +14,24 @@ class Grid:
 
     records: list[dict[str, Any]]
     notes: list[str]
+    keys: int = 1  # the first columns, which name a record
+
+    @property
+    def sheet(self) -> Sheet:
+        lines = [Line([field_of(key, value) for key, value in record.items()]) for record in self.records]
+        return Sheet(list(map(Heading, self.records[0])), lines, Notes.of(self.notes), self.keys)
 
     def render(self, format_name: str) -> str:
-        if format_name in ("csv", "json"):
-            return (frames.as_csv if format_name == "csv" else frames.as_json)(self.records)
-        escape = escaping.for_format(format_name)
-        rows = [[escape(_show(key, value)) for key, value in record.items()] for record in self.records]
-        return frames.framed(format_name, [escape(key) for key in self.records[0]], {"": rows}, self.notes)
+        if format_name in FOR_PROGRAMS:
+            return write_records(self.records, format_name)
+        return write_sheet(self.sheet, format_name, Style())
 
 
-def _show(key: str, value: Any) -> str:
-    if key == "p" and value is not None:
-        return "<0.0001" if value < 0.0001 else f"{value:.4f}"
+def field_of(key: str, value: Any) -> Field:
     if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int | float):
-        return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
-    return "-" if value is None else str(value)
+        return Field("yes" if value else "no")
+    if not isinstance(value, int | float):
+        return Field("-" if value is None else str(value))
+    if key == "p":
+        return Field("<0.0001" if value < 0.0001 else f"{value:.4f}", is_number=True)
+    return Field(f"{value:,}" if isinstance(value, int) else f"{value:.2f}", is_number=True)

@@ -1,9 +1,7 @@
 """The text of `fsbench list`."""
 
-import textwrap
+from collections.abc import Sequence
 from typing import Any
-
-from tabulate import tabulate
 
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.entry import Kind
@@ -15,9 +13,15 @@ from fsbench.methods.api.settings import PRESETS
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.backbones.sources import PRESET_BACKBONES
 from fsbench.methods.backbones.suggested import SCORED_ON, SUGGESTED
-from fsbench.report import frames
+from fsbench.report.sheet import Field, Heading, Line, Sheet
+from fsbench.report.text import as_text, fill
 
-_WIDTH = 100
+
+def listing(
+    headings: Sequence[str], rows: Sequence[Sequence[object]], notes: Sequence[str] = (), indent: str = ""
+) -> str:
+    lines = [Line([Field(str(value)) for value in row]) for row in rows]
+    return as_text(Sheet(list(map(Heading, headings)), lines), notes, indent=indent)
 
 
 def method_overview() -> str:
@@ -29,7 +33,7 @@ def method_overview() -> str:
     # Loading an outside method would run its imports, torch among them.
     outside = [name for name in registry.method_names() if name not in registry.BUILT_IN]
     rows += [[name, "", "", f"From another package; see `fsbench list methods {name}`."] for name in outside]
-    return tabulate(rows, ["Method", "Training", "Transductive", "Idea"], maxcolwidths=[None, None, None, 60])
+    return listing(["Method", "Training", "Transductive", "Idea"], rows)
 
 
 def describe_methods(name: str | None) -> str:
@@ -54,7 +58,7 @@ def datasets(data_folder: str | None) -> str:
             else "data get"
         )
         rows.append([entry.name, classes, place, entry.summary])
-    return tabulate(rows, ["Dataset", "Train/val/test classes", "Data", "Content"])
+    return listing(["Dataset", "Train/val/test classes", "Data", "Content"], rows)
 
 
 def backbones() -> str:
@@ -79,14 +83,12 @@ def backbones() -> str:
         "--backbone also takes any timm name, a repository (OWNER/NAME), open_clip:MODEL/TAG, a folder, FILE or "
         "ARCHITECTURE:FILE.",
     ]
-    return frames.text(headers, [list(map(str, row)) for row in rows], notes)
+    return listing(headers, rows, notes)
 
 
 def _describe(method: MethodSpec, every_setting: bool) -> str:
-    lines = [f"{method.name}: {method.citation or method.summary}"]
-    lines += [
-        textwrap.fill(text, _WIDTH, initial_indent="  - ", subsequent_indent="    ") for text in method.departures
-    ]
+    lines = [fill(f"{method.name}: {method.citation or method.summary}")]
+    lines += [fill(f"- {text}", "  ") for text in method.departures]
     kinds: list[Kind] = ["photos", "characters"] if "characters" in method.presets else ["photos"]
     for kind in kinds:
         columns = [_values(method, preset, kind) for preset in reversed(PRESETS)]
@@ -97,7 +99,7 @@ def _describe(method: MethodSpec, every_setting: bool) -> str:
         ]
         if rows:
             heading = f"Setting for {kind}" if len(kinds) > 1 else "Setting"
-            lines += ["", textwrap.indent(tabulate(rows, [heading, *reversed(PRESETS)], disable_numparse=True), "  ")]
+            lines += ["", listing([heading, *reversed(PRESETS)], rows, indent="  ")]
     return "\n".join(lines)
 
 

@@ -1,37 +1,74 @@
 """The fewest words that tell similar rows, or similar columns, apart."""
 
+import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from fsbench.core.names import short_backbone
 from fsbench.results.cells import Cell
-from fsbench.results.record import AZS_1, AZS_2, OWN_TRAIN_CLASSES, STANDARD, SUPPORT, ModelInfo, TrialInfo
+from fsbench.results.record import AZS_1, AZS_2, OWN_TRAIN_CLASSES, STANDARD, SUPPORT, TrialInfo
+from fsbench.results.tuning import BACKBONE
 
-# Facts that a reader understands, and hashes to fall back on where those are all equal.
-Facts = tuple[dict[str, str], dict[str, str]]
+_OF_THE_BACKBONE = ("backbone", "weights key", "image size", "preprocess", "backbone weights")
+# These are named wherever a table has several, even if no one method has.
+ACROSS_METHODS = ("trained on", "preset", "backbone")
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Words for what the user chose, and for all else, which is named only where nothing else tells two apart."""
+
+    chosen: dict[str, str]
+    others: dict[str, str]
+
+    @property
+    def key(self) -> str:
+        return repr(sorted((self.others | self.chosen).items()))
+
+
+@dataclass(frozen=True)
+class Label:
+    title: str
+    kinds: tuple[str, ...]  # what a reader must know to compare it fairly
+    details: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return with_details(self.title, [*self.details, *self.kinds])
+
+
+def setting_text(key: str, value: Any) -> str:
+    return str(value) if key == BACKBONE else f"{key}={value}"
 
 
 def model_facts(cell: Cell) -> Facts:
-    model, test = cell.model, cell.test
-    # What each dataset supplies by itself shares a row.
+    """What `tune` chose is left out, so that its winners share a row. So is what each dataset supplies by itself."""
+    model, test, tuned = cell.model, cell.test, json.loads(cell.model.grid or "{}")
     is_centre_named = model.centred_on not in ("", OWN_TRAIN_CLASSES, SUPPORT)
-    readable = {
+    settings = {key: setting_text(key, value) for key, value in model.settings.items() if key not in tuned}
+    given = {*cell.changed_settings, *cell.named_settings}
+    chosen = {
         "trained on": " + ".join(model.train_on),
         "centred on": f"centred on {model.centred_on}" if is_centre_named else "",
-        "protocol": {STANDARD: "", AZS_1: AZS_1}.get(test.protocol, f"{test.protocol} from {test.fixed_from}"),
         "preset": model.preset,
         "backbone": model.backbone,
         "checkpoint": model.checkpoint,
         "declared": model.declared and f"declared {model.declared}",
         "weights key": model.weights_key,
-        "image size": f"{model.image_size} px" if model.image_size else "",
-        "preprocess": model.preprocess if model.image_size else "",
-        "precision": model.precision,
+        **{f"set {key}": text for key, text in settings.items() if key in given},
+        "tuned": "tuned" if tuned else "",
+        "protocol": {STANDARD: "", AZS_1: AZS_1}.get(test.protocol, f"{test.protocol} from {test.fixed_from}"),
     }
     if test.protocol != STANDARD:
-        readable |= {"fixed seed": f"set {test.fixed_seed}", "fixed size": f"{test.fixed_size} fixed images"}
-    readable |= {f"set {key}": f"{key}={value}" for key, value in model.settings.items()}
-    hashes = {
+        chosen |= {"fixed seed": f"set {test.fixed_seed}", "fixed size": f"{test.fixed_size} fixed images"}
+    others = {
+        "grid": "over " + " + ".join(key.lstrip("-") for key in sorted(tuned)) if tuned else "",
+        "preprocess": model.preprocess if model.image_size else "",
+        "image size": f"{model.image_size} px" if model.image_size else "",
+        "precision": model.precision,
         "version": f"version {model.method_version}",
+        **{f"set {key}": text for key, text in settings.items()},
         "backbone weights": f"backbone {model.backbone_digest[:6]}",
         "checkpoint weights": f"checkpoint {model.checkpoint_digest[:6]}",
         "training data": f"data {model.train_digest[:6]}",
@@ -39,11 +76,17 @@ def model_facts(cell: Cell) -> Facts:
         "declared data": f"declared data {model.declared_digest[:6]}",
         "fixed set": f"fixed set {test.fixed_digest[:6]}" if test.protocol == AZS_2 else "",
     }
-    return readable, hashes
+    open_facts = _OF_THE_BACKBONE if BACKBONE in tuned else ()
+    return Facts(*({key: text for key, text in facts.items() if key not in open_facts} for facts in (chosen, others)))
+
+
+def model_key(cell: Cell) -> tuple[str, str]:
+    """Equal for the cells of one row."""
+    return cell.model.method, model_facts(cell).key
 
 
 def test_facts(test: TrialInfo) -> Facts:
-    readable = {
+    chosen = {
         "split": test.split,
         "sampler": f"{test.sampler} sampler",
         "variant": test.variant,
@@ -53,66 +96,74 @@ def test_facts(test: TrialInfo) -> Facts:
         "episodes": f"{test.episodes} episodes",
         "episode seed": f"episode seed {test.episode_seed}",
     }
-    return readable, {
+    hashes = {
         "data": f"data {test.dataset_digest[:6]}",
-        "unscored": test.unscored_digest[:6],
-        "episodes": test.fingerprint[:6],
+        "marks": test.unscored_digest[:6],
+        "draws": test.fingerprint[:6],
     }
+    return Facts(chosen, hashes)
 
 
-def distinguish(items: Sequence[Facts]) -> list[list[str]]:
-    """For each item, the readable facts on which the items differ, and hashes where those do not suffice."""
-    by_preset: dict[str | None, list[dict[str, str]]] = {}
-    twins: dict[str, list[dict[str, str]]] = {}
-    for readable, hashes in items:
-        by_preset.setdefault(readable.get("preset"), []).append(readable)
-        twins.setdefault(repr(sorted(readable.items())), []).append(hashes)
-    # A preset stands for its settings, so these are compared only within one.
-    overall = {key for key in _varying([readable for readable, _ in items]) if not key.startswith("set ")}
-    shown = {preset: overall | _varying(group) for preset, group in by_preset.items()}
-    shown_hashes = {readable: _varying(group) for readable, group in twins.items()}
-    return [
-        [value for key, value in readable.items() if value and key in shown[readable.get("preset")]]
-        + [value for key, value in hashes.items() if value and key in shown_hashes[repr(sorted(readable.items()))]]
-        for readable, hashes in items
-    ]
+def distinguish(items: Sequence[Facts], always: Sequence[str] = ()) -> list[list[str]]:
+    """For each item, the chosen facts on which the items differ, and then as few others as tell it apart."""
+    # An item that was not given a setting has a value for it too, and the two may be equal.
+    varying = _varying([item.others | item.chosen for item in items]) | set(always)
+    partial = {key for item in items for key in item.chosen if key.startswith("set ")}
+    varying |= {key for key in partial if any(key not in item.others for item in items)}
+    words = [[text for key, text in item.chosen.items() if text and key in varying] for item in items]
+    for key in dict.fromkeys(key for item in items for key in item.others):
+        twins: dict[tuple[str, ...], list[int]] = {}
+        for place, said in enumerate(words):
+            twins.setdefault(tuple(said), []).append(place)
+        for places in twins.values():
+            texts = [items[place].others.get(key, "") for place in places]
+            for place, text in zip(places, texts, strict=True) if len(set(texts)) > 1 else ():
+                words[place] += [text] if text else []
+    return words
+
+
+def label_models(cells: Sequence[Cell]) -> list[Label]:
+    """One for each cell. Models are told apart among those of one title."""
+    keys = [model_key(cell) for cell in cells]
+    members: dict[tuple[str, str], list[Cell]] = {}
+    for key, cell in zip(keys, cells, strict=True):
+        members.setdefault(key, []).append(cell)
+    facts = {key: _shared_facts(alike) for key, alike in members.items()}
+    always = [key for key in ACROSS_METHODS if len({one.chosen.get(key) or "" for one in facts.values()} - {""}) > 1]
+    short = _short_names({cell.model.backbone for cell in cells})
+
+    labels = {}
+    for title in dict.fromkeys(cell.model.title for cell in cells):
+        family = [key for key, alike in members.items() if alike[0].model.title == title]
+        shown = distinguish([facts[key] for key in family], [*always, "tuned", "protocol"])
+        for key, details in zip(family, shown, strict=True):
+            kinds = {
+                "transductive": any(cell.model.transductive for cell in members[key]),
+                "reads class names": any(cell.model.reads_class_names for cell in members[key]),
+            }
+            labels[key] = Label(title, tuple(filter(kinds.get, kinds)), tuple(short.get(one, one) for one in details))
+    return [labels[key] for key in keys]
 
 
 def cell_labels(cells: Sequence[Cell]) -> list[str]:
-    """A name for each cell's model, outside the table's groups."""
-    facts = [model_facts(cell) for cell in cells]
-    for cell, (readable, hashes) in zip(cells, facts, strict=True):
-        if cell.is_trained_on_its_dataset_alone:
-            readable["trained on"], hashes["training data"] = "in-domain", ""
-    return label_models([cell.model for cell in cells], facts, [cell.model.title for cell in cells])
-
-
-def label_models(
-    models: Sequence[ModelInfo], facts: Sequence[Facts], families: Sequence[object], always: Sequence[str] = ()
-) -> list[str]:
-    """Models are told apart within their family. The facts named in `always` are given even where they do not vary."""
-    places: dict[object, list[int]] = {}
-    for place, family in enumerate(families):
-        places.setdefault(family, []).append(place)
-    labels = [""] * len(models)
-    for members in places.values():
-        for place, details in zip(members, distinguish([facts[place] for place in members]), strict=True):
-            model, readable = models[place], facts[place][0]
-            kinds = [
-                "supervised" if model.supervised else "",
-                "transductive" if model.transductive else "",
-                "reads class names" if model.reads_class_names else "",
-                readable["protocol"],
-            ]
-            words = [*(readable[key] for key in always), *kinds, *details]
-            labels[place] = with_details(model.title, list(dict.fromkeys(filter(None, words))))
-    return labels
+    return list(map(str, label_models(cells)))
 
 
 def with_details(name: str, details: Sequence[str]) -> str:
     return f"{name} ({', '.join(details)})" if details else name
 
 
-def _varying(items: Sequence[dict[str, str]]) -> set[str]:
+def _shared_facts(cells: Sequence[Cell]) -> Facts:
+    """A setting counts as chosen if any of a model's runs was given it."""
+    each = [model_facts(cell) for cell in cells]
+    return max(each, key=lambda facts: len(facts.chosen))
+
+
+def _short_names(backbones: set[str]) -> dict[str, str]:
+    counts = Counter(map(short_backbone, backbones))
+    return {name: short_backbone(name) for name in backbones if counts[short_backbone(name)] == 1}
+
+
+def _varying(items: Sequence[Mapping[str, str]]) -> set[str]:
     counts = Counter(key for key, _ in {pair for facts in items for pair in facts.items()})
     return {key for key, count in counts.items() if count > 1}

@@ -1,18 +1,20 @@
 """The notes under a table: what a reader must know before quoting it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 
-from fsbench.core.device import MIXED_PRECISION
-from fsbench.core.names import some
-from fsbench.datasets.resizing import NATIVE
+from fsbench.core.names import by_fact, some
 from fsbench.datasets.samplers import AnyWaySampler
 from fsbench.methods.api.registry import CONTROL
+from fsbench.report.conditions import LabelledCells, condition_summary, conditions, tuning_notes
+from fsbench.report.sheet import Notes
 from fsbench.results.cells import Cell
 from fsbench.results.record import AZS_1, AZS_2, OWN_TRAIN_CLASSES, SUPPORT, TrialInfo
 from fsbench.results.scopes import MEANINGS
 from fsbench.results.statistics import CLASSES, EPISODES
 
 LEAKAGE_MARKS = {"leaked": "†", "overlap": "‡", "unknown": "?", "clean": "", "": ""}
+IN_DOMAIN_MARK = "°"
 
 NO_CLASS_INTERVAL = "Where every episode holds the same classes, there is no interval or test over classes."
 
@@ -24,39 +26,92 @@ _CENTRES = {
     SUPPORT: "each episode's support mean, a departure, since there are no train classes and no --train-on",
 }
 _NOTABLE_SHARE_OF_COPIES = 0.01
+_FEW_NAMES = 3
+_TRANSDUCTIVE = "Transductive: a query's score depends on the other queries."
+_LEAKAGE_MEANINGS = {
+    "leaked": "Leaked: it saw tested classes or images in training.",
+    "overlap": "Overlap: it saw related classes.",
+    "unknown": "Leakage unknown.",
+}
 
-LabelledCells = Sequence[tuple[str, Cell]]
 
+def notes_for(
+    cells: LabelledCells,
+    scope: str | None,
+    own: Notes = Notes(),
+    datasets: Mapping[str, str] | None = None,
+    in_paper: bool = False,
+) -> Notes:
+    """`scope` is that of the intervals, or None for deviations over seeds. `datasets` has their new names.
 
-def notes_for(cells: LabelledCells, scope: str = EPISODES) -> list[str]:
-    """`scope` is that of the intervals shown."""
-    remarks = by_fact(((label, cell.runs[0].note) for label, cell in cells if cell.runs[0].note), "{names}: {fact}")
+    The table's `own` notes come second. A paper's table has its groups, and its own words on each row's conditions.
+    """
+    remarks = [(label, cell.runs[0].note) for label, cell in cells if cell.runs[0].note]
     cells = [(label, cell) for label, cell in cells if cell.applicable]
-    return [
-        f"Accuracy (%) ± the 95% interval over {scope_words(scope)}."
+    tested = [((datasets or {}).get(cell.test.dataset, cell.test.dataset), cell) for _, cell in cells]
+    spread = f" ± the 95% interval over {scope_words(scope)}" if scope else " ± the standard deviation over seeds"
+    legend = mark_legend([cell for _, cell in cells], in_domain=not in_paper)
+    opening = [
+        f"Accuracy (%){spread if scope or not in_paper else ''}."
         + (" NwKs is N-way K-shot." if any(cell.test.ways for _, cell in cells) else ""),
-        *_flag(cells, lambda cell: scope == CLASSES and cell.interval(scope) is None, NO_CLASS_INTERVAL),
-        *by_fact(((cell.test.dataset, _episodes(cell)) for _, cell in cells), "{names}: {fact}."),
-        *by_fact(((label, _conditions(cell)) for label, cell in cells), "{names}: {fact}."),
-        *_flag(
-            cells, lambda cell: cell.model.transductive, "Transductive: a query's score depends on the other queries."
-        ),
+        *_flag(cells, lambda cell: not scope and cell.std is None, "A score from one seed has no deviation."),
+        *_flag(cells, lambda cell: scope == CLASSES and cell.interval(CLASSES) is None, NO_CLASS_INTERVAL),
+    ]
+    skipped = [(name, str(len(items))) for name, cell in tested if (items := cell.runs[0].provenance.get("skipped"))]
+    always = [
         *_flag(cells, lambda cell: cell.model.reads_class_names, _CLASS_NAMES),
-        *_centring(cells),
         *_normalised(cells),
         *by_fact(
-            (
-                (cell.test.dataset, str(len(skipped)))
-                for _, cell in cells
-                if (skipped := cell.runs[0].provenance.get("skipped"))
-            ),
-            "{names}: {fact} unreadable or missing test or training items were skipped; the results list them.",
+            skipped, "{names}: {fact} unreadable or missing test or training items were skipped; the results list them."
         ),
         *dict.fromkeys(text for _, cell in cells for text in cell.runs[0].provenance.get("data_warnings", ())),
         *_protocols(cells),
-        *remarks,
+    ]
+    few = [
+        *filter(None, [" ".join([*_episode_summary(tested), *([] if in_paper else condition_summary(cells))])]),
+        *tuning_notes(cells, tested, in_full=False),
+        *_centring([(label, cell) for label, cell in cells if cell.model.centred_on == SUPPORT]),
+        *always,
+        *by_fact(remarks, "{names}: {fact}", _FEW_NAMES),
+        *legend,
+        *leakage_notes([(label, cell) for label, cell in cells if cell.runs[0].leakage == "leaked"], _FEW_NAMES),
+    ]
+    every = [
+        *by_fact(((name, _episodes(cell)) for name, cell in tested), "{names}: {fact}."),
+        *by_fact(((label, text) for label, cell in cells if (text := conditions(cell))), "{names}: {fact}."),
+        *tuning_notes(cells, tested, in_full=True),
+        *_flag(cells, lambda cell: cell.model.transductive, _TRANSDUCTIVE),
+        *_centring(cells),
+        *always,
+        *by_fact(remarks, "{names}: {fact}"),
+        *legend,
         *leakage_notes(cells),
-        *_control_wins(cells),
+    ]
+    return Notes.of(opening) + own + Notes(few, every, _control_wins(cells))
+
+
+def mark_legend(cells: Sequence[Cell], in_domain: bool = True) -> list[str]:
+    statuses = {cell.runs[0].leakage for cell in cells}
+    parts = [f"{IN_DOMAIN_MARK} In-domain: trained on this dataset."] * (
+        in_domain and any(one.in_domain for one in cells)
+    )
+    parts += [
+        f"{LEAKAGE_MARKS[status]} {meaning}" for status, meaning in _LEAKAGE_MEANINGS.items() if status in statuses
+    ]
+    return [" ".join(parts)] if parts else []
+
+
+def _episode_summary(tested: LabelledCells) -> list[str]:
+    counts = [(name, ", ".join(filter(None, _episode_parts(cell)[:2]))) for name, cell in tested]
+    (usual, _), *others = Counter(fact for _, fact in dict.fromkeys(counts)).most_common() or [("", 0)]
+    sentences = [f"{usual}."] if usual else []
+    sentences += by_fact((pair for pair in counts if pair[1] != usual), "On {names}: {fact}.") if others else []
+    unofficial = [(name, "") for name, cell in tested if cell.test.subset or cell.test.resized]
+    caveats = [(name, text) for name, cell in tested for text in _episode_parts(cell)[-2:] if text]
+    return [
+        *sentences,
+        *by_fact(unofficial, "A subset or a resized copy of the official images: {names}."),
+        *by_fact(caveats, "On {names}, {fact}."),
     ]
 
 
@@ -74,25 +129,20 @@ def over_episodes_note(cells: Sequence[Cell], subject: str) -> list[str]:
     return [note] if names else []
 
 
-def by_fact(named_facts: Iterable[tuple[str, str]], template: str, limit: int | None = None) -> list[str]:
-    """A note for each distinct fact, naming all that share it, or at most `limit` of them."""
-    names: dict[str, dict[str, None]] = {}
-    for name, fact in named_facts:
-        names.setdefault(fact, {})[name] = None
-    return [
-        template.format(names=some(list(sharing), limit or len(sharing)), fact=fact) for fact, sharing in names.items()
-    ]
-
-
 def _flag(cells: LabelledCells, applies: Callable[[Cell], bool], note: str) -> list[str]:
     return [note] if any(applies(cell) for _, cell in cells) else []
 
 
 def _episodes(cell: Cell) -> str:
+    return ", ".join(filter(None, _episode_parts(cell)))
+
+
+def _episode_parts(cell: Cell) -> list[str]:
+    """The first two give their number and shape, and the last two are caveats."""
     test = cell.test
     facts = cell.runs[0].provenance
     near_copies = facts.get("near_copies", 0)
-    parts = [
+    return [
         f"{test.episodes} episodes" + (" from a file" if test.sampler == "file" else ""),
         _shape(test),
         test.variant,
@@ -105,7 +155,6 @@ def _episodes(cell: Cell) -> str:
         if test.unscored_queries
         else "",
     ]
-    return ", ".join(filter(None, parts))
 
 
 def _shape(test: TrialInfo) -> str:
@@ -156,26 +205,7 @@ def _protocols(cells: LabelledCells) -> list[str]:
     ]
 
 
-def _conditions(cell: Cell) -> str:
-    model, seeds, selected_on = cell.model, len(cell.runs), cell.runs[0].selected_on
-    changed = cell.runs[0].provenance.get("changed_settings", ())
-    parts = [
-        model.preset and f"preset {model.preset}",
-        *(f"{key}={value}" for key, value in model.settings.items() if key in changed),
-        model.checkpoint and f"checkpoint {model.checkpoint}",
-        model.backbone,
-        model.declared and f"declared {model.declared}",
-        model.weights_key and f"its {model.weights_key}",
-        f"{model.image_size} px" if model.image_size else "",
-        "native resize and crop" if model.preprocess == NATIVE else "",
-        f"mixed precision ({MIXED_PRECISION})" if cell.precision == MIXED_PRECISION else "",
-        f"mean of {seeds} seeds" if seeds > 1 else ("one training run" if model.train_on else ""),
-        selected_on and f"weights selected on {selected_on}",
-    ]
-    return ", ".join(filter(None, parts))
-
-
-def leakage_notes(cells: LabelledCells) -> list[str]:
+def leakage_notes(cells: LabelledCells, limit: int | None = None) -> list[str]:
     notes = []
     for status, mark in LEAKAGE_MARKS.items():
         marked = [(label, cell) for label, cell in cells if mark and cell.runs[0].leakage == status]
@@ -183,7 +213,7 @@ def leakage_notes(cells: LabelledCells) -> list[str]:
             reasons = ((label, cell.runs[0].leakage_reason) for label, cell in marked if cell.test.dataset == dataset)
             notes += [
                 f"{mark} {status.capitalize()} on {dataset}, {note}"
-                for note in by_fact(reasons, "for {names}: {fact}.")
+                for note in by_fact(reasons, "for {names}: {fact}.", limit)
             ]
     return notes
 

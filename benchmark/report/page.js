@@ -18,7 +18,21 @@ for (const button of document.querySelectorAll("thead button")) {
   });
 }
 
-// A score links to its details, which open when they are reached.
-for (const link of document.querySelectorAll("td a")) {
-  link.addEventListener("click", () => (document.querySelector(link.hash).open = true));
+// A dataset hides the other datasets' columns, and the rows that have nothing in its own.
+function filter() {
+  const [dataset, method] = ["dataset", "method"].map((id) => document.getElementById(id)?.value ?? "");
+  const headings = [...document.querySelectorAll("thead th")];
+  for (const heading of headings) heading.hidden = Boolean(dataset) && ![dataset, ""].includes(heading.dataset.dataset);
+  const own = headings.filter((heading) => heading.dataset.dataset === dataset);
+  for (const body of document.querySelectorAll("tbody")) {
+    const rows = [...body.querySelectorAll("tr[data-method]")];
+    for (const row of rows) {
+      for (const cell of row.cells) cell.hidden = headings[cell.cellIndex].hidden;
+      const isEmpty = dataset && own.every((heading) => row.cells[heading.cellIndex].textContent === "-");
+      row.hidden = isEmpty || (method && row.dataset.method !== method);
+    }
+    body.hidden = rows.every((row) => row.hidden);
+  }
 }
+for (const select of document.querySelectorAll("select")) select.addEventListener("change", filter);
+filter(); // a reload keeps the choices

@@ -1,7 +1,7 @@
 """Cells: the results of one model on one set of episodes, over its training seeds."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -41,8 +41,14 @@ class Cell:
         return self.test.dataset in self.model.train_on if self.model.in_domain is None else self.model.in_domain
 
     @property
-    def is_trained_on_its_dataset_alone(self) -> bool:
-        return self.in_domain and len(self.model.train_on) == 1
+    def changed_settings(self) -> Sequence[str]:
+        """Those that differ from the preset's."""
+        return self.runs[0].provenance.get("changed_settings", ())
+
+    @property
+    def named_settings(self) -> set[str]:
+        """Those that the user gave, even at the preset's value."""
+        return {key for run in self.runs for key in run.provenance.get("named_settings", ())}
 
     @cached_property
     def scores(self) -> NDArray[np.float64]:
@@ -183,6 +189,7 @@ class Cell:
             "redraws": test.redraws,
             "centred_on": model.centred_on,
             "reads_class_names": model.reads_class_names,
+            "grid": model.grid,
         }
 
 
@@ -217,7 +224,8 @@ def gather(results: Iterable[Result]) -> list[Cell]:
         if earlier is not result and not earlier.answers_as(result):
             raise InputError(
                 f"Two files hold different predictions for {result.model.method} on {result.test.dataset}, "
-                f"{result.test.task}, seed {result.seed}, under the same conditions. Keep one."
+                f"{result.test.task}, seed {result.seed}, under the same conditions. Keep one"
+                + (f" of {earlier.file} and {result.file}." if earlier.file and result.file else ".")
             )
         runs[result.seed] = max(earlier, result, key=lambda run: run.version)
     return [Cell(tuple(runs[seed] for seed in sorted(runs))) for runs in by_cell.values()]

@@ -53,6 +53,9 @@ class ModelInfo:
     centred_on: str = ""  # where it asks for the training mean: --train-on's names, OWN_TRAIN_CLASSES or SUPPORT
     centre_digest: str = ""
     reads_class_names: bool = False
+    grid: str = ""  # as JSON: the values that `tune` chose its settings from
+    tuned_on: str = ""  # the dataset whose val classes chose
+    tuning_digest: str = ""
 
 
 @dataclass(frozen=True)

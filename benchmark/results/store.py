@@ -52,7 +52,7 @@ class ResultStore:
             )
         paths = [path for path in sorted(self.folder.glob("*.json")) if not path.name.startswith(".")]
         if not paths:
-            inner = sorted({path.parent for path in self.folder.glob("*/*.json")})
+            inner = sorted({path.parent for path in self.folder.glob("*/*_seed*.json")})
             remedy = f"Try {self._option} {inner[0]}." if inner else "Run `fsbench run` first."
             raise InputError(f"{self.folder} holds no results. {remedy}")
         return [(path, read_result(path)) for path in paths]

@@ -21,7 +21,7 @@ from fsbench.core.files import atomic_path, reporting_full_disk, write_text
 from fsbench.datasets.copies import copies_within_classes
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.scan import require_readable
-from fsbench.leakage import judge
+from fsbench.leakage import Finding, Verdict, judge
 from fsbench.plan.jobs import Job
 from fsbench.plan.model import UNDECLARED
 from fsbench.plan.request import request_for
@@ -107,11 +107,13 @@ class Scorer:
 
     def result_of(self, job: Job) -> Result:
         model, trial = job.model, job.trial
-        described, test = model.describe(trial.split), trial.describe()
+        described, test = job.describe_model(), trial.describe()
         provenance: dict[str, Any] = {
             "changed_settings": sorted(model.replaced),
             "request": request_for(model, trial, job.options),
         }
+        provenance |= {"named_settings": sorted(model.named)} if model.named else {}
+        provenance |= {"tuning": asdict(job.tuning)} if job.tuning else {}
         if job.why_not_applicable:
             return Result(
                 described, test, job.seed, "", "", "", provenance, None, f"Not applicable: {job.why_not_applicable}."
@@ -129,12 +131,18 @@ class Scorer:
         lineage = model.lineage(selected=bool(instance.report and instance.report.selected_on), tested=trial.split)
         verdict = judge(lineage, trial.split)
         provenance["lineage"] = [f"{source.role} on {source.dataset}" for source in lineage]
+        selected_on = instance.report.selected_on if instance.report else UNDECLARED if model.checkpoint else ""
+        if tuning := job.tuning:
+            provenance["lineage"].append(f"tuning on {tuning.dataset}")
+            selected_on = ",".join(dict.fromkeys(filter(None, [*selected_on.split(","), f"{tuning.dataset}:val"])))
+            if tuning.leakage_reason:
+                verdict = Verdict.of([*verdict.findings, Finding(tuning.leakage, tuning.leakage_reason)])
         predictions, sampling = _recorded(answers, trial)
         return Result(
             described,
             test,
             job.seed,
-            instance.report.selected_on if instance.report else UNDECLARED if model.checkpoint else "",
+            selected_on,
             verdict.status,
             verdict.reason,
             _conditions(job, instance, time.monotonic() - started) | provenance,

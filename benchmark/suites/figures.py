@@ -23,6 +23,11 @@ class Figures:
     values: dict[Place, float] = field(default_factory=dict)  # of an analysis
     gaps: dict[Place, str] = field(default_factory=dict)  # why a place could not be measured
     notes: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)  # on how to fill more of it
+
+    @property
+    def filled(self) -> set[Place]:
+        return {*self.cells, *self.values}
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fsbench.report import escaping, frames
-from fsbench.report.notes import by_fact, notes_for
-from fsbench.report.page import cell_details
-from fsbench.report.table import Entry
+from fsbench.core.names import by_fact
+from fsbench.report.notes import LEAKAGE_MARKS, notes_for
+from fsbench.report.sheet import EMPTY, Field, Heading, Line, Notes, Sheet
+from fsbench.report.style import Style
+from fsbench.report.table import score_text
+from fsbench.report.writing import FOR_PROGRAMS, advise, write_records, write_sheet
 from fsbench.results.cells import Cell
 from fsbench.results.scopes import require_intervals
 from fsbench.results.statistics import EPISODES
@@ -18,55 +20,64 @@ _GAP = "gap"
 _FULL_LIMITS = (50, 500, 10)
 
 
-def paper_table(suite: Suite, figures: Figures, format_name: str, over: str | None = None) -> str:
+def paper_table(
+    suite: Suite, figures: Figures, format_name: str, over: str | None = None, style: Style = Style()
+) -> str:
     require_intervals(list(figures.cells.values()), over)
-    scope = over or EPISODES
-    if format_name in ("csv", "json"):
-        records = [_record(suite, figures, place) for place in suite.places]
-        return (frames.as_csv if format_name == "csv" else frames.as_json)(records)
-    headings, groups = _grid(suite, figures, scope)
-    escape = escaping.for_format(format_name)
-    escaped = {escape(name): [list(map(escape, line)) for line in lines] for name, lines in groups.items()}
-    details = [
-        cell_details(cell, _name(suite.rows[row]), f"cell-{row}-{column}")
-        for (row, column), cell in figures.cells.items()
-        if format_name == "html"
+    if format_name in FOR_PROGRAMS:
+        advise(figures.advice)
+        return write_records([_record(suite, figures, place) for place in suite.places], format_name, style)
+    return write_sheet(_sheet(suite, figures, over or EPISODES, style), format_name, style)
+
+
+def _sheet(suite: Suite, figures: Figures, scope: str, style: Style) -> Sheet:
+    """Each line of the paper becomes two: what was measured here, and what it published."""
+    printed: dict[tuple[str, str], list[Place]] = {}
+    for place in suite.places:
+        row, column = suite.rows[place[0]], suite.columns[place[1]]
+        printed.setdefault((row.group, column.heading if suite.transposed else row.label), []).append(place)
+    places = next(iter(printed.values()))
+    headings = [
+        Heading(suite.rows[row].label) if suite.transposed else _heading(suite.columns[column])
+        for row, column in places
     ]
-    return frames.framed(
-        format_name, list(map(escape, headings)), escaped, _notes(suite, figures, scope), {"Cells": "\n".join(details)}
+    new = style.new_names([*(label for _, label in printed), *(one.dataset or one.name for one in headings)])
+    headings = [Heading(new.get(one.name, one.name), new.get(one.dataset, one.dataset)) for one in headings]
+
+    lines, groups = [], [group for group, _ in printed]
+    for (group, old), places in sorted(printed.items(), key=lambda item: groups.index(item[0][0])):
+        label = new.get(old, old)
+        measured = [_measured(figures, place, scope, style.std) for place in places]
+        published = [_published(suite.rows[row], column) for row, column in places]
+        for source, fields in (("measured", measured), ("published", published)):
+            lines.append(Line([Field(label), Field(source), *fields], group, "" if suite.transposed else label))
+    return Sheet(
+        [Heading(""), Heading("Source"), *headings], lines, _notes(suite, figures, scope, style.std), 2, suite.title
     )
 
 
-def _grid(suite: Suite, figures: Figures, scope: str) -> tuple[list[str], dict[str, list[list[str]]]]:
-    """Each line of the paper becomes two: what was measured here, and what it published."""
-    lines: dict[tuple[str, str], list[Place]] = {}
-    for place in suite.places:
-        row, column = suite.rows[place[0]], suite.columns[place[1]]
-        lines.setdefault((row.group, column.heading if suite.transposed else row.label), []).append(place)
-    groups: dict[str, list[list[str]]] = {}
-    for (group, label), places in lines.items():
-        measured = [label, "measured", *(_measured(figures, place, scope) for place in places)]
-        published = [label, "published", *(_published(suite.rows[row], column) for row, column in places)]
-        groups.setdefault(group, []).extend([measured, published])
-    headings = [suite.rows[row].label if suite.transposed else suite.columns[column].heading for row, column in places]
-    return ["", "Source", *headings], groups
+def _heading(column: Column) -> Heading:
+    dataset, _, task = column.heading.rpartition(" ")
+    return Heading(task, dataset) if task == f"5w{column.shots}s" else Heading(column.heading)
 
 
-def _measured(figures: Figures, place: Place, scope: str) -> str:
+def _measured(figures: Figures, place: Place, scope: str, std: bool) -> Field:
     if cell := figures.cells.get(place):
-        entry = Entry(cell, scope)
-        return entry.number(" ± ") + ("" if cell.std is None else f" ({cell.std:.2f})") + entry.mark
+        text = f"{cell.accuracy:.2f}" if std and cell.applicable else score_text(cell, scope)
+        text += "" if cell.std is None else f" ({cell.std:.2f})"
+        return Field(text, LEAKAGE_MARKS[cell.runs[0].leakage], is_number=True, cell=cell)
     if place in figures.values:
-        return f"{figures.values[place]:,.2f}"
-    return _GAP if place in figures.gaps else "-"
+        return Field(f"{figures.values[place]:,.2f}", is_number=True)
+    return Field(_GAP) if place in figures.gaps else EMPTY
 
 
-def _published(row: Row, column: int) -> str:
+def _published(row: Row, column: int) -> Field:
     figure = _published_figure(row, column)
     if figure is None:
-        return "-"
+        return EMPTY
     text = f"{figure:,}" if isinstance(figure, int) else f"{figure:.{_decimals(row)}f}"
-    return text + (f" ({row.deviations[column]:.2f})" if row.deviations else "") + ("†" if column in row.leaked else "")
+    text += f" ({row.deviations[column]:.2f})" if row.deviations else ""
+    return Field(text, "†" if column in row.leaked else "", is_number=True)
 
 
 def _decimals(row: Row) -> int:
@@ -96,7 +107,7 @@ def _record(suite: Suite, figures: Figures, place: Place) -> dict[str, Any]:
     }
 
 
-def _notes(suite: Suite, figures: Figures, scope: str) -> list[str]:
+def _notes(suite: Suite, figures: Figures, scope: str, std: bool) -> Notes:
     cells = [(suite.rows[row], suite.columns[column], cell) for (row, column), cell in figures.cells.items()]
     by_row: dict[str, dict[str, None]] = {}
     for row, column, cell in cells:
@@ -104,21 +115,28 @@ def _notes(suite: Suite, figures: Figures, scope: str) -> list[str]:
     differences = [(name, "; ".join(found)) for name, found in by_row.items() if found]
     gaps = [(_name(suite.rows[row]), reason) for (row, _), reason in sorted(figures.gaps.items())]
     transductive = dict.fromkeys(_name(row) for row, _, cell in cells if cell.model.transductive)
-    return [
+    has_brackets = any(row.deviations for row in suite.rows) or any(cell.std is not None for *_, cell in cells)
+    opening = [
         f"{suite.name}: {suite.title}. Published figures were not measured here. From {suite.source.citation}.",
         f"The paper's conditions: {suite.source.conditions}.",
         *suite.notes,
-        *(
-            ["Brackets hold the standard deviation over training runs."]
-            if any(row.deviations for row in suite.rows)
-            else []
-        ),
-        *by_fact(differences, "Unlike the paper, for {names}: {fact}.", limit=4),
+        *["Brackets hold the standard deviation over training runs."] * has_brackets,
+    ]
+    unlike = dict.fromkeys(difference for found in by_row.values() for difference in found)
+    closing = [
         *by_fact(gaps, f"{_GAP} in {{names}}: {{fact}}", limit=4),
         *([f"Transductive as measured here: {', '.join(transductive)}."] if transductive else []),
         *figures.notes,
-        *(notes_for([(_name(row), cell) for row, _, cell in cells], scope) if cells else ()),
     ]
+    notes = Notes.of(opening) + Notes(
+        [f"Unlike the paper, some or all of the measured rows have: {'; '.join(unlike)}."] if unlike else [],
+        by_fact(differences, "Unlike the paper, for {names}: {fact}.", limit=4),
+        figures.advice,
+    )
+    labelled = [(_name(row), cell) for row, _, cell in cells]
+    return (
+        notes + Notes.of(closing) + (notes_for(labelled, None if std else scope, in_paper=True) if cells else Notes())
+    )
 
 
 def _name(row: Row) -> str:
@@ -129,7 +147,7 @@ def _differences(suite: Suite, row: Row, column: Column, cell: Cell) -> Iterator
     model, test, paper = cell.model, cell.test, suite.source
     if model.preset != "paper":
         yield f"the scaled-down preset {model.preset}"
-    if changed := sorted(set(cell.runs[0].provenance.get("changed_settings", ())) - row.settings(model.preset).keys()):
+    if changed := sorted(set(cell.changed_settings) - row.settings(model.preset).keys()):
         yield f"other values of {', '.join(changed)}"
     if model.backbone and not (row.backbone or row.weights):
         yield f"the backbone {model.backbone} at {model.image_size} px"

@@ -1,29 +1,50 @@
 """Finding the stored results that fill a suite. No choice here looks at a score."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import replace
 
+from fsbench.core.errors import InputError
+from fsbench.core.names import some
 from fsbench.methods.api.settings import PRESETS
 from fsbench.results.cells import Cell
+from fsbench.results.folders import Folders
 from fsbench.results.record import AZS_2
-from fsbench.results.selection import stored_cells
 from fsbench.suites.catalogue import STAND_INS, Column, Row, Suite
 from fsbench.suites.figures import Figures, enter, read_measurement
 
 
-def stored_figures(suite: Suite, results: Path) -> Figures:
+def stored_figures(suite: Suite, folders: Folders) -> Figures:
     """With no results yet, the published figures stand alone."""
+    figures = _figures(suite, folders)
+    with suppress(InputError):  # the subfolders only serve a hint
+        everywhere = figures if folders.recursive else _figures(suite, replace(folders, recursive=True))
+        if more := everywhere.filled - figures.filled:
+            below = {
+                str(cell.runs[0].file.parent)
+                for place, cell in everywhere.cells.items()
+                if place in more and cell.runs[0].file
+            }
+            where = f": {some(sorted(below))}" if below else ""
+            figures.advice.append(
+                f"Subfolders of {folders} fill {len(more)} more of its cells{where}. Add --recursive."
+            )
+    if not (figures.filled or figures.advice):
+        figures.advice.append(f"Nothing in {folders} fills this table. Run `fsbench reproduce {suite.name}`.")
+    return figures
+
+
+def _figures(suite: Suite, folders: Folders) -> Figures:
     figures = Figures()
     if suite.analysis:
-        measurements = map(read_measurement, (results / "analyses").glob(f"{suite.name}_*.json"))
+        pattern = f"{'**/' * folders.recursive}analyses/{suite.name}_*.json"
+        measurements = [read_measurement(path) for folder in folders.named for path in sorted(folder.glob(pattern))]
         for measurement in sorted(measurements, key=lambda found: (_size(found.preset), found.created), reverse=True):
             enter(measurement, suite, figures)
-    elif next(results.glob("*.json"), None):
-        cells = stored_cells(results)
+    elif filled := tuple(folder for folder in folders.read if next(folder.glob("*.json"), None)):
+        cells = Folders(filled).cells
         for number, row in enumerate(suite.rows):
             figures.cells |= {(number, column): cell for column, cell in _fill(row, suite.columns, cells).items()}
-    if not figures.cells and not figures.values:
-        figures.notes.append(f"Nothing in {results} fills this table. Run `fsbench reproduce {suite.name}`.")
     return figures
 
 
@@ -55,7 +76,8 @@ def _is_model(cell: Cell, row: Row) -> bool:
     wanted = row.settings(model.preset)
     return (
         model.method == row.method
-        and set(cell.runs[0].provenance.get("changed_settings", ())) <= wanted.keys()
+        and not model.grid
+        and set(cell.changed_settings) <= wanted.keys()
         and all(model.settings.get(key) == value for key, value in wanted.items())
         and row.backbone in ("", model.backbone)
         and row.weights in ("", model.backbone.partition(".")[0])

@@ -11,10 +11,10 @@ from fsbench.core.cache import cache_root, digest
 from fsbench.core.errors import InputError
 from fsbench.core.files import require_writable
 from fsbench.core.log import logger
+from fsbench.core.names import by_fact
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job, plan_jobs
 from fsbench.report.grid import Grid
-from fsbench.report.notes import by_fact
 from fsbench.results.cells import gather
 from fsbench.results.record import AZS_2, cell_key
 from fsbench.runner import Outcome

@@ -57,7 +57,9 @@ def find(choice: Choice) -> Backbone | None:
         return replace(
             found, load=partial(_from_torchvision, module), native=centre_crop(0.875, "bilinear"), preprocess=NATIVE
         )
-    logger.warning(f"{name} gets squashed images in 0..1, so it must normalise them itself. image_size sets their side.")
+    logger.warning(
+        f"{name} gets squashed images in 0..1, so it must normalise them itself. image_size sets their side."
+    )
     return found
 
 

@@ -42,7 +42,9 @@ def find(choice: Choice) -> Backbone | None:
     )
     name = f"open_clip:{known['model']}/{file.name if file.is_file() else known['tag']}"
     if known["adds_quick_gelu"]:
-        logger.warning(f"{name} was trained with QuickGELU, and gets it. open_clip itself needs {model}-quickgelu for that.")
+        logger.warning(
+            f"{name} was trained with QuickGELU, and gets it. open_clip itself needs {model}-quickgelu for that."
+        )
     weights = file if file.is_file() else hub.download(known["repository"], name, known["files"])
     return _backbone(name, known["model"], weights, known["size"], known["preprocessing"], known["adds_quick_gelu"])
 

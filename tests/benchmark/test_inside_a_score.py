@@ -15,7 +15,7 @@ from sklearn.metrics import confusion_matrix, recall_score
 import fsbench
 from fsbench.analyses.mistakes import plot_confusion, plot_missed
 from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.results.selection import stored_cells
+from fsbench.results.folders import stored_cells
 from fsbench.results.store import read_result
 from helpers import PIXELS_SOURCE, Pixels, cli, cli_rows, picture, write_folder
 from made_up import HOSTILE, in_format_1

@@ -16,7 +16,7 @@ from fsbench.methods.api.folding import folded
 from fsbench.methods.toolkit.loading import one_ahead
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import plan_jobs
-from fsbench.results.selection import stored_cells
+from fsbench.results.folders import stored_cells
 from helpers import built, cli, cli_rows, python
 
 

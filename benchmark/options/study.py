@@ -1,0 +1,93 @@
+"""A study: the options of `run` or `tune`, some of which list several values. Each combination is a point."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+from fsbench.core.errors import InputError
+from fsbench.core.names import canonical, split_list
+from fsbench.options.fields import Option, assignments, items, path, several
+from fsbench.options.groups import OPTIONS, Options
+
+MOST_POINTS = 1000
+
+
+def _backbones(given: Any, flag: str) -> tuple[Any, ...]:
+    """The file in ARCHITECTURE:FILE keeps its commas, as any existing path does."""
+    listed = given if isinstance(given, list | tuple) and given else [given]
+    found = [
+        name
+        for one in listed
+        for name in ([one] if isinstance(one, str) and os.path.exists(one.partition(":")[2]) else items(one, flag))  # noqa: PTH110
+    ]
+    return tuple(dict.fromkeys(found))
+
+
+def _grid(given: Any, flag: str) -> dict[str, tuple[Any, ...]]:
+    grid = {}
+    for key, listed in assignments(given, flag).items():
+        if isinstance(listed, str):
+            grid[key] = tuple(split_list(listed))
+        else:
+            values = listed if isinstance(listed, Iterable) and not isinstance(listed, Mapping) else [listed]
+            grid[key] = tuple(value.item() if hasattr(value, "item") else value for value in values)  # NumPy's
+        if not grid[key]:
+            raise InputError(f"{flag} {key} lists no value.")
+    return grid
+
+
+LISTED = {
+    "ways": replace(OPTIONS["ways"], parser=several(OPTIONS["ways"].parser), metavar="N,N"),
+    "backbone": replace(OPTIONS["backbone"], parser=_backbones, metavar="A,B"),
+}
+ADDED = {
+    "grid": Option(_grid, "KEY=A,B", "Try each of these values of a setting.", repeatable=True),
+    "config": Option(path, "FILE", "A study file with these options, in TOML. Flags win over it."),
+}
+STUDY_OPTIONS = OPTIONS | LISTED | ADDED
+
+
+@dataclass(frozen=True)
+class Point:
+    options: Options
+    choices: str  # the flags that set it apart from the other points
+
+
+@dataclass(frozen=True)
+class Study:
+    """`options` has the first ways and backbone, and none of the grid's values."""
+
+    options: Options
+    ways: tuple[int | None, ...]
+    backbones: tuple[Any, ...]
+    grid: Mapping[str, tuple[Any, ...]]
+
+    @classmethod
+    def parse(cls, **given: Any) -> Self:
+        if config := given.pop("config", None):
+            from fsbench.options.study_file import with_study_file
+
+            given = with_study_file(Path(config).expanduser(), given, STUDY_OPTIONS)
+        ways, backbones, grid = (STUDY_OPTIONS[key].parse(given.pop(key, None), key) for key in (*LISTED, "grid"))
+        ways, backbones = ways or (None,), backbones or (None,)
+        if (count := math.prod(map(len, (ways, backbones, *grid.values())))) > MOST_POINTS:
+            raise InputError(f"--ways, --backbone and --grid make {count:,} combinations. The most is {MOST_POINTS:,}.")
+        options, *_ = (Options.parse(**given, ways=ways[0], backbone=backbone) for backbone in backbones)
+        for key in grid:
+            if canonical(key) in map(canonical, options.model.set):
+                raise InputError(f"Both --set and --grid give {key}. Leave one out.")
+        return cls(options, ways, tuple(OPTIONS["backbone"].parse(one, "backbone") for one in backbones), grid)
+
+    def points(self) -> Iterator[Point]:
+        for ways, backbone, *values in product(self.ways, self.backbones, *self.grid.values()):
+            chosen = dict(zip(self.grid, values, strict=True))
+            choices = [f"--ways {ways}"] if len(self.ways) > 1 else []
+            if len(self.backbones) > 1:
+                choices.append(f"--backbone {backbone if isinstance(backbone, str) else type(backbone).__name__}")
+            choices += [f"{key}={value}" for key, value in chosen.items()]
+            options = self.options.changed(ways=ways, backbone=backbone, set={**self.options.model.set, **chosen})
+            yield Point(options, ", ".join(choices))

@@ -1,0 +1,104 @@
+"""Notes on how each model was made: in full, or only what all its labels leave unsaid."""
+
+import json
+from collections.abc import Sequence
+
+from fsbench.core.device import MIXED_PRECISION
+from fsbench.core.names import by_fact, some
+from fsbench.datasets.resizing import NATIVE
+from fsbench.report.labels import setting_text
+from fsbench.results.cells import Cell
+from fsbench.results.tuning import Tuning
+
+LabelledCells = Sequence[tuple[str, Cell]]
+
+
+def conditions(cell: Cell) -> str:
+    model, seeds, selected_on = cell.model, len(cell.runs), cell.runs[0].selected_on
+    parts = [
+        "supervised" if model.supervised else "",
+        model.train_on and f"trained on {' + '.join(model.train_on)}",
+        model.preset and f"preset {model.preset}",
+        *_changes(cell),
+        model.checkpoint and f"checkpoint {model.checkpoint}",
+        model.backbone,
+        model.declared and f"declared {model.declared}",
+        model.weights_key and f"its {model.weights_key}",
+        f"{model.image_size} px" if model.image_size else "",
+        "native resize and crop" if model.preprocess == NATIVE else "",
+        f"mixed precision ({MIXED_PRECISION})" if cell.precision == MIXED_PRECISION else "",
+        f"mean of {seeds} seeds" if seeds > 1 else ("one training run" if model.train_on else ""),
+        selected_on and f"selected on {selected_on}",
+    ]
+    return ", ".join(part for part in parts if part and isinstance(part, str))
+
+
+def condition_summary(cells: LabelledCells) -> list[str]:
+    """Sentences. Where models differ in their training data, preset or backbone, their labels say so."""
+    models = [cell.model for _, cell in cells]
+    backbones = {
+        f"{model.backbone} at {model.image_size} px".removesuffix(" at 0 px") for model in models if model.backbone
+    }
+    shared = {
+        "Trained on": {" + ".join(model.train_on) for model in models if model.train_on},
+        "Preset": {model.preset for model in models if model.preset},
+        "Backbone": backbones if len(backbones) == 1 else {model.backbone for model in models if model.backbone},
+    }
+    sentences = [f"{name} {' '.join(values)}." for name, values in shared.items() if len(values) == 1]
+    unsaid = [(label, ", ".join(_unsaid(label, cell))) for label, cell in cells]
+    supervised = [(cell.model.title, "") for _, cell in cells if cell.model.supervised]
+    return [
+        *sentences,
+        *_seeds(cells),
+        *by_fact(supervised, "Supervised: {names}."),
+        *by_fact((pair for pair in unsaid if pair[1]), "{names}: {fact}.", 3),
+    ]
+
+
+def tuning_notes(cells: LabelledCells, tested: LabelledCells, in_full: bool) -> list[str]:
+    """`tested` has the same cells by the name of their dataset."""
+    winners: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    sources: dict[tuple[str, str], dict[str, None]] = {}
+    for (label, cell), (dataset, _) in zip(cells, tested, strict=True):
+        if tuning := Tuning.of(cell.runs[0]):
+            chosen = [setting_text(*choice) for choice in tuning.ranking[0].choices.items()]
+            winners.setdefault((label, tuning.grid), []).append((f"{dataset} {cell.test.task}", ", ".join(chosen)))
+            sources.setdefault((label, tuning.grid), {})[f"{tuning.dataset}:val"] = None
+    notes = []
+    for (label, text), places in winners.items():
+        grid = [f"{key.lstrip('-')} in {{{', '.join(map(str, values))}}}" for key, values in json.loads(text).items()]
+        chosen = by_fact(places, "{fact} for {names}") if len({fact for _, fact in places}) > 1 else [places[0][1]]
+        over = f" over {' and '.join(grid)}" if in_full else ""
+        notes.append(f"{label}: chosen on {', '.join(sources[label, text])}{over}: {'; '.join(chosen)}.")
+    return notes
+
+
+def _changes(cell: Cell) -> list[str]:
+    tuned = json.loads(cell.model.grid or "{}")
+    changed = [key for key in cell.model.settings if key in cell.changed_settings and key not in tuned]
+    return [setting_text(key, cell.model.settings[key]) for key in changed]
+
+
+def _unsaid(label: str, cell: Cell) -> list[str]:
+    model = cell.model
+    facts = [
+        *_changes(cell),
+        model.checkpoint,
+        model.declared and f"declared {model.declared}",
+        MIXED_PRECISION if cell.precision == MIXED_PRECISION else "",
+        "transductive" if model.transductive else "",  # which a new name may have dropped
+    ]
+    return [fact for fact in facts if fact and fact not in label]
+
+
+def _seeds(cells: LabelledCells) -> list[str]:
+    trained = [(label, len(cell.runs)) for label, cell in cells if cell.model.train_on or len(cell.runs) > 1]
+    counts = sorted({count for _, count in trained}, reverse=True)
+    if len(counts) < 2:
+        return [f"Mean of {count} seeds." if count > 1 else "One training run." for count in counts]
+    sentences = [
+        f"Mean of {count} seeds: {some([*dict.fromkeys(label for label, seeds in trained if seeds == count)])}."
+        for count in counts
+        if count > 1
+    ]
+    return sentences + ["Otherwise one training run."] * (1 in counts)

@@ -1,0 +1,130 @@
+"""A sheet as LaTeX floats, in type of a fixed size. They need only booktabs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from fsbench.report.escaping import latex, one_line, warn_of_missing_letters
+from fsbench.report.sheet import BEST, CLOSE, Field, Sheet, fitted
+from fsbench.report.style import FULL_WIDTH, Style
+
+_POINTS_AN_INCH = 72.27
+_PADDING = 7  # points between columns
+_UNWRAPPED = 120  # points: a column of words is wrapped to no less than this before the table is split
+_LINES_IN_A_FLOAT = 52
+_FLOATS_IN_WAITING = 12  # LaTeX holds back only so many
+_TYPE = rf"\fontsize{{8}}{{9.5}}\selectfont\setlength{{\tabcolsep}}{{{_PADDING / 2}pt}}"
+# In points, of 8-point Computer Modern, which is wider than Times. Other capitals take 6.7, and other signs 8.
+_WIDTHS = {**dict.fromkeys("abcdeghknopquvxyz0123456789/*?°†‡", 4.6), **dict.fromkeys("0123456789°†‡?/", 4.25)}
+_WIDTHS |= {**dict.fromkeys(" -filj.,:;'!", 2.85), **dict.fromkeys("rst()I[]", 3.4), **dict.fromkeys("mw±=+", 7.0)}
+_BOLD = 1.16
+
+Piece = tuple[str, int]  # its source, and the lines that it takes on the page
+
+
+def as_latex(sheet: Sheet, notes: Sequence[str], advice: Sequence[str], style: Style) -> str:
+    limit = (style.width or FULL_WIDTH) * _POINTS_AN_INCH
+    natural, least = zip(*(_widths(sheet, column) for column in range(len(sheet.headings))), strict=True)
+    widths = fitted(natural, least, sheet.keys, limit + _PADDING)
+    pieces = [
+        piece for columns in sheet.blocks(widths, limit + _PADDING) for piece in _tabulars(sheet, columns, widths)
+    ]
+    pieces += [(rf"{{\raggedright {latex(note)}\par}}", math.ceil(_width(note) / limit)) for note in notes]
+
+    floats: list[list[Piece]] = [[]]
+    for piece in pieces:
+        if floats[-1] and sum(lines for _, lines in [*floats[-1], piece]) > _LINES_IN_A_FLOAT:
+            floats.append([])
+        floats[-1].append(piece)
+    environment = "table*" if limit > 4 * _POINTS_AN_INCH else "table"  # a narrow one is for one column
+    source = [rf"% Needs \usepackage{{booktabs}}, and {limit / _POINTS_AN_INCH:g} inches of width."]
+    source += [f"% {one_line(line)}" for line in advice]
+    for number, content in enumerate(floats):
+        source += [r"\clearpage"] if number and number % _FLOATS_IN_WAITING == 0 else []
+        source += [rf"\begin{{{environment}}}[tp]", *_caption(sheet, style, number), rf"\centering{_TYPE}"]
+        source += [*(text for text, _ in content), rf"\end{{{environment}}}"]
+    warn_of_missing_letters("".join(line for line in source if not line.startswith("%")))
+    return "\n".join(source)
+
+
+def _caption(sheet: Sheet, style: Style, number: int) -> list[str]:
+    """A label refers to its caption's number, so it brings a caption."""
+    if not (style.caption or style.label):
+        return []
+    if number:
+        return [r"\addtocounter{table}{-1}\caption[]{Continued.}\smallskip"]
+    label = rf"\label{{{style.label}}}" if style.label else ""
+    return [rf"\caption{{{latex(style.caption or sheet.title)}}}{label}\smallskip"]
+
+
+def _width(text: str) -> float:
+    return sum(_WIDTHS.get(one, 6.7 if one.isupper() and one not in "MW" else 8.5) for one in text)
+
+
+def _field_width(field: Field) -> float:
+    return _width(field.text) * (_BOLD if field.standing == BEST else 1) + _width(field.marks)
+
+
+def _widths(sheet: Sheet, column: int) -> tuple[float, float]:
+    """Its natural width, and the least that is still easy to read. Both include the padding."""
+    heading, fields = sheet.headings[column], [line.fields[column] for line in sheet.lines]
+    above = _width(heading.dataset) / sum(other.dataset == heading.dataset for other in sheet.headings)
+    words = [_width(word) for text in (heading.name, *(field.text for field in fields)) for word in text.split()]
+    whole = list(map(_field_width, fields))
+    least = min(max(above, *words, *whole), _UNWRAPPED)
+    return max(above, _width(heading.name), *whole) + _PADDING, least + _PADDING
+
+
+def _boxed(text: str, width: float, alignment: str = r"\raggedright", anchor: str = "t") -> Piece:
+    """Wrapped, if it is wider than its column."""
+    room = width - _PADDING
+    if _width(text) <= room + 0.01:
+        return latex(text), 1
+    box = rf"\parbox[{anchor}]{{{room:.0f}pt}}{{{alignment}\strut {latex(text)}\strut}}"
+    return box, math.ceil(1.15 * _width(text) / room)
+
+
+def _cell(field: Field, width: float) -> Piece:
+    text, lines = (latex(field.text), 1) if field.is_number else _boxed(field.text, width)
+    command = {BEST: "textbf", CLOSE: "underline"}.get(field.standing)
+    return (rf"\{command}{{{text}}}" if command else text) + latex(field.marks), lines
+
+
+def _row(cells: Sequence[Piece]) -> Piece:
+    return " & ".join(text for text, _ in cells) + r" \\", max(lines for _, lines in cells)
+
+
+def _head(sheet: Sheet, columns: Sequence[int], widths: Sequence[float]) -> list[Piece]:
+    above, rules, start = [], "", 1
+    for dataset, members in groupby(columns, lambda column: sheet.headings[column].dataset):
+        span = list(members)
+        text, lines = _boxed(dataset, sum(widths[column] for column in span), r"\centering", "b")
+        above.append((rf"\multicolumn{{{len(span)}}}{{c}}{{{text}}}", lines))
+        rules += rf"\cmidrule(lr){{{start}-{start + len(span) - 1}}}" if dataset else ""
+        start += len(span)
+    names = _row([_boxed(sheet.headings[column].name, widths[column], r"\centering", "b") for column in columns])
+    return [(r"\toprule", 1), *([_row(above), (rules, 0)] if rules else []), names]
+
+
+def _tabulars(sheet: Sheet, columns: Sequence[int], widths: Sequence[float]) -> Iterator[Piece]:
+    """One block, in as many parts as its lines need."""
+    is_words = [not any(line.fields[column].is_number for line in sheet.lines) for column in columns]
+    alignments = "".join(
+        "l" if words and not sheet.headings[c].dataset else "c" for c, words in zip(columns, is_words, strict=True)
+    )
+    head, span = _head(sheet, columns, widths), sum(widths[column] for column in columns)
+    parts: list[list[Piece]] = [[]]
+    for name, rows in sheet.groups(columns):
+        title, lines = _boxed(name, span / 1.1)
+        opening = [
+            (r"\midrule", 0),
+            *([(rf"\multicolumn{{{len(columns)}}}{{l}}{{\itshape {title}}} \\", lines)] * bool(name)),
+        ]
+        for place, fields in enumerate(rows):
+            row = _row([_cell(field, widths[column]) for field, column in zip(fields, columns, strict=True)])
+            if parts[-1] and sum(lines for _, lines in [*head, *parts[-1], row]) > _LINES_IN_A_FLOAT - 2:
+                parts.append([])
+            parts[-1] += [row] if place and parts[-1] else [*opening, row]
+    for body in parts:
+        source = [rf"\begin{{tabular}}{{@{{}}{alignments}@{{}}}}", *(text for text, _ in head + body), r"\bottomrule"]
+        yield "\n".join([*source, r"\end{tabular}\par\medskip"]), 1 + sum(lines for _, lines in head + body)

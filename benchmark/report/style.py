@@ -1,0 +1,43 @@
+"""What the user asks of a table's or a figure's look."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from fsbench.core.errors import InputError
+from fsbench.core.names import canonical, suggestion
+
+FEW, ALL, NONE = "few", "all", "none"
+FULL_WIDTH = 6.5  # inches, which a two-column paper has for a table that spans both
+
+
+@dataclass(frozen=True)
+class Style:
+    notes: str = FEW
+    std: bool = False  # the deviation over seeds, in place of the interval
+    rename: Sequence[str] = ()  # each as OLD=NEW
+    caption: str | None = None
+    label: str | None = None
+    width: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.label is not None and not re.fullmatch(r"[A-Za-z0-9:._/+-]+", self.label):
+            raise InputError(f"--label takes letters, digits and : . _ / + -, as in tab:main, not '{self.label}'.")
+
+    def new_names(self, known: Collection[str]) -> dict[str, str]:
+        """By the `known` name. A label may hold an equals sign, so the longest known name that fits is the old one."""
+        names: dict[str, str] = {}
+        for typed in self.rename:
+            cuts = [(typed[: sign.start()], typed[sign.end() :].strip()) for sign in re.finditer("=", typed)]
+            if not cuts:
+                raise InputError(f"--rename takes OLD=NEW, not '{typed}'.")
+            for old, new in reversed(cuts):
+                if found := [name for name in known if canonical(name) == canonical(old) and new]:
+                    names |= dict.fromkeys(found, new)
+                    break
+            else:
+                raise InputError(
+                    f"--rename {typed} names no row, method or dataset that is shown, or no new name."
+                    f"{suggestion(cuts[-1][0], known)} Choose from: {'; '.join(dict.fromkeys(known))}."
+                )
+        return names

@@ -1,0 +1,75 @@
+"""The stored cells that a table for people leaves out. CSV, JSON and `load_results` keep them."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from fsbench.results.cells import Cell
+from fsbench.results.record import cell_key
+from fsbench.results.tuning import BACKBONE, Tuning
+
+
+def current(chosen: list[Cell], stored: Sequence[Cell]) -> tuple[list[Cell], list[str]]:
+    """With a note for each kind that is left out. Cells that the user chose alone are shown, whatever their age."""
+    tunings = filter(None, (Tuning.of(cell.runs[0]) for cell in stored))
+    candidates = {key for tuning in tunings for rank in tuning.ranking for key in rank.cells}
+    tested = [cell for cell in chosen if not (candidates and cell_key(cell.model, cell.test) in candidates)] or chosen
+    newest = _newest(tested, _plugin, lambda cell: cell.model.method_version)
+    shown = _newest(newest, _contest, lambda cell: cell.model.tuning_digest)
+    notes = _version_notes(shown, stored)
+    if len(tested) < len(chosen):
+        notes.append("The validation cells of tune are left out. --split val shows them.")
+    if len(shown) < len(newest):
+        notes.append("The winners of earlier tune runs are left out. --format csv lists them.")
+    return shown, notes
+
+
+def _newest(cells: list[Cell], family: Callable[[Cell], Any], version: Callable[[Cell], str]) -> list[Cell]:
+    """A cell whose family is None always stays."""
+    families = {id(cell): name for cell in cells if (name := family(cell))}
+    members = sorted((cell for cell in cells if id(cell) in families), key=_age)
+    latest = {families[id(cell)]: version(cell) for cell in members}
+    return [cell for cell in cells if id(cell) not in families or latest[families[id(cell)]] == version(cell)]
+
+
+def _age(cell: Cell) -> tuple[str, int]:
+    """A copy changes a file's time, so that only decides within one second."""
+    return max(
+        (str(run.provenance.get("created", "")), run.file.stat().st_mtime_ns if run.file else 0) for run in cell.runs
+    )
+
+
+def _plugin(cell: Cell) -> tuple[str, str] | None:
+    """An outside method's version ends in its code's hash. Files of two names hold two methods."""
+    request = cell.runs[0].provenance.get("request") or {}
+    return (cell.model.method, PurePath(request.get("method", "")).name) if "+" in cell.model.method_version else None
+
+
+def _contest(cell: Cell) -> str | None:
+    """Equal for winners that differ only in what `tune` chose, and in what it chose from."""
+    if not cell.model.grid:
+        return None
+    keys = sorted(json.loads(cell.model.grid))
+    open_fields: dict[str, Any] = {"grid": " ".join(keys), "tuned_on": "", "tuning_digest": "", "transductive": False}
+    if BACKBONE in keys:
+        open_fields |= {"backbone": "", "backbone_digest": "", "image_size": 0, "preprocess": "", "weights_key": ""}
+    settings = {key: value for key, value in cell.model.settings.items() if key not in keys}
+    return cell_key(replace(cell.model, settings=settings, **open_fields), cell.test)
+
+
+def _version_notes(shown: Sequence[Cell], stored: Sequence[Cell]) -> list[str]:
+    notes = []
+    for plugin, cell in {_plugin(cell): cell for cell in shown if _plugin(cell)}.items():
+        alike = sorted((other for other in stored if _plugin(other) == plugin), key=_age, reverse=True)
+        newest, *older = dict.fromkeys(other.model.method_version for other in alike)
+        name, version = cell.model.method, cell.model.method_version
+        if version != newest:
+            notes.append(f"{name} is shown in an older version of its code, {version}. The newest is {newest}.")
+        elif older:
+            notes.append(
+                f"{name} is shown in the newest of {len(older) + 1} versions of its code. For the older one before "
+                f"it, add --method {name}:method_version={older[0]}."
+            )
+    return notes

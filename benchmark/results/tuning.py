@@ -1,0 +1,40 @@
+"""How `tune` chose a result's settings. docs/formats.md describes the record."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from fsbench.core.cache import digest
+from fsbench.results.record import ModelInfo, Result, damaged
+
+BACKBONE = "--backbone"  # among a grid's keys, where no setting can have that name
+
+
+@dataclass(frozen=True)
+class Rank:
+    choices: dict[str, Any]
+    accuracy: float
+    cells: tuple[str, ...]  # the keys of its validation cells
+
+
+@dataclass(frozen=True)
+class Tuning:
+    grid: str  # as JSON
+    dataset: str  # whose val classes chose
+    seeds: tuple[int, ...]
+    ranking: tuple[Rank, ...]  # the winner first
+    leakage: Literal["clean", "overlap", "unknown", "leaked"]  # of those val classes into the tested ones
+    leakage_reason: str
+
+    @classmethod
+    def of(cls, result: Result) -> Self | None:
+        try:
+            return TypeAdapter(cls).validate_python(result.provenance.get("tuning")) if result.model.grid else None
+        except ValidationError as error:
+            raise damaged(result.file, error) from error
+
+    def mark(self, model: ModelInfo) -> ModelInfo:
+        """A tuned model is not the plain one with its settings: that one has seen no validation classes."""
+        contest = digest(sorted(key for rank in self.ranking for key in rank.cells), sorted(self.seeds))
+        return replace(model, grid=self.grid, tuned_on=self.dataset, tuning_digest=contest)
