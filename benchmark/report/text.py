@@ -1,5 +1,6 @@
 """A sheet as text that fits the terminal, or as Markdown."""
 
+import re
 import shutil
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -13,7 +14,8 @@ from fsbench.report.sheet import BEST, CLOSE, Field, Heading, Sheet, fitted
 SIGNS = {BEST: "*", CLOSE: "~", "": ""}
 _GAP = "  "
 _NARROWEST_PAGE = 30
-_UNWRAPPED = 32  # a column of words is wrapped to no less than this before the table is split
+# Before a table is split, its names and its other words are wrapped down to these widths.
+_NARROWEST_NAMES, _NARROWEST_WORDS = 32, 14
 
 
 def page_width() -> int:
@@ -57,8 +59,9 @@ def _widths(sheet: Sheet, column: int) -> tuple[int, int]:
     """Its natural width, and the least that is still easy to read. Both include the gap."""
     heading, fields = sheet.headings[column], [line.fields[column] for line in sheet.lines]
     texts = [one_line(heading.dataset), one_line(heading.name), *map(_shown, fields)]
-    words = [min(wcwidth.width(word), _UNWRAPPED) for text in texts for word in text.split()]
-    whole = [min(wcwidth.width(_shown(field)), _UNWRAPPED) for field in fields]
+    words = [min(wcwidth.width(word), _NARROWEST_NAMES) for text in texts for word in text.split()]
+    narrowest = _NARROWEST_NAMES if column < sheet.keys else _NARROWEST_WORDS
+    whole = [min(wcwidth.width(_shown(one)), _NARROWEST_NAMES if one.is_number else narrowest) for one in fields]
     return max(map(wcwidth.width, texts)) + len(_GAP), max([*words, *whole], default=0) + len(_GAP)
 
 
@@ -69,8 +72,9 @@ def _block(sheet: Sheet, columns: Sequence[int], widths: Sequence[int]) -> list[
     headings = [_heading(sheet.headings[column], width) for column, width in zip(columns, widths, strict=True)]
     lines = joined([[""] * (max(map(len, headings)) - len(heading)) + heading for heading in headings])
     lines.append(_GAP.join("-" * width for width in widths))
+    start = len(lines)
     for name, rows in sheet.groups(columns):
-        lines += [fill(name)] if name else []
+        lines += [*[""] * (len(lines) > start), fill(name)] if name else []
         for fields in rows:
             lines += joined([_wrap(_shown(field), width) for field, width in zip(fields, widths, strict=True)]) or [""]
     return lines
@@ -80,8 +84,17 @@ def _heading(heading: Heading, width: int) -> list[str]:
     return [line for part in (heading.dataset, heading.name) if part for line in _wrap(part, width, "")]
 
 
-def _wrap(text: str, width: int, indent: str = "  ") -> list[str]:
-    text = one_line(text)
+def _wrap(text: str, width: int, hanging: str = "  ") -> list[str]:
+    """Only at spaces, so that a path can be copied, unless one word is too long. A mark stays with the next word."""
+    text, hanging = one_line(text), hanging if width > 8 else ""
     if wcwidth.width(text) <= width:
         return [text]
-    return wcwidth.wrap(text, width, subsequent_indent=indent if width > 8 else "", break_on_hyphens=False)
+    lines: list[str] = []
+    for word in re.findall(r"(?:[°†‡?] )?[^ ]+", text):
+        if lines and wcwidth.width(f"{lines[-1]} {word}") <= width:
+            lines[-1] += f" {word}"
+        elif wcwidth.width(word) <= width:
+            lines.append(hanging * (bool(lines) and wcwidth.width(hanging + word) <= width) + word)
+        else:
+            lines += wcwidth.wrap(word, width, initial_indent=hanging * bool(lines), subsequent_indent=hanging)
+    return lines

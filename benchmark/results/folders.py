@@ -66,7 +66,7 @@ class Folders:
         return cells
 
 
-def subfolder_hint(cells: Sequence[Cell], what: str = "more") -> str:
+def subfolder_hint(cells: Sequence[Cell], what: str) -> str:
     names = sorted({str(cell.runs[0].file.parent) for cell in cells if cell.runs[0].file})
     return f"Subfolders hold {len(cells)} {what}: {some(names)}. Add --recursive."
 

@@ -55,7 +55,8 @@ def select(folders: Folders, method: Sequence[str] = (), **facets: Sequence[str]
         if below:
             raise InputError(f"{error} {subfolder_hint(below, 'matching cells')}") from error
         raise
-    return replace(selection, elsewhere=[subfolder_hint(below, "more cells")] if below else [])
+    what = f"more cells of {', '.join(method)}" if method else "more cells"
+    return replace(selection, elsewhere=[subfolder_hint(below, what)] if below else [])
 
 
 def side(spec: str, folders: Folders, **facets: Sequence[str]) -> Selection:
