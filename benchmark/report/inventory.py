@@ -73,7 +73,7 @@ def backbones() -> str:
         ]
         for one in SUGGESTED
     ]
-    headers = ["--backbone", "Pixels", "MB", "Images/s", *SCORED_ON.values(), "Trained on"]
+    headers = ["--backbone", "Px", "MB", "Images/s", *SCORED_ON.values(), "Trained on"]
     defaults = ", ".join(f"{preset} {name} at {size}" for preset, (name, size) in PRESET_BACKBONES.items())
     notes = [
         "Scores are the control's, SimpleShot, at 5 ways and 1 shot, where chance is 20. ImageNet-1k has classes "

@@ -79,7 +79,7 @@ def _standing_notes(cells: Sequence[Cell], scope: str, fell_back: Sequence[Cell]
     few = f"{short}{scope}."
     if len(set(map(_advantages, cells))) > 1:
         few += " Leaked or transductive cells compete only if all are."
-    return Notes([few, *(fallback if scope != EPISODES else ())], [long, *fallback])
+    return Notes([few], [long]) + (Notes(advice=fallback) if scope == EPISODES else Notes.of(fallback))
 
 
 def _advantages(cell: Cell) -> tuple[bool, ...]:

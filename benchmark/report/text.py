@@ -14,8 +14,8 @@ from fsbench.report.sheet import BEST, CLOSE, Field, Heading, Sheet, fitted
 SIGNS = {BEST: "*", CLOSE: "~", "": ""}
 _GAP = "  "
 _NARROWEST_PAGE = 30
-# Before a table is split, its names and its other words are wrapped down to these widths.
-_NARROWEST_NAMES, _NARROWEST_WORDS = 32, 14
+# Before a table is split, names are wrapped down to the first width, and prose that exceeds the second to the third.
+_NARROWEST_NAMES, _LONGEST_PHRASE, _NARROWEST_PROSE = 32, 24, 14
 
 
 def page_width() -> int:
@@ -60,9 +60,10 @@ def _widths(sheet: Sheet, column: int) -> tuple[int, int]:
     heading, fields = sheet.headings[column], [line.fields[column] for line in sheet.lines]
     texts = [one_line(heading.dataset), one_line(heading.name), *map(_shown, fields)]
     words = [min(wcwidth.width(word), _NARROWEST_NAMES) for text in texts for word in text.split()]
-    narrowest = _NARROWEST_NAMES if column < sheet.keys else _NARROWEST_WORDS
-    whole = [min(wcwidth.width(_shown(one)), _NARROWEST_NAMES if one.is_number else narrowest) for one in fields]
-    return max(map(wcwidth.width, texts)) + len(_GAP), max([*words, *whole], default=0) + len(_GAP)
+    longest = max((wcwidth.width(_shown(field)) for field in fields), default=0)
+    is_prose = column >= sheet.keys and longest > _LONGEST_PHRASE and not any(field.is_number for field in fields)
+    least = max([*words, _NARROWEST_PROSE if is_prose else min(longest, _NARROWEST_NAMES)])
+    return max(map(wcwidth.width, texts)) + len(_GAP), least + len(_GAP)
 
 
 def _block(sheet: Sheet, columns: Sequence[int], widths: Sequence[int]) -> list[str]:

@@ -9,9 +9,11 @@ import pytest
 from huggingface_hub import constants
 
 from fsbench.cli.main import main
+from fsbench.options.study import Study
 from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, write_catalogue_folders, write_folder
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+TUTORIAL = REPOSITORY / "docs" / "tutorial.md"
 SHRINKING = {"preset": ["--preset", "smoke"], "episodes": ["--episodes", "2"]}
 TESTED_ELSEWHERE = re.compile(r"data get|--launcher slurm|--jobs|^torchrun")
 
@@ -50,21 +52,45 @@ def users_files(tmp_path, monkeypatch):
     Path("results/reference").symlink_to(REPOSITORY / "results" / "reference")
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
-def test_the_commands_run(page, users_files, request):
-    if any("cache clear" in line for line in commands(page)):
-        request.getfixturevalue("empty_cache")  # other workers are using the shared one
+def run_commands(page):
     for line in commands(page):
         words = [str(Path(word).expanduser()) if word[0] == "~" else word for word in shlex.split(line, comments=True)]
         program = next((place for place, word in enumerate(words) if word in ("fsbench", "scripts/fsbench")), None)
         if program is None:
             assert (REPOSITORY / next(word for word in words if word.startswith("scripts/"))).is_file(), line
             continue
-        arguments = words[program + 1 :]
+        arguments, output = (words[program + 1 : -2], words[-1]) if ">" in words else (words[program + 1 :], None)
         parameters = check_options(arguments)
         if not TESTED_ELSEWHERE.search(line):
             result = cli(*arguments, *(word for name in SHRINKING.keys() & parameters for word in SHRINKING[name]))
             assert result.exit_code == 0, f"{line}\n{result.stderr}"
+            if output:
+                Path(output).write_text(result.stdout, encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page != TUTORIAL], ids=lambda page: page.name
+)
+def test_the_commands_run(page, users_files, request):
+    if any("cache clear" in line for line in commands(page)):
+        request.getfixturevalue("empty_cache")  # other workers are using the shared one
+    run_commands(page)
+
+
+def test_the_tutorial_goes_from_a_grid_to_a_table_and_a_figure(users_files):
+    Path("study.toml").write_text(*blocks(TUTORIAL, "toml"))
+    run_commands(TUTORIAL)
+    tested, validated = (cli_rows("table", "--split", split) for split in ("test", "val"))
+    assert len(commands(TUTORIAL)) == 3 and len({row["settings"] for row in validated}) == 6
+    assert sorted((row["method"], row["seeds"]) for row in tested) == [
+        (method, "3") for method in ("head", "ridge", "simpleshot") for _ in range(4)
+    ]
+    assert "Ours (tuned) &" in Path("table.tex").read_text(encoding="utf-8") and Path("shots.pdf").exists()
+
+
+def test_the_example_study_file_is_valid():
+    Path("study.toml").write_text(*blocks(REPOSITORY / "docs" / "studies.md", "toml"))
+    assert len(list(Study.parse(config="study.toml").points())) == 4
 
 
 def test_the_python_example_runs():

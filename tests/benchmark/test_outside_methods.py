@@ -57,7 +57,8 @@ def test_a_method_in_a_file_runs_and_an_edit_is_a_new_row():
     (after,) = cli_rows(*RUN, "--method", "mine.py:Pixels")
     assert float(before["accuracy"]) > 60 > 10 > float(after["accuracy"])
     assert (before["method"], before["leakage"]) == ("pixels", "unknown")
-    assert len(cli_rows("table")) == 2 and cli("table").stdout.count("pixels (version 1+") >= 2
+    table = cli("table").stdout
+    assert len(cli_rows("table")) == 2 and f"{float(after['accuracy']):.2f} ±" in table and "2 versions" in table
 
 
 def test_an_edit_to_a_module_that_it_imports_is_noticed():

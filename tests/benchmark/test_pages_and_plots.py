@@ -13,7 +13,7 @@ from skimage.metrics import structural_similarity
 from fsbench.analyses.phases import Logistic
 from fsbench.analyses.similarity import ssim
 from fsbench.report.charts import accuracy_chart, difference_chart
-from fsbench.report.comparisons import comparison_grid
+from fsbench.report.comparisons import Comparison
 from fsbench.results.cells import gather
 from fsbench.results.comparison import compare
 from fsbench.results.store import ResultStore
@@ -59,19 +59,26 @@ class Page(HTMLParser):
 def test_the_page_loads_nothing_keeps_text_as_text_and_explains_each_cell(stored):
     page = Page(cli("table", "--format", "html").stdout)
     assert "i" not in page.tags and HOSTILE in page.texts and page.texts.count("it saw them") == 6
-    assert {link[:5] for link in page.links} == {"#cell", "data:"} and "hardware" in page.texts
+    assert {link[:5] for link in page.links} == {"data:"} and "hardware" in page.texts
     page = Page(cli("compare", "top", "middle", "--format", "html").stdout)
     assert "i" not in page.tags and HOSTILE in page.texts
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_the_page_sorts_and_opens_details_in_chromium(stored, tmp_path):
+def test_the_page_sorts_filters_and_opens_details_in_chromium(stored, tmp_path):
+    ResultStore(Path("results")).add(result("top", "other", [5, 5]))
     clicks = """<script>
         const all = (selector) => [...document.querySelectorAll(selector)];
         const order = () => all("tbody td:first-child").map((cell) => cell.textContent[0]).join("");
         const seen = [1, 1, 0].map((column) => (all("thead button")[column].click(), order()));
-        all("td a")[0].click();
-        onload = () => (document.title = [...seen, all("details[open]").length, all("img")[0].naturalWidth > 0]);
+        const choose = (id, value) => {
+            document.getElementById(id).value = value;
+            document.getElementById(id).dispatchEvent(new Event("change"));
+            return all("td").filter((cell) => cell.checkVisibility()).length;
+        };
+        seen.push(choose("dataset", "other"), choose("dataset", ""), choose("method", "top"));
+        all("td button").find((button) => button.checkVisibility()).click();
+        onload = () => (document.title = [...seen, all(":popover-open").length, all("img")[0].naturalWidth > 0]);
     </script></body>"""
     Path("page.html").write_text(cli("table", "--format", "html").stdout.replace("</body>", clicks), encoding="utf-8")
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -85,32 +92,57 @@ def test_the_page_sorts_and_opens_details_in_chromium(stored, tmp_path):
         (tmp_path / "page.html").as_uri(),
     ]
     shown = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120).stdout
-    assert re.search("<title>(.*)</title>", shown)[1] == "tm=,=mt,=mt,1,true"
+    assert re.search("<title>(.*)</title>", shown)[1] == "tm=,=mt,=mt,2,12,4,1,true"
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
 def test_the_latex_compiles_and_fits_the_page(stored):
-    reference = ["--results", REPOSITORY / "results" / "reference"]
-    commands = [["table", "--ranks"], ["compare", "top", "middle"], ["table", *reference]]
-    commands += [["table", "--paper", name, *reference] for name in ("camelu-1", "camelu-9", "camelu-10", "cmf-c8")]
-    tables = "\n\\clearpage\n".join(cli(*command, "--format", "latex").stdout for command in commands)
+    signs = "10μm 10µm ≥ ≤ → ± × ° αβγδεζηθικλμνξοπρςστυφχψω ΑΓΔΘΛΞΠΣΦΨΩ x² H₂O e\u0301 ü ß 5% --a " + "long_name" * 9
+    reference = ["--results", REPOSITORY / "results" / "reference", "--recursive"]
+    commands = [["table", "--ranks", "--caption", signs, "--label", "tab:a", "--rename", f"top={signs}"]]
+    commands += [["compare", "top", "middle", "--width", 3.25], ["table", *reference, "--notes", "all"]]
+    commands += [["table", "--paper", name, *reference] for name in ("camelu-1", "camelu-9", "camelu-11", "cmf-c8")]
+    printed = [cli(*command, "--format", "latex") for command in commands]
+    tables = "\n\\clearpage\n".join(one.stdout for one in printed)
     Path("t.tex").write_text(
-        rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{tables}\end{{document}}",
+        rf"\documentclass[twocolumn]{{article}}\usepackage{{booktabs}}\textwidth=6.5in\columnsep=0pt"
+        rf"\textheight=8.5in\begin{{document}}Text. {tables}\end{{document}}",
         encoding="utf-8",
     )
     compiled = subprocess.run(
         ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "t.tex"], capture_output=True, errors="replace"
     )
-    assert compiled.returncode == 0 and r"Overfull \hbox" not in compiled.stdout, compiled.stdout[-1500:]
+    assert compiled.returncode == 0 and not re.search("Overfull|too large", compiled.stdout), compiled.stdout[-1500:]
+    assert r"\newlabel{tab:a}{{1}" in Path("t.aux").read_text() and "resizebox" not in tables
+    assert not any("Warning" in one.stderr for one in printed)
+
+
+def test_latex_warns_of_letters_that_it_lacks(stored):
+    assert "has no 鳥" in cli("table", "--format", "latex", "--rename", "top=鳥").stderr
+
+
+def test_a_figure_has_its_size_sorted_panels_and_one_colour_for_a_model():
+    results = [result("m", name, [5, 6], ("b",), leakage="overlap") for name in "cab"] + [result("a", "c", [1, 2])]
+    for made in results:
+        ResultStore(Path("results")).add(made)
+    cli("plot", "shots", "--size", "3.5,2", "--output", "plot.png")
+    assert Image.open("plot.png").size == (1050, 600)
+    cells = gather(results)
+    panels = accuracy_chart(cells).axes
+    assert [axes.get_title() for axes in panels] == ["a, 5-way ‡", "b, 5-way ‡", "c, 5-way"]
+    assert [text.get_text() for text in panels[2].get_legend().get_texts()] == ["‡"]
+    alone = accuracy_chart(cells[:1], among=cells).axes
+    assert len({axes.containers[0].lines[0].get_color() for axes in [*panels, *alone]}) == 1
+    assert not any(axes.texts for axes in panels)
 
 
 def test_the_charts_draw_the_stored_values(stored):
-    (axes,) = accuracy_chart(stored, "episodes").axes
+    (axes,) = accuracy_chart(stored).axes
     assert [series.lines[0].get_xydata().tolist() for series in axes.containers] == [
         [[1, mean], [5, mean]] for mean in (55, 100, 5)
     ]
     assert axes.containers[0].lines[2][0].get_segments()[0][:, 1] == pytest.approx([55 - 9.8, 55 + 9.8], abs=0.01)
-    (axes,) = difference_chart(comparison_grid(*compare(stored[:2], stored[2:4]), None)).axes
+    (axes,) = difference_chart(Comparison(*compare(stored[:2], stored[2:4]), None)).axes
     assert [series.lines[0].get_xdata()[0] for series in axes.containers] == [-45, -45]
 
 
@@ -144,6 +176,12 @@ def test_a_curve_that_does_not_rise_has_no_phases():
     epochs = np.arange(30)
     for values in (np.zeros(30), np.random.default_rng(0).normal(size=30), -np.tanh(epochs - 15)):
         assert Logistic.fit(epochs, values) is None
+
+
+def test_a_rise_within_the_noise_has_no_phases():
+    steps = np.arange(30)
+    values = np.tanh((steps - 15) / 3)
+    assert Logistic.fit(steps, values, noise=1.5) and not Logistic.fit(steps, values, noise=2.5)
 
 
 def test_ssim_is_scikit_images():

@@ -161,7 +161,7 @@ def test_the_table_averages_the_ranks_over_datasets():
 
     fsbench.run([Pixels, Reversed], sampler="meta-dataset", max_ways=6, max_support=20, episodes=20)
     lines = cli("table").stdout.splitlines()
-    assert [line.split()[-1] for line in lines if line.startswith("  ") and "±" in line] == ["1.00", "2.00"]
+    assert [line.split()[-1] for line in lines if line.startswith(("pixels", "reversed"))] == ["1.00", "2.00"]
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,8 @@ def values(rows, columns):
     return [[row[column] for column in columns] for row in rows]
 
 
-def scores_by_line(table):
-    lines = (re.findall(r"\d+\.\d+ ± \d+\.\d+|(?<=  )n/a(?!:)", line) for line in table.splitlines())
-    return sorted(filter(None, lines))
+def scores_in(table):
+    return sorted(re.findall(r"\d+\.\d+ ± \d+\.\d+|(?<=  )n/a(?!:)", table))
 
 
 def contents(folder):
@@ -59,9 +58,9 @@ def test_results_give_the_same_values_in_release_1s_columns(folder):
 
 @pytest.mark.parametrize("folder", RESULTS)
 def test_results_give_the_same_scores_as_text(folder):
-    then = scores_by_line(Path(f"results/{folder}.txt").read_text(encoding="utf-8"))
-    assert sum(map(len, then)) == len(read_rows(f"results/{folder}.csv"))
-    assert scores_by_line(succeed("table", "--results", f"results/{folder}")) == then
+    then = scores_in(Path(f"results/{folder}.txt").read_text(encoding="utf-8"))
+    assert len(then) == len(read_rows(f"results/{folder}.csv"))
+    assert scores_in(succeed("table", "--results", f"results/{folder}")) == then
 
 
 @pytest.mark.parametrize("folder", RESULTS)
@@ -146,6 +145,8 @@ def test_a_command_keeps_its_flags_and_their_defaults(name):
         assert command is not None
     now = {flag: option.to_info_dict()["default"] for option in command.params for flag in option.opts}
     now |= {flag: option.to_info_dict()["default"] for option in command.params for flag in option.secondary_opts}
+    if isinstance(now.get("--results"), list):  # it may now be repeated
+        (now["--results"],) = now["--results"]
     then = SURFACE["commands"][name]
     assert set(then) <= set(now)
     defaults = {flag: default for flag, default in then.items() if default is not None}

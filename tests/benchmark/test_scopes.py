@@ -106,10 +106,10 @@ def test_the_verdict_and_p_follow_the_scope_and_the_released_columns_do_not(luck
 def test_a_tables_marks_follow_the_scope_and_its_intervals_only_when_asked(lucky):
     row = cli_rows("table")[1]
     narrow, wide = (f"{float(row['accuracy']):.2f} ± {float(row[key]):.2f}" for key in ("ci95", "ci95_images"))
-    assert f"{narrow} ~\n" in cli("table").stdout and f"{wide} ~\n" in cli("table", "--over", "images").stdout
+    assert f"{narrow}~\n" in cli("table").stdout and f"{wide}~\n" in cli("table", "--over", "images").stdout
     assert f"{narrow}\n" in cli("table", "--over", "episodes").stdout
     untestable = cli("table", "--over", "classes").stdout
-    assert "no interval or test over classes" in untestable and " ~\n" not in untestable
+    assert "no interval or test over classes" in untestable and "~\n" not in untestable
     for plot in (["shots"], ["differences", "a", "b"]):
         assert cli("plot", *plot, "--over", "classes", "--output", "p.svg", "--overwrite").exit_code == 0
         assert "ver classes" in Path("p.svg").read_text()

@@ -1,19 +1,32 @@
 import csv
 import io
 import json
+import os
+import re
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from wcwidth import wcswidth
 
+from fsbench import FsbenchError
 from fsbench.report.formats import render
-from fsbench.report.table import lay_out
+from fsbench.report.style import Style
+from fsbench.report.table import Layout, lay_out
 from fsbench.results.cells import gather
 from made_up import HOSTILE, result
 
 
+def lines_of(*results):
+    return [line.fields for line in lay_out(gather(results), Layout(), Style()).lines]
+
+
 def labels(*results):
-    return [row.label for rows in lay_out(gather(results)).groups.values() for row in rows]
+    return [fields[0].text for fields in lines_of(*results)]
 
 
 @pytest.fixture
@@ -29,26 +42,35 @@ def cells():
     )
 
 
-def test_the_layout_is_the_papers(cells):
+def grid_of(markdown):
+    lines = [line for line in markdown.splitlines() if line.startswith("| ")]
+    return [[part.strip() for part in line.strip("|").split("|")] for line in lines]
+
+
+def test_one_model_is_one_row_with_its_in_domain_cells_marked(cells):
     """The interval of scores 10 either side of their mean, over two episodes, is 1.96 × 10."""
-    lines = render(cells, "markdown").splitlines()
-    assert [[part.strip() for part in line.strip("|").split("|")] for line in [lines[0], *lines[2:8]]] == [
+    cells += gather([result("psco", "cars", [4, 4], ("birds",), frozen_backbone=False)])
+    assert grid_of(render(cells, "markdown")) == [
         ["Method", "birds 5w1s", "cars 5w1s"],
-        ["**In-domain**", "", ""],
-        ["psco", "**50.00 ± 19.60**", "**90.00 ± 0.00**"],
-        ["**Cross-domain**", "", ""],
+        ["psco (birds)", "**50.00 ± 19.60** °", "40.00 ± 0.00"],
+        ["psco (cars)", "-", "**90.00 ± 0.00** °"],
         ["camelu (photos)", "70.00 ± 19.60 †", "50.00 ± 0.00 ‡"],
-        ["**No meta-training**", "", ""],
         ["simpleshot", "-", "60.00 ± 0.00 ?"],
     ]
-    assert "- † Leaked on birds, for camelu (photos): it saw them." in lines
-    assert "scores above camelu (photos) in 1 of 1 columns" in lines[-1]
+
+
+def test_notes_are_few_unless_all_are_asked_for(cells):
+    few, every, none = (render(cells, "markdown", style=Style(notes)) for notes in ("few", "all", "none"))
+    assert "- † Leaked on birds, for camelu (photos): it saw them." in few.splitlines()
+    assert "scores above camelu (photos) in 1 of 1 columns" in few
+    assert "Overlap on cars" in every and "Overlap on cars" not in few and "‡ Overlap" in few
+    assert all(line.startswith("|") for line in none.splitlines())
 
 
 def test_text_and_latex_carry_the_same_marks(cells):
     cells = [cell for cell in cells if cell.model.method != "psco"]
-    assert "70.00 ± 19.60† *" in render(cells, "text")
-    assert r"camelu (photos) & \textbf{70.00 $\pm$ 19.60}\textsuperscript{\dag{}} & 50.00" in render(cells, "latex")
+    assert "70.00 ± 19.60†*" in render(cells, "text")
+    assert r"camelu & \textbf{70.00 $\pm$ 19.60}$\dagger$ & 50.00" in render(cells, "latex")
 
 
 def test_csv_has_the_promised_columns_and_json_the_same_values(cells):
@@ -70,7 +92,7 @@ def test_only_seeds_are_averaged():
     (cell,) = gather([first, result("m", "d", [4, 4], ("t",), seed=1, settings={"rate": 2, "steps": 1})])
     assert (cell.accuracy, cell.std) == (30, pytest.approx(200**0.5))
     other_settings = result("m", "d", [4, 4], ("t",), seed=1, settings={"steps": 9, "rate": 2})
-    assert labels(first, other_settings) == ["m (t, steps=1)", "m (t, steps=9)"]
+    assert labels(first, other_settings) == ["m (steps=1)", "m (steps=9)"]
 
 
 @pytest.mark.parametrize("train_on", [("d",), ("t",)])
@@ -84,12 +106,9 @@ def test_models_that_differ_in_anything_get_rows_that_say_so(field, train_on):
 
 def test_other_episodes_get_another_column():
     results = [result("a", "d", [5, 5]), result("b", "d", [9, 9], test={"episode_seed": 1, "fingerprint": "other"})]
-    table = lay_out(gather(results))
-    assert [column.task for column in table.columns] == ["5w1s (episode seed 0)", "5w1s (episode seed 1)"]
-    assert [[entry and entry.best for entry in row.entries] for row in table.groups["No meta-training"]] == [
-        [True, None],
-        [None, True],
-    ]
+    table = lay_out(gather(results), Layout(), Style())
+    assert [heading.name for heading in table.headings[1:]] == ["5w1s (episode seed 0)", "5w1s (episode seed 1)"]
+    assert [[field.standing for field in line.fields[1:]] for line in table.lines] == [["best", ""], ["", "best"]]
 
 
 def test_transductive_methods_are_marked_in_every_format():
@@ -107,12 +126,11 @@ def test_a_users_names_stay_text():
     assert json.loads(render(cells, "json"))[0]["dataset"] == HOSTILE
     escaped = r"=a\_b \& \textless{}i\textgreater{}50\%\textbar{} {*}{[}x{]}(y){*} "
     escaped += r"`\textbackslash{}z` \#\{\$\textasciicircum{}"
-    assert escaped in render(cells, "latex") and "a_b" not in render(cells, "latex")
+    assert escaped in render(cells, "latex", style=Style(width=30)) and "a_b" not in render(cells, "latex")
 
 
 def highlighted(*results, mark="best"):
-    rows = [row for rows in lay_out(gather(results)).groups.values() for row in rows]
-    return [row.label for row in rows if getattr(row.entries[0], mark)]
+    return [fields[0].text for fields in lines_of(*results) if fields[1].standing == mark]
 
 
 def test_the_best_alone_is_bold_and_no_mark_lies_below_a_significantly_worse_cell():
@@ -127,7 +145,7 @@ def test_the_best_alone_is_bold_and_no_mark_lies_below_a_significantly_worse_cel
     results = [result(name, "d", correct) for name, correct in scores.items()]
     assert highlighted(*results) == ["best"] and highlighted(*results, mark="close") == ["near"]
     assert highlighted(*results[:2], results[3], mark="close") == ["near", "noisy"]
-    shown = {"text": " ~\n", "markdown": r" \~ ", "latex": r"\underline{54.00", "html": "<u>54.00"}
+    shown = {"text": "~\n", "markdown": r" \~ ", "latex": r"\underline{54.00", "html": "<u>54.00"}
     for format_name, text in shown.items():
         assert render(gather(results), format_name).count(text) == 1
 
@@ -145,5 +163,63 @@ def test_ranks_can_be_added():
     cells = gather(
         result(name, dataset, [score] * 2) for name in scores for dataset, score in zip("xy", scores[name], strict=True)
     )
-    assert [row.rank for row in lay_out(cells, ranks=True).groups["No meta-training"]] == [1.75, 2.25, 2]
+    assert [line[-1] for line in grid_of(render(cells, "markdown", Layout(ranks=True)))[1:]] == ["1.75", "2.25", "2.00"]
     assert "rank" not in render(cells, "text")
+
+
+def changed(made, *keys):
+    return replace(made, provenance=made.provenance | {"changed_settings": list(keys)})
+
+
+def test_labels_name_what_the_user_changed_and_not_what_follows_from_it():
+    grey = result("m", "d", [5, 5], ("glyphs",), settings={"net": "grey", "mix": "a"}, image_size=28)
+    colour = result("m", "d", [5, 5], ("photos",), settings={"net": "colour", "mix": "a"}, image_size=32)
+    mixed = changed(replace(colour, model=replace(colour.model, settings={"net": "colour", "mix": "b"})), "mix")
+    assert labels(grey, colour, mixed) == ["m (glyphs)", "m (photos)", "m (photos, mix=b)"]
+    assert "mix=b" in render(gather([mixed]), "text") and labels(mixed) == ["m"]
+
+
+def test_methods_on_different_backbones_say_so():
+    backbones = {"a": "resnet18.a1_in1k", "b": "facebook/dinov2-small", "c": "run_0.5.pt"}
+    shown = labels(*(result(name, "d", [5, 5], backbone=backbone) for name, backbone in backbones.items()))
+    assert shown == ["a (resnet18)", "b (dinov2-small)", "c (run_0.5.pt)"]
+
+
+def test_long_details_go_to_a_note():
+    settings = [{f"setting{number}": value for number in range(6)} for value in (1, 2)]
+    results = [changed(result("m", "d", [5, 5], settings=one), *one) for one in settings]
+    assert labels(*results) == ["m (variant A)", "m (variant B)"]
+    assert render(gather(results), "markdown").count("m (variant B): setting0=2, setting1=2") == 1
+
+
+@given(st.integers(30, 140), st.lists(st.text("ab /鳥é", min_size=1, max_size=70), min_size=1, max_size=4, unique=True))
+def test_text_fits_any_terminal_and_loses_no_score(width, names):
+    results = [
+        result(method, dataset, [3 + row, column], shots=shots, leakage="leaked", queries=20)
+        for row, method in enumerate(names)
+        for column, dataset in enumerate(names)
+        for shots in (1, 5)
+    ]
+    with patch.dict(os.environ, COLUMNS=str(width)):
+        text = render(gather(results), "text", style=Style("all"))
+    assert max(map(wcswidth, text.splitlines())) <= width
+    assert sorted(re.findall(r"(\d+\.\d+) ±", text)) == sorted(f"{cell.accuracy:.2f}" for cell in gather(results))
+
+
+def test_rows_and_datasets_can_be_renamed_and_show_their_deviations():
+    runs = [
+        changed(result("m", "d", [right] * 2, ("t",), seed=seed, settings={"rate": rate}, transductive=True), "rate")
+        for rate in (1, 2)
+        for seed, right in enumerate([2, 4])
+    ]
+    style = Style(rename=["M=Ours", "m (rate=2, transductive)=λ=2", "d=Birds"], std=True)
+    shown = render(gather(runs), "markdown", style=style)
+    assert grid_of(shown) == [
+        ["Method", "Birds 5w1s"],
+        ["Ours (rate=1, transductive)", "**30.00 ± 14.14**"],
+        ["λ=2", "**30.00 ± 14.14**"],
+    ]
+    assert "standard deviation over seeds" in shown and "λ=2: rate=2, transductive" in shown
+    for rename in (["x=y"], ["m"], ["m="], ["m (rate=1, transductive)=A", "m (rate=2, transductive)=A"]):
+        with pytest.raises(FsbenchError, match="--rename"):
+            render(gather(runs), "text", style=Style(rename=rename))

@@ -48,6 +48,30 @@ class Pixels(fsbench.Method):
         means = torch.stack([support[labels == c].mean(0) for c in range(int(labels.max()) + 1)])
         return -torch.cdist(query.flatten(1), means.flatten(1))
 """
+# The nearest class mean, which never answers the first `wrong` classes, nor one more at `side` shots.
+KNOB_SOURCE = """
+from dataclasses import dataclass
+
+import fsbench
+
+class Knob(fsbench.Method):
+    image_size = 8
+    pretrained_on = ()
+
+    @dataclass(frozen=True)
+    class Settings:
+        wrong: int = 0
+        side: int = 0
+
+    def predict(self, support, labels, query):
+        import torch
+        assert self.settings.wrong >= 0
+        ways = int(labels.max()) + 1
+        means = torch.stack([support[labels == c].mean(0) for c in range(ways)])
+        scores = -torch.cdist(query.flatten(1), means.flatten(1))
+        scores[:, : self.settings.wrong + (len(labels) == ways * self.settings.side)] -= 1e6
+        return scores
+"""
 
 
 class Pixels(fsbench.Method):
