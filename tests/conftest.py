@@ -15,6 +15,7 @@ def shared_cache(tmp_path_factory):
     root = tmp_path_factory.getbasetemp()
     os.environ["FSBENCH_CACHE"] = str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache")
     os.environ.pop("FSBENCH_DATA", None)
+    os.environ["COLUMNS"] = "100"  # text wraps alike in every terminal
 
 
 @pytest.fixture(autouse=True)

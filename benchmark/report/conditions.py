@@ -1,7 +1,8 @@
 """Notes on how each model was made: in full, or only what all its labels leave unsaid."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.names import by_fact, some
@@ -33,7 +34,7 @@ def conditions(cell: Cell) -> str:
     return ", ".join(part for part in parts if part and isinstance(part, str))
 
 
-def condition_summary(cells: LabelledCells) -> list[str]:
+def condition_summary(cells: LabelledCells, variants: Mapping[str, str]) -> list[str]:
     """Sentences. Where models differ in their training data, preset or backbone, their labels say so."""
     models = [cell.model for _, cell in cells]
     backbones = {
@@ -45,7 +46,7 @@ def condition_summary(cells: LabelledCells) -> list[str]:
         "Backbone": backbones if len(backbones) == 1 else {model.backbone for model in models if model.backbone},
     }
     sentences = [f"{name} {' '.join(values)}." for name, values in shared.items() if len(values) == 1]
-    unsaid = [(label, ", ".join(_unsaid(label, cell))) for label, cell in cells]
+    unsaid = [(label, ", ".join(_unsaid(f"{label} {variants.get(label, '')}", cell))) for label, cell in cells]
     supervised = [(cell.model.title, "") for _, cell in cells if cell.model.supervised]
     return [
         *sentences,
@@ -79,7 +80,7 @@ def _changes(cell: Cell) -> list[str]:
     return [setting_text(key, cell.model.settings[key]) for key in changed]
 
 
-def _unsaid(label: str, cell: Cell) -> list[str]:
+def _unsaid(said: str, cell: Cell) -> list[str]:
     model = cell.model
     facts = [
         *_changes(cell),
@@ -88,7 +89,7 @@ def _unsaid(label: str, cell: Cell) -> list[str]:
         MIXED_PRECISION if cell.precision == MIXED_PRECISION else "",
         "transductive" if model.transductive else "",  # which a new name may have dropped
     ]
-    return [fact for fact in facts if fact and fact not in label]
+    return [fact for fact in facts if fact and not re.search(rf"{re.escape(fact)}(?![\w.])", said)]
 
 
 def _seeds(cells: LabelledCells) -> list[str]:

@@ -18,7 +18,11 @@ _LONGEST_DETAILS = 48
 class Names:
     labels: list[str]  # one for each cell
     datasets: dict[str, str]
-    notes: list[str]  # the details that were too long for their labels
+    variants: dict[str, str]  # by label: the details that were too long for it
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{label}: {details}." for label, details in self.variants.items()]
 
     @classmethod
     def of(cls, cells: Sequence[Cell], style: Style) -> Self:
@@ -41,5 +45,5 @@ class Names:
         for given in (list(names.values()), list(datasets.values())):
             for name in (name for name in set(given) if new and given.count(name) > 1):
                 raise InputError(f"--rename leaves two rows or datasets named '{name}'. Give each its own name.")
-        notes = [f"{names[label]}: {', '.join(label.details)}." for label in long]
-        return cls([names[label] for label in whole], datasets, notes)
+        variants = {names[label]: ", ".join(label.details) for label in long}
+        return cls([names[label] for label in whole], datasets, variants)

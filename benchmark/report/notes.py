@@ -1,12 +1,13 @@
 """The notes under a table: what a reader must know before quoting it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from fsbench.core.names import by_fact, some
 from fsbench.datasets.samplers import AnyWaySampler
 from fsbench.methods.api.registry import CONTROL
 from fsbench.report.conditions import LabelledCells, condition_summary, conditions, tuning_notes
+from fsbench.report.naming import Names
 from fsbench.report.sheet import Notes
 from fsbench.results.cells import Cell
 from fsbench.results.record import AZS_1, AZS_2, OWN_TRAIN_CLASSES, SUPPORT, TrialInfo
@@ -39,16 +40,16 @@ def notes_for(
     cells: LabelledCells,
     scope: str | None,
     own: Notes = Notes(),
-    datasets: Mapping[str, str] | None = None,
-    in_paper: bool = False,
+    names: Names | None = None,
 ) -> Notes:
-    """`scope` is that of the intervals, or None for deviations over seeds. `datasets` has their new names.
+    """`scope` is that of the intervals, or None for deviations over seeds.
 
-    The table's `own` notes come second. A paper's table has its groups, and its own words on each row's conditions.
+    The table's `own` notes come second. A paper's table has no `names`, and has its own words on each row's conditions.
     """
+    in_paper, datasets = names is None, names.datasets if names else {}
     remarks = [(label, cell.runs[0].note) for label, cell in cells if cell.runs[0].note]
     cells = [(label, cell) for label, cell in cells if cell.applicable]
-    tested = [((datasets or {}).get(cell.test.dataset, cell.test.dataset), cell) for _, cell in cells]
+    tested = [(datasets.get(cell.test.dataset, cell.test.dataset), cell) for _, cell in cells]
     spread = f" ± the 95% interval over {scope_words(scope)}" if scope else " ± the standard deviation over seeds"
     legend = mark_legend([cell for _, cell in cells], in_domain=not in_paper)
     opening = [
@@ -68,7 +69,9 @@ def notes_for(
         *_protocols(cells),
     ]
     few = [
-        *filter(None, [" ".join([*_episode_summary(tested), *([] if in_paper else condition_summary(cells))])]),
+        *filter(
+            None, [" ".join([*_episode_summary(tested), *(condition_summary(cells, names.variants) if names else [])])]
+        ),
         *tuning_notes(cells, tested, in_full=False),
         *_centring([(label, cell) for label, cell in cells if cell.model.centred_on == SUPPORT]),
         *always,

@@ -64,7 +64,7 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     usual = EPISODES if fell_back and len(fell_back) == len(tested) else over or IMAGES
     own = _standing_notes(cells, usual, fell_back, format_name) + Notes.of([_RANK_NOTE] * bool(ranks) + names.notes)
     unranked = ["No ranks: fewer than two rows fill every column."] if layout.ranks and not ranks else []
-    notes = notes_for(labelled, None if style.std else over or EPISODES, own, names.datasets) + Notes(advice=unranked)
+    notes = notes_for(labelled, None if style.std else over or EPISODES, own, names) + Notes(advice=unranked)
     return Sheet(headings, lines, notes, title="Few-shot accuracy")
 
 

@@ -134,9 +134,7 @@ def _notes(suite: Suite, figures: Figures, scope: str, std: bool) -> Notes:
         figures.advice,
     )
     labelled = [(_name(row), cell) for row, _, cell in cells]
-    return (
-        notes + Notes.of(closing) + (notes_for(labelled, None if std else scope, in_paper=True) if cells else Notes())
-    )
+    return notes + Notes.of(closing) + (notes_for(labelled, None if std else scope) if cells else Notes())
 
 
 def _name(row: Row) -> str:

@@ -127,8 +127,7 @@ def test_a_test_time_setting_needs_no_new_training():
     assert "SimCLR (classifier=knn)" in cli("table").stdout
 
 
-def test_list_shows_where_presets_depart_from_the_paper(monkeypatch):
-    monkeypatch.setenv("COLUMNS", "100")
+def test_list_shows_where_presets_depart_from_the_paper():
     lines = [line.split() for line in cli("list", "methods", "camelu").stdout.splitlines()]
     assert ["layers", "8", "2", "2", "2"] in lines and ["augmentations_per_view", "3", "=", "=", "="] in lines
 
