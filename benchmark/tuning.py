@@ -19,7 +19,7 @@ from fsbench.plan.jobs import Job
 from fsbench.plan.studies import distinct, plan_points, varied_settings
 from fsbench.plan.validation import VAL, validation_for
 from fsbench.report.grid import Grid
-from fsbench.report.studies import ranking_grid, workload
+from fsbench.report.studies import ranking, workload
 from fsbench.results.record import Result, cell_key
 from fsbench.results.tuning import BACKBONE, Rank, Tuning
 
@@ -121,7 +121,7 @@ def tune(study: Study) -> runner.Outcome:
             controls += winner.controls
             decided += [(winner.test[0], tuning)] if tuning else []
     if decided and is_main_process():
-        print(ranking_grid(decided).render("text"), end="\n\n", file=sys.stderr, flush=True)
+        print(ranking(decided), end="\n\n", file=sys.stderr, flush=True)
     tested = runner.complete(_by_model(distinct([*final, *controls])))
     remedy = " A method has no winner while one of its candidates fails. Mend that one, or take it out of the grid."
     return runner.Outcome(tested.results, validated.failures | tested.failures, remedy if validated.failures else "")

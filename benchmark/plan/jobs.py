@@ -63,8 +63,7 @@ class Job:
 
     @property
     def model_label(self) -> str:
-        settings = [f"{key}={self.model.values[key]}, " for key in self.model.named]
-        return f"{self.model.name} ({''.join(settings)}seed {self.seed})"
+        return f"{self.model.name} ({', '.join([*self.model.named_values, f'seed {self.seed}'])})"
 
     @property
     def label(self) -> str:

@@ -104,6 +104,11 @@ class Model:
         return self.spec.to_json(self.settings)
 
     @property
+    def named_values(self) -> list[str]:
+        """They tell the points of a grid apart in messages."""
+        return [f"{key}={self.values[key]}" for key in self.named]
+
+    @property
     def recorded_values(self) -> dict[str, Any]:
         """As results and cache keys have them."""
         return without_added_defaults(self.spec.Settings, self.values)

@@ -1,11 +1,12 @@
 """What a study would compute, and how `tune` ranked its candidates."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from fsbench.plan.jobs import Job
-from fsbench.report.grid import Grid
+from fsbench.report.grid import Grid, field_of
 from fsbench.report.labels import setting_text
+from fsbench.report.sheet import Heading, Line, Sheet
+from fsbench.report.text import as_text
 from fsbench.results.tuning import Tuning
 
 
@@ -39,19 +40,17 @@ def _counts(jobs: Sequence[Job]) -> dict[str, int]:
     }
 
 
-def ranking_grid(decided: Sequence[tuple[Job, Tuning]]) -> Grid:
-    """Each job is one of a winner's."""
-    records: list[dict[str, Any]] = [
-        {
-            "method": job.model.name,
-            "for": f"{job.trial.dataset.name} {job.trial.describe().task}",
-            "rank": place,
-            "candidate": ", ".join(setting_text(key, value) for key, value in rank.choices.items()),
-            "val accuracy": rank.accuracy,
-        }
-        for job, tuning in decided
-        for place, rank in enumerate(tuning.ranking, 1)
-    ]
-    sources = dict.fromkeys(f"{tuning.dataset}:val for {job.trial.dataset.name}" for job, tuning in decided)
-    note = f"Ranked on {', '.join(sources)}, by the mean over seeds. Of equals, the first listed wins."
-    return Grid(records, [note], keys=3)
+def ranking(decided: Sequence[tuple[Job, Tuning]]) -> str:
+    """Each job is one of a winner's. Datasets that share their validation classes share a ranking."""
+    contests: dict[tuple[str, ...], list[tuple[Job, Tuning]]] = {}
+    for job, tuning in decided:
+        contests.setdefault(tuning.ranking[0].cells, []).append((job, tuning))
+    lines = []
+    for alike in contests.values():
+        (job, tuning), datasets = alike[0], ", ".join(job.trial.dataset.name for job, _ in alike)
+        group = f"{job.model.name}, {job.trial.describe().task}, on {tuning.dataset}:val, for {datasets}"
+        for place, rank in enumerate(tuning.ranking, 1):
+            candidate = ", ".join(setting_text(*choice) for choice in rank.choices.items())
+            lines.append(Line([field_of("", value) for value in (place, candidate, rank.accuracy)], group))
+    sheet = Sheet(list(map(Heading, ["Rank", "Candidate", "Validation accuracy"])), lines)
+    return as_text(sheet, ["Each accuracy is the mean over the seeds. Of equals, the first listed wins."])

@@ -65,9 +65,8 @@ def train(
 def fit(instance: Instance, folder: Path, validate_each: Validate, workers: int | None = None) -> TrainingContext:
     model, seed = instance.model, instance.seed
     data, left_out = model.training_view()
-    logger.info(
-        f"Training {model.name} ({model.preset}, seed {seed}) on {len(data)} images of {', '.join(model.train_on)}."
-    )
+    choices = ", ".join([model.preset, *model.named_values, f"seed {seed}"])
+    logger.info(f"Training {model.name} ({choices}) on {len(data)} images of {', '.join(model.train_on)}.")
     context = TrainingContext(
         seed,
         instance.device,

@@ -40,7 +40,7 @@ def test_only_each_contests_winner_is_scored_on_test_classes(scored, capsys):
     assert [entry[:2] for entry in scored[:8]] == [("glyphs", "val")] * 8 and len(scored) == 12
     assert list(frame.split) == ["test"] * 4 and set(frame.selected_on) == {"glyphs:val"}
     assert json.loads(frame.grid[0]) == {"wrong": [3, 0], "side": [1, 5]}
-    assert capsys.readouterr().err.count("wrong=") == 16
+    assert capsys.readouterr().err.count("wrong=") == 8
 
 
 def test_the_winner_is_the_best_on_validation_and_scores_as_a_plain_run():
@@ -50,7 +50,7 @@ def test_the_winner_is_the_best_on_validation_and_scores_as_a_plain_run():
     assert [line.split()[-1] for line in tuned.stderr.splitlines() if "wrong=" in line] == ranked
     (plain,) = cli_rows("run", *KNOB, "--dataset", "glyphs", "--shots", 1)
     assert f"{float(plain['accuracy']):.2f} ±" in tuned.stdout and not plain["selected_on"] + plain["grid"]
-    assert "knob (tuned): chosen on glyphs:val: wrong=0." in tuned.stdout and "rank" not in tuned.stdout
+    assert "knob (tuned): chosen on glyphs:val: wrong=0." in tuned.stdout and "Rank" not in tuned.stdout
 
 
 def test_tables_show_the_newest_winners_in_one_row_and_csv_keeps_the_rest(scored):
