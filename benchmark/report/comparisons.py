@@ -106,13 +106,14 @@ class Comparison:
         for scope in sorted({pair.over for pair in pairs}):
             notes.append(f"An interval or a verdict over {scope} holds for {MEANINGS[scope]}.")
         if not self.over:
-            notes += over_episodes_note([pair.first for pair in pairs if pair.over == EPISODES], "Verdicts")
+            advice += over_episodes_note([pair.first for pair in pairs if pair.over == EPISODES], "Verdicts")
         if any(map(_is_untestable, pairs)):
             notes.append(NO_CLASS_INTERVAL)
         if any(len(cell.runs) > 1 for cell in cells):
             notes.append("With several seeds, the interval includes the variation between training runs.")
         if not all(pair.covers_training for pair in pairs):
-            notes.append(f"{_ONE_SEED} Run with --seeds 0,1,2 to judge the methods.")
+            notes.append(_ONE_SEED)
+            advice.append("Run with --seeds 0,1,2 to judge the methods.")
         if self.unpaired:
             names = [f"{cell.model.method} on {cell.test.dataset} {cell.test.task}" for cell in self.unpaired]
             advice.append(

@@ -52,7 +52,7 @@ def condition_summary(cells: LabelledCells, variants: Mapping[str, str]) -> list
         *sentences,
         *_seeds(cells),
         *by_fact(supervised, "Supervised: {names}."),
-        *by_fact((pair for pair in unsaid if pair[1]), "{names}: {fact}.", 3),
+        *by_fact((pair for pair in unsaid if pair[1]), "{names}: {fact}."),
     ]
 
 

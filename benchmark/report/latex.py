@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from fsbench.report.escaping import latex, one_line, warn_of_missing_letters
-from fsbench.report.sheet import BEST, CLOSE, Field, Sheet, fitted
+from fsbench.report.sheet import BEST, CLOSE, EMPTY, Field, Sheet, fitted
 from fsbench.report.style import FULL_WIDTH, Style
 
 _POINTS_AN_INCH = 72.27
 _PADDING = 7  # points between columns
 _UNWRAPPED = 120  # points: a column of words is wrapped to no less than this before the table is split
-_LINES_IN_A_FLOAT = 52
+_LINES_IN_A_FLOAT, _LINES_IN_A_PARAGRAPH = 53, 20
 _FLOATS_IN_WAITING = 12  # LaTeX holds back only so many
 _TYPE = rf"\fontsize{{8}}{{9.5}}\selectfont\setlength{{\tabcolsep}}{{{_PADDING / 2}pt}}"
 # In points, of 8-point Computer Modern, which is wider than Times. Other capitals take 6.7, and other signs 8.
@@ -29,13 +29,14 @@ def as_latex(sheet: Sheet, notes: Sequence[str], advice: Sequence[str], style: S
     pieces = [
         piece for columns in sheet.blocks(widths, limit + _PADDING) for piece in _tabulars(sheet, columns, widths)
     ]
-    pieces += [(rf"{{\raggedright {latex(note)}\par}}", math.ceil(_width(note) / limit)) for note in notes]
-
     floats: list[list[Piece]] = [[]]
-    for piece in pieces:
-        if floats[-1] and sum(lines for _, lines in [*floats[-1], piece]) > _LINES_IN_A_FLOAT:
+    for piece in [*pieces, *_paragraphs(notes, limit)]:
+        if floats[-1] and _lines([*floats[-1], piece]) > _LINES_IN_A_FLOAT:
             floats.append([])
         floats[-1].append(piece)
+    are_notes_alone = len(floats) > 1 and floats[-1][0] not in pieces and len(floats[-2]) > 1
+    if are_notes_alone and _lines([floats[-2][-1], *floats[-1]]) <= _LINES_IN_A_FLOAT:
+        floats[-1].insert(0, floats[-2].pop())
     environment = "table*" if limit > 4 * _POINTS_AN_INCH else "table"  # a narrow one is for one column
     source = [rf"% Needs \usepackage{{booktabs}}, and {limit / _POINTS_AN_INCH:g} inches of width."]
     source += [f"% {one_line(line)}" for line in advice]
@@ -45,6 +46,19 @@ def as_latex(sheet: Sheet, notes: Sequence[str], advice: Sequence[str], style: S
         source += [*(text for text, _ in content), rf"\end{{{environment}}}"]
     warn_of_missing_letters("".join(line for line in source if not line.startswith("%")))
     return "\n".join(source)
+
+
+def _lines(pieces: Sequence[Piece]) -> int:
+    return sum(lines for _, lines in pieces)
+
+
+def _paragraphs(notes: Sequence[str], limit: float) -> Iterator[Piece]:
+    """The notes run on, and a float may end between two paragraphs of them."""
+    ends = accumulate(_width(note) / limit for note in notes)
+    for _, members in groupby(zip(notes, ends, strict=True), lambda pair: pair[1] // _LINES_IN_A_PARAGRAPH):
+        texts = [note for note, _ in members]
+        source = "\n".join([r"{\raggedright", *map(latex, texts), r"\par}"])
+        yield source, math.ceil(_width(" ".join(texts)) / limit)
 
 
 def _caption(sheet: Sheet, style: Style, number: int) -> list[str]:
@@ -108,23 +122,26 @@ def _head(sheet: Sheet, columns: Sequence[int], widths: Sequence[float]) -> list
 
 def _tabulars(sheet: Sheet, columns: Sequence[int], widths: Sequence[float]) -> Iterator[Piece]:
     """One block, in as many parts as its lines need."""
-    is_words = [not any(line.fields[column].is_number for line in sheet.lines) for column in columns]
-    alignments = "".join(
-        "l" if words and not sheet.headings[c].dataset else "c" for c, words in zip(columns, is_words, strict=True)
-    )
+    has_words = [
+        any(line.fields[one] != EMPTY and not line.fields[one].is_number for line in sheet.lines) for one in columns
+    ]
+    alignments = "".join("l" if words else "c" for words in has_words)
     head, span = _head(sheet, columns, widths), sum(widths[column] for column in columns)
     parts: list[list[Piece]] = [[]]
     for name, rows in sheet.groups(columns):
-        title, lines = _boxed(name, span / 1.1)
+        title, lines = _boxed(name, span)
         opening = [
             (r"\midrule", 0),
             *([(rf"\multicolumn{{{len(columns)}}}{{l}}{{\itshape {title}}} \\", lines)] * bool(name)),
         ]
-        for place, fields in enumerate(rows):
-            row = _row([_cell(field, widths[column]) for field, column in zip(fields, columns, strict=True)])
-            if parts[-1] and sum(lines for _, lines in [*head, *parts[-1], row]) > _LINES_IN_A_FLOAT - 2:
+        body = [
+            _row([_cell(field, widths[column]) for field, column in zip(fields, columns, strict=True)])
+            for fields in rows
+        ]
+        for place, row in enumerate(body):
+            if parts[-1] and _lines([*head, *parts[-1], *([row] if place else opening + body)]) > _LINES_IN_A_FLOAT - 2:
                 parts.append([])
             parts[-1] += [row] if place and parts[-1] else [*opening, row]
     for body in parts:
         source = [rf"\begin{{tabular}}{{@{{}}{alignments}@{{}}}}", *(text for text, _ in head + body), r"\bottomrule"]
-        yield "\n".join([*source, r"\end{tabular}\par\medskip"]), 1 + sum(lines for _, lines in head + body)
+        yield "\n".join([*source, r"\end{tabular}\par\medskip"]), 2 + _lines(head + body)

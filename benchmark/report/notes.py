@@ -1,12 +1,12 @@
 """The notes under a table: what a reader must know before quoting it."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from fsbench.core.names import by_fact, some
 from fsbench.datasets.samplers import AnyWaySampler
 from fsbench.methods.api.registry import CONTROL
 from fsbench.report.conditions import LabelledCells, condition_summary, conditions, tuning_notes
+from fsbench.report.episode_notes import episode_facts, episode_summary
 from fsbench.report.naming import Names
 from fsbench.report.sheet import Notes
 from fsbench.results.cells import Cell
@@ -26,7 +26,6 @@ _CENTRES = {
     OWN_TRAIN_CLASSES: "the mean of the tested dataset's train classes",
     SUPPORT: "each episode's support mean, a departure, since there are no train classes and no --train-on",
 }
-_NOTABLE_SHARE_OF_COPIES = 0.01
 _FEW_NAMES = 3
 _TRANSDUCTIVE = "Transductive: a query's score depends on the other queries."
 _LEAKAGE_MEANINGS = {
@@ -70,17 +69,17 @@ def notes_for(
     ]
     few = [
         *filter(
-            None, [" ".join([*_episode_summary(tested), *(condition_summary(cells, names.variants) if names else [])])]
+            None, [" ".join([*episode_summary(tested), *(condition_summary(cells, names.variants) if names else [])])]
         ),
         *tuning_notes(cells, tested, in_full=False),
         *_centring([(label, cell) for label, cell in cells if cell.model.centred_on == SUPPORT]),
         *always,
         *by_fact(remarks, "{names}: {fact}", _FEW_NAMES),
         *legend,
-        *leakage_notes([(label, cell) for label, cell in cells if cell.runs[0].leakage == "leaked"], _FEW_NAMES),
+        *leakage_notes([(label, cell) for label, cell in cells if cell.runs[0].leakage == "leaked"], in_brief=True),
     ]
     every = [
-        *by_fact(((name, _episodes(cell)) for name, cell in tested), "{names}: {fact}."),
+        *by_fact(((name, episode_facts(cell)) for name, cell in tested), "{names}: {fact}."),
         *by_fact(((label, text) for label, cell in cells if (text := conditions(cell))), "{names}: {fact}."),
         *tuning_notes(cells, tested, in_full=True),
         *_flag(cells, lambda cell: cell.model.transductive, _TRANSDUCTIVE),
@@ -104,20 +103,6 @@ def mark_legend(cells: Sequence[Cell], in_domain: bool = True) -> list[str]:
     return [" ".join(parts)] if parts else []
 
 
-def _episode_summary(tested: LabelledCells) -> list[str]:
-    counts = [(name, ", ".join(filter(None, _episode_parts(cell)[:2]))) for name, cell in tested]
-    (usual, _), *others = Counter(fact for _, fact in dict.fromkeys(counts)).most_common() or [("", 0)]
-    sentences = [f"{usual}."] if usual else []
-    sentences += by_fact((pair for pair in counts if pair[1] != usual), "On {names}: {fact}.") if others else []
-    unofficial = [(name, "") for name, cell in tested if cell.test.subset or cell.test.resized]
-    caveats = [(name, text) for name, cell in tested for text in _episode_parts(cell)[-2:] if text]
-    return [
-        *sentences,
-        *by_fact(unofficial, "A subset or a resized copy of the official images: {names}."),
-        *by_fact(caveats, "On {names}, {fact}."),
-    ]
-
-
 def scope_words(scope: str) -> str:
     return scope if scope == EPISODES else f"{scope} (for {MEANINGS[scope]})"
 
@@ -134,46 +119,6 @@ def over_episodes_note(cells: Sequence[Cell], subject: str) -> list[str]:
 
 def _flag(cells: LabelledCells, applies: Callable[[Cell], bool], note: str) -> list[str]:
     return [note] if any(applies(cell) for _, cell in cells) else []
-
-
-def _episodes(cell: Cell) -> str:
-    return ", ".join(filter(None, _episode_parts(cell)))
-
-
-def _episode_parts(cell: Cell) -> list[str]:
-    """The first two give their number and shape, and the last two are caveats."""
-    test = cell.test
-    facts = cell.runs[0].provenance
-    near_copies = facts.get("near_copies", 0)
-    return [
-        f"{test.episodes} episodes" + (" from a file" if test.sampler == "file" else ""),
-        _shape(test),
-        test.variant,
-        "a subset of the official images" if test.subset else "",
-        f"a resized or cropped copy (about {test.resized} pixels long)" if test.resized else "",
-        f"{near_copies} of {facts.get('images')} images have a near copy in their class"
-        if near_copies > _NOTABLE_SHARE_OF_COPIES * facts.get("images", 0)
-        else "",
-        f"{test.unscored_queries} queries unscored because a fixed set holds their images"
-        if test.unscored_queries
-        else "",
-    ]
-
-
-def _shape(test: TrialInfo) -> str:
-    if test.sampler == AnyWaySampler.name:
-        return "Meta-Album's sampler with 2 to {} ways, 1 to {} shots and {} queries a class".format(
-            *test.limits, test.queries
-        )
-    if test.limits:
-        return "Meta-Dataset's sampler with at most {} ways, {} support images and {} queries a class".format(
-            *test.limits
-        )
-    if test.has_unequal_queries:
-        how_often = f" (in {test.task}, {test.redraws} draws did not fit the classes and were redrawn)"
-        redrawn = how_often if test.redraws else ""
-        return f"on average {test.queries} queries a class, in Dirichlet shares{redrawn}"
-    return f"{test.queries} queries a class" if test.queries else ""
 
 
 def _centring(cells: LabelledCells) -> list[str]:
@@ -208,15 +153,17 @@ def _protocols(cells: LabelledCells) -> list[str]:
     ]
 
 
-def leakage_notes(cells: LabelledCells, limit: int | None = None) -> list[str]:
+def leakage_notes(cells: LabelledCells, in_brief: bool = False) -> list[str]:
+    """In brief, each has its worst finding and a few names."""
     notes = []
     for status, mark in LEAKAGE_MARKS.items():
         marked = [(label, cell) for label, cell in cells if mark and cell.runs[0].leakage == status]
         for dataset in dict.fromkeys(cell.test.dataset for _, cell in marked):
-            reasons = ((label, cell.runs[0].leakage_reason) for label, cell in marked if cell.test.dataset == dataset)
+            reasons = [(label, cell.runs[0].leakage_reason) for label, cell in marked if cell.test.dataset == dataset]
+            reasons = [(label, reason.partition("; ")[0] if in_brief else reason) for label, reason in reasons]
             notes += [
                 f"{mark} {status.capitalize()} on {dataset}, {note}"
-                for note in by_fact(reasons, "for {names}: {fact}.", limit)
+                for note in by_fact(reasons, "for {names}: {fact}.", _FEW_NAMES if in_brief else None)
             ]
     return notes
 

@@ -68,7 +68,7 @@ def _measured(figures: Figures, place: Place, scope: str, std: bool) -> Field:
         return Field(text, LEAKAGE_MARKS[cell.runs[0].leakage], is_number=True, cell=cell)
     if place in figures.values:
         return Field(f"{figures.values[place]:,.2f}", is_number=True)
-    return Field(_GAP) if place in figures.gaps else EMPTY
+    return Field(_GAP, is_number=True) if place in figures.gaps else EMPTY
 
 
 def _published(row: Row, column: int) -> Field:
