@@ -54,6 +54,10 @@ def some(names: Sequence[str], limit: int = 3) -> str:
     return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 
+def some_quoted(names: Iterable[str], limit: int = 3) -> str:
+    return some([repr(name) for name in sorted(names)], limit)
+
+
 def by_fact(named_facts: Iterable[tuple[str, str]], template: str, limit: int | None = None) -> list[str]:
     """A note for each distinct fact, naming all that share it, or at most `limit` of them."""
     names: dict[str, dict[str, None]] = {}

@@ -39,6 +39,11 @@ def keep_to_one_core() -> None:
     _is_one_of_many = True
 
 
+def pieces(values: Any, length: int) -> list[Any]:
+    """Slices of a list, a range or an array."""
+    return [values[start : start + length] for start in range(0, len(values), length)]
+
+
 def in_parallel(work: Callable[[_Task], _Value], tasks: Iterable[_Task], *, in_processes: bool) -> Iterator[_Value]:
     """`map` on every core. Only a few tasks are taken ahead, since they may hold whole files."""
     cores = usable_cores()

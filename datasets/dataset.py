@@ -11,7 +11,7 @@ import numpy as np
 
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
-from fsbench.core.names import folded, some
+from fsbench.core.names import folded, some, some_quoted
 from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.entry import WORDNET, Entry, Kind
 from fsbench.datasets.images import Images, feature_width, rotated_name
@@ -90,7 +90,7 @@ class Dataset:
             for split, found in counts.items()
             if found
         )
-        return f"{layout}: {splits}; {some([repr(name) for name in sorted(sizes)])}"
+        return f"{layout}: {splits}; {some_quoted(sizes)}"
 
     def split(self, name: str) -> Split:
         if name not in self.split_names:

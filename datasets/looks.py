@@ -1,14 +1,18 @@
 """The first look at a stored file: all that is needed of it before its pixels are used. It is read once for that."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from fsbench.core.cache import store_array, stored_array
 from fsbench.core.errors import UnreadableImageError
+from fsbench.core.log import progress
 from fsbench.core.processes import in_parallel
 from fsbench.datasets.decoding import load, reads_heif
 from fsbench.datasets.deep_images import DeepImage
@@ -49,6 +53,39 @@ def looks_key() -> tuple[int, bool]:
 def on_all_cores(look_at: Callable[[_Task], Looks], tasks: Iterable[_Task], files: int) -> Iterator[Looks]:
     """In order. `files` is their number in all the tasks."""
     return in_parallel(look_at, tasks, in_processes=files >= _LEAST_FOR_PROCESSES)
+
+
+def cached_looks(
+    kind: str, description: str, look_at: Callable[[Any], Looks], shards: Mapping[str, tuple[int, Iterable[Sized]]]
+) -> dict[str, Looks]:
+    """`shards` has, by cache key, the number of files and the tasks that hold them. Only new shards' tasks are read.
+
+    Each shard is stored as it ends, so an interrupted look at a large dataset goes on from there.
+    """
+    looks = {key: stored for key in shards if (stored := stored_array(kind, key)) is not None}
+    new = {key: shard for key, shard in shards.items() if key not in looks}
+    total, sizes = sum(count for count, _ in new.values()), deque[int]()
+
+    def tasks() -> Iterator[Sized]:
+        for task in chain.from_iterable(own for _, own in new.values()):
+            sizes.append(len(task))
+            yield task
+
+    found = on_all_cores(look_at, tasks(), total)
+    with progress(None, description, "files", total=total) as bar:
+        for key, (missing, _) in new.items():
+            parts = []
+            while missing:
+                parts.append(next(found))
+                missing -= sizes[0]
+                bar.update(sizes.popleft())
+            looks[key] = joined(parts)
+            store_array(kind, key, looks[key])
+    return looks
+
+
+def joined(parts: Iterable[Looks]) -> Looks:
+    return np.concatenate([np.empty(0, LOOK), *parts])
 
 
 def look_at_bytes(files: Sequence[bytes]) -> Looks:

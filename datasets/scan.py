@@ -1,15 +1,16 @@
 """Whether each image decodes, its size, and a thumbnail to find its copies by."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fsbench.core.cache import digest, store_array, stored_array
+from fsbench.core.cache import digest
 from fsbench.core.errors import InputError, UnreadableImageError
-from fsbench.core.log import progress
+from fsbench.core.processes import pieces
 from fsbench.datasets.images import Images, as_stored, feature_width, known_looks
-from fsbench.datasets.looks import FILES_PER_TASK, LOOK, Looks, look_at_bytes, looks_key, on_all_cores
+from fsbench.datasets.looks import FILES_PER_TASK, Looks, cached_looks, joined, look_at_bytes, looks_key
 
 SKIP_REMEDY = "Replace or remove it, or go on without it with --skip-unreadable."
 
@@ -58,26 +59,10 @@ def require_readable(images: Images) -> None:
 
 
 def _look_at(files: Images) -> Looks:
-    """Cached in shards, so that an interrupted scan of a large dataset goes on from where it stopped."""
-    looks, places = np.zeros(len(files), dtype=LOOK), range(len(files))
-    missing: dict[str, range] = {}
-    for shard in _pieces(places, _FILES_PER_SHARD):
-        key = digest(files.select(shard).digest, looks_key())
-        if (stored := stored_array("scans", key)) is None:
-            missing[key] = shard
-        else:
-            looks[shard] = stored
-    count = sum(map(len, missing.values()))
-    tasks = (list(map(files._read, task)) for shard in missing.values() for task in _pieces(shard, FILES_PER_TASK))
-    found = on_all_cores(look_at_bytes, tasks, count)
-    with progress(None, "Checking", "images", total=count) as bar:
-        for key, shard in missing.items():
-            for task in _pieces(shard, FILES_PER_TASK):
-                looks[task] = next(found)
-                bar.update(len(task))
-            store_array("scans", key, looks[shard])
-    return looks
+    def tasks(shard: range) -> Iterator[list[bytes]]:
+        return (list(map(files._read, task)) for task in pieces(shard, FILES_PER_TASK))
 
-
-def _pieces(places: range, length: int) -> list[range]:
-    return [places[start : start + length] for start in range(0, len(places), length)]
+    shards = pieces(range(len(files)), _FILES_PER_SHARD)
+    keys = [digest(files.select(shard).digest, looks_key()) for shard in shards]
+    work = {key: (len(shard), tasks(shard)) for key, shard in zip(keys, shards, strict=True)}
+    return joined(map(cached_looks("scans", "Checking", look_at_bytes, work).__getitem__, keys))

@@ -8,7 +8,7 @@ from typing import Self
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage
-from fsbench.core.names import some
+from fsbench.core.names import some, some_quoted
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.entry import Kind
@@ -85,7 +85,7 @@ class TrainingData:
                 f"classes of {traits.images_per_class} images or more" if traits.images_per_class > 1 else "classes"
             )
             for labelled in usable.parts if traits.draws_by_dataset else [usable]:
-                found = f" ({some([repr(name) for name in sorted(labelled.class_names)], 10)})" if len(labelled) else ""
+                found = f" ({some_quoted(labelled.class_names, 10)})" if len(labelled) else ""
                 _require(len(labelled.sizes), traits.least_classes, classes + found, traits)
                 _require(len(labelled), traits.least_images, "images", traits)
             if traits.training_sampler:
@@ -134,7 +134,7 @@ def _sizes(data: LabelledImages, least: int, dataset: str) -> str:
     )
     if small:
         return f"In {dataset}, {some([f'val class {name!r} has {size} images' for size, name in small])}."
-    return f"The val classes of {dataset} are {some([repr(name) for name in sorted(data.class_names)], 10)}."
+    return f"The val classes of {dataset} are {some_quoted(data.class_names, 10)}."
 
 
 def _require(have: int, need: int, what: str, traits: Traits) -> None:

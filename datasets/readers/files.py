@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fsbench.core.cache import store_array, stored_array
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
+from fsbench.core.processes import pieces
 from fsbench.datasets.images import looked_at
-from fsbench.datasets.looks import FILES_PER_TASK, LOOK, Box, Looks, look, looks_key, on_all_cores
+from fsbench.datasets.looks import FILES_PER_TASK, LOOK, Box, Looks, cached_looks, joined, look, looks_key
 from fsbench.datasets.readers.listing import Gap, Listing
 from fsbench.datasets.readers.walking import composed, printable
 
@@ -63,25 +63,9 @@ def look_at_files(root: Path, files: Sequence[File]) -> tuple[list[File], Looks,
     """
     gaps: list[Gap] = []
     batches = [_stamp(root, batch, gaps) for batch in progress(list(_batches(files)), f"Listing {root.name}", "parts")]
-    stored = {stamp: stored_array("files", stamp) for _, stamp in batches}
-    new = {stamp: _tasks(batch) for batch, stamp in batches if stored[stamp] is None}
-    count = sum(len(task) for tasks in new.values() for task in tasks)
-    found = on_all_cores(partial(_look_at, str(root)), (task for tasks in new.values() for task in tasks), count)
-    with progress(None, f"Indexing {root.name}", "files", total=count) as bar:
-        for stamp, tasks in new.items():
-            stored[stamp] = looks = _joined([next(found) for _ in tasks])
-            store_array("files", stamp, looks)
-            bar.update(sum(map(len, tasks)))
-    present = [file for batch, _ in batches for file in batch]
-    return present, _joined([stored[stamp] for _, stamp in batches]), gaps
-
-
-def _joined(parts: Sequence[Looks | None]) -> Looks:
-    return np.concatenate([np.empty(0, LOOK), *(part for part in parts if part is not None)])
-
-
-def _tasks(files: Sequence[File]) -> list[Sequence[File]]:
-    return [files[start : start + FILES_PER_TASK] for start in range(0, len(files), FILES_PER_TASK)]
+    shards = {stamp: (len(batch), pieces(batch, FILES_PER_TASK)) for batch, stamp in batches}
+    looks = cached_looks("files", f"Indexing {root.name}", partial(_look_at, str(root)), shards)
+    return [file for batch, _ in batches for file in batch], joined(looks[stamp] for _, stamp in batches), gaps
 
 
 def _look_at(root: str, files: Sequence[File]) -> Looks:

@@ -12,16 +12,14 @@ from itertools import accumulate, combinations
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fsbench.core.cache import cached_json, digest, file_stamp, store_array, stored_array
+from fsbench.core.cache import cached_json, digest, file_stamp
 from fsbench.core.errors import InputError, first_line
-from fsbench.core.log import progress
 from fsbench.core.names import some, squeezed
 from fsbench.datasets.images import Images, looked_at
-from fsbench.datasets.looks import FILES_PER_TASK, LOOK, Looks, look_at_bytes, looks_key, on_all_cores
+from fsbench.datasets.looks import FILES_PER_TASK, Looks, cached_looks, look_at_bytes, looks_key
 from fsbench.datasets.readers.arrow import HUB_LABEL_HEADINGS, holds_files, image_heading, text_columns
 from fsbench.datasets.readers.columns import Labels, NoLabelsError, choose_labels
 from fsbench.datasets.readers.hints import Hints
@@ -244,20 +242,9 @@ def _index(shard: Path, hints: Hints) -> dict[str, Any]:
 
 def _looks(stores: Sequence[ParquetStore]) -> dict[Path, Looks]:
     keys = {store.path: digest(store.stamp, looks_key()) for store in stores}
-    looks = {path: stored for path, key in keys.items() if (stored := stored_array("parquet", key)) is not None}
-    new = [store for store in stores if store.path not in looks]
-    count = sum(store.group_starts[-1] for store in new)
-    found = on_all_cores(look_at_bytes, (task for store in new for task in _tasks(store)), count)
-    with progress(None, "Indexing", "images", total=count) as bar:
-        for store in new:
-            parts, missing = [np.empty(0, LOOK)], store.group_starts[-1]
-            while missing:
-                parts.append(next(found))
-                missing -= len(parts[-1])
-                bar.update(len(parts[-1]))
-            looks[store.path] = np.concatenate(parts)
-            store_array("parquet", keys[store.path], looks[store.path])
-    return looks
+    shards = {keys[store.path]: (store.group_starts[-1], _tasks(store)) for store in stores}
+    looks = cached_looks("parquet", "Indexing", look_at_bytes, shards)
+    return {path: looks[key] for path, key in keys.items()}
 
 
 def _tasks(store: ParquetStore) -> Iterator[list[bytes]]:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsbench.core.errors import InputError
-from fsbench.core.names import some
+from fsbench.core.names import some_quoted
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.labelled import LabelledImages
 
@@ -22,7 +22,7 @@ from fsbench.datasets.labelled import LabelledImages
 def classes_found(data: LabelledImages) -> str:
     """For a refusal of too few classes, which a misread layout causes as often as the data."""
     return (
-        f"{len(data.sizes)}: {some([repr(name) for name in sorted(data.class_names)], 10)}. If the layout was "
+        f"{len(data.sizes)}: {some_quoted(data.class_names, 10)}. If the layout was "
         "misread, see --labels, --label-column and --class-depth."
     )
 

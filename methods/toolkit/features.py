@@ -18,6 +18,7 @@ from fsbench.core.device import FULL_PRECISION, precision_on
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
 from fsbench.core.log import logger, progress
+from fsbench.core.processes import pieces
 from fsbench.datasets.images import Images, feature_width, inputs_of, resized_by, storage_order
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.checksums import checksum
@@ -78,7 +79,7 @@ def embed_images(
         if by_storage:
             pending = pending[storage_order(images, distinct[pending])]
         with progress(None, "Embedding", "images", total=len(pending)) as bar:
-            for shard in _pieces(pending, _SHARD_IMAGES):
+            for shard in pieces(pending, _SHARD_IMAGES):
                 parts = []
                 for batch in _batches(images, distinct[shard], size, device, by_storage):
                     parts.append(embed_in_batches(embed, batch).cpu())
@@ -152,10 +153,6 @@ def _read_verified(path: Path, name: str) -> Tensor | None:
     return None
 
 
-def _pieces(values: NDArray[np.int64], length: int) -> list[NDArray[np.int64]]:
-    return [values[start : start + length] for start in range(0, len(values), length)]
-
-
 def _batches(
     images: Images, positions: NDArray[np.int64], size: int, device: torch.device, by_storage: bool
 ) -> Iterator[Tensor]:
@@ -164,8 +161,8 @@ def _batches(
     together = _CPU_BATCHES_DECODED_TOGETHER if on_cpu else 1
     if not by_storage:  # each piece is a pass through the files, so there are few
         together = max(together, _SCATTERED_BYTES // (3 * max(size, 1) ** 2 * step))
-    pieces = _pieces(positions, step * together)
-    decoded = (inputs_of(images, piece, size) for piece in pieces)
+    parts = pieces(positions, step * together)
+    decoded = (inputs_of(images, piece, size) for piece in parts)
     for pixels in decoded if on_cpu else one_ahead(decoded):
         for batch in torch.from_numpy(pixels).split(step):
             yield to_unit_range(batch, device)
