@@ -24,6 +24,7 @@ from fsbench.plan.studies import distinct, plan_points
 from fsbench.results.failure import Failure
 from fsbench.results.record import Result
 from fsbench.results.side_files import write_side_files
+from fsbench.results.superseded import bring_forward
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def run(study: Study) -> Outcome:
 
 def plan(study: Study) -> list[Job]:
     study = prepared(study)
-    return distinct(job for jobs in plan_points(study, study.options.library()) for job in jobs)
+    jobs = distinct(job for point in plan_points(study, study.options.library()) for job in point)
+    return sorted(jobs, key=lambda job: job.model.is_control)
 
 
 def prepared(study: Study) -> Study:
@@ -60,6 +62,7 @@ def prepared(study: Study) -> Study:
     require_writable(cache_root(), "FSBENCH_CACHE")
     specs = resolve_methods(study.options.model.method)
     methods = specs if study.options.execution.is_serial else map(registry.portable, specs)
+    study = study.narrowed_to([spec.name for spec in specs])
     return replace(study, options=study.options.changed(method=tuple(methods)))
 
 
@@ -103,6 +106,8 @@ def complete(jobs: Sequence[Job]) -> Outcome:
             logger.warning(f"{job.path} was stored without a spot check. Add --rescore to score {job.label} again.")
         with suppress(OSError):  # stored results can be read from a folder that cannot be written
             write_side_files(job.path.parent, result, job.trial.episodes)
+    if distributed.is_main_process():
+        bring_forward(list(results.values()))
     lost = Failure("Its file is gone from the results folder, or that folder is not shared with the job.")
     return Outcome(results, {job: failures.get(job.path.name, lost) for job in jobs if job not in results})
 

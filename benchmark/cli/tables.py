@@ -38,13 +38,11 @@ selection_options = together(
 )
 protocol_filter = click.option("--protocol", metavar="A,B", multiple=True, help="Only these protocols.")
 shots_filter = click.option("--shots", metavar="K,K", multiple=True, help="Only these numbers of shots.")
+_rename_option = click.option(
+    "--rename", metavar="OLD=NEW", multiple=True, help="Another name for a row, a method or a dataset; may be repeated."
+)
 row_options = together(
-    click.option(
-        "--rename",
-        metavar="OLD=NEW",
-        multiple=True,
-        help="Another name for a row, a method or a dataset; may be repeated.",
-    ),
+    _rename_option,
     click.option("--std", is_flag=True, help="Give the standard deviation over seeds, in place of the interval."),
     notes_option,
 )
@@ -69,7 +67,15 @@ def over_option(default: str) -> Decorator:
 
 
 comparison_options = together(
-    click.argument("a"), click.argument("b"), folder_options, _dataset_option, _split_option, over_option("images")
+    click.argument("a"),
+    click.argument("b"),
+    folder_options,
+    _dataset_option,
+    _split_option,
+    shots_filter,
+    over_option("images"),
+    _rename_option,
+    notes_option,
 )
 
 
@@ -122,7 +128,6 @@ def table_command(
 @click.command("compare")
 @comparison_options
 @format_option
-@notes_option
 @_float_options
 def compare_command(format_name: str, **options: Any) -> None:
     """The paired difference between A and B on identical episodes, with a verdict.
@@ -130,8 +135,7 @@ def compare_command(format_name: str, **options: Any) -> None:
     Each is a method in --results, with any conditions (camelu, or camelu:preset=small,mix=none), a
     results folder or a result file.
     """
-    style = take_style(options)
-    click.echo(comparison(**options).render(format_name, style))
+    click.echo(comparison(**options).render(format_name))
 
 
 def take_style(options: dict[str, Any]) -> Style:
@@ -153,14 +157,14 @@ def selected_cells(
 
 
 def comparison(
-    a: str, b: str, results: Sequence[str], recursive: bool, over: str | None, **facets: Sequence[str]
+    a: str, b: str, results: Sequence[str], recursive: bool, over: str | None, **options: Any
 ) -> "Comparison":
     from fsbench.report.comparisons import Comparison
     from fsbench.results.comparison import compare
     from fsbench.results.folders import Folders
     from fsbench.results.selection import side
 
-    folders = Folders.of(results, recursive)
-    first, second = (side(spec, folders, **facets) for spec in (a, b))
+    style, folders = take_style(options), Folders.of(results, recursive)
+    first, second = (side(spec, folders, **options) for spec in (a, b))
     advice = list(dict.fromkeys([*first.advice, *second.advice]))
-    return Comparison(*compare(first.current_records, second.current_records, over), over, advice)
+    return Comparison(*compare(first.current_records, second.current_records, over), over, advice, style)

@@ -12,6 +12,7 @@ from fsbench.core.errors import InputError
 from fsbench.core.names import canonical, split_list
 from fsbench.options.fields import Option, assignments, items, path, several
 from fsbench.options.groups import OPTIONS, Options
+from fsbench.options.study_file import with_study_file
 
 MOST_POINTS = 1000
 
@@ -65,13 +66,13 @@ class Study:
     ways: tuple[int | None, ...]
     backbones: tuple[Any, ...]
     grid: Mapping[str, tuple[Any, ...]]
+    spare_keys: frozenset[str] = frozenset()  # a study file's settings, where a flag has replaced its methods
 
     @classmethod
     def parse(cls, **given: Any) -> Self:
+        spare_keys: frozenset[str] = frozenset()
         if config := given.pop("config", None):
-            from fsbench.options.study_file import with_study_file
-
-            given = with_study_file(Path(config).expanduser(), given, STUDY_OPTIONS)
+            given, spare_keys = with_study_file(Path(config).expanduser(), given, STUDY_OPTIONS)
         ways, backbones, grid = (STUDY_OPTIONS[key].parse(given.pop(key, None), key) for key in (*LISTED, "grid"))
         ways, backbones = ways or (None,), backbones or (None,)
         if (count := math.prod(map(len, (ways, backbones, *grid.values())))) > MOST_POINTS:
@@ -80,7 +81,17 @@ class Study:
         for key in grid:
             if canonical(key) in map(canonical, options.model.set):
                 raise InputError(f"Both --set and --grid give {key}. Leave one out.")
-        return cls(options, ways, tuple(OPTIONS["backbone"].parse(one, "backbone") for one in backbones), grid)
+        return cls(
+            options, ways, tuple(OPTIONS["backbone"].parse(one, "backbone") for one in backbones), grid, spare_keys
+        )
+
+    def narrowed_to(self, methods: Iterable[str]) -> Self:
+        """Without the file's METHOD.KEY entries for the methods that the flag left out."""
+        scopes = {"", *map(canonical, methods)}
+        dropped = {key for key in self.spare_keys if canonical(key.rpartition(".")[0]) not in scopes}
+        settings = {key: value for key, value in self.options.model.set.items() if key not in dropped}
+        grid = {key: values for key, values in self.grid.items() if key not in dropped}
+        return replace(self, options=self.options.changed(set=settings), grid=grid)
 
     def points(self) -> Iterator[Point]:
         for ways, backbone, *values in product(self.ways, self.backbones, *self.grid.values()):

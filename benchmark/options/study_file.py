@@ -19,8 +19,13 @@ _PATH_LISTS = ("dataset", "train_on", "fixed_from", "labels", "backbone_trained_
 _FILE_IN = {"method": lambda name: name.rpartition(":")[0] or name, "backbone": lambda name: name.split(":", 1)[-1]}
 
 
-def with_study_file(file: Path, given: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
-    """The file's options, where `given` has none. Within `set`, `grid` and `slurm`, that holds key by key."""
+def with_study_file(
+    file: Path, given: Mapping[str, Any], declared: Mapping[str, Option]
+) -> tuple[dict[str, Any], frozenset[str]]:
+    """The file's options, where `given` has none. Within `set`, `grid` and `slurm`, that holds key by key.
+
+    Also the file's keys of settings, if `given` has replaced the methods that they were written for.
+    """
     try:
         stored = _checked(_read(file), declared)
     except InputError as error:
@@ -36,7 +41,7 @@ def with_study_file(file: Path, given: Mapping[str, Any], declared: Mapping[str,
             if not taken & {canonical(key), canonical(key.rpartition(".")[2])}
         }
         merged[name] = kept | typed[name]
-    return merged
+    return merged, frozenset([*stored.get("set", ()), *stored.get("grid", ())] if "method" in given else ())
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ def share_overrides(given: Mapping[str, Any], methods: Sequence[MethodSpec]) -> 
     shared: dict[str, dict[str, Any]] = {method.name: {} for method in methods}
     for typed in sorted(given, key=lambda key: "." in key):
         scope, _, key = typed.rpartition(".")
-        names = [choose("method in --set", scope, shared)] if scope else list(shared)
+        names = [choose("method in --set or --grid", scope, shared)] if scope else list(shared)
         candidates = [method for method in methods if method.name in names]
         known = [(method.name, name) for method in candidates for name in setting_names(method.Settings)]
         takers = [(method, name) for method, name in known if canonical(name) == canonical(key)]

@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import ScaledTranslation
 
 from fsbench.core.errors import InputError
+from fsbench.core.log import logger
 from fsbench.report.comparisons import Comparison
 from fsbench.report.escaping import plot_text
 from fsbench.report.figures import COLOURS, Size, colour_and_marker
@@ -28,7 +29,7 @@ from fsbench.results.statistics import CLASSES, EPISODES
 _LINES = ("-", "--", ":", "-.")  # one for each round of the colours
 _PANELS_IN_A_ROW = 3
 _PANEL_INCHES = 4.0, 3.3
-_NARROWEST_PANEL = 1.5  # inches
+_NARROWEST_PANEL, _LOWEST_PANEL = 1.5, 1.3  # inches, with its title and labels
 _DODGE, _WIDEST_DODGE = 3.5, 0.09  # points between series, and the share of a panel that they all may take
 _EM = 0.56  # a letter's mean width, in font sizes
 
@@ -67,7 +68,7 @@ def accuracy_chart(
         handles |= _draw(axes, panel, numbers, scope, style.std, 72 * width / columns)
         statuses = {label: {str(cell.runs[0].leakage) for cell in points} for label, points in panel.items()}
         used |= {status for found in statuses.values() for status in found}
-        axes.set_title(_wrapped(title + _mark_panel(axes, statuses, handles), width / columns - 0.3), size="medium")
+        axes.set_title(_wrapped(title + _mark_panel(axes, statuses, handles), width / columns - 0.5), size="medium")
         axes.set_ylabel("" if place % columns else "Accuracy (%)")
     notes = (
         []
@@ -75,8 +76,14 @@ def accuracy_chart(
         else [*_chart_notes([cell for _, cell in scored], scope, style.std, used), *names.notes]
     )
     lines = _annotate(figure, {label: handles[label] for label in numbers}, notes)
+    text_inches = lines * 1.5 * rcParams["font.size"] / 72
     if not size:
-        figure.set_figheight(figure.get_figheight() + lines * 1.5 * rcParams["font.size"] / 72)
+        figure.set_figheight(figure.get_figheight() + text_inches)
+    elif (size[1] - text_inches) / rows < _LOWEST_PANEL:
+        needed = text_inches + rows * _LOWEST_PANEL
+        logger.warning(
+            f"The panels are cramped. Give --size a height of {needed + 0.05:.1f} or more, or plot fewer datasets."
+        )
     return figure
 
 
@@ -95,7 +102,7 @@ def difference_chart(comparison: Comparison, size: Size | None = None) -> Figure
     is_one_pair = len(set(sides)) == 1
     rows = [
         [
-            f"{record['dataset']} {record['task']}{marks}"
+            f"{comparison.names.datasets[record['dataset']]} {record['task']} {marks}".rstrip()
             + (f", over {record['over']}" if len(scopes) > 1 else "")
             + (", not testable" if record["p"] is None else ""),
             *([] if is_one_pair else [pair]),
@@ -112,7 +119,10 @@ def difference_chart(comparison: Comparison, size: Size | None = None) -> Figure
     if any(record["scope"] != "methods" for record in records):
         lines.append("With one seed, this is for these checkpoints only.")
     lines += _legend_of({cell.runs[0].leakage for pair in comparison.pairs for cell in (pair.first, pair.second)})
-    titles = [*sides[:is_one_pair], " ".join(lines)]
+    titles = [
+        *sides[:is_one_pair],
+        *([] if comparison.style.notes == NONE else [" ".join(lines + comparison.names.notes)]),
+    ]
     figure.suptitle("\n".join(_wrapped(title, inches) for title in titles), size="medium")
     return figure
 

@@ -8,6 +8,7 @@ from typing import Any
 from fsbench.core.names import some
 from fsbench.report.grid import field_of
 from fsbench.report.labels import cell_labels
+from fsbench.report.naming import Names
 from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, leakage_notes, mark_legend, over_episodes_note
 from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
@@ -32,6 +33,7 @@ class Comparison:
     unpaired: Sequence[Cell]
     over: str | None
     advice: Sequence[str] = ()
+    style: Style = Style()
 
     @cached_property
     def cells(self) -> list[Cell]:
@@ -39,8 +41,11 @@ class Comparison:
 
     @cached_property
     def labels(self) -> list[tuple[str, str]]:
-        labels = cell_labels(self.cells)
-        return list(zip(labels[::2], labels[1::2], strict=True))
+        return _in_twos(self.names.labels)
+
+    @cached_property
+    def names(self) -> Names:
+        return Names.of(self.cells, self.style)
 
     @property
     def marks(self) -> list[str]:
@@ -67,14 +72,14 @@ class Comparison:
                 "ci95_images": _interval(pair, IMAGES),
                 "ci95_classes": _interval(pair, CLASSES),
             }
-            for pair, (first, second) in zip(self.pairs, self.labels, strict=True)
+            for pair, (first, second) in zip(self.pairs, _in_twos(cell_labels(self.cells)), strict=True)
         ]
 
-    def render(self, format_name: str, style: Style = Style()) -> str:
+    def render(self, format_name: str) -> str:
         if format_name in FOR_PROGRAMS:
             advise(self.advice)
-            return write_records(self.records, format_name, style)
-        return write_sheet(self._sheet(), format_name, style)
+            return write_records(self.records, format_name, self.style)
+        return write_sheet(self._sheet(), format_name, self.style)
 
     def _sheet(self) -> Sheet:
         """The two models head their rows, which keeps the table narrow."""
@@ -84,7 +89,7 @@ class Comparison:
             group = f"A: {first}. B: {second}. {seeds}" + ("." if pair.covers_training else f", {record['scope']}.")
             interval, split = _interval(pair, pair.over), pair.first.test.split
             fields = [
-                Field(record["dataset"] + ("" if split == "test" else f" ({split})")),
+                Field(self.names.datasets[record["dataset"]] + ("" if split == "test" else f" ({split})")),
                 Field(record["task"]),
                 Field(f"{record['accuracy_a']:.2f}", _mark(pair.first), is_number=True),
                 Field(f"{record['accuracy_b']:.2f}", _mark(pair.second), is_number=True),
@@ -102,7 +107,7 @@ class Comparison:
 
     def _notes(self) -> Notes:
         pairs, cells, advice = self.pairs, self.cells, list(self.advice)
-        notes = [_METHOD]
+        notes = [_METHOD, *self.names.notes]
         for scope in sorted({pair.over for pair in pairs}):
             notes.append(f"An interval or a verdict over {scope} holds for {MEANINGS[scope]}.")
         if not self.over:
@@ -120,8 +125,14 @@ class Comparison:
                 f"{len(names)} cells have no partner and are left out, of: {some([*dict.fromkeys(names)], 4)}."
             )
         notes += mark_legend(cells, in_domain=False)
-        labelled = list(zip((label for both in self.labels for label in both), cells, strict=True))
+        labelled = list(
+            zip((label for both in self.labels for label in both), map(self.names.shown, cells), strict=True)
+        )
         return Notes(notes, notes + leakage_notes(labelled), advice)
+
+
+def _in_twos(labels: Sequence[str]) -> list[tuple[str, str]]:
+    return list(zip(labels[::2], labels[1::2], strict=True))
 
 
 def _mark(cell: Cell) -> str:

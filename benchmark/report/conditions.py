@@ -56,21 +56,20 @@ def condition_summary(cells: LabelledCells, variants: Mapping[str, str]) -> list
     ]
 
 
-def tuning_notes(cells: LabelledCells, tested: LabelledCells, in_full: bool) -> list[str]:
-    """`tested` has the same cells by the name of their dataset."""
-    winners: dict[tuple[str, str], list[tuple[str, str]]] = {}
-    sources: dict[tuple[str, str], dict[str, None]] = {}
-    for (label, cell), (dataset, _) in zip(cells, tested, strict=True):
+def tuning_notes(cells: LabelledCells, in_full: bool) -> list[str]:
+    winners: dict[tuple[str, str, str], list[tuple[str, str]]] = {}
+    for label, cell in cells:
         if tuning := Tuning.of(cell.runs[0]):
-            chosen = [setting_text(*choice) for choice in tuning.ranking[0].choices.items()]
-            winners.setdefault((label, tuning.grid), []).append((f"{dataset} {cell.test.task}", ", ".join(chosen)))
-            sources.setdefault((label, tuning.grid), {})[f"{tuning.dataset}:val"] = None
+            chosen = ", ".join(setting_text(*choice) for choice in tuning.ranking[0].choices.items())
+            places = winners.setdefault((label, cell.model.tuned_on, tuning.grid), [])
+            places.append((f"{cell.test.dataset} {cell.test.task}", chosen))
     notes = []
-    for (label, text), places in winners.items():
+    for (label, source, text), places in winners.items():
         grid = [f"{key.lstrip('-')} in {{{', '.join(map(str, values))}}}" for key, values in json.loads(text).items()]
-        chosen = by_fact(places, "{fact} for {names}") if len({fact for _, fact in places}) > 1 else [places[0][1]]
+        is_everywhere = len({fact for _, fact in places}) == sum(key[0] == label for key in winners) == 1
+        choices = [places[0][1]] if is_everywhere else by_fact(places, "{fact} for {names}")
         over = f" over {' and '.join(grid)}" if in_full else ""
-        notes.append(f"{label}: chosen on {', '.join(sources[label, text])}{over}: {'; '.join(chosen)}.")
+        notes.append(f"{label}: chosen on {source}:val{over}: {'; '.join(choices)}.")
     return notes
 
 

@@ -12,7 +12,7 @@ _GREEK = (
     "varphi chi psi omega"
 )
 _SIGNS = (
-    "±pm ∓mp ×times ÷div ·cdot ∘circ °circ †dagger ‡ddagger ≤leq ≥geq ≠neq ≈approx ∼sim ≡equiv ∝propto ≪ll ≫gg "
+    "±pm ∓mp ×times ÷div ·cdot ∘circ †dagger ‡ddagger ≤leq ≥geq ≠neq ≈approx ∼sim ≡equiv ∝propto ≪ll ≫gg "
     "→rightarrow ←leftarrow ↔leftrightarrow ↑uparrow ↓downarrow ⇒Rightarrow ∞infty ∂partial ∇nabla √surd ∑Sigma "
     "∏Pi ∈in ⊂subset ∪cup ∩cap ⊕oplus ⊗otimes ℓell ★star •bullet ′prime µmu ϵepsilon ϕphi ϑvartheta ∆Delta ΓGamma "
     "ΔDelta ΘTheta ΛLambda ΞXi ΠPi ΣSigma ΥUpsilon ΦPhi ΨPsi ΩOmega"
@@ -32,6 +32,7 @@ _LATEX_ESCAPES = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "−": "$-$",
+    "°": r"\raisebox{.7ex}{$\circ$}",  # a superscript would be too small
     # After a row's \\, these would be read as its options.
     "[": "{[}",
     "]": "{]}",
@@ -52,7 +53,8 @@ def markdown(text: str) -> str:
 
 
 def latex(text: str) -> str:
-    escaped = " ".join(map(_latex_word, one_line(text).split(" ")))
+    quoted = re.sub(r'"([^"]*)"', r"``\1''", one_line(text))
+    escaped = " ".join(map(_latex_word, quoted.split(" ")))
     return re.sub(r"-(?=-)|[!?](?=`)", r"\g<0>{}", escaped)  # or they would join as ligatures
 
 

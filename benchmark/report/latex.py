@@ -1,6 +1,7 @@
 """A sheet as LaTeX floats, in type of a fixed size. They need only booktabs."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 
@@ -25,10 +26,8 @@ Piece = tuple[str, int]  # its source, and the lines that it takes on the page
 def as_latex(sheet: Sheet, notes: Sequence[str], advice: Sequence[str], style: Style) -> str:
     limit = (style.width or FULL_WIDTH) * _POINTS_AN_INCH
     natural, least = zip(*(_widths(sheet, column) for column in range(len(sheet.headings))), strict=True)
-    widths = fitted(natural, least, sheet.keys, limit + _PADDING)
-    pieces = [
-        piece for columns in sheet.blocks(widths, limit + _PADDING) for piece in _tabulars(sheet, columns, widths)
-    ]
+    widths = fitted(natural, least, sheet.keys, limit)
+    pieces = [piece for columns in sheet.blocks(widths, limit) for piece in _tabulars(sheet, columns, widths)]
     floats: list[list[Piece]] = [[]]
     for piece in [*pieces, *_paragraphs(notes, limit)]:
         if floats[-1] and _lines([*floats[-1], piece]) > _LINES_IN_A_FLOAT:
@@ -76,7 +75,12 @@ def _width(text: str) -> float:
 
 
 def _field_width(field: Field) -> float:
-    return _width(field.text) * (_BOLD if field.standing == BEST else 1) + _width(field.marks)
+    return _width(field.text) * (_BOLD if field.standing == BEST else 1)
+
+
+def _marks_width(sheet: Sheet, column: int) -> int:
+    """Marks hang to the right of their column, so that its numbers stay in line."""
+    return math.ceil(max(_width(line.fields[column].marks) for line in sheet.lines))
 
 
 def _widths(sheet: Sheet, column: int) -> tuple[float, float]:
@@ -86,7 +90,8 @@ def _widths(sheet: Sheet, column: int) -> tuple[float, float]:
     words = [_width(word) for text in (heading.name, *(field.text for field in fields)) for word in text.split()]
     whole = list(map(_field_width, fields))
     least = min(max(above, *words, *whole), _UNWRAPPED)
-    return max(above, _width(heading.name), *whole) + _PADDING, least + _PADDING
+    beside = _PADDING + _marks_width(sheet, column)
+    return max(above, _width(heading.name), *whole) + beside, least + beside
 
 
 def _boxed(text: str, width: float, alignment: str = r"\raggedright", anchor: str = "t") -> Piece:
@@ -99,9 +104,9 @@ def _boxed(text: str, width: float, alignment: str = r"\raggedright", anchor: st
 
 
 def _cell(field: Field, width: float) -> Piece:
-    text, lines = (latex(field.text), 1) if field.is_number else _boxed(field.text, width)
+    text, lines = (latex(re.sub("^-", "−", field.text)), 1) if field.is_number else _boxed(field.text, width)
     command = {BEST: "textbf", CLOSE: "underline"}.get(field.standing)
-    return (rf"\{command}{{{text}}}" if command else text) + latex(field.marks), lines
+    return (rf"\{command}{{{text}}}" if command else text) + (field.marks and rf"\rlap{{{latex(field.marks)}}}"), lines
 
 
 def _row(cells: Sequence[Piece]) -> Piece:
@@ -116,7 +121,12 @@ def _head(sheet: Sheet, columns: Sequence[int], widths: Sequence[float]) -> list
         above.append((rf"\multicolumn{{{len(span)}}}{{c}}{{{text}}}", lines))
         rules += rf"\cmidrule(lr){{{start}-{start + len(span) - 1}}}" if dataset else ""
         start += len(span)
-    names = _row([_boxed(sheet.headings[column].name, widths[column], r"\centering", "b") for column in columns])
+    names = _row(
+        [
+            _boxed(sheet.headings[column].name, widths[column] - _marks_width(sheet, column), r"\centering", "b")
+            for column in columns
+        ]
+    )
     return [(r"\toprule", 1), *([_row(above), (rules, 0)] if rules else []), names]
 
 
@@ -125,7 +135,12 @@ def _tabulars(sheet: Sheet, columns: Sequence[int], widths: Sequence[float]) -> 
     has_words = [
         any(line.fields[one] != EMPTY and not line.fields[one].is_number for line in sheet.lines) for one in columns
     ]
-    alignments = "".join("l" if words else "c" for words in has_words)
+    hanging = [_marks_width(sheet, column) for column in columns]
+    alignments = "".join(
+        "l" if words else rf"c@{{\hspace{{{room + _PADDING}pt}}}}" if room else "c"
+        for words, room in zip(has_words, hanging, strict=True)
+    )
+    alignments += "" if hanging[-1] else "@{}"
     head, span = _head(sheet, columns, widths), sum(widths[column] for column in columns)
     parts: list[list[Piece]] = [[]]
     for name, rows in sheet.groups(columns):
@@ -143,5 +158,5 @@ def _tabulars(sheet: Sheet, columns: Sequence[int], widths: Sequence[float]) -> 
                 parts.append([])
             parts[-1] += [row] if place and parts[-1] else [*opening, row]
     for body in parts:
-        source = [rf"\begin{{tabular}}{{@{{}}{alignments}@{{}}}}", *(text for text, _ in head + body), r"\bottomrule"]
+        source = [rf"\begin{{tabular}}{{@{{}}{alignments}}}", *(text for text, _ in head + body), r"\bottomrule"]
         yield "\n".join([*source, r"\end{tabular}\par\medskip"]), 2 + _lines(head + body)

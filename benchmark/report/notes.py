@@ -1,6 +1,6 @@
 """The notes under a table: what a reader must know before quoting it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fsbench.core.names import by_fact, some
 from fsbench.datasets.samplers import AnyWaySampler
@@ -27,6 +27,7 @@ _CENTRES = {
     SUPPORT: "each episode's support mean, a departure, since there are no train classes and no --train-on",
 }
 _FEW_NAMES = 3
+_NO_DEVIATION = "There is none for one seed, nor for an untrained method that no seed changes."
 _TRANSDUCTIVE = "Transductive: a query's score depends on the other queries."
 _LEAKAGE_MEANINGS = {
     "leaked": "Leaked: it saw tested classes or images in training.",
@@ -47,31 +48,31 @@ def notes_for(
     """
     in_paper, datasets = names is None, names.datasets if names else {}
     remarks = [(label, cell.runs[0].note) for label, cell in cells if cell.runs[0].note]
-    cells = [(label, cell) for label, cell in cells if cell.applicable]
-    tested = [(datasets.get(cell.test.dataset, cell.test.dataset), cell) for _, cell in cells]
+    stored = [(label, cell) for label, cell in cells if cell.applicable]
+    cells = [(label, names.shown(cell) if names else cell) for label, cell in stored]
+    tested = [(cell.test.dataset, cell) for _, cell in cells]
     spread = f" ± the 95% interval over {scope_words(scope)}" if scope else " ± the standard deviation over seeds"
     legend = mark_legend([cell for _, cell in cells], in_domain=not in_paper)
     opening = [
         f"Accuracy (%){spread if scope or not in_paper else ''}."
         + (" NwKs is N-way K-shot." if any(cell.test.ways for _, cell in cells) else ""),
-        *_flag(cells, lambda cell: not scope and cell.std is None, "A score from one seed has no deviation."),
-        *_flag(cells, lambda cell: scope == CLASSES and cell.interval(CLASSES) is None, NO_CLASS_INTERVAL),
+        *_flag(cells, lambda cell: not scope and deviation(cell) is None, _NO_DEVIATION),
+        *_flag(stored, lambda cell: scope == CLASSES and cell.interval(CLASSES) is None, NO_CLASS_INTERVAL),
     ]
     skipped = [(name, str(len(items))) for name, cell in tested if (items := cell.runs[0].provenance.get("skipped"))]
     always = [
         *_flag(cells, lambda cell: cell.model.reads_class_names, _CLASS_NAMES),
-        *_normalised(cells),
+        *_normalised(stored, datasets),
         *by_fact(
             skipped, "{names}: {fact} unreadable or missing test or training items were skipped; the results list them."
         ),
         *dict.fromkeys(text for _, cell in cells for text in cell.runs[0].provenance.get("data_warnings", ())),
         *_protocols(cells),
     ]
+    summary = [*episode_summary(tested), *(condition_summary(cells, names.variants) if names else [])]
     few = [
-        *filter(
-            None, [" ".join([*episode_summary(tested), *(condition_summary(cells, names.variants) if names else [])])]
-        ),
-        *tuning_notes(cells, tested, in_full=False),
+        *([" ".join(summary)] if summary else []),
+        *tuning_notes(cells, in_full=False),
         *_centring([(label, cell) for label, cell in cells if cell.model.centred_on == SUPPORT]),
         *always,
         *by_fact(remarks, "{names}: {fact}", _FEW_NAMES),
@@ -81,7 +82,7 @@ def notes_for(
     every = [
         *by_fact(((name, episode_facts(cell)) for name, cell in tested), "{names}: {fact}."),
         *by_fact(((label, text) for label, cell in cells if (text := conditions(cell))), "{names}: {fact}."),
-        *tuning_notes(cells, tested, in_full=True),
+        *tuning_notes(cells, in_full=True),
         *_flag(cells, lambda cell: cell.model.transductive, _TRANSDUCTIVE),
         *_centring(cells),
         *always,
@@ -90,6 +91,11 @@ def notes_for(
         *leakage_notes(cells),
     ]
     return Notes.of(opening) + own + Notes(few, every, _control_wins(cells))
+
+
+def deviation(cell: Cell) -> float | None:
+    """Over seeds. An untrained method's 0 would pass for a measured stability."""
+    return cell.std if cell.std or cell.model.train_on else None
 
 
 def mark_legend(cells: Sequence[Cell], in_domain: bool = True) -> list[str]:
@@ -130,7 +136,7 @@ def _centring(cells: LabelledCells) -> list[str]:
     return notes
 
 
-def _normalised(cells: LabelledCells) -> list[str]:
+def _normalised(cells: LabelledCells, datasets: Mapping[str, str]) -> list[str]:
     scores: dict[TrialInfo, list[str]] = {}
     for label, cell in cells:
         if cell.test.sampler == AnyWaySampler.name:
@@ -138,8 +144,8 @@ def _normalised(cells: LabelledCells) -> list[str]:
             text = f"{label} {score:.2f}" + ("" if interval is None else f" ± {interval:.2f}")
             scores.setdefault(cell.test, []).append(text)
     return [
-        f"Normalised accuracy (%, 0 at chance) on {test.dataset}, {test.episodes} {test.task} episodes: "
-        f"{'; '.join(texts)}."
+        f"Normalised accuracy (%, 0 at chance) on {datasets.get(test.dataset, test.dataset)}, "
+        f"{test.episodes} {test.task} episodes: {'; '.join(texts)}."
         for test, texts in scores.items()
     ]
 

@@ -48,7 +48,8 @@ def ranking(decided: Sequence[tuple[Job, Tuning]]) -> str:
     lines = []
     for alike in contests.values():
         (job, tuning), datasets = alike[0], ", ".join(job.trial.dataset.name for job, _ in alike)
-        group = f"{job.model.name}, {job.trial.describe().task}, on {tuning.dataset}:val, for {datasets}"
+        group = f"{job.model.name}, {job.trial.describe().task}, on {tuning.dataset}:val"
+        group += "" if datasets == tuning.dataset else f", for {datasets}"
         for place, rank in enumerate(tuning.ranking, 1):
             candidate = ", ".join(setting_text(*choice) for choice in rank.choices.items())
             lines.append(Line([field_of("", value) for value in (place, candidate, rank.accuracy)], group))

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from fsbench.report.labels import distinguish, model_key, test_facts, with_details
 from fsbench.report.naming import Names
-from fsbench.report.notes import IN_DOMAIN_MARK, LEAKAGE_MARKS, notes_for, over_episodes_note, scope_words
+from fsbench.report.notes import IN_DOMAIN_MARK, LEAKAGE_MARKS, deviation, notes_for, over_episodes_note, scope_words
 from fsbench.report.sheet import BEST, CLOSE, EMPTY, Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
 from fsbench.results.cells import Cell
@@ -18,7 +18,7 @@ from fsbench.results.statistics import EPISODES, IMAGES, significant, tied_ranks
 _MARKS = {"text": ("*", "~"), "markdown": ("Bold", "~")}
 _RANK_NOTE = (
     "The average rank is Meta-Dataset's, over the rows that fill every column: scores within their joint interval "
-    "over episodes of the best remaining one share a rank."
+    "over episodes of the best remaining one share a rank. Leaked and transductive cells count in it."
 )
 
 
@@ -32,7 +32,7 @@ class Layout:
 def score_text(cell: Cell, scope: str, std: bool = False) -> str:
     if not cell.applicable:
         return "n/a"
-    spread = cell.std if std else cell.interval(scope)
+    spread = deviation(cell) if std else cell.interval(scope)
     return f"{cell.accuracy:.2f}" + ("" if spread is None else f" ± {spread:.2f}")
 
 
@@ -63,6 +63,8 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     fell_back = [] if over else [rivals[0] for rivals, scope in tested if scope == EPISODES]
     usual = EPISODES if fell_back and len(fell_back) == len(tested) else over or IMAGES
     own = _standing_notes(cells, usual, fell_back, format_name) + Notes.of([_RANK_NOTE] * bool(ranks) + names.notes)
+    if any(len(cell.runs) == 2 and cell.std for rivals, _ in tested for cell in rivals) and CLOSE in standings.values():
+        own += Notes.of(["With only two seeds, even a large gap may not be significant."])
     unranked = ["No ranks: fewer than two rows fill every column."] if layout.ranks and not ranks else []
     notes = notes_for(labelled, None if style.std else over or EPISODES, own, names) + Notes(advice=unranked)
     return Sheet(headings, lines, notes, title="Few-shot accuracy")

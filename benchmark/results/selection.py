@@ -45,18 +45,23 @@ class Selection:
 
 def select(folders: Folders, method: Sequence[str] = (), **facets: Sequence[str]) -> Selection:
     """Each list is as typed, with commas, and orders the cells too."""
-    below: list[Cell] = []
+    unread, below = folders.unread(), list[Cell]()
     with suppress(InputError):
-        unread = folders.unread()
         below = _matching(unread, method, facets, is_strict=False) if unread else []
     try:
         selection = _select(folders.cells, method, facets)
     except InputError as error:
-        if below:
+        if below and _would_match(replace(folders, recursive=True), method, facets):
             raise InputError(f"{error} {subfolder_hint(below, 'matching cells')}") from error
         raise
     what = f"more cells of {', '.join(method)}" if method else "more cells"
     return replace(selection, elsewhere=[subfolder_hint(below, what)] if below else [])
+
+
+def _would_match(folders: Folders, method: Sequence[str], facets: dict[str, Sequence[str]]) -> bool:
+    with suppress(InputError):
+        return bool(_matching(folders.cells, method, facets))
+    return False
 
 
 def side(spec: str, folders: Folders, **facets: Sequence[str]) -> Selection:
@@ -97,6 +102,7 @@ def _matching(
         if typed := facets.get(key):
             stored = sorted(set(map(name_of, cells)))
             parts = [part for text in typed for part in ([text] if text in stored else split_list(text))]
+            parts = [Path(part).name if part not in stored and Path(part).name in stored else part for part in parts]
             parts = [part for part in parts if is_strict or canonical(part) in map(canonical, stored)]
             names = dict.fromkeys(part if part in stored else choose(f"stored {kind}", part, stored) for part in parts)
             cells = [cell for name in names for cell in cells if name_of(cell) == name]
@@ -126,12 +132,12 @@ def _chosen(stored: list[Cell], method: str, conditions: Sequence[str]) -> list[
     if not cells:
         name, colon, rest = method.partition(":")
         if colon and canonical(name) in map(canonical, names):
-            raise InputError(f"A condition is key=value, as in {name}:preset=small, not '{rest}'.")
+            raise InputError(f"A condition is key=value, as in {name}:preset=small or {name}:tuned=true, not '{rest}'.")
         name = choose("stored method", method, names)
         cells = [cell for cell in stored if cell.model.method == name]
     for condition in conditions:
         typed, _, wanted = condition.partition("=")
-        facts = [cell.model.settings | cell.row() for cell in cells]
+        facts = [{"tuned": bool(cell.model.grid)} | cell.model.settings | cell.row() for cell in cells]
         key = choose("column or setting", typed, dict.fromkeys(key for known in facts for key in known))
         cells = [cell for cell, known in zip(cells, facts, strict=True) if _spells(wanted, key, known.get(key))]
         if not cells:

@@ -2,13 +2,21 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import PurePath
 from typing import Any
 
-from fsbench.results.cells import Cell
-from fsbench.results.record import cell_key
+from fsbench.core.errors import InputError
+from fsbench.core.files import write_text
+from fsbench.results.cells import Cell, gather
+from fsbench.results.record import Result, cell_key
+from fsbench.results.side_files import file_stem
+from fsbench.results.store import read_result
 from fsbench.results.tuning import BACKBONE, Tuning
+
+_ASKED = ".asked"  # beside a result: when a run last asked for it, if a newer one was hiding it
 
 
 def current(chosen: list[Cell], stored: Sequence[Cell]) -> tuple[list[Cell], list[str]]:
@@ -16,14 +24,36 @@ def current(chosen: list[Cell], stored: Sequence[Cell]) -> tuple[list[Cell], lis
     tunings = filter(None, (Tuning.of(cell.runs[0]) for cell in stored))
     candidates = {key for tuning in tunings for rank in tuning.ranking for key in rank.cells}
     tested = [cell for cell in chosen if not (candidates and cell_key(cell.model, cell.test) in candidates)] or chosen
-    newest = _newest(tested, _plugin, lambda cell: cell.model.method_version)
-    shown = _newest(newest, _contest, lambda cell: cell.model.tuning_digest)
+    newest = _newest_code(tested)
+    shown = _newest_winners(newest)
     notes = _version_notes(shown, stored)
     if len(tested) < len(chosen):
         notes.append("The validation cells of tune are left out. --split val shows them.")
+    elif candidates and any(cell_key(cell.model, cell.test) in candidates for cell in shown):
+        notes.append("These are tune's scores on validation classes. Only its winners have test scores.")
     if len(shown) < len(newest):
         notes.append("The winners of earlier tune runs are left out. --format csv lists them.")
     return shown, notes
+
+
+def bring_forward(asked: Sequence[Result]) -> None:
+    """After an edit is undone, a run finds all its results stored. They are then the newest again."""
+    wanted = [cell for cell in gather(asked) if _plugin(cell) or cell.model.grid]
+    places = {(run.file.parent, file_stem(run.model.method)) for cell in wanted for run in cell.runs if run.file}
+    with suppress(InputError, OSError):  # a table will name a damaged file, and a folder may be read-only
+        stored = gather(read_result(path) for folder, stem in places for path in folder.glob(f"{stem}_*.json"))
+        shown = {run.file for cell in _newest_winners(_newest_code(stored)) for run in cell.runs}
+        for file in (run.file for cell in wanted for run in cell.runs if run.file not in shown):
+            if file:
+                write_text(file.with_suffix(_ASKED), datetime.now(UTC).isoformat(timespec="seconds"))
+
+
+def _newest_code(cells: list[Cell]) -> list[Cell]:
+    return _newest(cells, _plugin, lambda cell: cell.model.method_version)
+
+
+def _newest_winners(cells: list[Cell]) -> list[Cell]:
+    return _newest(cells, _contest, lambda cell: cell.model.tuning_digest)
 
 
 def _newest(cells: list[Cell], family: Callable[[Cell], Any], version: Callable[[Cell], str]) -> list[Cell]:
@@ -36,9 +66,10 @@ def _newest(cells: list[Cell], family: Callable[[Cell], Any], version: Callable[
 
 def _age(cell: Cell) -> tuple[str, int]:
     """A copy changes a file's time, so that only decides within one second."""
-    return max(
-        (str(run.provenance.get("created", "")), run.file.stat().st_mtime_ns if run.file else 0) for run in cell.runs
-    )
+    dates = [(str(run.provenance.get("created", "")), run.file) for run in cell.runs]
+    marks = [file.with_suffix(_ASKED) for _, file in dates if file]
+    dates += [(mark.read_text(encoding="ascii", errors="replace"), mark) for mark in marks if mark.exists()]
+    return max((date, file.stat().st_mtime_ns if file else 0) for date, file in dates)
 
 
 def _plugin(cell: Cell) -> tuple[str, str] | None:
@@ -69,7 +100,7 @@ def _version_notes(shown: Sequence[Cell], stored: Sequence[Cell]) -> list[str]:
             notes.append(f"{name} is shown in an older version of its code, {version}. The newest is {newest}.")
         elif older:
             notes.append(
-                f"{name} is shown in the newest of {len(older) + 1} versions of its code. For the older one before "
-                f"it, add --method {name}:method_version={older[0]}."
+                f"{name} is shown in the newest of {len(older) + 1} versions of its code. The one before it is "
+                f"{name}:method_version={older[0]}."
             )
     return notes

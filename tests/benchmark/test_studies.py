@@ -115,6 +115,15 @@ def test_flags_win_over_the_file_even_at_their_default():
     assert (row["episode_seed"], row["episodes"], row["settings"]) == ("0", "4", '{"side": 0, "wrong": 2}')
 
 
+def test_a_method_flag_narrows_a_study_file():
+    Path("study.toml").write_text(STUDY)
+    assert [
+        row["cells"] for row in cli_rows("run", "--config", "study.toml", "--method", "simpleshot", "--dry-run")
+    ] == ["1"]
+    Path("study.toml").write_text(STUDY.replace("knob.wrong", "knbo.wrong"))
+    assert "Did you mean 'knob'" in cli("run", "--config", "study.toml").stderr
+
+
 def test_inputs_are_found_beside_the_file_unless_that_is_ambiguous():
     write_folder(Path("paper/shapes"))
     Path("paper/study.toml").write_text(STUDY.replace("digits", "shapes"))

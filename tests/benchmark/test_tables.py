@@ -70,7 +70,7 @@ def test_notes_are_few_unless_all_are_asked_for(cells):
 def test_text_and_latex_carry_the_same_marks(cells):
     cells = [cell for cell in cells if cell.model.method != "psco"]
     assert "70.00 ± 19.60†*" in render(cells, "text")
-    assert r"camelu & \textbf{70.00 $\pm$ 19.60}$\dagger$ & 50.00" in render(cells, "latex")
+    assert r"camelu & \textbf{70.00 $\pm$ 19.60}\rlap{$\dagger$} & 50.00" in render(cells, "latex")
 
 
 def test_csv_has_the_promised_columns_and_json_the_same_values(cells):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -131,3 +132,27 @@ def test_the_control_joins_on_the_winning_backbone_alone(scored):
     best = fsbench.load_results().query("split == 'val'").sort_values("accuracy").backbone.iloc[-1]
     assert list(frame.method) == ["centroid", "simpleshot"] and set(frame.backbone) == {best}
     assert [entry[1] for entry in scored] == ["val", "val", "test", "test"]
+
+
+def test_going_back_to_earlier_code_or_an_earlier_grid_brings_its_winners_back():
+    def scores(*command):
+        return re.findall(r"\d+\.\d+ ±", cli(*command).stdout)
+
+    command = ["tune", *KNOB, "--shots", 1, "--dataset", "glyphs", "--grid"]
+    first = scores(*command, "wrong=2,1")
+    assert scores(*command, "wrong=1,0") == scores("table") != first
+    assert scores(*command, "wrong=2,1") == scores("table") == first
+    Path("knob.py").write_text(KNOB_SOURCE.replace("-torch", "+torch"))
+    assert scores(*command, "wrong=2,1") == scores("table") != first
+    Path("knob.py").write_text(KNOB_SOURCE)
+    assert scores(*command, "wrong=2,1") == scores("table", "--method", "knob:tuned=true") == first
+    assert "Only its winners" in cli("table", "--method", "knob:wrong=2").stdout
+
+
+def test_new_names_reach_every_note():
+    write_folder(Path("细胞"), classes=15)
+    options = ["--dataset", "细胞", "--class-split", "34,33,33", "--shots", 1, "--episodes", 2, "--preset", "smoke"]
+    cli("tune", "--method", "protonet", *options, "--grid", "steps=1,2")
+    for notes in ("few", "all"):
+        shown = cli("table", "--rename", "细胞=Cells", "--rename", "protonet=Ours", "--notes", notes).stdout
+        assert "Cells:val" in shown and "细胞" not in shown and "ProtoNet" not in shown
