@@ -28,7 +28,11 @@ class Names:
 
     def shown(self, cell: Cell) -> Cell:
         """A copy for the notes, which speak of it by the new names. It cannot find its side files."""
-        model, test, name = cell.model, cell.test, lambda old: self.datasets.get(old, old)
+
+        def name(old: str) -> str:
+            return self.datasets.get(old, old)
+
+        model, test = cell.model, cell.test
         changed = [old for old in _datasets_of(cell) if name(old) != old]
         if not changed and model.title not in self.titles:
             return cell

@@ -24,7 +24,7 @@ def current(chosen: list[Cell], stored: Sequence[Cell]) -> tuple[list[Cell], lis
     tunings = filter(None, (Tuning.of(cell.runs[0]) for cell in stored))
     candidates = {key for tuning in tunings for rank in tuning.ranking for key in rank.cells}
     tested = [cell for cell in chosen if not (candidates and cell_key(cell.model, cell.test) in candidates)] or chosen
-    newest = _newest_code(tested)
+    newest = _newest_code(tested, stored)
     shown = _newest_winners(newest)
     notes = _version_notes(shown, stored)
     if len(tested) < len(chosen):
@@ -42,26 +42,28 @@ def bring_forward(asked: Sequence[Result]) -> None:
     places = {(run.file.parent, file_stem(run.model.method)) for cell in wanted for run in cell.runs if run.file}
     with suppress(InputError, OSError):  # a table will name a damaged file, and a folder may be read-only
         stored = gather(read_result(path) for folder, stem in places for path in folder.glob(f"{stem}_*.json"))
-        shown = {run.file for cell in _newest_winners(_newest_code(stored)) for run in cell.runs}
+        shown = {run.file for cell in _newest_winners(_newest_code(stored, stored)) for run in cell.runs}
         for file in (run.file for cell in wanted for run in cell.runs if run.file not in shown):
             if file:
                 write_text(file.with_suffix(_ASKED), datetime.now(UTC).isoformat(timespec="seconds"))
 
 
-def _newest_code(cells: list[Cell]) -> list[Cell]:
-    return _newest(cells, _plugin, lambda cell: cell.model.method_version)
+def _newest_code(cells: list[Cell], stored: Sequence[Cell]) -> list[Cell]:
+    return _newest(cells, stored, _plugin, lambda cell: cell.model.method_version)
 
 
 def _newest_winners(cells: list[Cell]) -> list[Cell]:
-    return _newest(cells, _contest, lambda cell: cell.model.tuning_digest)
+    return _newest(cells, cells, _contest, lambda cell: cell.model.tuning_digest)
 
 
-def _newest(cells: list[Cell], family: Callable[[Cell], Any], version: Callable[[Cell], str]) -> list[Cell]:
-    """A cell whose family is None always stays."""
-    families = {id(cell): name for cell in cells if (name := family(cell))}
-    members = sorted((cell for cell in cells if id(cell) in families), key=_age)
-    latest = {families[id(cell)]: version(cell) for cell in members}
-    return [cell for cell in cells if id(cell) not in families or latest[families[id(cell)]] == version(cell)]
+def _newest(
+    cells: list[Cell], stored: Sequence[Cell], family: Callable[[Cell], Any], version: Callable[[Cell], str]
+) -> list[Cell]:
+    """A version is as new as its latest `stored` cell. A cell whose family is None always stays."""
+    present = {(family(cell), version(cell)) for cell in cells}
+    members = sorted((cell for cell in stored if family(cell) and (family(cell), version(cell)) in present), key=_age)
+    latest = {family(cell): version(cell) for cell in members}
+    return [cell for cell in cells if latest.get(family(cell), version(cell)) == version(cell)]
 
 
 def _age(cell: Cell) -> tuple[str, int]:
