@@ -105,8 +105,8 @@ def _boxed(text: str, width: float, alignment: str = r"\raggedright", anchor: st
 
 def _cell(field: Field, width: float) -> Piece:
     text, lines = (latex(re.sub("^-", "−", field.text)), 1) if field.is_number else _boxed(field.text, width)
-    command = {BEST: "textbf", CLOSE: "underline"}.get(field.standing)
-    return (rf"\{command}{{{text}}}" if command else text) + (field.marks and rf"\rlap{{{latex(field.marks)}}}"), lines
+    styled = {BEST: rf"\textbf{{{text}}}", CLOSE: rf"\underline{{\smash{{{text}}}}}"}  # smashed, to clear the next row
+    return styled.get(field.standing, text) + (field.marks and rf"\rlap{{{latex(field.marks)}}}"), lines
 
 
 def _row(cells: Sequence[Piece]) -> Piece:

@@ -145,7 +145,7 @@ def test_the_best_alone_is_bold_and_no_mark_lies_below_a_significantly_worse_cel
     results = [result(name, "d", correct) for name, correct in scores.items()]
     assert highlighted(*results) == ["best"] and highlighted(*results, mark="close") == ["near"]
     assert highlighted(*results[:2], results[3], mark="close") == ["near", "noisy"]
-    shown = {"text": "~\n", "markdown": r" \~ ", "latex": r"\underline{54.00", "html": "<u>54.00"}
+    shown = {"text": "~\n", "markdown": r" \~ ", "latex": r"\underline{\smash{54.00", "html": "<u>54.00"}
     for format_name, text in shown.items():
         assert render(gather(results), format_name).count(text) == 1
 
