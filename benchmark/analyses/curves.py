@@ -105,8 +105,11 @@ def _draw(axes: Axes, steps: np.ndarray, accuracies: np.ndarray, intervals: np.n
         return "No logistic rise beyond the noise, so no phases"
     fine = np.linspace(steps[0], steps[-1], 300)
     axes.plot(fine, curve(fine), color="C3", label="logistic fit")
+    if not any(steps[0] <= step <= steps[-1] for step in curve.boundaries):
+        return "No phase begins within the measured steps"
     edges = np.clip([0, *curve.boundaries, np.inf], 0, steps[-1] * 1.02)
     for (phase, colour), start, end in zip(_PHASES.items(), edges, edges[1:], strict=False):
-        axes.axvspan(start, end, color=colour, zorder=0, label=phase)
+        if start < end:
+            axes.axvspan(start, end, color=colour, zorder=0, label=phase)
     begins = [f"{step:.0f}" if steps[0] <= step <= steps[-1] else "outside" for step in curve.boundaries]
     return f"Learning begins: {begins[0]}. Generalisation: {begins[1]}"

@@ -126,7 +126,7 @@ def plot_missed(cells: Sequence[Cell], data: str | None, count: int) -> Figure:
     tasks = ", ".join(dict.fromkeys(cell.test.task for cell in cells))
     heading = f"The images of {plot_text(*splits.values())} that are missed most often"
     figure.suptitle(
-        f"{heading}\nby {by}; {tasks}. True class → commonest wrong answer", size="medium", wrap=True, y=1, va="top"
+        f"{heading}\nby {by}; {tasks}. True class → commonest wrong answer", size="medium", wrap=True, y=0.99, va="top"
     )
     return figure
 
