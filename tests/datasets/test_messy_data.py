@@ -206,7 +206,7 @@ def test_subsets_and_resized_copies_are_marked(tmp_path):
     ]
     assert {(row["subset"], row["resized"]) for row in cli_rows(*run)} == {("true", "true")}
     for name in ("text", "markdown", "latex"):
-        shown = " ".join(cli("table", "--format", name).stdout.split())
+        shown = " ".join(cli("table", "--format", name, "--notes", "all").stdout.split())
         assert "a subset" in shown and "resized or cropped copy (about 64 pixels long)" in shown
 
 
@@ -218,7 +218,7 @@ def test_inspect_counts_and_names_what_is_wrong(tmp_path):
     result = cli("data", "inspect", "dtd", "--data", tmp_path, "--sheet", "sheet.png")
     assert result.exit_code == 1 and Image.open("sheet.png").width > 500
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
-    assert lines[2:4] == ["train 1 33 11 3,960 11 11 64×64 yes yes", "test 2 7 21 840 10 11 64×64 yes yes"]
+    assert lines[3:5] == ["train 1 33 11 3,960 11 11 64×64 yes yes", "test 2 7 21 840 10 11 64×64 yes yes"]
     assert "blotchy/copy.png (blotchy, train) = bumpy/0.png (bumpy, test)" in lines
     assert {"banded/3.png ≈ banded/small.jpg", "banded/small.jpg ≈ banded/3.png"} & set(lines)
     assert "bad.png" in lines[lines.index("Unreadable or missing: 1") + 1]
