@@ -77,13 +77,11 @@ class Study:
         ways, backbones = ways or (None,), backbones or (None,)
         if (count := math.prod(map(len, (ways, backbones, *grid.values())))) > MOST_POINTS:
             raise InputError(f"--ways, --backbone and --grid make {count:,} combinations. The most is {MOST_POINTS:,}.")
-        options, *_ = (Options.parse(**given, ways=ways[0], backbone=backbone) for backbone in backbones)
+        options, *others = (Options.parse(**given, ways=ways[0], backbone=backbone) for backbone in backbones)
         for key in grid:
             if canonical(key) in map(canonical, options.model.set):
                 raise InputError(f"Both --set and --grid give {key}. Leave one out.")
-        return cls(
-            options, ways, tuple(OPTIONS["backbone"].parse(one, "backbone") for one in backbones), grid, spare_keys
-        )
+        return cls(options, ways, tuple(one.model.backbone for one in (options, *others)), grid, spare_keys)
 
     def narrowed_to(self, methods: Iterable[str]) -> Self:
         """Without the file's METHOD.KEY entries for the methods that the flag left out."""
@@ -100,5 +98,6 @@ class Study:
             if len(self.backbones) > 1:
                 choices.append(f"--backbone {backbone if isinstance(backbone, str) else type(backbone).__name__}")
             choices += [f"{key}={value}" for key, value in chosen.items()]
-            options = self.options.changed(ways=ways, backbone=backbone, set={**self.options.model.set, **chosen})
+            options = self.options.changed(backbone=backbone, set={**self.options.model.set, **chosen})
+            options = options if ways == options.episodes.ways else options.changed(ways=ways)  # keeps an episode file
             yield Point(options, ", ".join(choices))
