@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from fsbench.core.device import MIXED_PRECISION
-from fsbench.core.names import some
+from fsbench.core.names import by_fact, some
 from fsbench.gate.verdicts import Outcome
 from fsbench.report.escaping import one_line
 from fsbench.report.grid import Grid
@@ -33,9 +33,13 @@ def outcome_grid(outcomes: Sequence[Outcome]) -> Grid:
         }
         for outcome, label in zip(outcomes, cell_labels([outcome.baseline for outcome in outcomes]), strict=True)
     ]
-    failed = sum(bool(outcome.failures) for outcome in outcomes)
-    summary = f"{failed} of {len(outcomes)} cells failed." if failed else f"All {len(outcomes)} cells passed."
-    return Grid(records, [summary, *weakness_warning(outcomes), _RULE])
+    failed = [
+        (f"{one['method']} on {one['dataset']} {one['task']}", str(one["outcome"]))
+        for one in records
+        if one["outcome"] != "pass"
+    ]
+    summary = f"{len(failed)} of {len(outcomes)} cells failed." if failed else f"All {len(outcomes)} cells passed."
+    return Grid(records, [summary, *by_fact(failed, "{fact} ({names})"), *weakness_warning(outcomes), _RULE])
 
 
 def weakness_warning(outcomes: Sequence[Outcome]) -> list[str]:

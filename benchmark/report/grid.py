@@ -7,6 +7,8 @@ from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
 from fsbench.report.writing import FOR_PROGRAMS, write_records, write_sheet
 
+_MOST_KEYS = 4
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -14,7 +16,13 @@ class Grid:
 
     records: list[dict[str, Any]]
     notes: list[str]
-    keys: int = 1  # the first columns, which name a record
+
+    @property
+    def keys(self) -> int:
+        """How many of the first columns it takes to tell the records apart."""
+        rows = [list(map(str, record.values())) for record in self.records]
+        counts = range(1, min(_MOST_KEYS, len(rows[0]) - 1) + 1)
+        return max(counts, key=lambda count: len({tuple(row[:count]) for row in rows}), default=1)
 
     @property
     def sheet(self) -> Sheet:

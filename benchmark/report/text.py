@@ -86,16 +86,17 @@ def _heading(heading: Heading, width: int) -> list[str]:
 
 
 def _wrap(text: str, width: int, hanging: str = "  ") -> list[str]:
-    """Only at spaces, so that a path can be copied, unless one word is too long. A mark stays with the next word."""
+    """At spaces, so that a path can be copied. One that no line holds breaks after a slash, or else anywhere."""
     text, hanging = one_line(text), hanging if width > 8 else ""
     if wcwidth.width(text) <= width:
         return [text]
     lines: list[str] = []
-    for word in re.findall(r"(?:[°†‡?] )?[^ ]+", text):
-        if lines and wcwidth.width(f"{lines[-1]} {word}") <= width:
-            lines[-1] += f" {word}"
-        elif wcwidth.width(word) <= width:
-            lines.append(hanging * (bool(lines) and wcwidth.width(hanging + word) <= width) + word)
-        else:
-            lines += wcwidth.wrap(word, width, initial_indent=hanging * bool(lines), subsequent_indent=hanging)
+    for word in re.findall(r"(?:[°†‡?] )?[^ ]+", text):  # a mark stays with its meaning
+        for place, part in enumerate([word] if wcwidth.width(word) <= width else re.findall(r"[^/]+/*|/+", word)):
+            if lines and wcwidth.width(longer := lines[-1] + (part if place else f" {part}")) <= width:
+                lines[-1] = longer
+            elif wcwidth.width(part) <= width:
+                lines.append(hanging * (bool(lines) and wcwidth.width(hanging + part) <= width) + part)
+            else:
+                lines += wcwidth.wrap(part, width, initial_indent=hanging * bool(lines), subsequent_indent=hanging)
     return lines

@@ -135,7 +135,7 @@ def test_near_copies_within_a_tested_class_are_noted(tmp_path):
     root = photo_folders(tmp_path / "data", list("abcde"))
     write(root / "a" / "again.jpg", encode(photo(0), "JPEG"))
     fsbench.run(Pixels, dataset=root, episodes=2)
-    assert "2 of 51 images have a near copy in their class" in " ".join(cli("table").stdout.split())
+    assert "2 of 51 images have a near copy in their class" in " ".join(cli("table", "--notes", "all").stdout.split())
 
 
 def test_imagenet_964_is_clean_for_mini_imagenet_and_leaked_for_meta_datasets_imagenet(tmp_path):
