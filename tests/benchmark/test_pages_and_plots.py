@@ -101,7 +101,8 @@ def test_the_latex_compiles_and_fits_the_page(stored):
     reference = ["--results", REPOSITORY / "results" / "reference", "--recursive"]
     commands = [["table", "--ranks", "--caption", signs, "--label", "tab:a", "--rename", f"top={signs}"]]
     commands += [["compare", "top", "middle", "--width", 3.25], ["table", *reference, "--notes", "all"]]
-    commands += [["table", "--paper", name, *reference] for name in ("camelu-1", "camelu-9", "camelu-11", "cmf-c8")]
+    papers = ("camelu-1", "camelu-9", "camelu-10", "camelu-11", "cmf-c8")
+    commands += [["table", "--paper", name, *reference] for name in papers]
     printed = [cli(*command, "--format", "latex") for command in commands]
     tables = "\n\\clearpage\n".join(one.stdout for one in printed)
     Path("t.tex").write_text(

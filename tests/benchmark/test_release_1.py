@@ -42,8 +42,9 @@ def values(rows, columns):
     return [[row[column] for column in columns] for row in rows]
 
 
-def scores_in(table):
-    return sorted(re.findall(r"\d+\.\d+ ± \d+\.\d+|(?<=  )n/a(?!:)", table))
+def scores_by_line(table):
+    lines = (re.findall(r"\d+\.\d+ ± \d+\.\d+|(?<=  )n/a(?!:)", line) for line in table.splitlines())
+    return sorted(filter(None, lines))
 
 
 def contents(folder):
@@ -57,10 +58,11 @@ def test_results_give_the_same_values_in_release_1s_columns(folder):
 
 
 @pytest.mark.parametrize("folder", RESULTS)
-def test_results_give_the_same_scores_as_text(folder):
-    then = scores_in(Path(f"results/{folder}.txt").read_text(encoding="utf-8"))
-    assert len(then) == len(read_rows(f"results/{folder}.csv"))
-    assert scores_in(succeed("table", "--results", f"results/{folder}")) == then
+def test_results_give_the_same_scores_as_text(folder, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")  # one block, as release 1 printed
+    then = scores_by_line(Path(f"results/{folder}.txt").read_text(encoding="utf-8"))
+    assert sum(map(len, then)) == len(read_rows(f"results/{folder}.csv"))
+    assert scores_by_line(succeed("table", "--results", f"results/{folder}")) == then
 
 
 @pytest.mark.parametrize("folder", RESULTS)
