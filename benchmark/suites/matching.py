@@ -17,8 +17,9 @@ from fsbench.suites.figures import Figures, enter, read_measurement
 def stored_figures(suite: Suite, folders: Folders) -> Figures:
     """With no results yet, the published figures stand alone."""
     figures = _figures(suite, folders)
+    may_be_more = not folders.recursive and (suite.analysis or folders.subfolders)
     with suppress(InputError):  # the subfolders only serve a hint
-        everywhere = figures if folders.recursive else _figures(suite, replace(folders, recursive=True))
+        everywhere = _figures(suite, replace(folders, recursive=True)) if may_be_more else figures
         if more := everywhere.filled - figures.filled:
             below = {
                 str(cell.runs[0].file.parent)
