@@ -1,7 +1,7 @@
 """How `tune` chose a result's settings. docs/formats.md describes the record."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -27,10 +27,10 @@ class Tuning:
     leakage: Literal["clean", "overlap", "unknown", "leaked"]  # of those val classes into the tested ones
     leakage_reason: str
 
-    @classmethod
-    def of(cls, result: Result) -> Self | None:
+    @staticmethod
+    def of(result: Result) -> "Tuning | None":
         try:
-            return TypeAdapter(cls).validate_python(result.provenance.get("tuning")) if result.model.grid else None
+            return _ADAPTER.validate_python(result.provenance.get("tuning")) if result.model.grid else None
         except ValidationError as error:
             raise damaged(result.file, error) from error
 
@@ -38,3 +38,6 @@ class Tuning:
         """A tuned model is not the plain one with its settings: that one has seen no validation classes."""
         contest = digest(sorted(key for rank in self.ranking for key in rank.cells), sorted(self.seeds))
         return replace(model, grid=self.grid, tuned_on=self.dataset, tuning_digest=contest)
+
+
+_ADAPTER = TypeAdapter(Tuning)
