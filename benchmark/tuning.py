@@ -166,7 +166,7 @@ def _contest(study: Study, entered: list[Candidate], validation: Dataset) -> Con
     candidates = [one for one in entered if _applicable(one.test)] or entered[:1]
     if len(candidates) == 1:
         return Contest(candidates, {}, validation)
-    for job in (one.validation[0] for one in candidates if not _applicable(one.validation)):
+    if job := next((one.validation[0] for one in candidates if not _applicable(one.validation)), None):
         raise InputError(f"{job.model.name} cannot be tuned on {job.trial.split}: {job.why_not_applicable}.")
     models = [one.test[0].model for one in candidates]
     backbones = {model.backbone.features_key: model.backbone.name for model in models if model.backbone}

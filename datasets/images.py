@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
-from fsbench.core.processes import usable_cores
+from fsbench.core.processes import pieces, usable_cores
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.decoding import decode
 from fsbench.datasets.deep_images import PixelRange
@@ -177,7 +177,7 @@ class Images:
                     yield from do_share(files)
                 else:
                     length = math.ceil(len(files) / workers)
-                    shares = [files[start : start + length] for start in range(0, len(files), length)]
+                    shares = pieces(files, length)
                     yield from chain.from_iterable(pool.map(do_share, shares))
 
     def names(self, positions: ArrayLike) -> list[str]:

@@ -25,7 +25,7 @@ from fsbench.report.escaping import plot_text
 from fsbench.report.figures import panels
 from fsbench.results.predictions import episode_means
 from fsbench.results.record import cell_key
-from fsbench.results.statistics import half_width
+from fsbench.results.statistics import episode_interval
 from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import evaluate
 from fsbench.scoring.instance import Instance
@@ -77,8 +77,8 @@ def _follow(model: Model, trials: list[Trial], device: str, points: int) -> list
     def score(trial: Trial) -> Score:
         brief(instance, trial.split)
         answers = evaluate(instance, trial.episodes, "Validating", trial.fixed)
-        episodes = episode_means(answers.predicted == answers.true, answers.counts, None)
-        return answers.accuracy, half_width(float(episodes.var(ddof=1)) / len(episodes)) if len(episodes) > 1 else 100
+        interval = episode_interval(episode_means(answers.predicted == answers.true, answers.counts, None))
+        return answers.accuracy, 100 if interval is None else interval
 
     def measure(step: int, selects: bool) -> list[float]:
         if selects:

@@ -18,7 +18,7 @@ from fsbench.options.groups import Options
 from fsbench.report.escaping import plot_text
 from fsbench.report.grid import Grid
 from fsbench.report.labels import cell_labels, distinguish, test_facts, with_details
-from fsbench.report.notes import LEAKAGE_MARKS, leakage_notes
+from fsbench.report.notes import leakage_mark, leakage_notes
 from fsbench.results.cells import Cell
 from fsbench.results.queries import Queries, commonest
 from fsbench.results.record import TrialInfo
@@ -33,7 +33,7 @@ def class_accuracies(cells: Sequence[Cell]) -> Grid:
     cells = _scored(cells)
     labels = cell_labels(cells)
     records = [
-        {"method": label + LEAKAGE_MARKS[cell.runs[0].leakage], "dataset": cell.test.dataset, "task": task} | record
+        {"method": label + leakage_mark(cell), "dataset": cell.test.dataset, "task": task} | record
         for cell, label, task in zip(cells, labels, _tasks(cells), strict=True)
         for record in Queries.of(cell, "`analyse classes`").by_class()
     ]
@@ -47,9 +47,7 @@ def class_accuracies(cells: Sequence[Cell]) -> Grid:
 def plot_confusion(cells: Sequence[Cell], most_classes: int) -> Figure:
     cells = _scored(cells)
     names = zip(cell_labels(cells), cells, _tasks(cells), strict=True)
-    titles = [
-        f"{label}{LEAKAGE_MARKS[cell.runs[0].leakage]} on {cell.test.dataset}, {task}" for label, cell, task in names
-    ]
+    titles = [f"{label}{leakage_mark(cell)} on {cell.test.dataset}, {task}" for label, cell, task in names]
     if len(cells) > _MOST_PANELS:
         raise InputError(
             f"{len(cells)} cells match, and the plot holds {_MOST_PANELS}: {some(titles)}. Choose with --method, "

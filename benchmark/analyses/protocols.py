@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fsbench.core.errors import InputError
 from fsbench.report.grid import Grid
 from fsbench.report.labels import distinguish, model_facts, test_facts
-from fsbench.report.notes import LEAKAGE_MARKS
+from fsbench.report.notes import leakage_mark
 from fsbench.results.cells import Cell, common_scores
 from fsbench.results.record import AZS_1, AZS_2, STANDARD, TrialInfo
 from fsbench.results.statistics import Scores, difference
@@ -99,7 +99,7 @@ def _families(cells: Sequence[Cell]) -> list[tuple[dict[str, Any], list[Cell]]]:
         episodes = [cell.test.task, *distinguish([test_facts(test) for test in tests])[tests.index(cell.test)]]
         names = {
             "method": ", ".join([cell.model.title, *details]),
-            "dataset": cell.test.dataset + LEAKAGE_MARKS[cell.runs[0].leakage],
+            "dataset": cell.test.dataset + leakage_mark(cell),
             "episodes": ", ".join(episodes),
         }
         named.append((names, family))

@@ -34,6 +34,7 @@ def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: st
 
     `fsbench list tables` gives the names. Missing data leaves a marked gap, and stops nothing else.
     """
+    from fsbench.report.writing import FOR_PROGRAMS
     from fsbench.suites.catalogue import find_suite
     from fsbench.suites.layout import paper_table
     from fsbench.suites.reproduction import Reproduction
@@ -45,7 +46,7 @@ def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: st
         echo_once(paper_table(suite, figures, format_name, style=Style(notes)))
         return outcome.raise_failures()
     listing = reproduction.listing()
-    if format_name not in ("csv", "json"):  # each reason once, under the list
+    if format_name not in FOR_PROGRAMS:  # each reason once, under the list
         reasons = list(dict.fromkeys(record["reason"] for record in listing.records if record["reason"]))
         numbered = [
             record | {"reason": record["reason"] and f"[{reasons.index(record['reason']) + 1}]"}

@@ -40,17 +40,9 @@ def identity(cell: Cell) -> tuple[Any, ...]:
     """What was asked for. Versions, hashes and a preset's own values are left out, since those are being checked."""
     model, test = cell.model, cell.test
     changed = sorted((key, repr(model.settings.get(key))) for key in cell.changed_settings)
-    asked: tuple[Any, ...] = (
-        model.method,
-        model.preset,
-        *changed,
-        model.backbone,
-        model.checkpoint,
-        model.train_on,
-        model.centred_on,
-    )
-    asked += (model.grid, model.tuned_on)
-    return *asked, test.dataset, test.split, test.task, test.protocol, test.fixed_from, test.fixed_seed, test.fixed_size
+    asked = model.method, model.preset, *changed, model.backbone, model.checkpoint, model.train_on, model.centred_on
+    tried = test.dataset, test.split, test.task, test.protocol, test.fixed_from, test.fixed_seed, test.fixed_size
+    return *asked, model.grid, model.tuned_on, *tried
 
 
 def judge_cells(

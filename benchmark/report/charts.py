@@ -118,7 +118,7 @@ def difference_chart(comparison: Comparison, size: Size | None = None) -> Figure
     lines.append("Filled: significant after Holm's correction.")
     if any(record["scope"] != "methods" for record in records):
         lines.append("With one seed, this is for these checkpoints only.")
-    lines += _legend_of({cell.runs[0].leakage for pair in comparison.pairs for cell in (pair.first, pair.second)})
+    lines += _legend_of({cell.runs[0].leakage for cell in comparison.cells})
     titles = [
         *sides[:is_one_pair],
         *([] if comparison.style.notes == NONE else [" ".join(lines + comparison.names.notes)]),
@@ -143,18 +143,13 @@ def _panels(scored: Sequence[tuple[str, Cell]], datasets: Sequence[str]) -> list
             test.dataset_digest,
         )
         panels.setdefault(key, {}).setdefault(label, []).append(cell)
-    return [
-        panels[key]
-        for key in sorted(
-            panels,
-        )
-    ]
+    return [panels[key] for key in sorted(panels)]
 
 
 def _titles(panels: Sequence[Panel], names: Names) -> list[str]:
     def heading(test: TrialInfo) -> list[str]:
-        dataset = names.datasets[test.dataset] + ("" if test.split == "test" else f" ({test.split})")
-        return [dataset, f"{test.ways}-way" if test.ways else test.task, *[test.sampler] * test.has_unequal_queries]
+        shape = f"{test.ways}-way" if test.ways else test.task
+        return [names.split_of(test), shape, *[test.sampler] * test.has_unequal_queries]
 
     tests, titles = [next(iter(panel.values()))[0].test for panel in panels], []
     for test in tests:

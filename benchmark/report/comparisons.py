@@ -9,7 +9,7 @@ from fsbench.core.names import some
 from fsbench.report.grid import field_of
 from fsbench.report.labels import cell_labels
 from fsbench.report.naming import Names
-from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, leakage_notes, mark_legend, over_episodes_note
+from fsbench.report.notes import NO_CLASS_INTERVAL, leakage_mark, leakage_notes, mark_legend, over_episodes_note
 from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
 from fsbench.report.writing import FOR_PROGRAMS, advise, write_records, write_sheet
@@ -50,7 +50,7 @@ class Comparison:
     @property
     def marks(self) -> list[str]:
         """Of either side, for each pair."""
-        return ["".join(dict.fromkeys([_mark(pair.first), _mark(pair.second)])) for pair in self.pairs]
+        return ["".join(dict.fromkeys([leakage_mark(pair.first), leakage_mark(pair.second)])) for pair in self.pairs]
 
     @cached_property
     def records(self) -> list[dict[str, Any]]:
@@ -58,8 +58,8 @@ class Comparison:
             {
                 "dataset": pair.first.test.dataset,
                 "task": pair.first.test.task,
-                "A": first + _mark(pair.first),
-                "B": second + _mark(pair.second),
+                "A": first + leakage_mark(pair.first),
+                "B": second + leakage_mark(pair.second),
                 "seeds": f"{len(pair.first.runs)} and {len(pair.second.runs)}",
                 "accuracy_a": pair.means[0],
                 "accuracy_b": pair.means[1],
@@ -87,12 +87,12 @@ class Comparison:
         for pair, record, (first, second) in zip(self.pairs, self.records, self.labels, strict=True):
             seeds = "1 seed each" if record["seeds"] == "1 and 1" else f"{record['seeds']} seeds"
             group = f"A: {first}. B: {second}. {seeds}" + ("." if pair.covers_training else f", {record['scope']}.")
-            interval, split = _interval(pair, pair.over), pair.first.test.split
+            interval = _interval(pair, pair.over)
             fields = [
-                Field(self.names.datasets[record["dataset"]] + ("" if split == "test" else f" ({split})")),
+                Field(self.names.split_of(pair.first.test)),
                 Field(record["task"]),
-                Field(f"{record['accuracy_a']:.2f}", _mark(pair.first), is_number=True),
-                Field(f"{record['accuracy_b']:.2f}", _mark(pair.second), is_number=True),
+                Field(f"{record['accuracy_a']:.2f}", leakage_mark(pair.first), is_number=True),
+                Field(f"{record['accuracy_b']:.2f}", leakage_mark(pair.second), is_number=True),
                 Field(
                     f"{record['difference']:+.2f}" + ("" if interval is None else f" ± {interval:.2f}"), is_number=True
                 ),
@@ -133,10 +133,6 @@ class Comparison:
 
 def _in_twos(labels: Sequence[str]) -> list[tuple[str, str]]:
     return list(zip(labels[::2], labels[1::2], strict=True))
-
-
-def _mark(cell: Cell) -> str:
-    return LEAKAGE_MARKS[cell.runs[0].leakage]
 
 
 def _interval(pair: Pair, scope: str) -> float | None:

@@ -74,8 +74,7 @@ def tuning_notes(cells: LabelledCells, in_full: bool) -> list[str]:
 
 
 def _changes(cell: Cell) -> list[str]:
-    tuned = json.loads(cell.model.grid or "{}")
-    changed = [key for key in cell.model.settings if key in cell.changed_settings and key not in tuned]
+    changed = [key for key in cell.model.settings if key in cell.changed_settings and key not in cell.tuned_keys]
     return [setting_text(key, cell.model.settings[key]) for key in changed]
 
 

@@ -1,6 +1,5 @@
 """The fewest words that tell similar rows, or similar columns, apart."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -44,7 +43,7 @@ def setting_text(key: str, value: Any) -> str:
 
 def model_facts(cell: Cell) -> Facts:
     """What `tune` chose is left out, so that its winners share a row. So is what each dataset supplies by itself."""
-    model, test, tuned = cell.model, cell.test, json.loads(cell.model.grid or "{}")
+    model, test, tuned = cell.model, cell.test, cell.tuned_keys
     is_centre_named = model.centred_on not in ("", OWN_TRAIN_CLASSES, SUPPORT)
     settings = {key: setting_text(key, value) for key, value in model.settings.items() if key not in tuned}
     given = {*cell.changed_settings, *cell.named_settings}
@@ -63,7 +62,7 @@ def model_facts(cell: Cell) -> Facts:
     if test.protocol != STANDARD:
         chosen |= {"fixed seed": f"set {test.fixed_seed}", "fixed size": f"{test.fixed_size} fixed images"}
     others = {
-        "grid": "over " + " + ".join(key.lstrip("-") for key in sorted(tuned)) if tuned else "",
+        "grid": "over " + " + ".join(key.lstrip("-") for key in tuned) if tuned else "",
         "preprocess": model.preprocess if model.image_size else "",
         "image size": f"{model.image_size} px" if model.image_size else "",
         "precision": model.precision,

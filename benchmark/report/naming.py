@@ -11,6 +11,7 @@ from fsbench.core.errors import InputError
 from fsbench.report.labels import Label, label_models
 from fsbench.report.style import Style
 from fsbench.results.cells import Cell
+from fsbench.results.record import TrialInfo
 
 _LONGEST_DETAILS = 48
 
@@ -25,6 +26,10 @@ class Names:
     @property
     def notes(self) -> list[str]:
         return [f"{label}: {details}." for label, details in self.variants.items()]
+
+    def split_of(self, test: TrialInfo) -> str:
+        """The dataset's name, with the split unless that is the test classes."""
+        return self.datasets[test.dataset] + ("" if test.split == "test" else f" ({test.split})")
 
     def shown(self, cell: Cell) -> Cell:
         """A copy for the notes, which speak of it by the new names. It cannot find its side files."""
@@ -88,8 +93,8 @@ class Names:
 
         names = {label: renamed(shown, cell) for label, shown, cell in zip(whole, labels, cells, strict=True)}
         for given in (list(names.values()), list(datasets.values())):
-            for name in (name for name in set(given) if new and given.count(name) > 1):
-                raise InputError(f"--rename leaves two rows or datasets named '{name}'. Give each its own name.")
+            if new and (repeated := [name for name in given if given.count(name) > 1]):
+                raise InputError(f"--rename leaves two rows or datasets named '{repeated[0]}'. Give each its own name.")
         variants = {names[label]: ", ".join(label.details) for label in long}
         return cls([names[label] for label in whole], datasets, titles, variants)
 

@@ -93,6 +93,10 @@ def notes_for(
     return Notes.of(opening) + own + Notes(few, every, _control_wins(cells))
 
 
+def leakage_mark(cell: Cell) -> str:
+    return LEAKAGE_MARKS[cell.runs[0].leakage]
+
+
 def deviation(cell: Cell) -> float | None:
     """Over seeds. An untrained method's 0 would pass for a measured stability."""
     return cell.std if cell.std or cell.model.train_on else None

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from fsbench.report.labels import distinguish, model_key, test_facts, with_details
 from fsbench.report.naming import Names
-from fsbench.report.notes import IN_DOMAIN_MARK, LEAKAGE_MARKS, deviation, notes_for, over_episodes_note, scope_words
+from fsbench.report.notes import IN_DOMAIN_MARK, deviation, leakage_mark, notes_for, over_episodes_note, scope_words
 from fsbench.report.sheet import BEST, CLOSE, EMPTY, Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
 from fsbench.results.cells import Cell
@@ -49,7 +49,7 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     ranks = _average_ranks(grid) if layout.ranks or all(cell.test.ways is None for cell in cells) else {}
 
     def score(cell: Cell) -> Field:
-        marks = (IN_DOMAIN_MARK if cell.in_domain and cell.applicable else "") + LEAKAGE_MARKS[cell.runs[0].leakage]
+        marks = (IN_DOMAIN_MARK if cell.in_domain and cell.applicable else "") + leakage_mark(cell)
         return Field(score_text(cell, over or EPISODES, style.std), marks, standings.get(id(cell), ""), True, cell)
 
     lines = []
@@ -133,9 +133,8 @@ def _columns(cells: Sequence[Cell], order: Sequence[str], names: Names) -> dict[
         keys = sorted(own, key=lambda key: _column_order(own[key]))
         for shape in dict.fromkeys((own[key].split, own[key].task) for key in keys):
             alike = [key for key in keys if (own[key].split, own[key].task) == shape]
-            name = with_details(names.datasets[dataset], [shape[0]] * (shape[0] != "test"))
             for key, details in zip(alike, distinguish([test_facts(own[key]) for key in alike]), strict=True):
-                columns[key] = Heading(with_details(shape[1], details), name)
+                columns[key] = Heading(with_details(own[key].task, details), names.split_of(own[key]))
     return columns
 
 

@@ -17,7 +17,7 @@ from fsbench.results.predictions import Predictions, episode_means
 from fsbench.results.record import ModelInfo, Result, TrialInfo, cell_key, damaged
 from fsbench.results.sampling import redraw
 from fsbench.results.side_files import read_listed
-from fsbench.results.statistics import CLASSES, EPISODES, IMAGES, half_width, interval
+from fsbench.results.statistics import CLASSES, EPISODES, IMAGES, episode_interval, half_width, interval
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,11 @@ class Cell:
     def named_settings(self) -> set[str]:
         """Those that the user gave, even at the preset's value."""
         return {key for run in self.runs for key in run.provenance.get("named_settings", ())}
+
+    @property
+    def tuned_keys(self) -> list[str]:
+        """Those of the grid that `tune` chose it from."""
+        return sorted(json.loads(self.model.grid or "{}"))
 
     @cached_property
     def scores(self) -> NDArray[np.float64]:
@@ -92,10 +97,7 @@ class Cell:
     @cached_property
     def ci95(self) -> float | None:
         """The normal interval's half-width over episodes, each averaged over the seeds."""
-        count = self.test.episodes
-        if count == 1 or not self.applicable:
-            return None
-        return half_width(float(self.scores.mean(axis=0).var(ddof=1)) / count)
+        return episode_interval(self.scores.mean(axis=0)) if self.applicable else None
 
     @cached_property
     def normalised(self) -> tuple[float | None, float | None]:

@@ -103,6 +103,11 @@ def half_width(variance: float, degrees: int | None = None) -> float:
     return (_Z_95 if degrees is None else -float(special.stdtrit(degrees, ALPHA / 2))) * math.sqrt(variance)
 
 
+def episode_interval(scores: NDArray[np.float64]) -> float | None:
+    """The normal 95% half-width of the mean of the episodes' `scores` [E]. One episode has none."""
+    return half_width(float(scores.var(ddof=1)) / len(scores)) if len(scores) > 1 else None
+
+
 def interval(variances: Variances, scope: str) -> float | None:
     """Of one accuracy, for new images or classes."""
     if scope == IMAGES:

@@ -1,6 +1,5 @@
 """The stored cells that a table for people leaves out. CSV, JSON and `load_results` keep them."""
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -84,7 +83,7 @@ def _contest(cell: Cell) -> str | None:
     """Equal for winners that differ only in what `tune` chose, and in what it chose from."""
     if not cell.model.grid:
         return None
-    keys = sorted(json.loads(cell.model.grid))
+    keys = cell.tuned_keys
     open_fields: dict[str, Any] = {"grid": " ".join(keys), "tuned_on": "", "tuning_digest": "", "transductive": False}
     if BACKBONE in keys:
         open_fields |= {"backbone": "", "backbone_digest": "", "image_size": 0, "preprocess": "", "weights_key": ""}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsbench.core.names import by_fact
-from fsbench.report.notes import LEAKAGE_MARKS, notes_for
+from fsbench.report.notes import leakage_mark, notes_for
 from fsbench.report.sheet import EMPTY, Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
 from fsbench.report.table import score_text
@@ -65,7 +65,7 @@ def _measured(figures: Figures, place: Place, scope: str, std: bool) -> Field:
     if cell := figures.cells.get(place):
         text = f"{cell.accuracy:.2f}" if std and cell.applicable else score_text(cell, scope)
         text += "" if cell.std is None else f" ({cell.std:.2f})"
-        return Field(text, LEAKAGE_MARKS[cell.runs[0].leakage], is_number=True, cell=cell)
+        return Field(text, leakage_mark(cell), is_number=True, cell=cell)
     if place in figures.values:
         return Field(f"{figures.values[place]:,.2f}", is_number=True)
     return Field(_GAP, is_number=True) if place in figures.gaps else EMPTY
