@@ -31,7 +31,7 @@ def why_not_strippable(model: Model) -> str | None:
     if model.built_in_set:
         return "it is stripped already"
     if not (issubclass(model.spec.load(), Strippable) and model.traits.adapts):
-        return "it has no FiLM generators; use cnaps or cnap-cmf, with FiLM on"
+        return "it has no FiLM generators that read a set; use cnaps or cnap-cmf, with FiLM on"
     return model.traits.why_no_fixed_set or None
 
 

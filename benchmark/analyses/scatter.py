@@ -61,7 +61,7 @@ def relative_spread(points: Points) -> float:
 
 
 def _needs_set_encoder(model: Model, trial: Trial) -> str | None:
-    if not issubclass(model.spec.load(), CNAPs) or model.built_in_set:
+    if not issubclass(model.spec.load(), CNAPs) or model.built_in_set or model.settings.constant_embedding:
         return "it has no set encoder; use a whole cnaps or cnap-cmf model"
     return "this plot needs 2 episodes or more" if trial.episodes.count < 2 else None
 

@@ -8,6 +8,8 @@ from scipy.spatial.distance import mahalanobis
 from torch import nn
 from torch.nn import functional
 
+from fsbench.analyses.scatter import relative_spread
+from fsbench.core.errors import InputError
 from fsbench.methods.api.context import TaskBatch
 from fsbench.methods.builtin.cnaps.generators import PlainGenerator
 from fsbench.methods.builtin.cnaps.method import task_loss
@@ -18,7 +20,7 @@ from fsbench.methods.builtin.cnaps.spec import CMFSettings, CNAPsSettings
 from fsbench.methods.builtin.cnaps.task_norm import FrozenNorm, TaskNorm
 from fsbench.methods.toolkit import recompute
 from fsbench.methods.toolkit.tasks.variable import VariableTasks
-from helpers import built, fit_on, instance_of
+from helpers import built, fit_on, instance_of, model_of
 
 VARIANTS = {"basic": {}, "task-norm": {"norm": "task-norm"}, "auto-regressive": {"autoregressive": True}}
 
@@ -96,7 +98,7 @@ def test_an_auto_regressive_stage_depends_on_the_stages_before_it():
         assert torch.equal(network.adapt(support).film[3], before) != autoregressive
 
 
-@pytest.mark.parametrize("gate", [None, "after-norm", "before-norm", "input"])
+@pytest.mark.parametrize("gate", [None, "after-norm", "before-norm", "input", "no-norm"])
 @pytest.mark.parametrize("task_norm", [False, True])
 def test_the_order_of_the_support_does_not_change_z(gate, task_norm):
     encoder, support = SetEncoder(task_norm, gate), images(6)
@@ -119,6 +121,40 @@ def test_with_frozen_statistics_only_a_gate_lets_one_image_change_the_others(gat
         block.norm = nn.BatchNorm2d(64).eval()
     replaced = torch.cat([support[:2], 10 * images(1)])
     assert torch.equal(encoder.encodings(support)[:2], encoder.encodings(replaced)[:2]) == (gate is None)
+
+
+def test_without_norms_a_gate_scales_what_the_kernels_give_and_not_the_bias():
+    encoder, maps = SetEncoder(False, "no-norm"), torch.rand(3, 64, 4, 4)
+    block = encoder.blocks[1]
+    convolved = block.conv(maps) - block.conv.bias[:, None, None]
+    expected = functional.max_pool2d((block.gate(maps) * convolved + block.conv.bias[:, None, None]).relu(), 2)
+    assert torch.allclose(block(maps), expected, atol=1e-6) and encoder.blocks[0].gate is None
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in encoder.modules())
+
+
+@pytest.mark.parametrize(("gate", "least", "most"), [(None, 0.02, 1), ("after-norm", 0.02, 1), ("no-norm", 0, 1e-3)])
+def test_only_the_reading_without_norms_starts_nearly_constant(gate, least, most):
+    sets = [images(6), 0.1 * images(6), images(6).round(), torch.rand(6, 3, 1, 1).expand(6, 3, 32, 32)]
+    encoder = SetEncoder(False, gate)
+    assert least < relative_spread(torch.stack([encoder(one) for one in sets]).detach().numpy()) < most
+
+
+def test_a_constant_embedding_is_learned_and_gives_every_set_the_same_features():
+    network, batch = network_with(constant_embedding=True), task()
+    features = [network.features(batch.query[0], network.adapt(images(size))) for size in (2, 5)]
+    assert torch.equal(*features)
+    assert torch.equal(features[0], network.features(batch.query[0], network.default_adaptation()))
+    assert not torch.allclose(features[0], network.features(batch.query[0], network.adapt(images(2), film=False)))
+    task_loss(network, batch, CNAPsSettings()).backward()
+    assert network.set_encoder.embedding.grad.abs().max() > 0
+
+
+@pytest.mark.parametrize(
+    ("method", "change"), [("cnap-cmf", {}), ("cnaps", {"autoregressive": True}), ("cnaps", {"norm": "task-norm"})]
+)
+def test_a_constant_embedding_is_refused_where_it_would_be_no_control(method, change):
+    with pytest.raises(InputError, match="constant_embedding"):
+        model_of(method, set={"constant_embedding": True} | change)
 
 
 def test_task_norm_pools_the_supports_moments_with_each_images_own():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fsbench.methods.builtin.cnaps.generators import FILM_SHAPE, AutoRegressiveGenerator, PlainGenerator, identity_film
 from fsbench.methods.builtin.cnaps.resnet import NO_MOMENTS, STAGE_INPUTS, STAGE_WIDTHS, BlockMoments, FilmResNet
-from fsbench.methods.builtin.cnaps.set_encoder import SetEncoder
+from fsbench.methods.builtin.cnaps.set_encoder import ConstantEmbedding, SetEncoder
 from fsbench.methods.builtin.cnaps.spec import CNAPsSettings
 from fsbench.methods.toolkit.heads import class_means
 from fsbench.methods.toolkit.recompute import recomputed
@@ -104,8 +104,10 @@ class CNAPsNetwork(FilmNetwork):
             generator(inputs, width, settings.scale_std)
             for inputs, width in zip(STAGE_INPUTS, STAGE_WIDTHS, strict=True)
         )
-        self.set_encoder = SetEncoder(task_norm, getattr(settings, "gate", None))
+        gate = getattr(settings, "gate", None)
+        self.set_encoder = ConstantEmbedding() if settings.constant_embedding else SetEncoder(task_norm, gate)
         self.task_norm, self.autoregressive = task_norm, autoregressive
+        self.has_constant_film = settings.constant_embedding and settings.film
 
     def adapt(self, support: Tensor, film: bool = True) -> Adaptation:
         if not film:
@@ -113,8 +115,7 @@ class CNAPsNetwork(FilmNetwork):
             return self._pass(support, lambda stage, maps: plain[stage], Adaptation.moments)[0]
         if self.task_norm or self.autoregressive:
             return self.read_support(support)[0]
-        summary = self.set_encoder(support)
-        return Adaptation([generator(summary, None) for generator in self.generators])
+        return self._from_summary(self.set_encoder(support))
 
     def read_support(self, support: Tensor) -> tuple[Adaptation, Tensor]:
         """The adaptation, and the support's features [S,512] under it, in one pass."""
@@ -122,6 +123,8 @@ class CNAPsNetwork(FilmNetwork):
         return self._pass(support, lambda stage, maps: self.generators[stage](summary, maps), Adaptation.moments)
 
     def default_adaptation(self) -> Adaptation:
+        if self.has_constant_film:
+            return self._from_summary(self.set_encoder())
         return Adaptation([identity_film(width, self.backbone.conv1.weight.device) for width in STAGE_WIDTHS])
 
     def penalty(self) -> Tensor:
@@ -129,6 +132,9 @@ class CNAPsNetwork(FilmNetwork):
 
     def parts(self) -> dict[str, list[nn.Module]]:
         return {"set encoder": [self.set_encoder], "generators": list(self.generators), **super().parts()}
+
+    def _from_summary(self, summary: Tensor) -> Adaptation:
+        return Adaptation([generator(summary, None) for generator in self.generators])
 
 
 class StrippedNetwork(FilmNetwork):

@@ -39,13 +39,31 @@ class SetBlock(nn.Module):
         return maps
 
 
+class KernelBlock(nn.Module):
+    """The CMF paper's Equation 6 as it is printed: the gate weights the kernels, and nothing is normalised."""
+
+    def __init__(self, inputs: int, gated: bool) -> None:
+        super().__init__()
+        self.conv, self.gate = nn.Conv2d(inputs, WIDTH, 3, padding=1), Gate() if gated else None
+
+    def forward(self, maps: Tensor) -> Tensor:
+        kernels = self.conv.weight * self.gate(maps)[..., None] if self.gate else self.conv.weight
+        return _pool(functional.conv2d(maps, kernels, self.conv.bias, padding=1))
+
+
 class SetEncoder(nn.Module):
     """images [N,3,H,W] in 0..1 -> z [64]. The first block has no gate: three channels cannot weight 64 kernels."""
 
     def __init__(self, task_norm: bool, gate: str | None) -> None:
         super().__init__()
-        later = [SetBlock(WIDTH, task_norm, gate) for _ in range(_BLOCKS - 1)]
-        self.blocks = nn.ModuleList([SetBlock(3, task_norm, None), *later])
+
+        def block(inputs: int, gated: bool) -> nn.Module:
+            if gate == "no-norm":
+                return KernelBlock(inputs, gated)
+            return SetBlock(inputs, task_norm, gate if gated else None)
+
+        later = [block(WIDTH, gated=True) for _ in range(_BLOCKS - 1)]
+        self.blocks = nn.ModuleList([block(3, gated=False), *later])
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -57,6 +75,17 @@ class SetEncoder(nn.Module):
         for block in self.blocks:
             maps = recomputed(block, images, maps)
         return maps.mean(dim=(2, 3))
+
+
+class ConstantEmbedding(nn.Module):
+    """A control: z [64] is learned, and the same for every set."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(torch.rand(WIDTH))
+
+    def forward(self, images: Tensor | None = None) -> Tensor:
+        return self.embedding
 
 
 def _pool(maps: Tensor) -> Tensor:

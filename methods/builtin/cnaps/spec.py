@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fsbench.core.errors import InputError
 from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.settings import added
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.backbones.files import CNAPS_RESNET, SIMPLE_CNAPS_RESNET
@@ -33,11 +34,12 @@ class CNAPsSettings(VariableTaskShape, LoopSettings):
     penalty: NonNegativeFloat = 0.001  # on ΣR²
     logit_scale: PositiveFloat = 1.0  # multiplies the logits in the training loss
     film: bool = True  # false scores the trained model on the unadapted backbone
+    constant_embedding: bool = added(False)  # a control: the set embedding is learned, and reads no image
 
     def traits(self, declared: Traits, ways: int) -> Traits:
         return replace(
             super().traits(declared, ways),
-            adapts=self.film or self.norm == "task-norm",
+            adapts=(self.film and not self.constant_embedding) or self.norm == "task-norm",
             why_no_fixed_set="TaskNorm needs the task's own support" if self.norm == "task-norm" else "",
             adapts_backbone=True,
             mixes_precision=True,
@@ -45,6 +47,8 @@ class CNAPsSettings(VariableTaskShape, LoopSettings):
 
     def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
         super().check(ways, image_size, backbone)
+        if self.constant_embedding and (self.autoregressive or self.norm == "task-norm"):
+            raise InputError("constant_embedding must ignore the support, which autoregressive and task-norm read.")
         if image_size < _SMALLEST_IMAGE:
             raise InputError(f"The set encoder needs --image-size {_SMALLEST_IMAGE} or more, not {image_size}.")
         if backbone is None:  # a checkpoint brings its own
@@ -64,7 +68,12 @@ class CNAPsSettings(VariableTaskShape, LoopSettings):
 
 @dataclass(frozen=True)
 class CMFSettings(CNAPsSettings):
-    gate: Literal["after-norm", "before-norm", "input"] = "after-norm"
+    gate: Literal["after-norm", "before-norm", "input", "no-norm"] = "after-norm"
+
+    def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
+        super().check(ways, image_size, backbone)
+        if self.constant_embedding:
+            raise InputError("With constant_embedding there is no set encoder to gate. Set it for cnaps alone.")
 
 
 CNAPS = MethodSpec(
@@ -110,7 +119,8 @@ CNAP_CMF = replace(
     "https://arxiv.org/abs/2204.03815",
     departures=(
         *CNAPS.departures,
-        "Gates act after the batch norm, which would cancel them; gate=before-norm is the paper's literal form.",
+        "The paper does not mention CNAPs' batch norms, which would cancel its gates. Here the gates act after them. "
+        "gate=no-norm drops the norms, as its Equation 6 does, and gate=before-norm keeps both as they are.",
         "The first block has no gate, since three input channels cannot weight 64 kernels.",
     ),
     Settings=CMFSettings,
