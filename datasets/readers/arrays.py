@@ -24,7 +24,7 @@ _LABEL_WORDS = frozenset({"label", "labels", "lbls", "y", "target", "targets", "
 _IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "data", "x"})
 _RANKS = (LABEL_HEADINGS[0], (*LABEL_HEADINGS[1], "y"))
 _NAME_KEYS = ("catnamelabel", "labelcatname", "labelspecificstr", "labelnames", "classnames", "classes", "classtoidx")
-# Had the splits divided images, a split would be expected to hold this many of the classes that it lacks.
+# Splits number their own classes if one lacks this many images that a random split of images would have given it.
 _LEAST_EXPECTED = 8
 
 
@@ -46,30 +46,24 @@ def read_array_file(path: Path, hints: Hints, label_files: Sequence[Path] = ()) 
     if not (label_files or has_labels):
         siblings = [path.with_name(name) for name in list_folder(path.parent)[1] if is_label_file(name)]
         label_files = [file for file in siblings if file != path and split_within(file.stem) == split_within(path.stem)]
-    return read_arrays([path], hints, label_files, only=path)
+    return read_arrays([path], hints, label_files, only=unpacked)
 
 
 def read_arrays(
-    paths: Sequence[Path], hints: Hints, label_files: Sequence[Path] = (), only: Path | None = None
+    paths: Sequence[Path], hints: Hints, label_files: Sequence[Path] = (), only: Unpacked | None = None
 ) -> Listing:
     """With `only`, the images in other files are not wanted."""
-    root = Path(min((path.parent for path in paths), key=lambda folder: len(folder.parts)))
-    files = [_read(path) for path in dict.fromkeys([*paths, *label_files])]
-    arrays = [array for file in files for array in file.images if only in (None, file.path)]
+    where = only.path if only else min((path.parent for path in paths), key=lambda folder: len(folder.parts))
+    files = [only if only and path == only.path else _read(path) for path in dict.fromkeys([*paths, *label_files])]
+    arrays = only.images if only else [array for file in files for array in file.images]
     if not arrays:
         held = some([key or file.path.name for file in files for key in (*file.lists, *file.names)], 12)
         raise InputError(
-            f"{only or root} holds no array of images [N,H,W] or [N,H,W,3]{held and f', only {held}'}. Give the "
+            f"{where} holds no array of images [N,H,W] or [N,H,W,3]{held and f', only {held}'}. Give the "
             "images' file as the --dataset, and any file of labels with --labels."
         )
     if hints.image_column:
-        wanted = find_heading(
-            list(dict.fromkeys(_heading(a.source, a.key) for a in arrays)),
-            _heading(root, hints.image_column),
-            "image_column",
-            only or root,
-        )
-        arrays = [array for array in arrays if _heading(array.source, array.key) == wanted]
+        arrays = _named_arrays(arrays, hints.image_column, where)
     sources = [file for file in files if file.path in label_files] if hints.tables else files
     parts = _one_for_each_origin([_part(array, arrays, sources, hints) for array in arrays])
     parts, warnings = _with_own_numbers(parts)
@@ -88,14 +82,13 @@ def read_arrays(
     splits = [split for part in parts for split in part.splits]
     kept = [row for row, label in enumerate(labels) if label]
     if not kept or "" in labels:
-        raise InputError(f"Some images of {only or root} have no usable class. Name other labels with --label-column.")
+        raise InputError(f"Some images of {where} have no usable class. Name other labels with --label-column.")
     named = {splits[row] for row in kept}
     if None in named and len(named) > 1:
         raise InputError(
-            f"Only some arrays of {only or root} name a split. Give one file as the --dataset, or choose "
-            "with --image-column."
+            f"Only some arrays of {where} name a split. Give one file as the --dataset, or choose with --image-column."
         )
-    # A lone file's name says what it is a part of, not what it is for. learn2learn's caches have always kept theirs.
+    # The split in a lone file's name is ignored, but for learn2learn's caches, as in "...-train.pkl".
     has_splits = len(named) > 1 or (None not in named and bool(re.search(r"-[a-z]+\.p\w+$", paths[0].name)))
     return Listing(
         f"arrays ({some(list(dict.fromkeys(part.labels.source for part in parts)))})",
@@ -106,6 +99,12 @@ def read_arrays(
         hints_used=hints.given("image_column", "label_column", *(["labels"] if hints.tables else [])),
         scaling=scaling,
     )
+
+
+def _named_arrays(arrays: Sequence[ImageArray], name: str, where: Path) -> list[ImageArray]:
+    headings = [_heading(array.source, array.key) for array in arrays]
+    wanted = find_heading(list(dict.fromkeys(headings)), _heading(arrays[0].source, name), "image_column", where)
+    return [array for array, heading in zip(arrays, headings, strict=True) if heading == wanted]
 
 
 def _read(path: Path) -> Unpacked:
@@ -137,6 +136,12 @@ def _heading(path: Path, key: str) -> str:
     return "_".join(word for word in re.split(r"[\W_]+", key) if not split_named(word)) or key
 
 
+def _heading_among(path: Path, key: str, keys: Sequence[str]) -> str:
+    """Lists that would share a heading, as arr_1 and arr_2 do, keep their keys."""
+    heading = _heading(path, key)
+    return key if sum(_heading(path, other) == heading for other in keys) > 1 else heading
+
+
 def _part(array: ImageArray, arrays: Sequence[ImageArray], files: Sequence[Unpacked], hints: Hints) -> _Part:
     split, where = _split_of(array.source, array.key), array.source
     lists = [
@@ -158,11 +163,12 @@ def _part(array: ImageArray, arrays: Sequence[ImageArray], files: Sequence[Unpac
     if len(rivals := list(dict.fromkeys(file.path.name for file, _, _ in fitting))) > 1:
         raise InputError(f"The labels of {where} could be in {some(rivals)}. Choose with --labels FILE.")
 
-    file, columns = fitting[0][0], {_heading(file.path, key): cells for file, key, cells in fitting}
+    file, keys = fitting[0][0], [key for _, key, _ in fitting]
+    columns = {_heading_among(file.path, key, keys): cells for _, key, cells in fitting}
     splits = (
         splits_in(columns.pop(heading), file.path) if (heading := split_heading(columns)) else [split] * array.count
     )
-    wanted = hints.label_column and _heading(file.path, hints.label_column)
+    wanted = hints.label_column and _heading_among(file.path, hints.label_column, keys)
     labels = choose_labels(columns, wanted or (next(iter(columns)) if len(columns) == 1 else None), file.path, _RANKS)
     if not hints.label_column:
         labels = _named(
@@ -179,11 +185,8 @@ def _labels_by_shape(
         numbers = [str(row * array.classes // array.count) for row in range(array.count)]
         return Labels("a class for each row", list(numbers), True)
     name = array.key.rpartition("/")[2] or array.source.stem
-    if (
-        not lists
-        and len(arrays) > 1
-        and _IMAGE_WORDS.isdisjoint(words_of(name)[:2] if len(words_of(name)) > 1 or len(name) > 1 else [])
-    ):
+    is_named_for_images = len(name) > 1 and not _IMAGE_WORDS.isdisjoint(words_of(name)[:2])  # "x" may be a class
+    if not lists and len(arrays) > 1 and not is_named_for_images:
         return Labels("a class for each array", [name] * array.count, True)
     counted = next(
         (f"{len(cells)} labels" for file, key, cells in lists if is_label_file(f"{_heading(file.path, key)}.npy")),
@@ -215,15 +218,17 @@ def _one_for_each_origin(parts: Sequence[_Part]) -> list[_Part]:
     """Images and their masks, say, fit the same labels."""
     chosen: list[_Part] = []
     for origin in dict.fromkeys(part.origin for part in parts):
-        rivals = {part.array.key or part.array.source.name: part for part in parts if part.origin == origin}
-        usual = [
-            part
-            for part in rivals.values()
-            if set(words_of(_heading(part.array.source, part.array.key))) <= _IMAGE_WORDS
-        ]
+        rivals = [part for part in parts if part.origin == origin]
+        usual = [part for part in rivals if set(words_of(_heading(part.array.source, part.array.key))) <= _IMAGE_WORDS]
         if len(rivals) > 1 and len(usual) != 1:
-            raise InputError(f"The labels in {origin[0]} fit {some(list(rivals))}. Choose one with --image-column.")
-        chosen += usual or rivals.values()
+            names = [part.array.key for part in rivals]
+            if not all(names) or len(set(names)) < len(names):
+                names = [part.array.source.name for part in rivals]
+            raise InputError(
+                f"The labels in {origin[0]} fit {some(names)}. Choose one with --image-column, or give its file as "
+                "the --dataset."
+            )
+        chosen += usual or rivals
     return chosen
 
 
@@ -240,18 +245,10 @@ def _with_own_numbers(parts: list[_Part]) -> tuple[list[_Part], list[str]]:
     lacked = sum(count for label, count in most.items() if label not in fewest)
     if lacked / most.total() * fewest.total() < _LEAST_EXPECTED:
         return parts, []
-    renamed = [
-        replace(
-            part,
-            labels=replace(
-                part.labels,
-                values=[
-                    label and f"{split}/{label}" for split, label in zip(part.splits, part.labels.values, strict=True)
-                ],
-            ),
-        )
-        for part in parts
-    ]
+    renamed = []
+    for part in parts:
+        values = [label and f"{split}/{label}" for split, label in zip(part.splits, part.labels.values, strict=True)]
+        renamed.append(replace(part, labels=replace(part.labels, values=values)))
     return renamed, [
         "Each split numbers its classes from 0, and they differ in count, so they are read as different classes."
     ]

@@ -35,6 +35,7 @@ FORMS = {
     "text": {"all.npz": {"imgs": X.astype(int), "label": Y.astype(str), "ids": np.arange(72)}},
     "features that are images": {"all.npz": {"features": X, "targets": Y}},
     "with masks": {"all.npz": {"images": X, "masks": X[..., 0] // 2, "labels": Y}},
+    "a file of masks": {"images.npz": {"arr_0": X}, "labels.npz": {"arr_0": Y}, "masks.npz": {"arr_0": X[..., 0] // 2}},
     "keras": {"all.npz": {"x_train": X[::2], "y_train": Y[::2], "x_test": X[1::2], "y_test": Y[1::2]}},
     "by class": {"all.npy": X.reshape(6, 12, 16, 16, 3)},
     "tuple": {"all.pkl": (list(X), Y.tolist())},
@@ -54,6 +55,21 @@ def test_each_form_gives_the_same_images_and_classes(form):
     expected = split_of(list(zip(X, Y, strict=True))).data.digest
     assert split_of("set").data.digest == split_of(Path("set", next(iter(FORMS[form])))).data.digest == expected
     assert len(set(split_of("set").data.images.names(range(72)))) == 72
+
+
+def test_two_unnamed_lists_of_labels_need_a_choice_and_get_it():
+    save({"data.npz": {"arr_0": X, "arr_1": Y, "arr_2": Y // 2}})
+    with pytest.raises(InputError, match=r"arr_1.*arr_2.*--label-column"):
+        split_of("set")
+    chosen = [opened("set", label_column=name).split("test").data for name in ("arr_1", "arr_2")]
+    assert [len(data.sizes) for data in chosen] == [6, 3]
+
+
+def test_an_unnamed_array_of_images_can_be_chosen_whatever_its_folder_is_called():
+    Path("data").mkdir()
+    np.savez("data/pets.npz", X, X[..., 0] // 2, Y)
+    expected = split_of(list(zip(X, Y, strict=True))).data.digest
+    assert opened("data/pets.npz", image_column="arr_0").split("test").data.digest == expected
 
 
 def test_splits_that_each_number_their_classes_are_kept_apart_and_never_clean():
