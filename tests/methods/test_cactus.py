@@ -60,3 +60,14 @@ def test_a_pretrained_embedding_counts_in_the_lineage(tmp_path):
     options |= {"shots": 1, "episodes": 2}
     assert fsbench.run("cactus-protonet", **options).leakage.tolist() == ["clean"]
     assert fsbench.run("cactus-protonet", set={"embedding": "backbone"}, **options).leakage.tolist() == ["leaked"]
+
+
+def test_a_sample_too_small_to_cluster_is_refused_before_any_training():
+    with pytest.raises(InputError, match="clustered_images=45 or more"):
+        fsbench.run(
+            "cactus-protonet",
+            preset="smoke",
+            dataset="glyphs",
+            train_on="glyphs",
+            set={"clustered_images": 5, "train_ways": 5},
+        )

@@ -38,12 +38,15 @@ class ClusterSettings(MethodSettings):
     usable_share: Fraction = 0.75  # cluster again until more than this share of the clusters can fill a task
     minibatch_kmeans: bool = False
 
+    def fewest_to_cluster(self: Any, ways: int) -> int:
+        return int(self.ways_in_training(ways) * SPARE_IMAGES_FACTOR * self.images_per_class)
+
     def traits(self: Any, declared: Traits, ways: int) -> Traits:
         return replace(
             super().traits(declared, ways),
             needs_backbone=self.embedding == "backbone",
             mixes_precision=True,  # in learning the embedding
-            least_images=self.ways_in_training(ways) * SPARE_IMAGES_FACTOR * self.images_per_class,
+            least_images=self.fewest_to_cluster(ways),
             needed_for="clusters that fill a task (see train_ways and train_queries)",
         )
 
@@ -51,6 +54,8 @@ class ClusterSettings(MethodSettings):
         super().check(ways, image_size, backbone)
         if self.embedding == "simclr":
             check_image_size(self.embedding_network, image_size)
+        if 0 < self.clustered_images < self.fewest_to_cluster(ways):
+            raise InputError(f"Its training tasks need clustered_images={self.fewest_to_cluster(ways)} or more.")
         if self.clusters < self.ways_in_training(ways):
             raise InputError(f"Its training tasks need clusters={self.ways_in_training(ways)} or more.")
 

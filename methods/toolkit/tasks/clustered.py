@@ -45,7 +45,7 @@ def partition(
             return labels
     raise InputError(
         f"In {_ATTEMPTS} tries, k-means never gave {min_usable} of {clusters} clusters the {min_size} images that a "
-        "task needs. Lower `clusters` or `train_queries` with --set."
+        "task needs. Lower `clusters`, or the queries in a training task, with --set."
     )
 
 
