@@ -30,19 +30,19 @@ class Explanation:
 def explain(options: Options) -> Iterator[Explanation]:
     library = options.library()
     datasets = [library.open(spec) for spec in options.episodes.dataset]
-    lineages = _lineages(options, library, datasets[0])
+    models = plan_models(options, library, datasets) if options.model.method else []
+    named = {} if models else {"": _named_lineage(options, library, datasets[0])}
     for dataset in datasets:
         test = dataset.split(options.episodes.split)
+        lineages = named or {model.name: model.lineage(model.traits.selects, test) for model in models}
         for subject, lineage in lineages.items():
             for split in (test, *(source.split for source in lineage if isinstance(source, SplitSource))):
                 require_readable(split.data.images)
             yield Explanation(subject, test, judge(lineage, test), near_copy_pairs(test))
 
 
-def _lineages(options: Options, library: Library, first: Dataset) -> dict[str, Lineage]:
-    """Each method's lineage as in a run; without a method, that of the data and the weights named."""
-    if options.model.method:
-        return {model.name: model.lineage(model.traits.selects) for model in plan_models(options, library)}
+def _named_lineage(options: Options, library: Library, first: Dataset) -> Lineage:
+    """That of the data and the weights named, where no method is."""
     lineage: Lineage = ()
     if options.model.backbone is not None:
         lineage += find_backbone(options.model.backbone_choice, DEFAULT_PRESET, None).lineage
@@ -55,4 +55,4 @@ def _lineages(options: Options, library: Library, first: Dataset) -> dict[str, L
         lineage += TrainingData.choose([library.open(spec) for spec in options.model.train_on], first).lineage
     declarations = Declarations.read(options.model.backbone_trained_on, options.model.checkpoint_trained_on, library)
     declarations.require_use([lineage])
-    return {"": declarations.apply(lineage)}
+    return declarations.apply(lineage)

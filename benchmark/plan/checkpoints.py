@@ -117,6 +117,7 @@ def _own(
         if given not in (None, stored):
             raise InputError(f"it was trained with {option} {stored}, not {given}")
 
+    spec = spec.variant(info.settings)
     settings = spec.settings(info.settings | dict(overrides))
     replaced, trained = dict(info.replaced), spec.to_json(spec.settings(info.settings))
     for key in overrides:

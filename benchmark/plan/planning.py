@@ -11,6 +11,7 @@ from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import Library
 from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api import registry
+from fsbench.methods.api.checkpoint import read_info
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.options.groups import ModelOptions, Options
 from fsbench.plan.applicability import why_not_applicable
@@ -61,17 +62,11 @@ def require_applicable(cells: Sequence[tuple[Model, Trial]]) -> None:
         raise InputError(f"No cell is applicable. {'; '.join(reasons)}. Change the method, or what it is given.")
 
 
-def plan_models(options: Options, library: Library | None = None, *, tests: bool = True) -> list[Model]:
-    """For a command that needs no episodes. Unless it `tests`, only the training data decides what the models read."""
+def plan_models(options: Options, library: Library | None = None, read: Sequence[Dataset] = ()) -> list[Model]:
+    """For a command that needs no episodes. `read` are the datasets that the models get; by default the first one."""
     specs, library = resolve_methods(options.model.method), library or options.library()
-    first = library.open(options.episodes.dataset[0])
-    models = resolve_models(
-        specs,
-        options,
-        options.episodes.model_ways,
-        library,
-        [first] if tests or not options.model.train_on else _open(library, options.model.train_on),
-    )
+    read = read or [library.open(options.episodes.dataset[0])]
+    models = resolve_models(specs, options, options.episodes.model_ways, library, read)
     for model in models:
         model.check([])
     return models
@@ -81,7 +76,8 @@ def plan_training(options: Options, library: Library | None = None) -> Model:
     spec = one_method(options.model.method)
     if not (spec.trains and spec.stores):
         raise InputError(f"{spec.name} has no weights to train and store. Score it with `fsbench run`.")
-    return plan_models(options.changed(method=(spec,)), library, tests=False)[0]
+    library = library or options.library()
+    return plan_models(options.changed(method=(spec,)), library, _open(library, options.model.train_on))[0]
 
 
 def resolve_methods(named: Sequence[Any]) -> list[MethodSpec]:
@@ -110,6 +106,7 @@ def resolve_models(
     first, options = tested[0], run.with_precision().model
     declarations = Declarations.read(options.backbone_trained_on, options.checkpoint_trained_on, library)
     overrides = share_overrides(options.set, specs)
+    specs = [spec.variant(_stored_settings(options, spec) | overrides[spec.name]) for spec in specs]
     trained = [spec for spec in specs if spec.trains]
     named = _open(library, options.train_on)
     training = TrainingData.choose(named, first) if trained and not options.checkpoint else None
@@ -139,7 +136,7 @@ def resolve_models(
         raise InputError(f"--backbone has no effect on {', '.join(spec.name for spec in specs)}. Leave it out.")
     if options.weights_key and not any(model.backbone or model.checkpoint_network for model in models):
         raise InputError("--weights-key has no effect without a --backbone or --checkpoint file from other code.")
-    if squashed := [model.name for model in models if options.preprocess == NATIVE != model.preprocess]:
+    if squashed := [model.name for model in models if options.preprocess == NATIVE and model.preprocess != NATIVE]:
         logger.warning(f"--preprocess native has no effect on {', '.join(squashed)}, whose images are squashed.")
     if unmixed := [model.name for model in models if run.model.precision not in (None, model.precision)]:
         logger.warning(f"--precision has no effect on {', '.join(unmixed)}, whose networks stay in float32.")
@@ -151,6 +148,13 @@ def resolve_models(
     if declarations.by_role:
         declarations.require_use([model.known_lineage() for model in models])
     return models
+
+
+def _stored_settings(options: ModelOptions, spec: MethodSpec) -> dict[str, Any]:
+    """Those of a `--checkpoint` of this method, if they can choose a variant of it."""
+    path = options.checkpoint
+    info = read_info(path) if spec.variants and path and path.is_file() else None
+    return dict(info.settings) if info and info.method == spec.name else {}
 
 
 def _open(library: Library, named: Sequence[Any]) -> list[Dataset]:

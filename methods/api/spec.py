@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -38,6 +38,8 @@ class MethodSpec:
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     test_settings: Sequence[str] = ()
     image_size: int = Method.image_size
+    # By the name of a switch among its settings: the fields of this record that change when the switch is on.
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     supervised: bool = False
     transductive: bool = False
@@ -71,6 +73,14 @@ class MethodSpec:
     def load(self) -> type[Method]:
         found = self.implementation
         return pkgutil.resolve_name(found) if isinstance(found, str) else found
+
+    def variant(self, values: Mapping[str, Any]) -> Self:
+        """The record that holds under these settings, which may still be text."""
+        spec = self
+        for switch, changes in self.variants.items():
+            if switch in values and getattr(self.settings({switch: values[switch]}), switch):
+                spec = replace(spec, **changes)
+        return spec
 
     def preset_values(self, preset: str, kind: Kind) -> tuple[dict[str, Any], int]:
         """The settings that a preset changes for training data of this `kind`, and its image size.

@@ -119,6 +119,12 @@ def test_re_encoded_copies_count_in_proportion(kept, status, tmp_path):
     assert ("test/kind3/0.png (kind3) ≈ train/renamed/0.jpg" in result.stdout) == bool(kept)
 
 
+def test_a_heads_centring_data_counts_in_the_explanation_as_in_a_run(tmp_path, folder):
+    root = plant_copies(tmp_path / "data")
+    shown = cli("data", "leakage", "--method", "bd-cspn", "--preset", "smoke", "--dataset", folder, "--dataset", root)
+    assert "leaked" in shown.stdout and shown.stdout.count(" ≈ train/renamed") == 10
+
+
 def test_near_copies_are_found_in_a_run_and_from_a_checkpoint_without_its_data(tmp_path, monkeypatch):
     root = plant_copies(tmp_path / "data")
     options = {"dataset": root, "shots": 1, "episodes": 2}

@@ -4,12 +4,14 @@ import pytest
 import torch
 from torch.distributions import Normal
 
+from fsbench.core.errors import InputError
 from fsbench.methods.builtin.meta_gmvae import mixture, spec
+from fsbench.methods.builtin.meta_gmvae.method import MetaGMVAE
 from fsbench.methods.builtin.meta_gmvae.network import SetAttention, set_posterior
 from fsbench.methods.toolkit import training
 from fsbench.methods.toolkit.heads import nearest_centroid
 from fsbench.methods.toolkit.seeding import seeded
-from helpers import fit_on, instance_of, random_episode, split_of
+from helpers import cli, cli_rows, fit_on, instance_of, random_episode, split_of
 
 
 @pytest.fixture(autouse=True)
@@ -93,3 +95,22 @@ def test_simclrs_rate_in_the_paper_preset_is_torchs_cosine_advanced_once_an_epoc
     fit_on(instance, split_of("glyphs").data.images.select(range(8)), tmp_path)
     assert stages[0] == pytest.approx(expected, abs=1e-12)
     assert set(stages[1]) == {1e-4}
+
+
+def test_on_a_backbone_it_is_a_frozen_backbone_method_with_a_control_and_a_checkpoint():
+    options = ["--method", "meta-gmvae", "--preset", "smoke"]
+    scoring = [*options, "--dataset", "digits", "--shots", 5, "--episodes", 4]
+    cli("train", *options, "--set", "on_backbone=true", "--output", "vae.safetensors")
+    own, control = cli_rows("run", *scoring, "--set", "on_backbone=true", "--train-on", "glyphs")
+    loaded, _ = cli_rows("run", *scoring, "--checkpoint", "vae.safetensors", "--results", "loaded")
+    assert control["method"] == "simpleshot" and own["backbone"] == control["backbone"] == loaded["backbone"] != ""
+    assert own["accuracy"] == loaded["accuracy"] and "ImageNet-1k" in own["leakage_reason"]
+    assert "holds no backbone" in cli("run", "--method", "centroid", "--backbone", "vae.safetensors").stderr
+
+
+def test_a_subclass_cannot_claim_a_backbone_that_it_does_not_read():
+    class Mine(MetaGMVAE):
+        pass
+
+    with pytest.raises(InputError, match="extend MetaGMVAEOnBackbone"):
+        instance_of(Mine, set={"on_backbone": True})

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -24,6 +25,20 @@ class SetAttention(nn.Module):
         return attended + self.output(attended).relu()
 
 
+class FeatureScaler(nn.Module):
+    """Centres a backbone's features [...,D], and gives their entries the root mean square `scale`."""
+
+    mean: Tensor
+
+    def __init__(self, width: int, scale: float) -> None:
+        super().__init__()
+        self.length = scale * math.sqrt(width)
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.length * functional.normalize(features - self.mean, dim=-1)
+
+
 def set_posterior(feature_width: int, latent_width: int) -> nn.Module:
     """Features [E,M,D] -> each member's latent mean and log-variance, side by side [E,M,2L]."""
     return nn.Sequential(SetAttention(feature_width), SetAttention(WIDTH), nn.Linear(WIDTH, 2 * latent_width))
@@ -40,7 +55,8 @@ def pixel_decoder(latent_width: int) -> nn.Module:
     return nn.Sequential(*layers, nn.ConvTranspose2d(64, 1, 4, 2, 1), nn.Flatten())
 
 
-def feature_decoder(latent_width: int, feature_width: int) -> nn.Module:
-    """[B,L] -> features [B,D]."""
+def feature_decoder(latent_width: int, feature_width: int, signed: bool = False) -> nn.Module:
+    """[B,L] -> features [B,D]. It ends with a ReLU, unless they are `signed`."""
     widths = ((latent_width, 512), (512, 512), (512, feature_width))
-    return nn.Sequential(*(layer for inputs, outputs in widths for layer in (nn.Linear(inputs, outputs), nn.ReLU())))
+    layers = [layer for inputs, outputs in widths for layer in (nn.Linear(inputs, outputs), nn.ReLU())]
+    return nn.Sequential(*(layers[:-1] if signed else layers))

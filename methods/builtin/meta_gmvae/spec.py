@@ -10,7 +10,13 @@ from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.settings import added
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
-from fsbench.methods.toolkit.settings import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, BatchSize, EncoderSettings
+from fsbench.methods.toolkit.settings import (
+    CHARACTER_NETWORK,
+    CPU_PHOTO_NETWORK,
+    BatchSize,
+    EncoderSettings,
+    LoopSettings,
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class MetaGMVAESettings(EncoderSettings):
     simclr_steps: NonNegativeInt = 30_000
     simclr_batch_size: BatchSize = 512
     simclr_cycling: bool = added(False)  # the authors' cycling cosine, in place of the recipe's schedule
+    on_backbone: bool = added(False)  # model the frozen --backbone's features, and train no encoder
+    feature_scale: PositiveFloat = added(1.0)  # of those features; it weighs reconstruction against the prior
     latent_width: PositiveInt = 32
     samples: PositiveInt = 256  # latents drawn for each training image
     sets_per_step: PositiveInt = 16
@@ -33,10 +41,16 @@ class MetaGMVAESettings(EncoderSettings):
     test_em_rounds: NonNegativeInt = 10
 
     def traits(self, declared: Traits, ways: int) -> Traits:
-        return replace(super().traits(declared, ways), least_images=max(2, self.components), needed_for="a set")
+        traits = replace(super().traits(declared, ways), least_images=max(2, self.components), needed_for="a set")
+        return replace(traits, encoder=None) if self.on_backbone else traits
 
     def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
-        super().check(ways, image_size, backbone)
+        if self.on_backbone:  # `network` is not built, so it sets no least image size
+            LoopSettings.check(self, ways, image_size, backbone)
+        else:
+            super().check(ways, image_size, backbone)
+        if self.reconstruct == "pixels" and self.on_backbone:
+            raise InputError("on_backbone models features. Add --set reconstruct=features.")
         if self.reconstruct == "pixels" and image_size != 28:
             raise InputError(
                 "Its pixel decoder makes 28-pixel images. Use --image-size 28, or --set reconstruct=features."
@@ -59,6 +73,8 @@ META_GMVAE = MethodSpec(
         "The SimCLR stage's head has a batch norm, and its views are cut from images already squashed to size.",
         "With simclr_cycling, SimCLR's rate has the cycles that the authors' code gives on miniImageNet, on any data. "
         "In their code a cycle's length depends on the number of images.",
+        "on_backbone=true is the form in the CAMeLU paper's tables. There the features are an ImageNet SimCLR's, "
+        "through a tuned projection. Here they are --backbone's, centred and rescaled (feature_scale).",
     ),
     transductive=True,
     Settings=MetaGMVAESettings,
@@ -77,4 +93,10 @@ META_GMVAE = MethodSpec(
         "small": {"steps": 2000, "simclr_steps": 500},
     },
     test_settings=("test_samples", "test_em_rounds"),
+    variants={
+        "on_backbone": {
+            "implementation": "fsbench.methods.builtin.meta_gmvae.method:MetaGMVAEOnBackbone",
+            "frozen_backbone": True,
+        }
+    },
 )
