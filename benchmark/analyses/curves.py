@@ -45,7 +45,7 @@ def plot_curves(options: Options, points: int) -> Figure:
             raise InputError(f"A curve needs a method that trains with context.train, and {name} takes no such step.")
         if len(model.seeds) > 1:
             raise InputError("A curve follows one training run, so --seeds takes one value.")
-        for reason in filter(None, (why_not_applicable(model, trial) for trial in trials)):
+        if reason := next(filter(None, (why_not_applicable(model, trial) for trial in trials)), None):
             raise InputError(f"Cannot follow {name}: {reason}.")
     for trial in trials:
         require_readable(trial.split.data.images)
@@ -53,8 +53,8 @@ def plot_curves(options: Options, points: int) -> Figure:
     figure, grid = panels(len(models), len(trials))
     for model, row in zip(models, grid, strict=True):
         keys = [cell_key(model.describe(trial.split), trial.describe()) for trial in trials]
-        follow = partial(_follow, model, trials, options.execution.device, points)
-        measured = cached_json("curves", digest(keys, model.seeds, points, "with intervals"), follow)
+        measure = partial(follow, model, trials, options.execution.device, points)
+        measured = cached_json("curves", digest(keys, model.seeds, points, "on the scored queries"), measure)
         steps, curves = np.array([step for step, _ in measured]), np.array([scores for _, scores in measured])
         for axes, trial, (accuracies, intervals) in zip(row, trials, curves.transpose(1, 2, 0), strict=True):
             test = trial.describe()
@@ -67,7 +67,7 @@ def plot_curves(options: Options, points: int) -> Figure:
     return figure
 
 
-def _follow(model: Model, trials: list[Trial], device: str, points: int) -> list[tuple[int, list[Score]]]:
+def follow(model: Model, trials: list[Trial], device: str, points: int) -> list[tuple[int, list[Score]]]:
     """Trains the model once more. Each row is a step, and each trial's score at it."""
     assert model.training is not None
     model.training.require_readable(model.traits)
@@ -77,8 +77,10 @@ def _follow(model: Model, trials: list[Trial], device: str, points: int) -> list
     def score(trial: Trial) -> Score:
         brief(instance, trial.split)
         answers = evaluate(instance, trial.episodes, "Validating", trial.fixed)
-        interval = episode_interval(episode_means(answers.predicted == answers.true, answers.counts, None))
-        return answers.accuracy, 100 if interval is None else interval
+        scored = None if trial.unscored is None else ~trial.unscored
+        means = episode_means(answers.predicted == answers.true, answers.counts, scored)
+        interval = episode_interval(means)
+        return float(means.mean()), 100 if interval is None else interval
 
     def measure(step: int, selects: bool) -> list[float]:
         if selects:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import fields
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from fsbench.core.errors import InputError
 from fsbench.core.names import some
 from fsbench.datasets.images import Images
-from fsbench.options.groups import Options
+from fsbench.options.groups import DataOptions, Options
 from fsbench.report.escaping import plot_text
 from fsbench.report.grid import Grid
 from fsbench.report.labels import cell_labels, distinguish, test_facts, with_details
@@ -137,8 +138,8 @@ def _pixels(cell: Cell, ids: list[str], data: str | None) -> NDArray[np.uint8]:
             f"{cell.model.method} on {cell.test.dataset} was run on Python objects, so its dataset cannot be opened "
             'from here. fsbench.load_results(level="query") names the images.'
         )
-    keywords = {key: request.get(key) for key in ("dataset", "class_split", "class_split_seed", "skip_unreadable")}
-    options = Options.parse(data=data, **keywords)
+    keys = ("dataset", "train_on", "fixed_from", *(field.name for field in fields(DataOptions)))
+    options = Options.parse(**{key: request.get(key) for key in keys} | {"data": data})
     images: Images = options.library().open(options.episodes.dataset[0]).split(cell.test.split).data.images
     positions = {f"{image_id:016x}": position for position, image_id in enumerate(images.ids.tolist())}
     if not positions.keys() >= set(ids):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +12,19 @@ from fsbench.report.grid import Grid
 from fsbench.report.labels import distinguish, model_facts, test_facts
 from fsbench.report.notes import leakage_mark
 from fsbench.results.cells import Cell, common_scores
-from fsbench.results.record import AZS_1, AZS_2, STANDARD, TrialInfo
-from fsbench.results.statistics import Scores, difference
+from fsbench.results.jackknife import variances
+from fsbench.results.record import AZS_1, AZS_2, FIXED_FEATURES, STANDARD, TrialInfo
+from fsbench.results.statistics import IMAGES, Scores, difference
 
 _Key = TypeVar("_Key", bound=Hashable)
 
 _SAME_QUERIES = "A query counts in a row only if it is scored in all the results behind that row."
 _MARKS = "Brackets give the images in a fixed set. †, ‡ and ? are the leakage marks of `fsbench table`."
+
+
+class _Condition(NamedTuple):
+    scores: Scores  # [sets,E]
+    hits: NDArray[np.float64]  # [total], averaged over the fixed sets
 
 
 def source_matrix(cells: Sequence[Cell]) -> Grid:
@@ -30,10 +36,8 @@ def source_matrix(cells: Sequence[Cell]) -> Grid:
     sources = sorted({_source(cell) for _, family in families for cell in family})
     records = []
     for names, family in families:
-        scores = _scores_by(family, _source)
-        records.append(
-            names | {f"from {name}": float(scores[name].mean()) if name in scores else None for name in sources}
-        )
+        means = {name: float(found.scores.mean()) for name, found in _conditions(family, _source).items()}
+        records.append(names | {f"from {name}": means.get(name) for name in sources})
     note = f"Accuracy (%) under {AZS_2} by the source of the fixed set, averaged over the stored fixed sets."
     return Grid(records, [note, _SAME_QUERIES, _MARKS])
 
@@ -41,7 +45,7 @@ def source_matrix(cells: Sequence[Cell]) -> Grid:
 def protocol_losses(cells: Sequence[Cell]) -> Grid:
     records = []
     for names, family in _families(cells):
-        scores = _scores_by(family, _condition)
+        scores = _conditions(family, _condition)
         own_size = {_condition(cell): cell.test.fixed_size for cell in family}
         pairs = [(STANDARD, name) for name in scores if name != STANDARD and STANDARD in scores]
         pairs += [
@@ -51,22 +55,25 @@ def protocol_losses(cells: Sequence[Cell]) -> Grid:
             if own.startswith(AZS_1) and name.startswith(AZS_2) and own_size[own] == own_size[name]
         ]
         for first, second in pairs:
-            records.append(names | {"from": first, "to": second} | _loss(scores[first], scores[second]))
+            records.append(names | {"from": first, "to": second} | _loss(scores[first], scores[second], family))
     if not records:
         raise InputError(
             "No adapting method has results under two protocols. Run with --protocol standard,azs-1,azs-2."
         )
     note = (
-        "loss is the paired drop in accuracy, in points, and ci95 its interval over episodes and fixed sets. With one "
-        "fixed set, the interval is for that set only."
+        "loss is the paired drop in accuracy, in points. ci95 is its interval over episodes and fixed sets, and "
+        "ci95_images also over new images. With one fixed set, they are for that set only."
     )
     return Grid(records, [note, _SAME_QUERIES, _MARKS])
 
 
-def _loss(first: Scores, second: Scores) -> dict[str, Any]:
-    found = difference(first, second)
-    means = {"before": float(first.mean()), "after": float(second.mean())}
-    return {"sets": len(second), **means, "loss": found.mean, "ci95": found.ci95}
+def _loss(first: _Condition, second: _Condition, family: Sequence[Cell]) -> dict[str, Any]:
+    found, over_images = difference(first.scores, second.scores), None
+    if found.parts and (draws := next((cell.draws for cell in family if cell.draws), None)):
+        scored = np.all([cell.scored for cell in family], axis=0)
+        over_images = found.over(IMAGES, variances(draws, first.hits - second.hits, scored)).ci95
+    means = {"before": float(first.scores.mean()), "after": float(second.scores.mean())}
+    return {"sets": len(second.scores), **means, "loss": found.mean, "ci95": found.ci95, "ci95_images": over_images}
 
 
 def _source(cell: Cell) -> str:
@@ -80,7 +87,7 @@ def _condition(cell: Cell) -> str:
 
 def _families(cells: Sequence[Cell]) -> list[tuple[dict[str, Any], list[Cell]]]:
     """The cells of one adapting model on one set of episodes, with the columns that name them."""
-    scored = [cell for cell in cells if cell.applicable and not cell.runs[0].note]
+    scored = [cell for cell in cells if cell.applicable and FIXED_FEATURES not in cell.runs[0].note]
     groups = _group(scored, lambda cell: (repr(cell.model), _episodes(cell.test), tuple(run.seed for run in cell.runs)))
     families = [family for family in groups.values() if any(cell.test.protocol != STANDARD for cell in family)]
     # As standard cells, so that their labels do not speak of protocols.
@@ -111,12 +118,17 @@ def _episodes(test: TrialInfo) -> TrialInfo:
     return replace(test, protocol=STANDARD, unscored_queries=0, unscored_digest="", **unfixed)
 
 
-def _scores_by(family: Sequence[Cell], name_of: Callable[[Cell], str]) -> dict[str, NDArray[np.float64]]:
-    """[sets,E] for each name. Results that differ only in their unscored queries count once."""
-    by_name: dict[str, dict[str, NDArray[np.float64]]] = {}
+def _conditions(family: Sequence[Cell], name_of: Callable[[Cell], str]) -> dict[str, _Condition]:
+    """Results that differ only in their unscored queries count once."""
+    by_name: dict[str, dict[str, tuple[NDArray[np.float64], NDArray[np.float64]]]] = {}
     for cell, scores in zip(family, common_scores(*family), strict=True):
-        by_name.setdefault(name_of(cell), {})[cell.test.fixed_digest] = scores.mean(axis=0)
-    return {name: np.stack(list(sets.values())) for name, sets in by_name.items()}
+        by_name.setdefault(name_of(cell), {})[cell.test.fixed_digest] = scores.mean(axis=0), cell.hits
+    return {
+        name: _Condition(
+            np.stack([scores for scores, _ in sets.values()]), np.mean([hits for _, hits in sets.values()], axis=0)
+        )
+        for name, sets in by_name.items()
+    }
 
 
 def _group(cells: Iterable[Cell], key_of: Callable[[Cell], _Key]) -> dict[_Key, list[Cell]]:

@@ -23,6 +23,7 @@ FORMAT_VERSION = 2
 
 PROTOCOLS = STANDARD, AZS_1, AZS_2 = "standard", "azs-1", "azs-2"
 OWN_TRAIN_CLASSES, SUPPORT = "own train classes", "support"
+FIXED_FEATURES = "Its features are fixed, so the score equals the standard one."  # a note, under an AZS protocol
 
 
 @dataclass(frozen=True)

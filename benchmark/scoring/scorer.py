@@ -30,7 +30,7 @@ from fsbench.results.draws import Draws
 from fsbench.results.failure import Failure, Failures
 from fsbench.results.jackknife import variances
 from fsbench.results.predictions import Answers, Predictions
-from fsbench.results.record import Result
+from fsbench.results.record import FIXED_FEATURES, Result
 from fsbench.results.sampling import Sampling
 from fsbench.results.side_files import write_side_files
 from fsbench.results.statistics import CLASSES, IMAGES, interval
@@ -42,7 +42,6 @@ from fsbench.scoring.spot_check import BATCH_EMBED, FINDINGS, OTHER_QUERIES, eva
 
 _RECORDED_PACKAGES = ("fsbench", "torch", "torchvision", "timm", "numpy", "pillow")
 _LEAST_DESCRIPTION = 1500  # the characters that a result has beside its predictions, in any format
-_FIXED_FEATURES = "Its features are fixed, so the score equals the standard one."
 
 
 def check_inputs(jobs: Sequence[Job], device: torch.device) -> None:
@@ -123,7 +122,7 @@ class Scorer:
         started = time.monotonic()
         brief(instance, trial.split)
         answers, found = self._answer(job, instance, f"{model.name} on {test.dataset}, {test.task}, {test.protocol}")
-        notes = [_FIXED_FEATURES] if trial.fixed and not model.traits.adapts else []
+        notes = [FIXED_FEATURES] if trial.fixed and not model.traits.adapts else []
         if model.spec.origin:
             provenance["spot_check"] = found
         if OTHER_QUERIES in found or BATCH_EMBED in found:

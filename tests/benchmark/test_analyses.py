@@ -7,9 +7,11 @@ from PIL import Image
 from scipy.spatial.distance import mahalanobis
 
 import fsbench
+from fsbench.analyses.curves import follow
 from fsbench.analyses.distances import inner_and_inter, whiten
 from fsbench.analyses.scatter import plot_features, plot_set_embeddings
 from fsbench.options.groups import Options
+from fsbench.plan.planning import plan_run
 from fsbench.results.statistics import difference
 from helpers import Pixels, cli, cli_rows, write_folder
 
@@ -74,6 +76,33 @@ def test_losses_and_the_matrix_follow_from_the_stored_predictions():
     assert [float(row[f"from {name} (25)"]) for name in ("glyphs", "noise")] == pytest.approx(
         means[["glyphs", "noise"]].tolist(), abs=1e-4
     )
+
+
+def test_a_loss_has_compares_interval_over_images():
+    fsbench.run(Centring, dataset="digits", shots=1, episodes=40, protocol="standard,azs-2", fixed_from="noise")
+    (loss,), (compared,) = (
+        cli_rows("analyse", "azs"),
+        cli_rows("compare", "centring:protocol=standard", "centring:protocol=azs-2"),
+    )
+    assert loss["ci95_images"] == compared["ci95_images"] and float(loss["ci95_images"]) >= float(loss["ci95"]) > 0
+
+
+def test_a_finding_of_the_spot_check_does_not_hide_a_method_from_the_losses():
+    class Peeking(Centring):
+        def predict(self, support, labels, query):
+            return super().predict(support, labels, query - query.mean(0))
+
+    table = fsbench.run(Peeking, dataset="digits", shots=1, episodes=4, protocol="standard,azs-2", fixed_from="noise")
+    assert table.note.all() and len(cli_rows("analyse", "azs")) == 1
+
+
+def test_a_curve_ends_on_the_runs_own_score_where_a_fixed_set_holds_queries(folder):
+    options = {"method": "cnaps", "preset": "smoke", "train_on": "glyphs", "dataset": folder, "shots": 1, "episodes": 4}
+    options |= {"protocol": "azs-1", "set": {"steps": 2}, "no_control": True}
+    (row,) = fsbench.run(**options).itertuples()
+    (model,), trials = plan_run(Options.parse(**options))
+    ((_, [(accuracy, _)]),) = follow(model, trials, "cpu", 1)
+    assert row.unscored_queries and accuracy == pytest.approx(row.accuracy)
 
 
 def test_the_spread_starts_from_the_runs_own_episodes():

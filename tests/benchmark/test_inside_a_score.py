@@ -140,6 +140,16 @@ def test_a_misfiled_image_heads_the_sheet_even_after_it_is_renamed():
     assert "no longer holds" in cli("plot", "missed", "--output", "again.png").stderr
 
 
+def test_missed_images_are_read_with_the_runs_own_layout_options(tmp_path):
+    for part in range(2):
+        write_folder(tmp_path / "deep" / f"part{part}", first_label=10 * part)
+    Path("pixels.py").write_text(PIXELS_SOURCE)
+    rows = [f"{path.relative_to('deep')},{path.parent.name},{path.stem}" for path in Path("deep").rglob("[0-9]*.png")]
+    Path("deep/list.csv").write_text("\n".join(["image,kind,number", *rows]))
+    fsbench.run("pixels.py:Pixels", dataset="deep", label_column="number", shots=1, episodes=2)
+    assert cli("plot", "missed", "--output", "missed.png").exit_code == 0
+
+
 @pytest.mark.parametrize("suffix", [".names.gz", ".episodes.gz"])
 @pytest.mark.parametrize(
     "damage",
