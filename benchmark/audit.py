@@ -19,7 +19,7 @@ from fsbench.plan.applicability import why_not_applicable
 from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
 from fsbench.plan.trials import Trial
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import Inputs, check_scores, score_from_pixels
 from fsbench.scoring.instance import Instance
@@ -34,7 +34,7 @@ Scores = Tensor  # [E,Q,N]
 Finding = tuple[str, str, str]  # the property, the outcome and the evidence
 
 
-def audit(options: Options) -> Grid:
+def audit(options: Options) -> RecordTable:
     models, trials = _plan(options)
     records = [
         {"method": model.name, "property": name, "outcome": outcome, "evidence": evidence}
@@ -44,7 +44,7 @@ def audit(options: Options) -> Grid:
     note = (
         f"Changes are in the scores of {_EPISODES} episodes, as a share of their spread. A pass is evidence, not proof."
     )
-    return Grid(records, [note])
+    return RecordTable(records, [note])
 
 
 def _plan(options: Options) -> tuple[list[Model], list[Trial]]:
@@ -82,7 +82,7 @@ class _Probe:
 
 
 def _repeatable_findings(options: Options, place: int, model: Model, trial: Trial) -> list[Finding]:
-    """A GPU's own randomness is no fault of the method's."""
+    """With deterministic kernels, so that a GPU's randomness is not blamed on the method."""
     if reason := why_not_applicable(model, trial):
         return [("every property", "not tested", reason)]
     try:
@@ -103,7 +103,7 @@ def _findings(options: Options, place: int, model: Model, trial: Trial) -> Itera
     repeated = change(first, twin.each(batch))
     for name in embed_faults(twin.instance, trial.episodes) + ([TIES] if share_of_ties(first) > 0.5 else []):
         yield "spot check", FAULT, FINDINGS[name]
-    # What a class or a module remembers looks like chance, until each run has a process to itself.
+    # State kept in a class or a module also changes a repeat. Two new processes tell that from randomness.
     unstable = (
         repeated > ROUNDING and change(*(in_new_process(_first_scores, options, place) for _ in range(2))) > ROUNDING
     )

@@ -10,6 +10,7 @@ from typing import Any, Self
 from fsbench import runner
 from fsbench.core.distributed import is_main_process
 from fsbench.core.errors import InputError
+from fsbench.core.grouping import group_by
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import Library
 from fsbench.leakage import judge
@@ -18,7 +19,7 @@ from fsbench.options.study import Study
 from fsbench.plan.jobs import Job
 from fsbench.plan.studies import distinct, plan_points, varied_settings
 from fsbench.plan.validation import VAL, validation_for
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 from fsbench.report.studies import ranking, workload
 from fsbench.results.record import Result, cell_key
 from fsbench.results.tuning import BACKBONE, Rank, Tuning
@@ -39,7 +40,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Contest:
-    """For one method, dataset, ways and shots."""
+    """The candidates for one method, dataset, ways and shots. `grid` is empty if there is nothing to choose."""
 
     candidates: list[Candidate]
     grid: dict[str, list[Any]]
@@ -72,6 +73,8 @@ class Contest:
 
 @dataclass(frozen=True)
 class Tournament:
+    """All the contests of one `tune`."""
+
     contests: list[Contest]
 
     @classmethod
@@ -91,7 +94,7 @@ class Tournament:
         return _by_model(distinct(job for candidate in contested for job in candidate.validation))
 
 
-def dry_run(study: Study) -> Grid:
+def dry_run(study: Study) -> RecordTable:
     tournament = Tournament.plan(study)
     plain = [job for contest in tournament.contests if not contest.grid for job in contest.candidates[0].test]
     winners = [contest.candidates[0].test for contest in tournament.contests if contest.grid]
@@ -181,10 +184,7 @@ def _applicable(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _by_contest(jobs: Sequence[Job]) -> dict[tuple[str, Dataset, str], list[Job]]:
-    grouped: dict[tuple[str, Dataset, str], list[Job]] = {}
-    for job in jobs:
-        grouped.setdefault((job.model.name, job.trial.dataset, job.trial.describe().task), []).append(job)
-    return grouped
+    return group_by(jobs, lambda job: (job.model.name, job.trial.dataset, job.trial.describe().task))
 
 
 def _is_control_of(job: Job, jobs: Sequence[Job]) -> bool:
@@ -194,8 +194,5 @@ def _is_control_of(job: Job, jobs: Sequence[Job]) -> bool:
 
 
 def _by_model(jobs: Sequence[Job]) -> list[Job]:
-    """So that each is loaded once."""
-    grouped: dict[tuple[int, int], list[Job]] = {}
-    for job in jobs:
-        grouped.setdefault((id(job.model), job.seed), []).append(job)
-    return [job for alike in grouped.values() for job in alike]
+    """The jobs in an order in which each model and seed is loaded once."""
+    return [job for alike in group_by(jobs, lambda job: (id(job.model), job.seed)).values() for job in alike]

@@ -89,7 +89,7 @@ def computing_in(precision: str) -> Iterator[None]:
 
 
 def precision_on(device: torch.device) -> str:
-    """That of the model that is running, or else what a run on the device would take."""
+    """The running model's precision. Outside a model, FSBENCH_PRECISION or the device's default."""
     return _precision or chosen_precision() or default_precision(str(device))
 
 
@@ -106,7 +106,7 @@ def in_mixed_precision(network: Callable[..., Tensor], *inputs: Tensor) -> Tenso
 
 @contextmanager
 def deterministic_kernels(device: torch.device) -> Iterator[None]:
-    """A GPU's fastest kernels add in any order. In the block, an operation that has no other raises RuntimeError."""
+    """GPU kernels may sum in any order. In the block, an operation with no deterministic one raises RuntimeError."""
     import torch
 
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()

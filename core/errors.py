@@ -26,7 +26,7 @@ class FailedJobsError(FsbenchError):
 
     def __init__(self, message: str, has_crash: bool = False) -> None:
         super().__init__(message)
-        self.has_crash = has_crash  # and not only bad input
+        self.has_crash = has_crash  # whether a job raised an unexpected exception, and not only bad input
 
 
 def first_line(error: BaseException) -> str:

@@ -41,13 +41,6 @@ def split_list(text: str) -> list[str]:
     return [part.strip() for part in re.split(r",(?![^\[\](){}]*[\])}])", text) if part.strip()]
 
 
-def short_backbone(name: str) -> str:
-    """Without a repository's owner, or the tag of timm's weights. A file keeps its name."""
-    if re.search(r"\.(pt|pth|ckpt|bin|tar|safetensors)$", name):
-        return name
-    return re.sub(r"^open_clip:|^[\w-]+/|(?<=\w)\.[a-z]\w*$", "", name)
-
-
 def some(names: Sequence[str], limit: int = 3) -> str:
     """'a, b, c and 4 more'."""
     shown = ", ".join(names[:limit])

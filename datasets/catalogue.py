@@ -48,7 +48,7 @@ _MSCOCO = Entry(
     cropped=True,
 )
 _CIFAR_100 = ("cifar100", "cifar-fs", "cifar-100-python")
-_ON_THE_HUB = (("cra", "crab"),)
+_HUB_CIFAR_MISSPELLINGS = (("cra", "crab"),)
 
 _ENTRIES = (
     Entry("glyphs", "Characters in 16 typefaces", "unicode", kind="characters", embedded=True),
@@ -67,7 +67,7 @@ _ENTRIES = (
         "cifar100",
         "cifar_fs",
         stored_as=_CIFAR_100,
-        misspellings=_ON_THE_HUB,
+        misspellings=_HUB_CIFAR_MISSPELLINGS,
         original_sides=(32, 32),
     ),
     _CUB,
@@ -200,7 +200,7 @@ _ENTRIES = (
         "cifar100",
         "cifar100",
         stored_as=_CIFAR_100,
-        misspellings=_ON_THE_HUB,
+        misspellings=_HUB_CIFAR_MISSPELLINGS,
         partition="test",
         original_sides=(32, 32),
     ),

@@ -21,9 +21,8 @@ class ClassSplit:
         names = sorted(set(class_names), key=lambda name: derive_seed("class split", self.seed, name))
         exact = [len(names) * share / sum(self.shares) for share in self.shares]
         counts = [int(count) for count in exact]
-        for place in sorted(range(len(exact)), key=lambda place: counts[place] - exact[place])[
-            : len(names) - sum(counts)
-        ]:
+        by_remainder = sorted(range(len(exact)), key=lambda place: counts[place] - exact[place])
+        for place in by_remainder[: len(names) - sum(counts)]:
             counts[place] += 1
         for split, share, count in zip(SPLITS, self.shares, counts, strict=True):
             if share and not count:

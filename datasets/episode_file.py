@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fsbench.core.delimited import read_rows
 from fsbench.core.errors import InputError
 from fsbench.core.seeds import counter_hash
+from fsbench.datasets.delimited import read_rows
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.readers.walking import composed
 from fsbench.datasets.samplers.base import EpisodeBatch

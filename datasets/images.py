@@ -161,9 +161,7 @@ class Images:
             decoded[slot] = pixels
         return decoded[inverse.reshape(wanted.shape)]
 
-    def map_files(
-        self, work: Callable[[int, bytes], _Value], positions: Iterable[int], read: Callable[[int], bytes] | None = None
-    ) -> Iterator[_Value]:
+    def map_files(self, work: Callable[[int, bytes], _Value], positions: Iterable[int]) -> Iterator[_Value]:
         """`work(position, stored bytes)` for each, in order. Workers do it; stores are read from this thread alone."""
 
         def do_share(share: list[tuple[int, bytes]]) -> list[_Value]:
@@ -172,7 +170,7 @@ class Images:
         workers, remaining = min(usable_cores(), _MOST_WORKERS), iter(positions)
         with ThreadPoolExecutor(workers) as pool:
             while chosen := list(islice(remaining, workers * _FILES_PER_WORKER)):
-                files = [(position, (read or self._read)(position)) for position in chosen]
+                files = [(position, self._read(position)) for position in chosen]
                 if workers == 1 or sum(len(stored) for _, stored in files) < _LEAST_THREADED_BYTES * len(files):
                     yield from do_share(files)
                 else:
@@ -210,9 +208,9 @@ def looked_at(store: Store, looks: Looks) -> Images:
     return replace(Images.from_store(store, looks["id"]), _sources=(_Source(store, looks),))
 
 
-def scaled_by(images: Images, pixel_range: PixelRange) -> Images:
-    """Those of more than 8 bits then have other pixels, and so other ids."""
-    records, is_deep = images._records.copy(), known_looks(images)[0]["depth"] > 0
+def scaled_by(images: Images, pixel_range: PixelRange, is_deep: NDArray[np.bool_]) -> Images:
+    """Those of more than 8 bits, which `is_deep` marks, then have other pixels, and so other ids."""
+    records = images._records.copy()
     records["id"][is_deep] = counter_hash(images.ids[is_deep], *np.array(pixel_range, "<f8").view("<u8"))
     sources = tuple(source._replace(pixel_range=pixel_range) for source in images._sources)
     return replace(images, _sources=sources, _records=records)
@@ -254,7 +252,7 @@ def inputs_of(images: Images, positions: ArrayLike, size: int) -> NDArray[np.uin
     return features
 
 
-# Files are stored by class, so these are no methods of what an unsupervised `fit` receives.
+# Storage order reveals the classes, so these are not methods of `Images`, which an unsupervised `fit` receives.
 
 
 def storage_order(images: Images, positions: NDArray[np.int64]) -> NDArray[np.int64]:

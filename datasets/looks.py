@@ -1,4 +1,4 @@
-"""The first look at a stored file: all that is needed of it before its pixels are used. It is read once for that."""
+"""The first look at a stored file: its content id, size, thumbnail and bit depth, all from one read."""
 
 import hashlib
 from collections import deque

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from fsbench.datasets.deep_images import FLOAT_RANGE, SIXTEEN_BITS, PixelRange
 
 _LEAST_USED_SHARE = 1 / 4  # of their type's range, for values to be taken as having that range
-_NO_DATA = -9999  # the greatest of the usual marks
+_NO_DATA = -9999  # values this low usually mark missing data, as -9999 and -32768 do
 _LEAST_CONTRAST = 1 / 16  # of the range; below it, a typical image keeps under 16 grey levels
 
 

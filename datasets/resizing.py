@@ -25,6 +25,11 @@ class Resizing:
     make: Callable[[int], Transform] = field(compare=False, repr=False)  # for a size; it may import a library
     _made: dict[int, Transform] = field(default_factory=dict, compare=False, repr=False)
 
+    @property
+    def key_parts(self) -> list[str]:
+        """What it adds to a cache key. Squashing adds nothing, so that release 1's keys still hold."""
+        return [] if self.key == SQUASH else [self.key]
+
     def at(self, size: int) -> Transform:
         if size not in self._made:
             self._made[size] = self.make(size)

@@ -89,7 +89,7 @@ def plan(
     """In the precision that a run on the device would take."""
     spec = registry.find(method)
     settings = {key: value for key, value in changes.items() if key in setting_names(spec.Settings)}
-    traits = spec.traits(spec.settings(spec.preset_values(preset, "photos")[0]))
+    traits = spec.paper_traits()
     options = {"dataset": "glyphs", "train_on": data if spec.trains else None, "shots": 2, "episodes": 2}
     options["device"] = device
     if traits.needs_backbone or traits.adapts_backbone:

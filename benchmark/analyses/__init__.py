@@ -1,1 +1,1 @@
-"""The CNAP-CMF paper's analyses. Each gives a `Grid` or a figure."""
+"""The work of `fsbench analyse`, `data inspect`, `data leakage` and most of `plot`."""

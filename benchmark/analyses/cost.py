@@ -1,4 +1,4 @@
-"""Table 6: the parameters and the time of each part of CNAPs, whole and stripped."""
+"""The CNAP-CMF paper's Table 6: the parameters and the time of each part of CNAPs, whole and stripped."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from fsbench.core.device import clock_on, describe_hardware
 from fsbench.options.groups import Options
 from fsbench.plan.model import Model
 from fsbench.plan.trials import Trial
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 from fsbench.scoring.evaluation import evaluate
 from fsbench.scoring.instance import Instance
 from fsbench.stripping import stripped, why_not_strippable
@@ -23,7 +23,7 @@ from fsbench.stripping import stripped, why_not_strippable
 _PARTS = ("set encoder", "generators", "backbone", "classifier")
 
 
-def cost(options: Options, forms: Sequence[str] = ("whole", "stripped")) -> Grid:
+def cost(options: Options, forms: Sequence[str] = ("whole", "stripped")) -> RecordTable:
     records = []
     for instance, trial in subjects(options, _why_not):
         assert trial.fixed is not None
@@ -42,7 +42,7 @@ def cost(options: Options, forms: Sequence[str] = ("whole", "stripped")) -> Grid
         "whole adapts to each task's support. stripped holds 7,680 FiLM values, and embeds each distinct image once; "
         "no stored features are used.",
     ]
-    return Grid(records, notes)
+    return RecordTable(records, notes)
 
 
 def _why_not(model: Model, trial: Trial) -> str | None:

@@ -1,4 +1,4 @@
-"""Table 5: Mahalanobis distances within and between classes, after PCA."""
+"""The CNAP-CMF paper's Table 5: Mahalanobis distances within and between classes, after PCA."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,7 @@ from sklearn.decomposition import PCA
 from fsbench.analyses.subjects import describe_protocol, episode_features, needs_shared_features, subjects
 from fsbench.core.errors import InputError
 from fsbench.options.groups import Options
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 
 _SMALLEST_VARIANCE_SHARE = 1e-10
 
@@ -19,7 +19,7 @@ _NOTES = [
 ]
 
 
-def distances(options: Options, components: int) -> Grid:
+def distances(options: Options, components: int) -> RecordTable:
     records = []
     for instance, trial in subjects(options, needs_shared_features):
         features, labels = episode_features(instance, trial)
@@ -34,7 +34,7 @@ def distances(options: Options, components: int) -> Grid:
         records.append(
             {**names, **sizes, "inner": inner, "inter": inter, "inter/inner": inter / inner if inner else None}
         )
-    return Grid(records, _NOTES)
+    return RecordTable(records, _NOTES)
 
 
 def whiten(features: NDArray[np.float64], components: int) -> NDArray[np.float64]:

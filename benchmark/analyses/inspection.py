@@ -14,13 +14,13 @@ from fsbench.datasets.readers.listing import SPLITS
 from fsbench.datasets.scan import scan
 from fsbench.datasets.split import Split
 from fsbench.report.figures import BACKGROUND, image_sheet
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 
 UNREADABLE = "Unreadable or missing"
 _SHEET_CLASSES, _SHEET_COLUMNS, _SHEET_SIDE = 24, 10, 96
 
 
-def inspect(dataset: Dataset) -> tuple[Grid, dict[str, list[str]]]:
+def inspect(dataset: Dataset) -> tuple[RecordTable, dict[str, list[str]]]:
     """A row for each split, and lists of files and classes under their headings."""
     splits = [dataset.split(name) for name in dataset.split_names]
     lists = {
@@ -35,7 +35,7 @@ def inspect(dataset: Dataset) -> tuple[Grid, dict[str, list[str]]]:
     if any(split.resized for split in splits):
         notes.append("Resized: the images' sizes are not the official ones, so they were shrunk or cropped.")
     notes.append("images leaves out unreadable files and exact copies. The size is the median width × height.")
-    return Grid([_describe(dataset, split) for split in splits], notes), lists
+    return RecordTable([_describe(dataset, split) for split in splits], notes), lists
 
 
 def near_copy_pairs(split: Split) -> list[str]:

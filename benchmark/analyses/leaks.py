@@ -14,9 +14,9 @@ from fsbench.leakage import Verdict, judge
 from fsbench.methods.api.checkpoint import read_info
 from fsbench.methods.backbones.sources import find_backbone
 from fsbench.options.groups import DEFAULT_PRESET, Options
-from fsbench.plan.declarations import CHECKPOINT_ROLE, Declarations
+from fsbench.plan.declarations import Declarations
 from fsbench.plan.planning import plan_models
-from fsbench.plan.training_data import TrainingData
+from fsbench.plan.training_data import TRAINING_ROLE, TrainingData
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _named_lineage(options: Options, library: Library, first: Dataset) -> Lineag
         if not options.model.checkpoint.is_file():
             raise InputError(f"The checkpoint {options.model.checkpoint} does not exist.")
         info = read_info(options.model.checkpoint)
-        lineage += info.lineage if info else (undeclared(CHECKPOINT_ROLE),)
+        lineage += info.lineage if info else (undeclared(TRAINING_ROLE),)
     if options.model.train_on or not lineage:
         lineage += TrainingData.choose([library.open(spec) for spec in options.model.train_on], first).lineage
     declarations = Declarations.read(options.model.backbone_trained_on, options.model.checkpoint_trained_on, library)

@@ -17,12 +17,11 @@ from fsbench.core.names import some
 from fsbench.datasets.images import Images
 from fsbench.options.groups import DataOptions, Options
 from fsbench.report.escaping import plot_text
-from fsbench.report.grid import Grid
-from fsbench.report.labels import cell_labels, distinguish, test_facts, with_details
+from fsbench.report.labels import cell_labels, episode_details, with_details
 from fsbench.report.notes import leakage_mark, leakage_notes
+from fsbench.report.record_table import RecordTable
 from fsbench.results.cells import Cell
 from fsbench.results.queries import Queries, commonest
-from fsbench.results.record import TrialInfo
 
 _MOST_PANELS = 4
 _MOST_NUMBERED_CLASSES = 20
@@ -30,7 +29,7 @@ _LONGEST_NAME = 24
 _SIDE, _TILES_IN_A_ROW = 128, 6
 
 
-def class_accuracies(cells: Sequence[Cell]) -> Grid:
+def class_accuracies(cells: Sequence[Cell]) -> RecordTable:
     cells = _scored(cells)
     labels = cell_labels(cells)
     records = [
@@ -42,7 +41,7 @@ def class_accuracies(cells: Sequence[Cell]) -> Grid:
         "accuracy is the percentage of a class's queries that were answered right, over all the episodes and seeds. "
         "Queries repeat images, so a class with few images has an uncertain figure however many queries it has."
     )
-    return Grid(records, [note, *leakage_notes(list(zip(labels, cells, strict=True)))])
+    return RecordTable(records, [note, *leakage_notes(list(zip(labels, cells, strict=True)))])
 
 
 def plot_confusion(cells: Sequence[Cell], most_classes: int) -> Figure:
@@ -132,8 +131,8 @@ def plot_missed(cells: Sequence[Cell], data: str | None, count: int) -> Figure:
 
 def _pixels(cell: Cell, ids: list[str], data: str | None) -> NDArray[np.uint8]:
     """Images are found by their content, so the files may have been renamed."""
-    request = cell.runs[0].provenance.get("request")
-    if not isinstance(request, dict):
+    request = cell.runs[0].request
+    if not request:
         raise InputError(
             f"{cell.model.method} on {cell.test.dataset} was run on Python objects, so its dataset cannot be opened "
             'from here. fsbench.load_results(level="query") names the images.'
@@ -158,12 +157,8 @@ def _scored(cells: Sequence[Cell]) -> list[Cell]:
 
 def _tasks(cells: Sequence[Cell]) -> list[str]:
     """Each cell's task, with what tells it from other episodes of that dataset and shape."""
-    facts = {cell.test: test_facts(cell.test) for cell in cells}
-    tasks: dict[TrialInfo, list[str]] = {}
-    for shape in {(test.dataset, test.task) for test in facts}:
-        alike = [test for test in facts if (test.dataset, test.task) == shape]
-        tasks |= dict(zip(alike, distinguish([facts[test] for test in alike]), strict=True))
-    return [with_details(cell.test.task, tasks[cell.test]) for cell in cells]
+    details = episode_details((cell.test for cell in cells), lambda test: (test.dataset, test.task))
+    return [with_details(cell.test.task, details[cell.test]) for cell in cells]
 
 
 def _short(name: str, longest: int = _LONGEST_NAME) -> str:

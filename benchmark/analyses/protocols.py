@@ -1,22 +1,21 @@
-"""What stored AZS results say: the source-by-target matrix (Table C.8), and paired losses against the standard."""
+"""What stored AZS results say: the CNAP-CMF paper's source-by-target matrix (Table C.8), and paired losses."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fsbench.core.errors import InputError
-from fsbench.report.grid import Grid
-from fsbench.report.labels import distinguish, model_facts, test_facts
+from fsbench.core.grouping import group_by
+from fsbench.report.labels import distinguish, episode_details, model_facts
 from fsbench.report.notes import leakage_mark
+from fsbench.report.record_table import RecordTable
 from fsbench.results.cells import Cell, common_scores
 from fsbench.results.jackknife import variances
 from fsbench.results.record import AZS_1, AZS_2, FIXED_FEATURES, STANDARD, TrialInfo
 from fsbench.results.statistics import IMAGES, Scores, difference
-
-_Key = TypeVar("_Key", bound=Hashable)
 
 _SAME_QUERIES = "A query counts in a row only if it is scored in all the results behind that row."
 _MARKS = "Brackets give the images in a fixed set. †, ‡ and ? are the leakage marks of `fsbench table`."
@@ -27,7 +26,7 @@ class _Condition(NamedTuple):
     hits: NDArray[np.float64]  # [total], averaged over the fixed sets
 
 
-def source_matrix(cells: Sequence[Cell]) -> Grid:
+def source_matrix(cells: Sequence[Cell]) -> RecordTable:
     families = _families([cell for cell in cells if cell.test.protocol == AZS_2])
     if not families:
         raise InputError(
@@ -39,10 +38,10 @@ def source_matrix(cells: Sequence[Cell]) -> Grid:
         means = {name: float(found.scores.mean()) for name, found in _conditions(family, _source).items()}
         records.append(names | {f"from {name}": means.get(name) for name in sources})
     note = f"Accuracy (%) under {AZS_2} by the source of the fixed set, averaged over the stored fixed sets."
-    return Grid(records, [note, _SAME_QUERIES, _MARKS])
+    return RecordTable(records, [note, _SAME_QUERIES, _MARKS])
 
 
-def protocol_losses(cells: Sequence[Cell]) -> Grid:
+def protocol_losses(cells: Sequence[Cell]) -> RecordTable:
     records = []
     for names, family in _families(cells):
         scores = _conditions(family, _condition)
@@ -64,7 +63,7 @@ def protocol_losses(cells: Sequence[Cell]) -> Grid:
         "loss is the paired drop in accuracy, in points. ci95 is its interval over episodes and fixed sets, and "
         "ci95_images also over new images. With one fixed set, they are for that set only."
     )
-    return Grid(records, [note, _SAME_QUERIES, _MARKS])
+    return RecordTable(records, [note, _SAME_QUERIES, _MARKS])
 
 
 def _loss(first: _Condition, second: _Condition, family: Sequence[Cell]) -> dict[str, Any]:
@@ -88,26 +87,20 @@ def _condition(cell: Cell) -> str:
 def _families(cells: Sequence[Cell]) -> list[tuple[dict[str, Any], list[Cell]]]:
     """The cells of one adapting model on one set of episodes, with the columns that name them."""
     scored = [cell for cell in cells if cell.applicable and FIXED_FEATURES not in cell.runs[0].note]
-    groups = _group(scored, lambda cell: (repr(cell.model), _episodes(cell.test), tuple(run.seed for run in cell.runs)))
+    groups = group_by(
+        scored, lambda cell: (repr(cell.model), _episodes(cell.test), tuple(run.seed for run in cell.runs))
+    )
     families = [family for family in groups.values() if any(cell.test.protocol != STANDARD for cell in family)]
     # As standard cells, so that their labels do not speak of protocols.
     plain = [Cell((replace(family[0].runs[0], test=_episodes(family[0].test)),)) for family in families]
-    named = []
+    named, told = [], episode_details((cell.test for cell in plain), lambda test: (test.dataset, test.task))
     for cell, family in zip(plain, families, strict=True):
         peers = [other for other in plain if other.model.title == cell.model.title]
         details = distinguish([model_facts(other) for other in peers])[peers.index(cell)]
-        tests = list(
-            dict.fromkeys(
-                other.test
-                for other in plain
-                if (other.test.dataset, other.test.task) == (cell.test.dataset, cell.test.task)
-            )
-        )
-        episodes = [cell.test.task, *distinguish([test_facts(test) for test in tests])[tests.index(cell.test)]]
         names = {
             "method": ", ".join([cell.model.title, *details]),
             "dataset": cell.test.dataset + leakage_mark(cell),
-            "episodes": ", ".join(episodes),
+            "episodes": ", ".join([cell.test.task, *told[cell.test]]),
         }
         named.append((names, family))
     return named
@@ -129,10 +122,3 @@ def _conditions(family: Sequence[Cell], name_of: Callable[[Cell], str]) -> dict[
         )
         for name, sets in by_name.items()
     }
-
-
-def _group(cells: Iterable[Cell], key_of: Callable[[Cell], _Key]) -> dict[_Key, list[Cell]]:
-    groups: dict[_Key, list[Cell]] = {}
-    for cell in cells:
-        groups.setdefault(key_of(cell), []).append(cell)
-    return groups

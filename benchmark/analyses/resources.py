@@ -18,7 +18,7 @@ from fsbench.datasets.images import Images
 from fsbench.options.groups import Options
 from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 from fsbench.scoring.briefing import brief
 from fsbench.scoring.evaluation import score_from_pixels
 from fsbench.scoring.instance import Instance
@@ -40,7 +40,7 @@ class MakesStepImages(Protocol):
         """A function that makes the augmented images of one training task, so that it can be timed."""
 
 
-def resources(options: Options) -> Grid:
+def resources(options: Options) -> RecordTable:
     records = []
     for place, (model, _) in enumerate(untrained_with_data(options)):
         if not issubclass(model.spec.load(), MakesStepImages):
@@ -48,7 +48,7 @@ def resources(options: Options) -> Grid:
         training, testing = (in_new_process(stage, options, place) for stage in (_training, _inference))
         hardware = describe_hardware(select_device(options.execution.device))
         records.append({"method": model.spec.title, **training, **testing, "hardware": hardware})
-    return Grid(records, _NOTES)
+    return RecordTable(records, _NOTES)
 
 
 def _training(options: Options, place: int) -> dict[str, float | None]:

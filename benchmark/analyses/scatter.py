@@ -1,4 +1,4 @@
-"""Figures 1 and 3: set embeddings and image features in their first two principal components."""
+"""The CNAP-CMF paper's Figures 1 and 3: set embeddings and image features in their first two principal components."""
 
 from typing import Any
 

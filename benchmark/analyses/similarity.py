@@ -15,7 +15,7 @@ from fsbench.methods.toolkit.seeding import seeded
 from fsbench.methods.toolkit.task_settings import MixSettings
 from fsbench.methods.toolkit.tasks.mixed import MixedTasks
 from fsbench.options.groups import Options
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 
 _RADIUS = 5
 _C1, _C2 = 0.01**2, 0.03**2
@@ -36,7 +36,7 @@ def ssim(first: NDArray[np.floating], second: NDArray[np.floating]) -> float:
     )
 
 
-def mssim(options: Options, shares: Sequence[float]) -> Grid:
+def mssim(options: Options, shares: Sequence[float]) -> RecordTable:
     """Over `options.episodes.count` queries made from the training images, the same ones for every share."""
     records = []
     for model, data in untrained_with_data(options):
@@ -57,7 +57,7 @@ def mssim(options: Options, shares: Sequence[float]) -> Grid:
             names | {"λ": share, "mSSIM": mean}
             for share, mean in zip(shares, values.mean(axis=0).tolist(), strict=True)
         ]
-    return Grid(
+    return RecordTable(
         records,
         [f"The mean SSIM of a query with each of the two images that it mixes, over {options.episodes.count} queries."],
     )

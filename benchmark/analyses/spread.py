@@ -1,4 +1,4 @@
-"""Table 3: how far one task's accuracy moves with its support set."""
+"""The CNAP-CMF paper's Table 3: how far one task's accuracy moves with its support set."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,7 @@ from fsbench.datasets.samplers.base import EpisodeBatch, Stream
 from fsbench.options.groups import Options
 from fsbench.plan.model import Model
 from fsbench.plan.trials import Trial
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 from fsbench.scoring.evaluation import evaluate
 from fsbench.scoring.instance import Instance
 
@@ -27,7 +27,7 @@ _NOTES = [
 ]
 
 
-def spread(options: Options, set_count: int) -> Grid:
+def spread(options: Options, set_count: int) -> RecordTable:
     records = []
     for instance, trial in subjects(options, _why_not):
         data = trial.split.data
@@ -38,7 +38,7 @@ def spread(options: Options, set_count: int) -> Grid:
                 record |= {"task": number, "varied": varied}
                 record |= {f"set {place}": accuracy for place, accuracy in enumerate(accuracies, 1)}
                 records.append(record | {"range": max(accuracies) - min(accuracies)})
-    return Grid(records, _NOTES)
+    return RecordTable(records, _NOTES)
 
 
 def _why_not(model: Model, trial: Trial) -> str | None:

@@ -4,12 +4,8 @@ from typing import Any
 
 import click
 
-from fsbench.cli.shared import (
-    format_option,
-    parse_analysis,
-    scoring_options,
-)
-from fsbench.cli.tables import protocol_filter, selected_cells, selection_options, shots_filter
+from fsbench.cli.shared import format_option, parse_analysis, scoring_options
+from fsbench.cli.tables import cell_options, selected_cells, selection_options
 
 
 @click.group("analyse")
@@ -18,9 +14,7 @@ def analyse_command() -> None:
 
 
 @analyse_command.command()
-@selection_options
-@protocol_filter
-@shots_filter
+@cell_options
 @format_option
 def classes(format_name: str, **selection: Any) -> None:
     """Each class's accuracy in the stored results, the worst first."""

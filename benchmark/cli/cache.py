@@ -4,9 +4,7 @@ import sys
 
 import click
 
-from fsbench.cli.shared import (
-    format_option,
-)
+from fsbench.cli.shared import format_option
 from fsbench.core.names import choose
 
 
@@ -22,7 +20,7 @@ def cache_command(action: str, kinds: tuple[str, ...], yes: bool, format_name: s
     """
     from fsbench.core import housekeeping
     from fsbench.core.cache import cache_root
-    from fsbench.report.grid import Grid
+    from fsbench.report.record_table import RecordTable
 
     named = [choose("kind", kind, housekeeping.KINDS) for listed in kinds for kind in listed.split(",")]
     usage = {kind: housekeeping.usage(kind) for kind in named or housekeeping.KINDS}
@@ -32,7 +30,9 @@ def cache_command(action: str, kinds: tuple[str, ...], yes: bool, format_name: s
             {"kind": kind, "files": files, "MB": size / 1e6, "content": housekeeping.KINDS[kind][1]}
             for kind, (files, size) in usage.items()
         ]
-        return click.echo(Grid(records, [f"{total} in {cache_root()}. FSBENCH_CACHE moves it."]).render(format_name))
+        return click.echo(
+            RecordTable(records, [f"{total} in {cache_root()}. FSBENCH_CACHE moves it."]).render(format_name)
+        )
     housekeeping.require_idle()
     if not yes and sys.stdin.isatty() and any(usage[kind][0] for kind in housekeeping.COSTLY_KINDS if kind in usage):
         click.confirm("Trained models will have to be trained again. Go on?", abort=True, err=True)

@@ -8,15 +8,7 @@ from typing import Any
 
 import click
 
-from fsbench.cli.shared import (
-    flag_for,
-    flags,
-    format_option,
-    method_option,
-    model_options,
-    parse,
-    quiet_option,
-)
+from fsbench.cli.shared import flag_for, flags, format_option, method_option, model_options, parse, quiet_option
 from fsbench.core.errors import InputError
 from fsbench.core.names import choose
 
@@ -81,7 +73,7 @@ def check_command(
         scratch = click.get_current_context().with_resource(tempfile.TemporaryDirectory(prefix="fsbench-"))
         new = rerun(old, data, check_device_name(device), Path(scratch))
     outcomes = judge_cells(old, new, tolerances)
-    grid = reports.outcome_grid(outcomes)
+    grid = reports.outcome_table(outcomes)
     click.echo(grid.render(format_name))
     for warning in reports.weakness_warning(outcomes):
         logger.warning(warning)

@@ -8,13 +8,7 @@ from urllib.parse import quote
 
 import click
 
-from fsbench.cli.shared import (
-    flags,
-    group_flags,
-    model_options,
-    overwrite_option,
-    parse,
-)
+from fsbench.cli.shared import flags, group_flags, model_options, overwrite_option, parse
 from fsbench.core.errors import InputError
 from fsbench.core.names import choose
 from fsbench.options.groups import DataOptions

@@ -5,13 +5,7 @@ from typing import Any
 
 import click
 
-from fsbench.cli.shared import (
-    episode_options,
-    flags,
-    group_flags,
-    overwrite_option,
-    parse_analysis,
-)
+from fsbench.cli.shared import episode_options, flags, group_flags, overwrite_option, parse_analysis
 from fsbench.core.errors import InputError
 from fsbench.options.groups import DataOptions
 

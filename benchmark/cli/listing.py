@@ -2,9 +2,7 @@
 
 import click
 
-from fsbench.cli.shared import (
-    flags,
-)
+from fsbench.cli.shared import flags
 from fsbench.core.errors import InputError
 
 

@@ -9,23 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fsbench.cli.shared import (
-    episode_options,
-    flags,
-    model_options,
-    overwrite_option,
-    parse_analysis,
-    scoring_options,
-)
+from fsbench.cli.shared import episode_options, flags, model_options, overwrite_option, parse_analysis, scoring_options
 from fsbench.cli.tables import (
+    cell_options,
     comparison,
     comparison_options,
     over_option,
-    protocol_filter,
     row_options,
     selected_cells,
-    selection_options,
-    shots_filter,
     take_style,
 )
 
@@ -83,9 +74,7 @@ _number_option = click.option(
 
 
 @plot_command.command()
-@selection_options
-@protocol_filter
-@shots_filter
+@cell_options
 @over_option("episodes")
 @row_options
 @_saved
@@ -119,9 +108,7 @@ def differences(size: "Size | None", **options: Any) -> "Figure":
 
 
 @plot_command.command()
-@selection_options
-@protocol_filter
-@shots_filter
+@cell_options
 @click.option(
     "--classes", type=click.IntRange(2, 200), default=20, show_default=True, help="Show at most this many classes."
 )
@@ -135,9 +122,7 @@ def confusion(classes: int, **selection: Any) -> "Figure":
 
 @plot_command.command()
 @flags("data")
-@selection_options
-@protocol_filter
-@shots_filter
+@cell_options
 @click.option("--images", type=click.IntRange(1, 240), default=24, show_default=True, help="How many to show.")
 @_saved
 def missed(data: str | None, images: int, **selection: Any) -> "Figure":

@@ -1,4 +1,4 @@
-"""`fsbench run`, `train`, `strip` and `predict`."""
+"""`fsbench run`, `tune`, `train`, `strip` and `predict`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

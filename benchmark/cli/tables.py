@@ -36,8 +36,12 @@ selection_options = together(
     _dataset_option,
     _split_option,
 )
-protocol_filter = click.option("--protocol", metavar="A,B", multiple=True, help="Only these protocols.")
-shots_filter = click.option("--shots", metavar="K,K", multiple=True, help="Only these numbers of shots.")
+_shots_option = click.option("--shots", metavar="K,K", multiple=True, help="Only these numbers of shots.")
+cell_options = together(
+    selection_options,
+    click.option("--protocol", metavar="A,B", multiple=True, help="Only these protocols."),
+    _shots_option,
+)
 _rename_option = click.option(
     "--rename", metavar="OLD=NEW", multiple=True, help="Another name for a row, a method or a dataset; may be repeated."
 )
@@ -72,7 +76,7 @@ comparison_options = together(
     folder_options,
     _dataset_option,
     _split_option,
-    shots_filter,
+    _shots_option,
     over_option("images"),
     _rename_option,
     notes_option,
@@ -80,9 +84,7 @@ comparison_options = together(
 
 
 @click.command("table")
-@selection_options
-@protocol_filter
-@shots_filter
+@cell_options
 @over_option("images for the marks, episodes for ±")
 @click.option("--ranks", is_flag=True, help="Add each row's average rank.")
 @click.option("--paper", metavar="NAME", help="Lay them out as this table of a paper, beside its published figures.")

@@ -7,8 +7,8 @@ from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.names import by_fact, some
 from fsbench.gate.verdicts import Outcome
 from fsbench.report.escaping import one_line
-from fsbench.report.grid import Grid
 from fsbench.report.labels import cell_labels
+from fsbench.report.record_table import RecordTable
 
 _RULE = (
     "A cell fails if its drop is significantly beyond its tolerance (one-sided, 5%, with Holm's correction over the "
@@ -17,7 +17,7 @@ _RULE = (
 )
 
 
-def outcome_grid(outcomes: Sequence[Outcome]) -> Grid:
+def outcome_table(outcomes: Sequence[Outcome]) -> RecordTable:
     records = [
         {
             "method": label,
@@ -39,7 +39,7 @@ def outcome_grid(outcomes: Sequence[Outcome]) -> Grid:
         if one["outcome"] != "pass"
     ]
     summary = f"{len(failed)} of {len(outcomes)} cells failed." if failed else f"All {len(outcomes)} cells passed."
-    return Grid(records, [summary, *by_fact(failed, "{fact} ({names})"), *weakness_warning(outcomes), _RULE])
+    return RecordTable(records, [summary, *by_fact(failed, "{fact} ({names})"), *weakness_warning(outcomes), _RULE])
 
 
 def weakness_warning(outcomes: Sequence[Outcome]) -> list[str]:
@@ -58,7 +58,7 @@ def weakness_warning(outcomes: Sequence[Outcome]) -> list[str]:
     return [warning] if weak else []
 
 
-def as_junit(grid: Grid) -> str:
+def as_junit(grid: RecordTable) -> str:
     failed = [record for record in grid.records if record["outcome"] != "pass"]
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(

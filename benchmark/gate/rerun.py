@@ -29,8 +29,8 @@ def rerun(baseline: Sequence[Cell], data: str | None, device: str, scratch: Path
 
 def _require_inputs(cell: Cell, data: str | None) -> None:
     """Data that is not there is no regression, and is known before any training."""
-    request = cell.runs[0].provenance.get("request")
-    if not isinstance(request, dict):
+    request = cell.runs[0].request
+    if not request:
         raise InputError(
             f"{cell.model.method} on {cell.test.dataset} was run on Python objects, so it cannot be run again "
             "from here. Run it yourself, and pass the new folder with --results."
@@ -47,7 +47,7 @@ def _rerun(cell: Cell, data: str | None, device: str, scratch: Path) -> Cell | F
     keywords = {"seeds": seeds, "data": data, "device": device, "no_control": True, "results": scratch}
     keywords["precision"] = cell.model.precision
     try:
-        options = Options.parse(**cell.runs[0].provenance["request"] | keywords)
+        options = Options.parse(**cell.runs[0].request | keywords)
         (model,), trials = plan_run(options, refuse_empty=False)
         trial = next((trial for trial in trials if _protocol(trial.describe()) == _protocol(cell.test)), None)
         if trial is None:

@@ -15,7 +15,7 @@ def update_baseline(store: ResultStore, outcomes: Sequence[Outcome]) -> int:
         if outcome.current and not all(map(_is_same, outcome.baseline.runs, outcome.current.runs))
     ]
     outdated = [run for old, _ in changed for run in old]
-    old_files = {path for path, result in store.read_files() if any(_is_same(result, run) for run in outdated)}
+    old_files = {one.file for one in store.read_all() if one.file and any(_is_same(one, run) for run in outdated)}
     new_files = {store.add(run) for _, new in changed for run in new}
     for path in old_files - new_files:
         path.unlink()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fsbench.core.grouping import group_by
 from fsbench.leakage import SEVERITY
 from fsbench.results.cells import Cell
 from fsbench.results.comparison import Facet, most_like
@@ -70,9 +71,7 @@ def judge_cells(
 
 def match_cells(baseline: Sequence[Cell], stored: Sequence[Cell]) -> list[Cell | Failure]:
     """For each baseline cell, the stored one that answers it: the newest, if older code left others."""
-    by_identity: dict[tuple[Any, ...], list[Cell]] = {}
-    for cell in stored:
-        by_identity.setdefault(identity(cell), []).append(cell)
+    by_identity = group_by(stored, identity)
     matches: list[Cell | Failure] = []
     for old in baseline:
         alike, precision = by_identity.get(identity(old), []), old.model.precision

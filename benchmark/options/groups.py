@@ -229,8 +229,8 @@ class Options:
     @classmethod
     def parse(cls, **given: Any) -> Self:
         chosen_precision(), decoded_limit()  # a misspelt variable is refused now
-        for keyword in given.keys() - OPTIONS.keys():
-            raise TypeError(f"There is no option '{keyword}'.")
+        if unknown := given.keys() - OPTIONS.keys():
+            raise TypeError(f"There is no option '{min(unknown)}'.")
         values = {keyword: declared.parse(given.get(keyword), keyword) for keyword, declared in OPTIONS.items()}
         options = cls(*(group(**_share_of(group, values)) for group in _GROUPS))
         options.episodes.check()

@@ -13,7 +13,7 @@ from fsbench.results.record import OWN_TRAIN_CLASSES, SUPPORT
 
 @dataclass(frozen=True)
 class Centring:
-    """That of `--train-on`, or else of each tested dataset's train classes, or else of each episode's support."""
+    """Whose mean is subtracted: `--train-on`, else the tested dataset's train classes, else the support."""
 
     named: tuple[Dataset, ...]
     splits: tuple[Split, ...]  # of the `named`, or else of each tested dataset that has train classes

@@ -148,7 +148,7 @@ def _frozen_backbone(info: CheckpointInfo, options: ModelOptions) -> Backbone:
         backbone = find_backbone(choice, info.preset, info.image_size)
     except InputError as error:
         raise InputError(f"it needs the backbone {info.backbone}; pass it with --backbone. {error}") from error
-    if backbone.name == PRECOMPUTED != info.backbone:
+    if backbone.name == PRECOMPUTED and info.backbone != PRECOMPUTED:
         raise InputError(f"it was trained on {info.backbone}. If the features are from that, say so with --backbone")
     if backbone.digest != info.backbone_digest:
         stored, given = (f" ({key})" if key else "" for key in (info.weights_key, backbone.weights_key))

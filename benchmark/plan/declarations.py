@@ -10,10 +10,9 @@ from fsbench.core.lineage import Lineage, Source
 from fsbench.core.names import canonical
 from fsbench.datasets.loading import Library
 from fsbench.methods.backbones.pretraining import ROLE, declared_lineage
-from fsbench.plan.training_data import TrainingData
+from fsbench.plan.training_data import TRAINING_ROLE, TrainingData
 
-CHECKPOINT_ROLE = "training"
-_OPTIONS = {ROLE: "--backbone-trained-on", CHECKPOINT_ROLE: "--checkpoint-trained-on"}
+_OPTIONS = {ROLE: "--backbone-trained-on", TRAINING_ROLE: "--checkpoint-trained-on"}
 _NOTHING = "nothing"
 
 
@@ -25,7 +24,7 @@ class Declarations:
 
     @classmethod
     def read(cls, backbone: Sequence[Any], checkpoint: Sequence[Any], library: Library) -> Self:
-        given = {ROLE: backbone, CHECKPOINT_ROLE: checkpoint}
+        given = {ROLE: backbone, TRAINING_ROLE: checkpoint}
         return cls({role: _sources(specs, f"declared {role}", library) for role, specs in given.items() if specs})
 
     def apply(self, lineage: Lineage) -> Lineage:
@@ -40,9 +39,10 @@ class Declarations:
         ]
 
     def require_use(self, lineages: Sequence[Lineage]) -> None:
-        for role in self.by_role.keys() - {role for lineage in lineages for role in self.roles_in(lineage)}:
+        if unused := self.by_role.keys() - {role for lineage in lineages for role in self.roles_in(lineage)}:
             raise InputError(
-                f"{_OPTIONS[role]} has no effect: there are no such weights, or their data is known. Leave it out."
+                f"{_OPTIONS[min(unused)]} has no effect: there are no such weights, or their data is known. "
+                "Leave it out."
             )
 
     def describe(self, lineage: Lineage) -> tuple[str, str]:

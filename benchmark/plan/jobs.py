@@ -30,7 +30,7 @@ class Job:
 
     @cached_property
     def path(self) -> Path:
-        """Release 1 named a result as float32's, whatever its precision. Such a file is first given its own name."""
+        """Its result file. A bfloat16 result that release 1 stored under float32's name is renamed first."""
         model, test = self.describe_model(), self.trial.describe()
         store = ResultStore(self.options.execution.results)
         store.rename_if_mixed(store.path(replace(model, precision=FULL_PRECISION), test, self.seed))

@@ -27,7 +27,7 @@ from fsbench.methods.backbones.pretraining import ROLE, declared_lineage
 from fsbench.methods.backbones.sources import RESNET_18, find_backbone
 from fsbench.options.groups import DEFAULT_PRESET, ModelOptions
 from fsbench.plan.centring import Centring
-from fsbench.plan.declarations import CHECKPOINT_ROLE, Declarations
+from fsbench.plan.declarations import Declarations
 from fsbench.plan.training_data import TRAINING_ROLE, TrainingData
 from fsbench.results.record import ModelInfo
 
@@ -48,8 +48,8 @@ class Model:
     seeds: tuple[int, ...]
     training: TrainingData | None = None
     checkpoint: Path | None = None
-    checkpoint_info: CheckpointInfo | None = None  # if fsbench wrote it,
-    checkpoint_layout: ForeignLayout | None = None  # or else
+    checkpoint_info: CheckpointInfo | None = None  # of a checkpoint that fsbench wrote
+    checkpoint_layout: ForeignLayout | None = None  # of one from other code
     declarations: Declarations = field(default_factory=Declarations)
     is_control: bool = False  # whether it was added beside another method
     checkpoint_network: Network | None = None  # which part of another code's file
@@ -143,8 +143,9 @@ class Model:
         if self.checkpoint is None:
             return ""
         network, file = self.checkpoint_network, file_digest(self.checkpoint)
-        is_the_file = network and (network.is_as_in_release_1 and not (network.key and network.prefix))
-        return file if network is None or is_the_file else digest(file, network.wrapper, network.prefix)
+        if network is None or (network.is_as_in_release_1 and not (network.key and network.prefix)):
+            return file  # release 1's key, so that its results still match
+        return digest(file, network.wrapper, network.prefix)
 
     def training_view(self) -> tuple[Images | LabelledImages, tuple[str, ...]]:
         """What `fit` receives, and the names of the classes that were too small for a task."""
@@ -218,7 +219,7 @@ class Model:
         lineage += self.backbone.lineage if self.backbone else ()
         if self.checkpoint_layout:
             lineage += (undeclared(ROLE),) if self.checkpoint_layout.is_whole_model else ()
-            lineage += (undeclared(CHECKPOINT_ROLE),)
+            lineage += (undeclared(TRAINING_ROLE),)
         if self.training:
             lineage += self.training.lineage + (self.training.selection(self.traits) if selected else ())
         return lineage
@@ -235,7 +236,9 @@ class Model:
         return any(map(tested.is_domain_of, self.training_sources))
 
     def describe(self, tested: Split | None = None) -> ModelInfo:
-        in_domain = tested and self.is_in_domain(tested)
+        in_domain = None  # it is stored only where the images contradict the datasets' names
+        if tested and self.is_in_domain(tested) != (tested.dataset in self.train_on):
+            in_domain = self.is_in_domain(tested)
         spec, backbone, checkpoint = self.spec, self.backbone, self.checkpoint
         backbone_name = backbone.name if backbone else ""
         if self.checkpoint_info and self.traits.adapts_backbone:
@@ -261,7 +264,7 @@ class Model:
             frozen_backbone=bool(spec.frozen_backbone),
             declared=declared[0],
             declared_digest=declared[1],
-            in_domain=None if tested is None or in_domain == (tested.dataset in self.train_on) else bool(in_domain),
+            in_domain=in_domain,
             preprocess=self.preprocess,
             weights_key=(self.checkpoint_network and self.checkpoint_network.key)
             or (backbone.weights_key if backbone else ""),

@@ -7,8 +7,8 @@ from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.backbones.objects import PRECOMPUTED
 from fsbench.methods.backbones.pretraining import ROLE
 from fsbench.options.groups import Options, keywords_of
-from fsbench.plan.declarations import CHECKPOINT_ROLE
 from fsbench.plan.model import Model
+from fsbench.plan.training_data import TRAINING_ROLE
 from fsbench.plan.trials import Trial
 
 
@@ -30,7 +30,7 @@ def request_for(model: Model, trial: Trial, options: Options) -> dict[str, Any] 
         "backbone": options.model.backbone if model.backbone else None,
         "weights_key": options.model.weights_key if model.backbone or model.checkpoint else None,
         "backbone_trained_on": options.model.backbone_trained_on if ROLE in roles else None,
-        "checkpoint_trained_on": options.model.checkpoint_trained_on if CHECKPOINT_ROLE in roles else None,
+        "checkpoint_trained_on": options.model.checkpoint_trained_on if TRAINING_ROLE in roles else None,
     }
     if not options.episodes.episodes_from:
         keywords |= {key: value for key, value in vars(trial.episodes.sampler).items() if key in keywords}

@@ -9,7 +9,7 @@ import pandas as pd
 from fsbench.core.device import check_device_name
 from fsbench.core.log import quietly
 from fsbench.options.groups import Options
-from fsbench.plan.prediction import FIT_OPTIONS, plan_examples, require_share, unlabelled
+from fsbench.prediction.inputs import FIT_OPTIONS, plan_examples, require_share, unlabelled
 from fsbench.prediction.predictor import Predictor, columns
 
 
@@ -22,8 +22,8 @@ class Classifier:
     @classmethod
     def fit(cls, examples: Any, method: Any = "simpleshot", *, seed: int | None = None, **options: Any) -> Self:
         """`examples` is any dataset that `fsbench.run` takes. Options and defaults are `fsbench predict`'s."""
-        for keyword in options.keys() - set(FIT_OPTIONS):
-            raise TypeError(f"Classifier.fit has no option '{keyword}'. It has {', '.join(FIT_OPTIONS)}.")
+        if unknown := options.keys() - set(FIT_OPTIONS):
+            raise TypeError(f"Classifier.fit has no option '{min(unknown)}'. It has {', '.join(FIT_OPTIONS)}.")
         parsed = Options.parse(method=method, seeds=seed, **options)
         with quietly(parsed.execution.quiet):
             return cls(Predictor.fit(plan_examples(parsed, examples), parsed))

@@ -8,15 +8,15 @@ from fsbench.core.log import logger
 from fsbench.datasets.images import Images
 from fsbench.options.fields import flag
 from fsbench.options.groups import Options
-from fsbench.plan.prediction import plan_examples, require_share, unlabelled
+from fsbench.prediction.inputs import plan_examples, require_share, unlabelled
 from fsbench.prediction.predictor import Predictor
 from fsbench.prediction.recipes import require_saveable
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 
 
 def predict_from_examples(
     options: Options, examples: str, images: Path | None, reject: float | None, save: Path | None, overwrite: bool
-) -> Grid:
+) -> RecordTable:
     """Without `images`, the table describes the classifier."""
     if save:
         require_free(save, overwrite, "--save")
@@ -32,7 +32,7 @@ def predict_from_examples(
     return _table(classifier, asked, reject)
 
 
-def predict_from_file(options: Options, path: Path, images: Path | None, reject: float | None) -> Grid:
+def predict_from_file(options: Options, path: Path, images: Path | None, reject: float | None) -> RecordTable:
     method, backbone = next(iter(options.model.method), None), options.model.backbone
     classifier = Predictor.read(path.expanduser(), method, backbone, options.execution.device)
     for keyword in ("preset", "image_size"):
@@ -44,10 +44,10 @@ def predict_from_file(options: Options, path: Path, images: Path | None, reject:
     return _table(classifier, unlabelled(images, pixel_range, options.data.skip_unreadable) if images else None, reject)
 
 
-def _table(classifier: Predictor, asked: tuple[Images, list[str]] | None, reject: float | None) -> Grid:
+def _table(classifier: Predictor, asked: tuple[Images, list[str]] | None, reject: float | None) -> RecordTable:
     summary = str(classifier)
     if asked is None:
-        return Grid([classifier.facts], [f"{summary}."])
+        return RecordTable([classifier.facts], [f"{summary}."])
     logger.info(f"Predicting by {summary}.")
     records = classifier.answers(*asked, reject)
     note = "Each image is taken to be of one of their classes; --reject refuses those that are like none."
@@ -57,4 +57,4 @@ def _table(classifier: Predictor, asked: tuple[Images, list[str]] | None, reject
             f"{refused} of {len(records)} images are refused: they are less like every class than {100 * reject:g}% of "
             "the examples are. nearest is the class that they would have got."
         )
-    return Grid(records, [f"Predicted by {summary}.", note])
+    return RecordTable(records, [f"Predicted by {summary}.", note])

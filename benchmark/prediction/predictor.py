@@ -21,8 +21,8 @@ from fsbench.methods.toolkit.features import embed_images
 from fsbench.methods.toolkit.loading import to_unit_range
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.options.groups import Options
-from fsbench.plan.prediction import Examples
 from fsbench.prediction.held_out import GROUPS, fit_temperature, hold_out, likeness
+from fsbench.prediction.inputs import Examples
 from fsbench.prediction.recipes import model_of, recipe_of, require_saveable
 from fsbench.prediction.storage import Description, read_classifier, write_classifier
 from fsbench.scoring.briefing import brief

@@ -16,7 +16,7 @@ from fsbench.core.log import logger
 from fsbench.report.comparisons import Comparison
 from fsbench.report.escaping import plot_text
 from fsbench.report.figures import COLOURS, Size, colour_and_marker
-from fsbench.report.labels import distinguish, model_key, test_facts
+from fsbench.report.labels import episode_details, model_key, test_facts
 from fsbench.report.naming import Names
 from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, scope_words
 from fsbench.report.style import NONE, Style
@@ -120,7 +120,7 @@ def difference_chart(comparison: Comparison, size: Size | None = None) -> Figure
         lines.append("With one seed, this is for these checkpoints only.")
     lines += _legend_of({cell.runs[0].leakage for cell in comparison.cells})
     titles = [
-        *sides[:is_one_pair],
+        *(sides[:1] if is_one_pair else []),
         *([] if comparison.style.notes == NONE else [" ".join(lines + comparison.names.notes)]),
     ]
     figure.suptitle("\n".join(_wrapped(title, inches) for title in titles), size="medium")
@@ -147,16 +147,13 @@ def _panels(scored: Sequence[tuple[str, Cell]], datasets: Sequence[str]) -> list
 
 
 def _titles(panels: Sequence[Panel], names: Names) -> list[str]:
-    def heading(test: TrialInfo) -> list[str]:
+    def heading(test: TrialInfo) -> tuple[str, ...]:
         shape = f"{test.ways}-way" if test.ways else test.task
-        return [names.split_of(test), shape, *[test.sampler] * test.has_unequal_queries]
+        return names.split_of(test), shape, *([test.sampler] if test.has_unequal_queries else [])
 
-    tests, titles = [next(iter(panel.values()))[0].test for panel in panels], []
-    for test in tests:
-        alike = [other for other in tests if heading(other) == heading(test)]
-        details = distinguish([test_facts(other) for other in alike])[alike.index(test)]
-        titles.append(", ".join([*heading(test), *details]))
-    return titles
+    tests = [next(iter(panel.values()))[0].test for panel in panels]
+    details = episode_details(tests, heading)
+    return [", ".join([*heading(test), *details[test]]) for test in tests]
 
 
 def _draw(axes: Axes, panel: Panel, numbers: dict[str, int], scope: str, std: bool, points: float) -> dict[str, Any]:
@@ -198,7 +195,7 @@ def _look_of(handle: Any) -> dict[str, Any]:
 def _chart_notes(cells: Sequence[Cell], scope: str, std: bool, statuses: set[str]) -> list[str]:
     bars = "standard deviations over seeds" if std else f"95% intervals over {scope_words(scope)}"
     has_none = not std and scope == CLASSES and any(cell.interval(scope) is None for cell in cells)
-    return [f"Bars: {bars}.", *_legend_of(statuses), *[NO_CLASS_INTERVAL] * has_none]
+    return [f"Bars: {bars}.", *_legend_of(statuses), *([NO_CLASS_INTERVAL] if has_none else [])]
 
 
 def _legend_of(statuses: set[str]) -> list[str]:

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from fsbench.core.names import some
-from fsbench.report.grid import field_of
 from fsbench.report.labels import cell_labels
 from fsbench.report.naming import Names
 from fsbench.report.notes import NO_CLASS_INTERVAL, leakage_mark, leakage_notes, mark_legend, over_episodes_note
+from fsbench.report.record_table import field_of
 from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
 from fsbench.report.writing import FOR_PROGRAMS, advise, write_records, write_sheet
@@ -98,10 +98,10 @@ class Comparison:
                 ),
                 field_of("p", record["p"]),
                 Field(record["verdict"]),
-                *[Field(pair.over)] * is_mixed,
+                *([Field(pair.over)] if is_mixed else []),
             ]
             groups.setdefault(group, []).append(Line(fields, group))
-        headings = ["Dataset", "Task", "A", "B", "A − B", "p", "Verdict", *["Over"] * is_mixed]
+        headings = ["Dataset", "Task", "A", "B", "A − B", "p", "Verdict", *(["Over"] if is_mixed else [])]
         lines = [line for group in groups.values() for line in group]
         return Sheet(list(map(Heading, headings)), lines, self._notes(), keys=2, title="Paired differences")
 

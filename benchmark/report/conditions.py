@@ -66,7 +66,7 @@ def tuning_notes(cells: LabelledCells, in_full: bool) -> list[str]:
     notes = []
     for (label, source, text), places in winners.items():
         grid = [f"{key.lstrip('-')} in {{{', '.join(map(str, values))}}}" for key, values in json.loads(text).items()]
-        is_everywhere = len({fact for _, fact in places}) == sum(key[0] == label for key in winners) == 1
+        is_everywhere = len({fact for _, fact in places}) == 1 and sum(key[0] == label for key in winners) == 1
         choices = [places[0][1]] if is_everywhere else by_fact(places, "{fact} for {names}")
         over = f" over {' and '.join(grid)}" if in_full else ""
         notes.append(f"{label}: chosen on {source}:val{over}: {'; '.join(choices)}.")
@@ -100,4 +100,4 @@ def _seeds(cells: LabelledCells) -> list[str]:
         for count in counts
         if count > 1
     ]
-    return sentences + ["Otherwise one training run."] * (1 in counts)
+    return [*sentences, "Otherwise one training run."] if 1 in counts else sentences

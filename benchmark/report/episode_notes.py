@@ -55,7 +55,7 @@ def _near_copies(cell: Cell) -> str:
 
 def _size(test: TrialInfo) -> str:
     return ", ".join(
-        filter(None, [f"{test.episodes} episodes" + " from a file" * (test.sampler == "file"), _shape(test)])
+        filter(None, [f"{test.episodes} episodes" + (" from a file" if test.sampler == "file" else ""), _shape(test)])
     )
 
 

@@ -1,13 +1,14 @@
 """The fewest words that tell similar rows, or similar columns, apart."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fsbench.core.names import short_backbone
+from fsbench.core.grouping import group_by
 from fsbench.results.cells import Cell
 from fsbench.results.record import AZS_1, AZS_2, OWN_TRAIN_CLASSES, STANDARD, SUPPORT, TrialInfo
+from fsbench.results.selection import short_backbone
 from fsbench.results.tuning import BACKBONE
 
 _OF_THE_BACKBONE = ("backbone", "weights key", "image size", "preprocess", "backbone weights")
@@ -111,14 +112,19 @@ def distinguish(items: Sequence[Facts], always: Sequence[str] = ()) -> list[list
     varying |= {key for key in partial if any(key not in item.others for item in items)}
     words = [[text for key, text in item.chosen.items() if text and key in varying] for item in items]
     for key in dict.fromkeys(key for item in items for key in item.others):
-        twins: dict[tuple[str, ...], list[int]] = {}
-        for place, said in enumerate(words):
-            twins.setdefault(tuple(said), []).append(place)
-        for places in twins.values():
+        for places in group_by(range(len(words)), lambda place: tuple(words[place])).values():
             texts = [items[place].others.get(key, "") for place in places]
             for place, text in zip(places, texts, strict=True) if len(set(texts)) > 1 else ():
                 words[place] += [text] if text else []
     return words
+
+
+def episode_details(tests: Iterable[TrialInfo], heading: Callable[[TrialInfo], Hashable]) -> dict[TrialInfo, list[str]]:
+    """For each set of episodes, the words that tell it from the others under the same heading."""
+    details: dict[TrialInfo, list[str]] = {}
+    for alike in group_by(dict.fromkeys(tests), heading).values():
+        details.update(zip(alike, distinguish([test_facts(test) for test in alike]), strict=True))
+    return details
 
 
 def label_models(cells: Sequence[Cell]) -> list[Label]:

@@ -147,7 +147,7 @@ def _tabulars(sheet: Sheet, columns: Sequence[int], widths: Sequence[float]) -> 
         title, lines = _boxed(name, span)
         opening = [
             (r"\midrule", 0),
-            *([(rf"\multicolumn{{{len(columns)}}}{{@{{}}l@{{}}}}{{\itshape {title}}} \\", lines)] * bool(name)),
+            *([(rf"\multicolumn{{{len(columns)}}}{{@{{}}l@{{}}}}{{\itshape {title}}} \\", lines)] if name else []),
         ]
         body = [
             _row([_cell(field, widths[column]) for field, column in zip(fields, columns, strict=True)])

@@ -104,9 +104,8 @@ def deviation(cell: Cell) -> float | None:
 
 def mark_legend(cells: Sequence[Cell], in_domain: bool = True) -> list[str]:
     statuses = {cell.runs[0].leakage for cell in cells}
-    parts = [f"{IN_DOMAIN_MARK} In-domain: trained on this dataset."] * (
-        in_domain and any(one.in_domain for one in cells)
-    )
+    has_mark = in_domain and any(cell.in_domain for cell in cells)
+    parts = [f"{IN_DOMAIN_MARK} In-domain: trained on this dataset."] if has_mark else []
     parts += [
         f"{LEAKAGE_MARKS[status]} {meaning}" for status, meaning in _LEAKAGE_MEANINGS.items() if status in statuses
     ]

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
+from fsbench.core.grouping import group_by
 from fsbench.plan.jobs import Job
-from fsbench.report.grid import Grid, field_of
 from fsbench.report.labels import setting_text
+from fsbench.report.record_table import RecordTable, field_of
 from fsbench.report.sheet import Heading, Line, Sheet
 from fsbench.report.text import as_text
 from fsbench.results.tuning import Tuning
 
 
-def workload(jobs: Sequence[Job]) -> Grid:
+def workload(jobs: Sequence[Job]) -> RecordTable:
     names = dict.fromkeys(job.model.name for job in jobs)
     records = [{"method": name, **_counts([job for job in jobs if job.model.name == name])} for name in names]
     total = _counts(jobs)
@@ -18,7 +19,7 @@ def workload(jobs: Sequence[Job]) -> Grid:
         f"In all, {total['cells']:,} cells ({total['stored']:,} stored) and {total['trainings']:,} trainings "
         f"({total['cached']:,} cached or not needed). Nothing was run."
     )
-    return Grid(records, [summary])
+    return RecordTable(records, [summary])
 
 
 def _counts(jobs: Sequence[Job]) -> dict[str, int]:
@@ -42,9 +43,7 @@ def _counts(jobs: Sequence[Job]) -> dict[str, int]:
 
 def ranking(decided: Sequence[tuple[Job, Tuning]]) -> str:
     """Each job is one of a winner's. Datasets that share their validation classes share a ranking."""
-    contests: dict[tuple[str, ...], list[tuple[Job, Tuning]]] = {}
-    for job, tuning in decided:
-        contests.setdefault(tuning.ranking[0].cells, []).append((job, tuning))
+    contests = group_by(decided, lambda pair: pair[1].ranking[0].cells)
     lines = []
     for alike in contests.values():
         (job, tuning), datasets = alike[0], ", ".join(job.trial.dataset.name for job, _ in alike)

@@ -62,7 +62,9 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     labelled = [(label_of[id(cell)], cell) for row in rows for cell in row]
     fell_back = [] if over else [rivals[0] for rivals, scope in tested if scope == EPISODES]
     usual = EPISODES if fell_back and len(fell_back) == len(tested) else over or IMAGES
-    own = _standing_notes(cells, usual, fell_back, format_name) + Notes.of([_RANK_NOTE] * bool(ranks) + names.notes)
+    own = _standing_notes(cells, usual, fell_back, format_name) + Notes.of(
+        ([_RANK_NOTE] if ranks else []) + names.notes
+    )
     if any(len(cell.runs) == 2 and cell.std for rivals, _ in tested for cell in rivals) and CLOSE in standings.values():
         own += Notes.of(["With only two seeds, even a large gap may not be significant."])
     unranked = ["No ranks: fewer than two rows fill every column."] if layout.ranks and not ranks else []
@@ -96,7 +98,7 @@ def _rivals(column: Sequence[Cell | None]) -> list[Cell]:
 
 
 def _close(rivals: Sequence[Cell], scope: str) -> list[Cell]:
-    """Those not significantly worse than the first, down to the highest that is: mere noise earns no mark."""
+    """Those not significantly worse than the first. It stops at one that is, so a lower, noisier score has no mark."""
     best, *others = rivals
     differences = [paired_difference(best, cell, scope) for cell in others]
     if not differences[0].parts:  # nothing could be tested, and a mark would pass for a finding

@@ -75,7 +75,7 @@ def _block(sheet: Sheet, columns: Sequence[int], widths: Sequence[int]) -> list[
     lines.append(_GAP.join("-" * width for width in widths))
     start = len(lines)
     for name, rows in sheet.groups(columns):
-        lines += [*[""] * (len(lines) > start), fill(name)] if name else []
+        lines += [*([""] if len(lines) > start else []), fill(name)] if name else []
         for fields in rows:
             lines += joined([_wrap(_shown(field), width) for field, width in zip(fields, widths, strict=True)]) or [""]
     return lines
@@ -96,7 +96,7 @@ def _wrap(text: str, width: int, hanging: str = "  ") -> list[str]:
             if lines and wcwidth.width(longer := lines[-1] + (part if place else f" {part}")) <= width:
                 lines[-1] = longer
             elif wcwidth.width(part) <= width:
-                lines.append(hanging * (bool(lines) and wcwidth.width(hanging + part) <= width) + part)
+                lines.append(hanging + part if lines and wcwidth.width(hanging + part) <= width else part)
             else:
-                lines += wcwidth.wrap(part, width, initial_indent=hanging * bool(lines), subsequent_indent=hanging)
+                lines += wcwidth.wrap(part, width, initial_indent=hanging if lines else "", subsequent_indent=hanging)
     return lines

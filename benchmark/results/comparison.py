@@ -56,7 +56,7 @@ class Pair:
 
 def compare(firsts: Sequence[Cell], seconds: Sequence[Cell], over: str | None = None) -> tuple[list[Pair], list[Cell]]:
     """The pairs, and the cells whose dataset and task the other side lacks."""
-    # The broader side gives up the cells that both name, as in `camelu` against `camelu:mix=none`.
+    # A cell that both sides select stays with the side that has fewer, as in `camelu` against `camelu:mix=none`.
     narrower = min(firsts, seconds, key=len)
     taken = {id(cell) for cell in narrower}
     firsts, seconds = (

@@ -50,7 +50,7 @@ class Predictions:
 
     @classmethod
     def of(cls, answers: Answers, unscored: NDArray[np.bool_] | None, keep_true: bool, spare: int) -> Self:
-        """Confidence is as fine as fits in twice format 1's size, and `spare` characters more."""
+        """Confidences get the finest step at which the arrays fit twice format 1's size, plus `spare` characters."""
         mistakes = pack(np.where(answers.predicted == answers.true, 0, answers.predicted.astype(np.uint32) + 1))
         true = pack(answers.true) if keep_true else ""
         room = 2 * (len(pack_as(answers.predicted)) + len(pack_as(answers.true))) + spare - len(mistakes) - len(true)

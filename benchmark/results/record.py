@@ -131,6 +131,12 @@ class Result:
         return 1 if self.predictions and not self.sampling else FORMAT_VERSION
 
     @property
+    def request(self) -> dict[str, Any]:
+        """The keywords of `fsbench.run` that repeat it. Empty if it ran on Python objects."""
+        found = self.provenance.get("request")
+        return found if isinstance(found, dict) else {}
+
+    @property
     def episode_accuracies(self) -> NDArray[np.float64]:
         """[E], in percent."""
         return vars(self)["_accuracies"]

@@ -46,8 +46,8 @@ def refusal(cell: Cell, wanted: str) -> InputError:
     cause = "lacks its side file, which was stored beside it"
     if run.version == 1:
         cause = "is in result format 1, which does not know its episodes' images"
-    request, remedy = run.provenance.get("request"), "repeat its fsbench.run call, with rescore=True."
-    if isinstance(request, dict) and run.file:
+    request, remedy = run.request, "repeat its fsbench.run call, with rescore=True."
+    if request and run.file:
         keywords = request | {"seeds": [run.seed for run in cell.runs], "results": str(run.file.parent)}
         command = shlex.join(["fsbench", "run", *_arguments(keywords), "--no-control", "--rescore"])
         remedy = f"run this where it was first run, with any --data that it had:\n  {command}\n"

@@ -1,6 +1,7 @@
 """Naming stored cells on the command line."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.core.names import canonical, choose, short_backbone, split_list
+from fsbench.core.names import canonical, choose, split_list
 from fsbench.results.cells import Cell, gather
 from fsbench.results.folders import Folders, subfolder_hint
 from fsbench.results.record import PROTOCOLS
@@ -148,7 +149,7 @@ def _chosen(stored: list[Cell], method: str, conditions: Sequence[str]) -> list[
 
 def _origin(cell: Cell) -> str | None:
     """As `run` was given it, such as file.py:Class."""
-    return (cell.runs[0].provenance.get("request") or {}).get("method")
+    return cell.runs[0].request.get("method")
 
 
 def _spells(typed: str, key: str, value: Any) -> bool:
@@ -170,3 +171,10 @@ def _row_order(cell: Cell) -> tuple[Any, ...]:
     ]
     trial = PROTOCOLS.index(test.protocol), test.fixed_from, test.fixed_seed or 0
     return model.method, model.train_on, model.preset, model.backbone, bool(model.grid), settings, *trial
+
+
+def short_backbone(name: str) -> str:
+    """Without a repository's owner, or the tag of timm's weights. A file keeps its name."""
+    if re.search(r"\.(pt|pth|ckpt|bin|tar|safetensors)$", name):
+        return name
+    return re.sub(r"^open_clip:|^[\w-]+/|(?<=\w)\.[a-z]\w*$", "", name)

@@ -94,7 +94,8 @@ def _plain(sampling: Sampling) -> Sampling:
 
 
 @lru_cache(maxsize=64)
-def _listed_draws(path: Path, changed: int, images: int, sampling: Sampling) -> Draws:
+def _listed_draws(path: Path, mtime_ns: int, images: int, sampling: Sampling) -> Draws:
+    """`mtime_ns` is only part of the cache's key, so that a rewritten file is read again."""
     episodes = _read(path, _Listed, _MOST_BYTES_A_LISTED_IMAGE * (images + 2)).episodes
     try:
         batches = (EpisodeBatch(max(parts[1]) + 1, *(np.array([part]) for part in parts)) for parts in episodes)

@@ -42,9 +42,6 @@ class ResultStore:
         return path
 
     def read_all(self) -> list[Result]:
-        return [result for _, result in self.read_files()]
-
-    def read_files(self) -> list[tuple[Path, Result]]:
         """Subfolders are other collections, and are not read."""
         if not self.folder.is_dir():
             raise InputError(
@@ -55,7 +52,7 @@ class ResultStore:
             inner = sorted({path.parent for path in self.folder.glob("*/*_seed*.json")})
             remedy = f"Try {self._option} {inner[0]}." if inner else "Run `fsbench run` first."
             raise InputError(f"{self.folder} holds no results. {remedy}")
-        return [(path, read_result(path)) for path in paths]
+        return [read_result(path) for path in paths]
 
 
 def read_result(path: Path) -> Result:

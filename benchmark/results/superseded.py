@@ -75,7 +75,7 @@ def _age(cell: Cell) -> tuple[str, int]:
 
 def _plugin(cell: Cell) -> tuple[str, str] | None:
     """An outside method's version ends in its code's hash. Files of two names hold two methods."""
-    request = cell.runs[0].provenance.get("request") or {}
+    request = cell.runs[0].request
     return (cell.model.method, PurePath(request.get("method", "")).name) if "+" in cell.model.method_version else None
 
 

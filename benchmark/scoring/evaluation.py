@@ -99,13 +99,11 @@ def shared_features(
     """Features [P,...] that hold for every episode, through the feature cache."""
     state, key, device = None, instance.features_key, instance.device
     if fixed and instance.adapts:
-        state, key = adapt_to(instance, fixed), instance.features_key and digest(key, fixed.info.digest, instance.seed)
+        state = adapt_to(instance, fixed)
+        key = key and digest(key, fixed.info.digest, instance.seed)
+    embed, size = partial(instance.embed, state), instance.method.image_size
     with instance.model.running(), seeded(instance.seed, "embed"):
-        embed, size, plain = (
-            partial(instance.embed, state),
-            instance.method.image_size,
-            instance.embeds_with_plain_backbone,
-        )
+        plain = instance.embeds_with_plain_backbone
         return embed_images(embed, instance.view(images), positions, size, device, key, by_storage=plain).to(device)
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.datasets.images import Images, resized_by
-from fsbench.datasets.resizing import SQUASHING
 from fsbench.methods.api.backbone import Backbone, facts_of
 from fsbench.methods.api.checkpoint import TrainingReport
 from fsbench.methods.api.extractor import preprocessing
@@ -78,7 +77,7 @@ class Instance:
             return self.backbone.cache_key
         if self.weights is None or not self.has_features:
             return None
-        resizing = [] if self.model.resizing == SQUASHING else [self.model.resizing.key]
+        resizing = self.model.resizing.key_parts
         return digest(self.model.training_choices, self.model.recorded_values, self.model.ways, self.weights, *resizing)
 
     def view(self, images: Images) -> Images:

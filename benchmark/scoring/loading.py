@@ -104,9 +104,9 @@ def _read(model: Model, path: Path, info: CheckpointInfo | None, seed: int, devi
         instance = Instance.build(model, seed, device)
         if layout:
             built = (instance.state() or {}) if layout.absent else {}
-            state = {key: value for key, value in built.items() if key.startswith(layout.absent)} | layout.own_state(
-                state
-            )
+            # Parts that the file lacks keep their initial weights.
+            initial = {key: value for key, value in built.items() if key.startswith(layout.absent)}
+            state = initial | layout.own_state(state)
         instance.restore(state)
     except (InputError, KeyError, RuntimeError) as error:
         raise checkpoint_error(path, f"it lacks the key {error}" if isinstance(error, KeyError) else error) from error

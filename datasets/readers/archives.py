@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fsbench.core.delimited import read_text
 from fsbench.core.errors import InputError, first_line
+from fsbench.datasets.delimited import read_text
 from fsbench.datasets.looks import Box
 from fsbench.datasets.readers.crops import list_crops
 from fsbench.datasets.readers.files import File, list_files

@@ -28,7 +28,17 @@ SUFFIXES = (".npz", ".npy", *PICKLE_SUFFIXES)
 
 _VERSION = 3
 _BITMAP_SIDE = 28  # of Quick Draw's flattened rows
-_DAMAGE = (KeyError, ValueError, IndexError, TypeError, AttributeError, EOFError, MemoryError, zlib.error)
+_DAMAGE = (
+    KeyError,
+    ValueError,
+    IndexError,
+    TypeError,
+    AttributeError,
+    EOFError,
+    MemoryError,
+    zlib.error,
+    zipfile.BadZipFile,
+)
 
 Load = Callable[[Path], dict[str, Any]]
 
@@ -120,7 +130,7 @@ def array_shapes(path: Path) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
                 return {"": header(file)}
             with zipfile.ZipFile(file) as archive:
                 return {name.removesuffix(".npy"): header(archive.open(name)) for name in archive.namelist()}
-    except (*_DAMAGE, zipfile.BadZipFile):
+    except _DAMAGE:
         return {}
 
 
@@ -155,7 +165,7 @@ def _unpack(path: Path, load: Load, stamp: str) -> dict[str, Any]:
                     index["checksums"][name] = _checksum(cache_path("arrays", name))
     except InputError:
         raise
-    except (*_DAMAGE, zipfile.BadZipFile, gzip.BadGzipFile) as error:
+    except (*_DAMAGE, gzip.BadGzipFile) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"{path} is damaged or in another layout: {cause}.") from error
     return index

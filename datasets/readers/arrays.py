@@ -13,9 +13,8 @@ from fsbench.datasets.pixel_range import choose_scaling
 from fsbench.datasets.readers import tables
 from fsbench.datasets.readers.array_files import SUFFIXES, ImageArray, Unpacked, images_of, unpack
 from fsbench.datasets.readers.columns import LABEL_HEADINGS, Labels, choose_labels, find_heading, split_heading
-from fsbench.datasets.readers.features import splits_in
 from fsbench.datasets.readers.hints import Hints
-from fsbench.datasets.readers.listing import Listing, split_named, split_within, words_of
+from fsbench.datasets.readers.listing import Listing, split_named, split_within, splits_in, words_of
 from fsbench.datasets.readers.walking import list_folder
 
 LEARN2LEARN_CACHES = "*-cache-*.pkl"

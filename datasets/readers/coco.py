@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fsbench.core.cache import cached_json, digest, file_stamp
-from fsbench.core.delimited import read_text
 from fsbench.core.errors import InputError, first_line
+from fsbench.datasets.delimited import read_text
 from fsbench.datasets.looks import Box
 from fsbench.datasets.readers.crops import list_crops
 from fsbench.datasets.readers.files import File, list_files

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fsbench.core.errors import InputError
@@ -128,7 +128,7 @@ def choose_labels(columns: Columns, wanted: str | None, where: object, ranks: Ra
             f"{where} has several columns that could be the class: {some([best[0], *rivals], 12)}. "
             "Choose one with --label-column."
         )
-    # Names say more than numbers, but release 1 knew all but the last rank, and went by their order.
+    # Of equivalent columns, names beat numbers. But in the ranks that release 1 knew it took the first, so that stays.
     chosen = (
         best[0] if _rank(best[0], ranks) < len(ranks) - 1 else min(best, key=lambda name: _are_numbers(columns[name]))
     )
@@ -137,7 +137,7 @@ def choose_labels(columns: Columns, wanted: str | None, where: object, ranks: Ra
     if passed or not (labels.is_usual or len(best) > 1):
         instead = f", and not {some(passed)}" if passed else ", the only column that could be one"
         warning = f"The class is taken from '{chosen}'{instead}. --label-column takes another."
-        return Labels(labels.source, labels.values, labels.is_usual, (warning, *labels.warnings), labels.headings)
+        return replace(labels, warnings=(warning, *labels.warnings))
     return labels
 
 

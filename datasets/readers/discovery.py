@@ -12,7 +12,7 @@ from fsbench.datasets.readers.columns import NoLabelsError, are_alike, has_label
 from fsbench.datasets.readers.files import File
 from fsbench.datasets.readers.folder import Tree
 from fsbench.datasets.readers.hints import Hints, UnfitHintError
-from fsbench.datasets.readers.image_lists import ImageList, find_image_list
+from fsbench.datasets.readers.image_lists import ImageList, SeveralImageColumnsError, find_image_list
 from fsbench.datasets.readers.listed import (
     Rows,
     any_column_is,
@@ -109,10 +109,12 @@ def _image_lists(
         except InputError as error:
             failures[path] = error
         else:
-            others += [] if listed else [path.name]
-            lists += [listed] if listed and not _only_measures(listed) else []
+            if not listed:
+                others.append(path.name)
+            elif not _only_measures(listed):
+                lists.append(listed)
     for path, failure in failures.items():
-        if lists or not has_classes or split_within(path.stem) or "--image-column" in str(failure):
+        if lists or not has_classes or split_within(path.stem) or isinstance(failure, SeveralImageColumnsError):
             raise failure
         tree.warnings.append(f"Ignoring a table: {str(failure).replace(str(path), path.name)}")
     if unfit and not lists:
@@ -179,7 +181,8 @@ def _rows_beside_folders(
     sizes = Counter(file.label for file in tree.files)
     is_excerpt = len({file.name for file in rows.files}) < sum(sizes[label] for label in set(in_folders)) / 2
     if is_excerpt and len({file.split for file in rows.files}) < 2:
-        tree.warnings += [_part_warning(rows)] if rows.files else []
+        if rows.files:
+            tree.warnings.append(_part_warning(rows))
         return None
     if labels and labels.is_usual:
         return rows

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from fsbench.core.errors import InputError, first_line
 from fsbench.datasets.images import FeatureStore, Images
 from fsbench.datasets.looks import content_id
-from fsbench.datasets.readers.listing import SPLITS, Listing, split_named
+from fsbench.datasets.readers.listing import Listing, splits_in
 
 SUFFIXES = (".npz", ".safetensors")
 _NAMES = {"features": "features", "labels": "labels", "label": "labels", "split": "split", "splits": "split"}
@@ -141,8 +141,8 @@ def _features(values: NDArray[Any], path: Path) -> NDArray[np.float32]:
     if len(broken):
         raise InputError(f"Row {broken[0]} of {path} has a NaN or infinite feature; {len(broken)} rows do in all.")
     # Beyond these, squares overflow or the heads' small constants take over, and scores would sink without an error.
-    largest = float(max(features.max(initial=0), -features.min(initial=0)))
-    if features.size and not 1e-4 <= largest <= 1e6:
+    largest = float(max(features.max(), -features.min()))
+    if not 1e-4 <= largest <= 1e6:
         raise InputError(f"The largest feature in {path} is {largest:g}. Rescale them, so that it is from 1e-4 to 1e6.")
     return features
 
@@ -178,10 +178,3 @@ def _refuse_shared_numbers(labels: list[str], splits: list[str], path: Path) -> 
                 f"{path} has the label {label} in both {first_split[label]} and {split}. If each split numbers its "
                 "own classes, give every class its own number or name. If they are one class, leave out `split`."
             )
-
-
-def splits_in(texts: list[str], path: Path) -> list[str]:
-    known = {text: split_named(text) or dict(zip("012", SPLITS, strict=True)).get(text, "") for text in set(texts)}
-    for text in sorted(text for text, split in known.items() if not split):
-        raise InputError(f"{path} has the split '{text}'. Use train, val and test, or 0, 1 and 2 for them.")
-    return [known[text] for text in texts]

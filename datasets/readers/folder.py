@@ -43,7 +43,8 @@ class Tree:
             names = list(files_below(self.root, folder.name))
             members = [File(name, folder.label, folder.split) for name in names if is_image(name)]
             self.files += members
-            self.empty += [] if members else [folder]
+            if not members:
+                self.empty.append(folder)
             if len(members) < len(names):
                 undecoded += [name for name in names if name.lower().endswith(_UNDECODED_SUFFIXES)]
         self.ignore(undecoded, "in a format that is not read; convert to PNG or JPEG")

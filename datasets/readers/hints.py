@@ -27,7 +27,7 @@ class Hints:
         return () if self.ignores_tables else self.labels or ()
 
     def given(self, *keywords: str) -> frozenset[str]:
-        """Of `keywords`, or else of all."""
+        """The options that the user set: among `keywords`, or with none among all."""
         return frozenset(key for key in keywords or vars(self) if getattr(self, key) is not None)
 
 

@@ -19,6 +19,10 @@ from fsbench.datasets.readers.walking import files_below, is_image
 _NAMING_WORDS = frozenset({"id", "image", "img", "file", "filename", "name", "photo", "picture"})
 
 
+class SeveralImageColumnsError(InputError):
+    """A table lists the images, but in more than one column."""
+
+
 @dataclass(frozen=True, eq=False)
 class ImageList:
     table: Table
@@ -148,7 +152,9 @@ def _image_heading(table: Table, locator: Locator, folder: str) -> str | None:
         if _could_name_files(name, cells, table) and locator.share_found(cells, folder) > 0.5
     ]
     if len(found) > 1:
-        raise InputError(f"Several columns of {table.path} name images: {some(found)}. Choose one with --image-column.")
+        raise SeveralImageColumnsError(
+            f"Several columns of {table.path} name images: {some(found)}. Choose one with --image-column."
+        )
     return found[0] if found else None
 
 

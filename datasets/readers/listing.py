@@ -3,7 +3,9 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from fsbench.core.errors import InputError
 from fsbench.core.names import squeezed
 from fsbench.datasets.images import Images
 from fsbench.datasets.pixel_range import Scaling
@@ -73,3 +75,10 @@ def are_like_splits(names: Collection[str]) -> bool:
 def words_of(name: str) -> list[str]:
     """Its runs of letters, in lower case. A capital starts a word."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def splits_in(texts: list[str], path: Path) -> list[str]:
+    known = {text: split_named(text) or dict(zip("012", SPLITS, strict=True)).get(text, "") for text in set(texts)}
+    if unknown := [text for text, split in known.items() if not split]:
+        raise InputError(f"{path} has the split '{min(unknown)}'. Use train, val and test, or 0, 1 and 2 for them.")
+    return [known[text] for text in texts]

@@ -12,10 +12,11 @@ from PIL import Image
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
 from fsbench.core.names import some, squeezed
+from fsbench.core.processes import pieces
 from fsbench.datasets.decoding import as_ppm, to_rgb
 from fsbench.datasets.deep_images import DeepImage, PixelRange, from_pillow
 from fsbench.datasets.images import Images, looked_at
-from fsbench.datasets.looks import FILES_PER_TASK, LOOK, content_id, look_at_bytes, on_all_cores
+from fsbench.datasets.looks import FILES_PER_TASK, content_id, joined, look_at_bytes, on_all_cores
 from fsbench.datasets.pixel_range import Scaling, choose_scaling
 from fsbench.datasets.readers.arrow import HUB_LABEL_HEADINGS, holds_files, image_heading, text_columns
 from fsbench.datasets.readers.columns import IMAGE_HEADINGS, WITHHELD, as_text, choose_labels, find_heading
@@ -23,7 +24,7 @@ from fsbench.datasets.readers.hints import Hints
 from fsbench.datasets.readers.listing import SPLIT_REMEDY, Listing, split_named
 from fsbench.datasets.readers.walking import is_image
 
-_REMEDY = "Pass the dataset with no transform."
+_NO_TRANSFORM = "Pass the dataset with no transform."
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class ObjectStore:
     def read(self, row: int) -> bytes:
         stored = _encode(_take(self.image_at(row), self.describe(row)), self.pixel_range)
         if content_id(stored) != self.ids[row]:
-            raise InputError(f"{self.describe(row)} changes each time it is read. {_REMEDY}")
+            raise InputError(f"{self.describe(row)} changes each time it is read. {_NO_TRANSFORM}")
         return stored
 
     def name(self, row: int) -> str:
@@ -96,12 +97,9 @@ def images_from(
             return _encode(image, image.extremes)
         return _encode(image, None)
 
-    tasks = (
-        list(map(first_read, range(start, min(start + FILES_PER_TASK, count))))
-        for start in range(0, count, FILES_PER_TASK)
-    )
+    tasks = (list(map(first_read, rows)) for rows in pieces(range(count), FILES_PER_TASK))
     found = on_all_cores(look_at_bytes, tasks, count)
-    looks, scaling = np.concatenate([np.empty(0, LOOK), *progress(found, "Indexing", "parts")]), None
+    looks, scaling = joined(progress(found, "Indexing", "parts")), None
     if deep:
         levels, are_floats = zip(*deep.values(), strict=True)
         scaling = choose_scaling(levels, all(are_floats), pixel_range)
@@ -244,6 +242,6 @@ def _from_array(values: np.ndarray, where: str) -> Image.Image | DeepImage:
         values = np.rint(values * 255)
     if not (values.min() >= 0 and values.max() <= 255 and (values == np.rint(values)).all()):
         raise InputError(
-            f"{where} has values from {values.min():.3g} to {values.max():.3g}, as if normalised. {_REMEDY}"
+            f"{where} has values from {values.min():.3g} to {values.max():.3g}, as if normalised. {_NO_TRANSFORM}"
         )
     return Image.fromarray((values[..., 0] if values.shape[2:] == (1,) else values).astype(np.uint8))

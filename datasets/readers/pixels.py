@@ -16,13 +16,14 @@ def with_pixels_settled(listing: Listing, given: PixelRange | None) -> Listing:
     """With one range for all its images of more than 8 bits, and warnings of what will not be seen."""
     images, scaling, warnings = listing.images, listing.scaling, list(listing.warnings)
     looks = known_looks(images)[0]
-    deep = looks[looks["depth"] != BYTES]
+    is_deep = looks["depth"] != BYTES
+    deep = looks[is_deep]
     if len(deep):
         are_floats = deep["depth"] == FLOATS
         scaling = choose_scaling(deep["levels"], bool(are_floats.all()), given)
         # Beside 16-bit images, floats above 1 have no range of their own.
         scaling = replace(scaling, is_usual=False) if (deep["levels"][are_floats] > 1).any() else scaling
-        images = images if scaling.is_usual else scaled_by(images, scaling.pixel_range)
+        images = images if scaling.is_usual else scaled_by(images, scaling.pixel_range, is_deep)
     if scaling:
         warnings += scaling.warnings
     if len(paged := np.flatnonzero(looks["has_more_pages"])):

@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Self
 
-from fsbench.core.delimited import DELIMITERS, MOST_TITLE_ROWS, Line, filled_lines, read_text, unquoted
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import parse_json
 from fsbench.core.names import squeezed
+from fsbench.datasets.delimited import DELIMITERS, MOST_TITLE_ROWS, Line, filled_lines, read_text, unquoted
 from fsbench.datasets.readers.columns import IMAGE_HEADINGS, LABEL_HEADINGS, as_text
 from fsbench.datasets.readers.json_tables import columns_in
 from fsbench.datasets.readers.parquet import read_columns

@@ -32,7 +32,10 @@ class TextTower(Protocol):
 
 @dataclass(frozen=True)
 class Backbone:
-    """`load` builds a new network, for images in 0..1, from the keys of `weights` under `wrapper` and `prefix`."""
+    """A frozen feature extractor.
+
+    `load` builds its network, for images in 0..1. `wrapper` and `prefix` locate its keys in the file `weights`.
+    """
 
     name: str
     architecture: str
@@ -50,20 +53,18 @@ class Backbone:
     native: Resizing = SQUASHING  # how its weights' own pipeline makes images square
     preprocess: str = SQUASH  # whether that is used; a source gives its default
     load_text_tower: Callable[[Backbone], TextTower] | None = field(default=None, repr=False)
-    # Modules by device. A run's methods share the first, and never get hold of it. The second is one method's copy.
+    # Modules by device. `_shared` serves all of a run's methods, through `embed` only. `_own` is one method's copy.
     _shared: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     _own: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def digest(self) -> str:
-        """Names the function from pixels to features, at any image size."""
+        """A hash of the architecture and the weights, without the image size."""
         return digest(self.architecture, self.prefix, self.weights and file_digest(self.weights), *self.identity)
 
     @property
     def features_key(self) -> str:
-        return digest(
-            "backbone", self.digest, self.image_size, *([] if self.resizing == SQUASHING else [self.resizing.key])
-        )
+        return digest("backbone", self.digest, self.image_size, *self.resizing.key_parts)
 
     @property
     def resizing(self) -> Resizing:

@@ -76,8 +76,8 @@ class ForeignLayout:
     is_whole_model: bool = False  # so that no backbone is needed
     absent: tuple[str, ...] = ()  # prefixes of the method's keys that the file need not have
     backbone: str | None = None  # the one that it was published for, if it holds none
-    is_native: bool = False  # whether `--preprocess native` is its authors', and so the default
-    resizing: Resizing | None = None  # what that is, if it has no backbone
+    is_native: bool = False  # whether its authors tested with `--preprocess native`, which is then the default
+    resizing: Resizing | None = None  # the authors' resizing, for a method with no backbone
 
     def own_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         own = {key: value for key, value in under(self.prefix, state).items() if not key.startswith(self.ignored)}
@@ -94,12 +94,12 @@ def write_checkpoint(path: Path, state: Mapping[str, Tensor], info: CheckpointIn
 
 
 def read_verified_info(path: Path) -> CheckpointInfo:
-    """For the cache's files alone: a user may have edited the weights in another on purpose."""
+    """`read_info`, with the checksum verified. Only for cached files: users may edit their own on purpose."""
     from safetensors.torch import load_file
 
     info = read_info(path)
     document = json.loads(read_metadata(path)[_METADATA_KEY]) if info else {}
-    # Earlier releases stored none, and training again could take days.
+    # A file with no checksum passes: earlier releases stored none, and training again could take days.
     if info is None or ("checksum" in document and not is_as_written(load_file(path), document)):
         raise InputError(f"{path} is damaged: its content does not match its checksum.")
     return info

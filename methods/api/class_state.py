@@ -21,7 +21,7 @@ from fsbench.core.cache import digest
 from fsbench.methods.api.plugins import local_file
 from fsbench.methods.api.source_files import LIBRARY_NAMES, SourceFiles, class_files, own_classes
 
-# What says where a thing lies, and what Python fills in as it goes.
+# Attributes that the hash leaves out: locations, and those that Python adds by itself.
 _NOT_STATE = {"_abc_impl", "__dict__", "__weakref__", "__slotnames__", "__annotations__", "__module__", "__doc__"}
 
 _known: dict[tuple[str, str], str] = {}  # a version that has been given, by the hashes of the files and of memory
@@ -63,7 +63,7 @@ def keeping_versions() -> Iterator[None]:
 
 
 def memory_of(value: object) -> str:
-    """Of a class or an object. It changes when their attributes or their code do, or the globals that they use."""
+    """A hash of a class or an object as it is in memory: its attributes, its code and the globals that it uses."""
     return _State(value).hash.hexdigest()
 
 

@@ -1,6 +1,7 @@
 """What a method is to the harness.
 
-Plug-ins have helpers of any name, so `Method` gains no member. What is new is on `NetworkMethod` or `MethodSettings`.
+Never add an attribute to `Method`, since it could clash with a helper in someone's subclass. Add to `NetworkMethod` or
+`MethodSettings`.
 """
 
 from __future__ import annotations

@@ -83,7 +83,7 @@ def resolve(named: str | type[Method] | MethodSpec) -> list[MethodSpec]:
 
 
 def read_again(spec: MethodSpec) -> MethodSpec:
-    """With class attributes and globals that no run has touched, if it is from a file that has not changed."""
+    """Loads a plug-in's file again, for a class that no run has touched. Any other, or a changed file, stays."""
     if isinstance(spec.imports, Plugin):
         with log_level(logging.ERROR), suppress(InputError):  # the first reading has given its warnings
             (again,) = resolve(f"{spec.imports.path}:{str(spec.origin).rpartition(':')[2]}")
@@ -97,7 +97,7 @@ def portable(spec: MethodSpec) -> str | MethodSpec:
 
 
 def require_same_class(named: object) -> None:
-    """In the process that got `named` from `portable`."""
+    """In a worker: raises if importing the class gave other code than the parent process had."""
     if not isinstance(named, MethodSpec):
         return
     method: type = named.load()
@@ -157,7 +157,8 @@ def _validated(method: Any, origin: str) -> type[Method]:
         # Python would keep the inherited default, and say nothing.
         declared = set(inspect.get_annotations(kind))
         ignored = set(vars(kind)) & set(setting_names(method.Settings)) - declared
-        for key in sorted(ignored if "__dataclass_fields__" in vars(kind) else ignored | declared):
+        if lost := (ignored if "__dataclass_fields__" in vars(kind) else ignored | declared):
+            key = min(lost)
             raise InputError(
                 f"The setting '{key}' of {origin} would be ignored. Give it a type, as in `steps: int = 500`, and "
                 f"put @dataclass(frozen=True) above {kind.__name__}."

@@ -20,7 +20,7 @@ MethodClass = TypeVar("MethodClass", bound=type[Method])
 
 # The fields that are also attributes of `Method`, where they are described.
 _DECLARATIONS = [name for name in Method.__annotations__ if hasattr(Method, name)]
-# `Method` gains no member, so only an attribute that is exactly True declares one of these.
+# Traits that a class may declare as attributes. Only True counts, in case it has a helper of the same name.
 _TRAITS_AS_ATTRIBUTES = ("reads_class_names", "needs_text_tower", "reads_training_mean")
 
 

@@ -37,4 +37,4 @@ class Traits:
     selects: bool = False  # whether they will choose the weights
     validation_sampler: Sampler
     validation_episodes: int = 300
-    datasets_vote: bool = False  # validate on every training dataset, not only on the first that can
+    datasets_vote: bool = False  # validate on every training dataset, and keep weights that improve on most

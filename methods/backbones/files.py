@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.core.lineage import undeclared
 from fsbench.core.log import logger
 from fsbench.datasets.resizing import NATIVE, centre_crop
 from fsbench.methods.api.backbone import Backbone
@@ -17,7 +16,7 @@ from fsbench.methods.api.weights import load_exactly, read_weights, under
 from fsbench.methods.backbones import dinov2, hub, repositories, timm_models
 from fsbench.methods.backbones.choice import Choice
 from fsbench.methods.backbones.networks import Network, Prefixes, choose_network
-from fsbench.methods.backbones.pretraining import ROLE
+from fsbench.methods.backbones.pretraining import ROLE, undeclared_pretraining
 
 CNAPS_RESNET = "resnet18-cnaps"  # a 5×5 stem with no pooling, on images in -1..1
 SIMPLE_CNAPS_RESNET = "resnet18-cnaps-unit"  # the same, on images in 0..1
@@ -34,20 +33,20 @@ _FIRST_BLOCK = "layer1.0.conv1.weight"
 
 
 def find(choice: Choice) -> Backbone | None:
-    architecture, _, rest = choice.named.partition(":")
-    has_architecture = len(architecture) > 1 and rest and not Path(choice.named).exists()
-    path = Path(rest if has_architecture else choice.named).expanduser()
-    if has_architecture and architecture.lower() in ("hf", "hf-hub", "hf_hub", "https"):
+    prefix, _, rest = choice.named.partition(":")
+    architecture = prefix if len(prefix) > 1 and rest and not Path(choice.named).exists() else None
+    path = Path(rest if architecture else choice.named).expanduser()
+    if architecture and architecture.lower() in ("hf", "hf-hub", "hf_hub", "https"):
         return None
-    if path.is_dir() and (has_architecture or not _is_described(path)) and (path / "model.safetensors").is_file():
-        found = backbone_in_file(path / "model.safetensors", choice, architecture if has_architecture else None)
+    if path.is_dir() and (architecture or not _is_described(path)) and (path / "model.safetensors").is_file():
+        found = backbone_in_file(path / "model.safetensors", choice, architecture)
         return replace(found, name=path.absolute().name)
     if path.is_dir() and any((path / config).is_file() for config in hub.CONFIGS):
         return _in_folder(path, path.absolute().name, choice)
-    if path.is_file() and not has_architecture and path.name in hub.WEIGHTS and _is_described(path.parent):
+    if path.is_file() and not architecture and path.name in hub.WEIGHTS and _is_described(path.parent):
         return _in_folder(path.parent, path.name, choice, path)
     if path.is_file():
-        return backbone_in_file(path, choice, architecture if has_architecture else None)
+        return backbone_in_file(path, choice, architecture)
     if path.suffix.lower() in _FILE_SUFFIXES:
         raise InputError(f"The backbone file {path} does not exist.")
     if path.is_dir() and path.name != choice.named:  # a bare name may be a model's too
@@ -66,7 +65,7 @@ def _is_described(folder: Path) -> bool:
 
 def _in_folder(folder: Path, name: str, choice: Choice, weights: Path | None = None) -> Backbone:
     """What release 1 read rightly is read as it was, so that its stored results and checkpoints still answer."""
-    weights = weights or next((folder / file for file in hub.WEIGHTS if (folder / file).is_file()), None)
+    weights = weights or hub.weights_in(folder)
     config = hub.read_config(folder / "config.json")
     if weights and weights.name in ("model.safetensors", "pytorch_model.bin") and choice.preprocess != NATIVE:
         if config.get("model_type") == "dinov2" and dinov2.is_published_size(config):
@@ -95,7 +94,7 @@ def backbone_in_file(
         return choose_network(path, choice.weights_key, inside, choice.as_release_1)
 
     if network := network_with(dinov2.prefixes):
-        found = _of(path, network, dinov2.architecture_of(network.shapes), dinov2.load, dinov2.IMAGE_SIZE)
+        found = _file_backbone(path, network, dinov2.architecture_of(network.shapes), dinov2.load, dinov2.IMAGE_SIZE)
         return replace(found, native=centre_crop(0.875, "bicubic"))
     resnet = network_with(resnet_prefixes)
     if resnet and not architecture:
@@ -113,7 +112,7 @@ def backbone_in_file(
         architecture = timm_models.with_normalisation(architecture, path, network)
     # Release 1 left the loader to find a lone network's prefix, and its hashes stay.
     network = network if resnet or network.key else replace(network, prefix=within)
-    found = _of(path, network, architecture, timm_models.load_state_dict, known["size"])
+    found = _file_backbone(path, network, architecture, timm_models.load_state_dict, known["size"])
     return replace(found, native=timm_models.resizing(timm_models.facts(architecture, pretrained=False)))
 
 
@@ -128,7 +127,7 @@ def _resnet(path: Path, network: Network, choice: Choice) -> Backbone:
                 f"{path} gets images in -1..1, as CNAPs' ResNet does. Simple CNAPS gives its miniImageNet and "
                 "tieredImageNet ResNets images in 0..1; for those, add --preprocess native."
             )
-        return _of(path, network, architecture, _load_encoder, _CNAPS_SIZE)
+        return _file_backbone(path, network, architecture, _load_encoder, _CNAPS_SIZE)
     if architecture and stem != 7:
         raise InputError(
             f"The ResNet in {path} has a {stem}×{stem} stem, and weights do not show its stride or its pooling. Build "
@@ -136,7 +135,7 @@ def _resnet(path: Path, network: Network, choice: Choice) -> Backbone:
         )
     if architecture is None:
         raise _unknown_architecture(path)
-    found = _of(
+    found = _file_backbone(
         path,
         network,
         architecture,
@@ -146,14 +145,14 @@ def _resnet(path: Path, network: Network, choice: Choice) -> Backbone:
     return replace(found, native=centre_crop(0.875, "bilinear"))
 
 
-def _of(path: Path, network: Network, architecture: str, load: Any, size: int) -> Backbone:
+def _file_backbone(path: Path, network: Network, architecture: str, load: Any, size: int) -> Backbone:
     return Backbone(
         path.name,
         architecture,
         load,
         path,
         size,
-        (undeclared(ROLE, f"undeclared data ({path.name})"),),
+        undeclared_pretraining(path.name),
         network.prefix,
         wrapper=network.wrapper,
         weights_key=network.key,

@@ -128,3 +128,7 @@ def _refusal(repository: str, name: str, error: Exception) -> InputError:
     else:
         cause = f"the hub cannot be reached ({first_line(error)}). Go online, with HF_HUB_OFFLINE unset. {by_hand}"
     return InputError(f"Cannot download the weights of '{name}': {cause}")
+
+
+def weights_in(folder: Path) -> Path | None:
+    return next((folder / file for file in WEIGHTS if (folder / file).is_file()), None)

@@ -12,7 +12,7 @@ from fsbench.methods.api.weights import Shapes, under, wrappers
 
 Prefixes = Callable[[Mapping[str, Sequence[int]]], list[str]]  # those under which a state dict has the network sought
 
-# What authors evaluate, in this order: DINO's, timm's and others' averages, I-JEPA's, MoCo's and BYOL's.
+# What authors evaluate, by priority: DINO's teacher, EMA weights, I-JEPA's target, MoCo's and BYOL's online encoder.
 _EVALUATED = (
     r"teacher(_\w+)?",
     r"(model|state_dict|params)_ema|ema(_model|_state_dict)?",

@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.core.lineage import undeclared
 from fsbench.core.log import logger
 from fsbench.datasets.resizing import NATIVE, Resizing, centre_crop
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.class_state import memory_of
 from fsbench.methods.backbones import timm_models, transformers_models
 from fsbench.methods.backbones.choice import Choice
-from fsbench.methods.backbones.pretraining import ROLE
+from fsbench.methods.backbones.pretraining import undeclared_pretraining
 
 PRECOMPUTED = "precomputed features"
 _USUAL_SIZE = 224
@@ -26,7 +25,7 @@ def precomputed(width: int) -> Backbone:
 
         return NoNetwork(width)
 
-    lineage = (undeclared(ROLE, f"undeclared data (the extractor of the {PRECOMPUTED})"),)
+    lineage = undeclared_pretraining(f"the extractor of the {PRECOMPUTED}")
     return Backbone(PRECOMPUTED, f"{width} features", load, None, 0, lineage)
 
 
@@ -46,7 +45,7 @@ def find(choice: Choice) -> Backbone | None:
     module = copy.deepcopy(module).cpu().float().eval().requires_grad_(False)
     identity = memory_of(module)
     name = f"{type(module).__name__}-{identity[:6]}"
-    lineage = (undeclared(ROLE, f"undeclared data ({name})"),)
+    lineage = undeclared_pretraining(name)
     found = Backbone(name, "module", partial(_as_it_is, module), None, _USUAL_SIZE, lineage, identity=(identity,))
     libraries = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
     if getattr(module, "pretrained_cfg", None) and hasattr(module, "reset_classifier"):

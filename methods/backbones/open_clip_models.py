@@ -33,13 +33,8 @@ def find(choice: Choice) -> Backbone | None:
         return in_folder(choice.named, hub.download(repository, choice.named, _WEIGHTS), config)
     model, _, tag = rest.partition("/")
     file = Path(tag).expanduser()
-    known = dict(
-        cached_json(
-            "backbones",
-            digest("open_clip", model, None if file.is_file() else tag),
-            partial(_ask, model, None if file.is_file() else tag),
-        )
-    )
+    published = None if file.is_file() else tag
+    known = dict(cached_json("backbones", digest("open_clip", model, published), partial(_ask, model, published)))
     name = f"open_clip:{known['model']}/{file.name if file.is_file() else known['tag']}"
     if known["adds_quick_gelu"]:
         logger.warning(

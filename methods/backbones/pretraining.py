@@ -78,3 +78,7 @@ def declared_lineage(names: Sequence[str] | None, role: str) -> Lineage:
         else:
             sources.append(undeclared(role, f"data without a class list ({name})"))
     return tuple(sources)
+
+
+def undeclared_pretraining(name: str) -> Lineage:
+    return (undeclared(ROLE, f"undeclared data ({name})"),)

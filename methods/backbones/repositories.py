@@ -8,12 +8,11 @@ from pathlib import Path
 
 from fsbench.core.cache import file_digest
 from fsbench.core.errors import InputError
-from fsbench.core.lineage import undeclared
 from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.backbones import hub, open_clip_models, timm_models, transformers_models
 from fsbench.methods.backbones.choice import Choice
-from fsbench.methods.backbones.pretraining import ROLE, lineage_of_repository
+from fsbench.methods.backbones.pretraining import lineage_of_repository, undeclared_pretraining
 
 _REPOSITORY = re.compile(r"(?:hf[-_]hub:|hf:|https://huggingface\.co/)?([\w.-]+/[\w.-]+)/?", re.IGNORECASE)
 
@@ -38,7 +37,7 @@ def on_hub(repository: str, name: str) -> Backbone:
 
 def in_folder(folder: Path, name: str, weights: Path | None = None) -> Backbone:
     read = _reader(folder, name)
-    weights = weights or next((folder / file for file in hub.WEIGHTS if (folder / file).is_file()), None)
+    weights = weights or hub.weights_in(folder)
     if weights is None:
         raise InputError(f"{folder} has no weights: none of {', '.join(hub.WEIGHTS)}. Name the file itself.")
     others = [folder / file for file in hub.CONFIGS if (folder / file).is_file()]
@@ -46,7 +45,7 @@ def in_folder(folder: Path, name: str, weights: Path | None = None) -> Backbone:
         if not (folder / shard).is_file():
             raise InputError(f"{folder} lacks {shard}, which {weights.name} names.")
         others.append(folder / shard)
-    lineage = (undeclared(ROLE, f"undeclared data ({name})"),)
+    lineage = undeclared_pretraining(name)
     return replace(read(name, weights), identity=tuple(map(file_digest, others)), preprocess=NATIVE, lineage=lineage)
 
 

@@ -20,7 +20,10 @@ from fsbench.methods.backbones.pretraining import lineage_of_timm_model
 
 _FACTS_VERSION = 3  # raise it whenever `_ask_timm` answers differently, or caches keep the old answer
 _GEOMETRY = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"}  # with timm's defaults
-_LENT_TAGS = ("dino", "mae")  # a ViT of any size may be trained in these ways, which take ImageNet's normalisation
+_TAGS_FOR_ANY_VIT = (
+    "dino",
+    "mae",
+)  # a ViT of any size may be trained in these ways, which take ImageNet's normalisation
 _NOT_IN_FEATURES = ("num_classes", "drop_rate", "drop_path_rate")
 
 
@@ -82,7 +85,7 @@ def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
 
     known = {*timm.list_models(include_tags=True), *timm.list_models()}
     spelled = name if name in known else name.replace("-", "_")
-    if not pretrained and (plain := _borrower(spelled)) in known:
+    if not pretrained and (plain := _architecture_of_unpublished_tag(spelled)) in known:
         return facts(plain, pretrained=False) | {"name": spelled} | _imagenet_inputs()
     if spelled not in known:
         raise InputError(
@@ -95,7 +98,7 @@ def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
     assert config is not None
     tags = [model for model in sorted(known) if model.startswith(f"{config.architecture}.")]
     means = {tag: list(vars(timm.models.get_pretrained_cfg(tag))["mean"]) for tag in tags}
-    lent = [f"{config.architecture}.{tag}" for tag in _LENT_TAGS]
+    lent = [f"{config.architecture}.{tag}" for tag in _TAGS_FOR_ANY_VIT]
     found = {
         "name": f"{config.architecture}.{config.tag}" if config.tag else config.architecture,
         "repository": config.hf_hub_id,
@@ -103,7 +106,8 @@ def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
         "size": config.input_size[-1],
         "mean": list(config.mean),
         "std": list(config.std),
-        "means_by_tag": means | {tag: _imagenet_inputs()["mean"] for tag in lent if _borrower(tag)},
+        "means_by_tag": means
+        | {tag: _imagenet_inputs()["mean"] for tag in lent if _architecture_of_unpublished_tag(tag)},
     } | {key: getattr(config, key) for key in _GEOMETRY}
     if not pretrained:
         with torch.random.fork_rng(devices=[]):
@@ -114,12 +118,14 @@ def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
     return found
 
 
-def _borrower(name: str) -> str | None:
+def _architecture_of_unpublished_tag(name: str) -> str | None:
     """The architecture, if `name` is a ViT with one of the lent tags, and timm has no such weights for it."""
     import timm
 
     architecture, _, tag = name.partition(".")
-    borrows = architecture.startswith("vit_") and tag in _LENT_TAGS and name not in timm.list_models(include_tags=True)
+    borrows = (
+        architecture.startswith("vit_") and tag in _TAGS_FOR_ANY_VIT and name not in timm.list_models(include_tags=True)
+    )
     return architecture if borrows else None
 
 
@@ -169,7 +175,7 @@ def _transform(geometry: dict[str, Any], mean: Any, size: int) -> Transform:
 def create(backbone: Backbone, name: str | None = None, **options: Any) -> Any:
     import timm
 
-    if plain := _borrower(name or backbone.architecture):
+    if plain := _architecture_of_unpublished_tag(name or backbone.architecture):
         name, options = plain, options | {"pretrained_cfg_overlay": _imagenet_inputs()}
     try:
         model: Any = timm.create_model(name or backbone.architecture, num_classes=0, **options)

@@ -22,11 +22,11 @@ from fsbench.methods.toolkit import training
 from fsbench.methods.toolkit.features import backbone_features
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.task_settings import MixSettings
-from fsbench.methods.toolkit.tasks.combining import MadeAhead, Shuffled, by_dataset
+from fsbench.methods.toolkit.tasks.combining import MadeAhead, Shuffled, by_dataset, embedded_afresh
 from fsbench.methods.toolkit.tasks.labelled import LabelledTasks
-from fsbench.methods.toolkit.tasks.mixed import MixedTasks, embedded_afresh
+from fsbench.methods.toolkit.tasks.mixed import MixedTasks
 
-# The images in a bank of pseudo-tasks, as in CAMeLU's presets. `paper` embeds every task afresh.
+# The images in the bank of pseudo-tasks that `context.tasks` makes. With 0, every task is embedded afresh.
 _BANK_IMAGES = {"smoke": 48, "quick": 2000, "small": 2000, "paper": 0}
 _FEWEST_BANK_VIEWS, _BANK_QUERIES = 3, 4
 

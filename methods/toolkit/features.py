@@ -107,29 +107,21 @@ def key_on(device: torch.device, key: str) -> str:
 
 def cached_tensor(kind: str, key: str, compute: Callable[[], Tensor]) -> Tensor:
     path = cache_path(kind, f"{key}.safetensors")
-    value = _read_tensor(path)
+    value = _read_verified(path, "value")
     if value is None:
         value = compute().cpu().contiguous()
-        _write_tensor(path, value)
+        _write_verifiable(path, {"value": value})
     return value
 
 
 def shared_tensor(path: Path, compute: Callable[[], Tensor]) -> Tensor:
     """The tensor in `path`, computed if it is absent or damaged. Every process gets rank 0's."""
-    value = distributed.broadcast(_read_tensor(path))
+    value = distributed.broadcast(_read_verified(path, "value"))
     if value is None:
         value = distributed.broadcast(compute().cpu().contiguous())
         if distributed.rank() == 0:
-            _write_tensor(path, value)
+            _write_verifiable(path, {"value": value})
     return value
-
-
-def _read_tensor(path: Path) -> Tensor | None:
-    return _read_verified(path, "value")
-
-
-def _write_tensor(path: Path, value: Tensor) -> None:
-    _write_verifiable(path, {"value": value})
 
 
 def _write_verifiable(path: Path, tensors: dict[str, Tensor]) -> None:

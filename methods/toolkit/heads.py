@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from fsbench.methods.toolkit.settings import ProbeSettings
 
+Head = Callable[[Tensor, Tensor, Tensor], Tensor]
+
 _VALUES_IN_CACHE = 2**19
 
 
@@ -16,7 +18,7 @@ def one_hot(labels: Tensor, like: Tensor) -> Tensor:
     return functional.one_hot(labels).to(like.dtype)
 
 
-def precisely(values: Tensor) -> Tensor:
+def as_float64(values: Tensor) -> Tensor:
     """In float64. MPS has none, so its values move to the CPU."""
     return (values.cpu() if values.device.type == "mps" else values).double()
 
@@ -46,25 +48,30 @@ def nearest_unit_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Ten
     return nearest_centroid(functional.normalize(support, dim=-1), labels, functional.normalize(query, dim=-1))
 
 
-def episodes_in_cache(*parts: Tensor) -> int:
+def episodes_per_piece(*parts: Tensor) -> int:
     """How many episodes of these `parts` [E,...] a CPU's cache holds. Another device takes them all."""
     return max(1, _VALUES_IN_CACHE // sum(part[0].numel() for part in parts)) if parts[0].is_cpu else len(parts[0])
 
 
-def in_cached_pieces(
-    head: Callable[[Tensor, Tensor, Tensor], Tensor], support: Tensor, labels: Tensor, query: Tensor
-) -> Tensor:
+def in_cpu_sized_pieces(head: Head, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
     """For a head that reads its features many times."""
-    count = episodes_in_cache(support, query)
+    return in_pieces(head, episodes_per_piece(support, query), support, labels, query)
+
+
+def in_pieces(head: Head, count: int, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+    """`head` on `count` episodes at a time."""
     return torch.cat([*map(head, support.split(count), labels.split(count), query.split(count))])
 
 
 def kernel_ridge(gram: Tensor, labels: Tensor, across: Tensor, penalty: float | Tensor) -> Tensor:
     """Regression on one-hot labels with a free intercept, from a kernel's `gram` [E,S,S] and `across` [E,Q,S]."""
-    exact = precisely(gram)
-    targets, means = precisely(one_hot(labels, gram)), exact.mean(dim=1, keepdim=True)
-    exact, rows = (part - part.mean(dim=-1, keepdim=True) for part in (exact - means, precisely(across) - means))
-    shares, ridge = targets.mean(dim=1, keepdim=True), precisely(penalty * torch.eye(gram.shape[1], device=gram.device))
+    exact = as_float64(gram)
+    targets, means = as_float64(one_hot(labels, gram)), exact.mean(dim=1, keepdim=True)
+    exact, rows = (part - part.mean(dim=-1, keepdim=True) for part in (exact - means, as_float64(across) - means))
+    shares, ridge = (
+        targets.mean(dim=1, keepdim=True),
+        as_float64(penalty * torch.eye(gram.shape[1], device=gram.device)),
+    )
     return (rows @ torch.linalg.solve(exact + ridge, targets - shares) + shares).to(gram.dtype).to(gram.device)
 
 

@@ -23,12 +23,12 @@ def on_some(images: Tensor, chosen: Tensor, operation: Callable[..., Tensor], *p
         return images
     # A CPU is several times faster on pieces that stay in its cache.
     for piece in rows.split(max(1, _CPU_PIECE // images[0].numel()) if images.is_cpu else len(rows)):
-        index = beside(images, piece)
+        index = on_device_of(images, piece)
         images[index] = operation(images.index_select(0, index), *(values[piece] for values in parameters))
     return images
 
 
-def beside(images: Tensor, values: Tensor) -> Tensor:
+def on_device_of(images: Tensor, values: Tensor) -> Tensor:
     """`values` on the images' device. A blocking copy would wait for all the work that CUDA has queued."""
     return values.to(images.device, non_blocking=images.is_cuda)
 
@@ -71,7 +71,7 @@ def hue(images: Tensor, turns: Tensor) -> Tensor:
     distance = (green - low).add_(blue - low).add_(high - red).div_(chroma.clamp(min=1e-12))
     angle = distance.copysign_(green - blue).div_(6).add_(_each(images, turns))
     # A channel is at its lowest within a sixth of its opposite colour, and at its highest beyond two sixths.
-    offset = angle - beside(images, torch.tensor([1 / 2, 5 / 6, 1 / 6]).view(3, 1, 1))
+    offset = angle - on_device_of(images, torch.tensor([1 / 2, 5 / 6, 1 / 6]).view(3, 1, 1))
     shares = offset.sub_(offset.round()).abs_().mul_(6).sub_(1).clamp_(0, 1)
     return v2.functional.to_dtype(shares.mul_(chroma).add_(low), images.dtype, scale=True)
 
@@ -114,7 +114,7 @@ def blur(images: Tensor, sigmas: Tensor, size: int) -> Tensor:
     """Floats through a Gaussian kernel of odd `size`, with mirrored borders."""
     weights = (-(((torch.arange(size) - size // 2) / sigmas[:, None]) ** 2) / 2).softmax(dim=1)
     # The far tails would make denormal numbers, which are slow on a CPU.
-    weights = beside(images, weights.masked_fill(weights < 1e-12, 0).repeat_interleave(images.shape[1], dim=0))
+    weights = on_device_of(images, weights.masked_fill(weights < 1e-12, 0).repeat_interleave(images.shape[1], dim=0))
     planes = functional.pad(images, [size // 2] * 4, mode="reflect").flatten(0, 1)[None]
     for kernels in (weights[:, None, :, None], weights[:, None, None, :]):
         planes = functional.conv2d(planes, kernels, groups=len(weights))
@@ -126,7 +126,7 @@ def resized_crop(images: Tensor, corners: Tensor, sides: Tensor) -> Tensor:
     axes = []
     for corner, side, whole in zip(corners.T[..., None], sides.T[..., None], images.shape[:1:-1], strict=True):
         within = ((torch.arange(whole) + 0.5) * side / whole).clamp(min=0.5).minimum(side - 0.5)
-        axes.append(beside(images, 2 * (corner + within) / whole - 1))
+        axes.append(on_device_of(images, 2 * (corner + within) / whole - 1))
     grid = torch.stack(torch.broadcast_tensors(axes[0][:, None, :], axes[1][:, :, None]), dim=3)
     return functional.grid_sample(images.float(), grid, align_corners=False).round_().byte()
 
@@ -137,7 +137,7 @@ def warp(images: Tensor, maps: Tensor, resampling: Resampling = "nearest", fill:
     `maps` [B,2,3] take a pixel's (x, y, 1) to its source, in pixels from the image's centre.
     """
     height, width = images.shape[-2:]
-    maps = beside(images, maps)[..., None, None]
+    maps = on_device_of(images, maps)[..., None, None]
     xs, ys = (torch.arange(side, device=images.device) - (side - 1) / 2 for side in (width, height))
     sources = (maps[:, :, 0] * xs + maps[:, :, 2]) + maps[:, :, 1] * ys[:, None]
     x, y = sources.flatten(2).split(1, dim=1)
@@ -154,7 +154,7 @@ def warp(images: Tensor, maps: Tensor, resampling: Resampling = "nearest", fill:
     if values.dtype != images.dtype:
         # PIL rounds down. The margin keeps float32's error from costing a flat area one level.
         values = values.add_(1e-3).clamp_(0, 255).byte()
-    colour = beside(images, torch.tensor(fill, dtype=images.dtype)[:, None])
+    colour = on_device_of(images, torch.tensor(fill, dtype=images.dtype)[:, None])
     return torch.where(inside, values, colour).view(images.shape)
 
 
@@ -185,4 +185,4 @@ def _real(images: Tensor) -> Tensor:
 
 
 def _each(images: Tensor, values: Tensor) -> Tensor:
-    return beside(images, values.view(-1, 1, 1, 1))
+    return on_device_of(images, values.view(-1, 1, 1, 1))

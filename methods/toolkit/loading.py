@@ -44,11 +44,11 @@ def one_ahead(items: Iterable[_Item]) -> Iterator[_Item]:
     """The same items, each made in another thread while the one before it is in use."""
     source = iter(items)
 
-    def next_or_none() -> list[_Item]:
+    def next_or_empty() -> list[_Item]:
         return list(islice(source, 1))
 
     with ThreadPoolExecutor(1) as loader:
-        coming = loader.submit(next_or_none)
+        coming = loader.submit(next_or_empty)
         while ready := coming.result():
-            coming = loader.submit(next_or_none)
+            coming = loader.submit(next_or_empty)
             yield ready[0]

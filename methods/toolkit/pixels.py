@@ -9,13 +9,12 @@ from torch import Tensor
 
 from fsbench.core.cache import digest
 from fsbench.core.log import progress
-from fsbench.core.seeds import draw_distinct
 from fsbench.datasets.images import Images, are_bytes, inputs_of, resizing_of
-from fsbench.datasets.resizing import SQUASHING
 from fsbench.methods.toolkit.decoded import DecodedStore
 from fsbench.methods.toolkit.features import Embed, cached_tensor
 from fsbench.methods.toolkit.loading import batch_size, from_shares, to_unit_range
 from fsbench.methods.toolkit.parallel import own_share
+from fsbench.methods.toolkit.seeding import distinct_rows
 from fsbench.methods.toolkit.workers import ahead
 
 _MEMORY_BUDGET = 1024 * 2**20
@@ -42,8 +41,7 @@ class PixelSource:
 
     @property
     def _key(self) -> str:
-        resizing = resizing_of(self.images)
-        return digest(self.images.digest, self.size, *([] if resizing == SQUASHING else [resizing.key]))
+        return digest(self.images.digest, self.size, *resizing_of(self.images).key_parts)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -94,9 +92,3 @@ class PixelSource:
     def _read_random_rows(self, rows: int, count: int) -> tuple[Tensor, Tensor]:
         positions = distinct_rows(rows, count, len(self))
         return positions, self.read_share(positions)
-
-
-def distinct_rows(rows: int, count: int, population: int) -> Tensor:
-    """[rows,count]: in each row, distinct numbers below `population`, from torch's generator."""
-    bits = torch.randint(2**62, (rows, count)).numpy().astype(np.uint64)
-    return torch.from_numpy(draw_distinct(bits, population))

@@ -1,4 +1,4 @@
-"""Seeding the global generators that methods draw from."""
+"""Seeding the global generators that methods draw from, and drawing from them."""
 
 import random
 from collections.abc import Iterator
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from fsbench.core.seeds import derive_seed
+from fsbench.core.seeds import derive_seed, draw_distinct
 
 
 class GeneratorStates(NamedTuple):
@@ -48,3 +49,9 @@ def seeded(*parts: int | str) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def distinct_rows(rows: int, count: int, population: int) -> Tensor:
+    """[rows,count]: in each row, distinct numbers below `population`, from torch's generator."""
+    bits = torch.randint(2**62, (rows, count)).numpy().astype(np.uint64)
+    return torch.from_numpy(draw_distinct(bits, population))

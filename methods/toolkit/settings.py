@@ -28,11 +28,12 @@ Architecture = Literal[
 
 CHARACTER_NETWORK = {"image_size": 28, "network": "conv4-grey-ceil"}
 CPU_PHOTO_NETWORK = {"image_size": 32, "network": "conv4"}
+CPU_SCHEDULE = {"learning_rate": 3e-3, "warmup_steps": 20, "final_rate": 0.0}
 
 
 @dataclass(frozen=True)
 class LoopSettings(TrainingSettings):
-    """For a method that `steps=0` leaves wholly untrained, and that reads `--ways` only if it has `fixed_ways`."""
+    """`steps=0` skips `fit`. One trained model serves every `--ways`, unless it validates or has `fixed_ways`."""
 
     def traits(self, declared: Traits, ways: int) -> Traits:
         return replace(super().traits(declared, ways), skips_fit=not self.steps, fit_reads_ways=self.validate_every > 0)

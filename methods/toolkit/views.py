@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fsbench.methods.toolkit.image_ops import beside, grey, on_some
+from fsbench.methods.toolkit.image_ops import grey, on_device_of, on_some
 from fsbench.methods.toolkit.policies import colour_jitter, with_chance
 from fsbench.methods.toolkit.view_settings import ViewSettings
 
@@ -34,10 +34,10 @@ def weak_view(images: Tensor, settings: ViewSettings) -> Tensor:
         zoom = 1 + strength * _ZOOM_OUT * torch.rand(count, 1, 1)
         matrix = zoom * matrix @ torch.stack(rows, dim=1).view(count, 2, 2)
         centre += strength * _SHIFT * _symmetric(count, 2)
-    maps = beside(images, torch.cat([matrix, centre[..., None]], dim=2))
+    maps = on_device_of(images, torch.cat([matrix, centre[..., None]], dim=2))
     grid = functional.affine_grid(maps, list(images.shape), align_corners=False)
     if strength:
-        coarse = beside(images, strength * _WARP * torch.randn(count, 2, _WARP_GRID, _WARP_GRID))
+        coarse = on_device_of(images, strength * _WARP * torch.randn(count, 2, _WARP_GRID, _WARP_GRID))
         grid += functional.interpolate(coarse, images.shape[-2:], mode="bilinear", align_corners=True).permute(
             0, 2, 3, 1
         )
@@ -55,7 +55,7 @@ def shift(images: Tensor, pixels: int) -> Tensor:
     height, width = images.shape[-2:]
     padded = functional.pad(images, [pixels] * 4)
     corners = torch.randint(2 * pixels + 1, (len(images), 2))
-    top, left = beside(images, corners).T[..., None, None, None]
+    top, left = on_device_of(images, corners).T[..., None, None, None]
     rows, columns = (torch.arange(side, device=images.device) for side in (height, width))
     index = (top + rows[:, None]) * padded.shape[-1] + (left + columns)
     return padded.flatten(2).gather(2, index.flatten(2).expand(-1, images.shape[1], -1)).view(images.shape)
@@ -68,7 +68,7 @@ def mask_patches(images: Tensor, patch: int, share: float, spread: float = 0.0, 
     masked: Tensor | int = round(share * side * side)
     if spread:
         masked = ((share + spread * _symmetric(len(images), 1)) * side * side).round()
-    kept = beside(images, (ranks >= masked).view(-1, 1, side, side))
+    kept = on_device_of(images, (ranks >= masked).view(-1, 1, side, side))
     kept = kept.repeat_interleave(patch, dim=2).repeat_interleave(patch, dim=3)
     return torch.where(kept[..., : images.shape[-2], : images.shape[-1]], images, fill)
 

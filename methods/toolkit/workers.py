@@ -44,8 +44,10 @@ def worker_count(asked: int | None, device: torch.device) -> int:
         if asked:
             logger.warning("--workers has no effect, since this process cannot fork others.")
         return 0
+    if asked is not None:
+        return asked
     spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
-    return asked if asked is not None else max(0, min(spare, _MOST_BY_DEFAULT)) if device.type == "cuda" else 0
+    return max(0, min(spare, _MOST_BY_DEFAULT)) if device.type == "cuda" else 0
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class _Call:
     make: Callable[..., Any]
     arguments: tuple[int, ...]
     number: int  # within its step
-    opens_step: bool  # whether nothing was drawn before it. It then has the step's numbers, and otherwise its own
+    opens_step: bool  # whether it is the step's first draw. That uses the step's seed, and later ones their own
     divides: bool
 
     def run(self, step_seed: tuple[int, str, int]) -> Any:

@@ -1,4 +1,4 @@
-"""Time the indexing and reopening of class folders of 20,000 and 200,000 files.
+"""Time the indexing and reopening of class folders of 20,000, 60,000 and 200,000 files.
 
 Usage: python scripts/benchmarks/indexing.py
 Each figure is a new process's, imports included. The files are tiny and freshly written, so no disk is waited for.

@@ -17,7 +17,7 @@ from timing import Race
 
 from fsbench.core.device import describe_hardware
 from fsbench.core.memory import reuse_freed_memory
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 
 RACES = {
     "centroid": against_easyfsl.centroid,
@@ -38,5 +38,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as work:
             races += RACES[name](sys.argv[1], Path(work))
     notes = [f"{describe_hardware(torch.device('cpu'))}; torch {torch.__version__}."]
-    print(Grid([race.record() for race in races], notes).render("text"))
+    print(RecordTable([race.record() for race in races], notes).render("text"))
     sys.exit(not all(race.agrees for race in races))

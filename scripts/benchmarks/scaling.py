@@ -18,7 +18,7 @@ def measure(method: str, episodes: int, data: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as results:
         command = [sys.executable, "-m", "fsbench", "run", "--method", method, "--no-control", "--preset", "small"]
         command += ["--dataset", "cub", "--shots", "5", "--episodes", str(episodes), "--data", data]
-        command += ["--results", results, *BRIEF_TRAINING * (method == "camelu")]
+        command += ["--results", results, *(BRIEF_TRAINING if method == "camelu" else [])]
         started = time.perf_counter()
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status:

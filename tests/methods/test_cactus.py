@@ -7,7 +7,7 @@ import fsbench
 from fsbench.core.errors import InputError
 from fsbench.methods.builtin.cactus.method import whiten
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.methods.toolkit.tasks.clustered import ClusteredTasks, partition
+from fsbench.methods.toolkit.tasks.clustered import clustered_tasks, partition
 from helpers import write_folder
 
 POINTS = np.random.default_rng(0).normal(size=(300, 6)).astype(np.float32)
@@ -22,7 +22,7 @@ def test_a_tasks_classes_are_large_enough_clusters_of_one_partition():
     partitions = [cluster(POINTS, number) for number in range(3)]
     assert all((np.bincount(labels) < 9).any() for labels in partitions)
     with seeded(0):
-        batch = ClusteredTasks.from_labels(partitions, 9, torch.from_numpy).draw(60, 5, 2, 15)
+        batch = clustered_tasks(partitions, 9, torch.from_numpy).draw(60, 5, 2, 15)
     used = set()
     tasks = (torch.cat([batch.support, batch.query], 1), torch.cat([batch.support_labels, batch.query_labels], 1))
     for images, labels in zip(*tasks, strict=True):

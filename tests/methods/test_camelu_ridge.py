@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-from sheet_heads import unit
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import KernelCenterer
 
@@ -10,6 +9,7 @@ import fsbench
 from fsbench.methods.builtin.camelu_ridge.method import MetricRidge
 from fsbench.methods.builtin.camelu_ridge.spec import CAMeLURidgeSettings
 from helpers import random_episode, trained
+from plain_heads import unit
 
 
 @pytest.mark.parametrize(("shift", "power"), [(0, 0.55), (0.5, 1)])

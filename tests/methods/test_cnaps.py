@@ -11,6 +11,7 @@ from torch.nn import functional
 from fsbench.analyses.scatter import relative_spread
 from fsbench.core.errors import InputError
 from fsbench.methods.api.context import TaskBatch
+from fsbench.methods.builtin.cnaps import recompute
 from fsbench.methods.builtin.cnaps.generators import PlainGenerator
 from fsbench.methods.builtin.cnaps.method import task_loss
 from fsbench.methods.builtin.cnaps.network import AdaptedLinear, CNAPsNetwork, Mahalanobis, StrippedNetwork
@@ -18,7 +19,6 @@ from fsbench.methods.builtin.cnaps.resnet import NO_MOMENTS, FilmBlock
 from fsbench.methods.builtin.cnaps.set_encoder import SetEncoder
 from fsbench.methods.builtin.cnaps.spec import CMFSettings, CNAPsSettings
 from fsbench.methods.builtin.cnaps.task_norm import FrozenNorm, TaskNorm
-from fsbench.methods.toolkit import recompute
 from fsbench.methods.toolkit.tasks.variable import VariableTasks
 from helpers import built, fit_on, instance_of, model_of
 

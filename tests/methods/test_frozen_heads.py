@@ -2,11 +2,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-import sheet_heads as sheet
 import torch
 from easyfsl.methods import PTMAP, PrototypicalNetworks
 from sklearn.linear_model import LogisticRegression, Ridge
 
+import plain_heads as sheet
 from helpers import built
 
 TRANSDUCTIVE = ["bd-cspn", "laplacianshot", "tim", "alpha-tim", "pt-map"]

@@ -11,8 +11,7 @@ from fsbench.methods.builtin.maml.network import MAMLNetwork, ShiftNorm, as_ink
 from fsbench.methods.builtin.maml.spec import MAMLSettings
 from fsbench.methods.builtin.maml.umtra_tasks import AugmentedTasks
 from fsbench.methods.builtin.maml.umtra_views import drop_and_shift
-from fsbench.methods.toolkit.pixels import distinct_rows
-from fsbench.methods.toolkit.seeding import seeded
+from fsbench.methods.toolkit.seeding import distinct_rows, seeded
 from helpers import built, model_of, random_episode
 
 

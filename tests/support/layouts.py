@@ -177,13 +177,15 @@ def mnist(root, names, compressed=True):
             f"{part}-labels-idx1-ubyte": struct.pack(">2i", 2049, len(labels)) + labels,
         }
         for name, stored in files.items():
-            write(root / "raw" / (name + ".gz" * compressed), gzip.compress(stored) if compressed else stored)
+            write(
+                root / "raw" / (f"{name}.gz" if compressed else name), gzip.compress(stored) if compressed else stored
+            )
 
 
 def cifar(root, names, fine=True):
     """Keys are bytes, as Python 2 wrote them. The training part holds other pixels."""
     data = np.stack([np.asarray(image).transpose(2, 0, 1).ravel() for *_, image in images(names)])
-    prefix, labels = b"fine_" * fine, [label for _, label, _, _ in images(names)]
+    prefix, labels = b"fine_" if fine else b"", [label for _, label, _, _ in images(names)]
     root = root / ("cifar-100-python" if fine else "cifar-10-batches-py")
     train, test, meta = ("train", "test", "meta") if fine else ("data_batch_1", "test_batch", "batches.meta")
     for file, pixels in ((train, 255 - data), (test, data)):

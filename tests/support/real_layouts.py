@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from layouts import write
+
 EACH = 10  # images in a class: enough for 5 shots and 5 queries
 SPLITS = {"train": 6, "val": 5, "test": 5}  # classes
 
@@ -24,13 +26,8 @@ def _image(path, label, number):
     Image.fromarray(_pixels(label, number)).save(path)
 
 
-def _write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-
-
 def _lines(path, lines):
-    _write(path, "".join(f"{line}\n" for line in lines))
+    write(path, "".join(f"{line}\n" for line in lines))
 
 
 def _classes(split):
@@ -54,14 +51,14 @@ def _flat(folder, labels, suffix="jpg"):
 
 
 def make_omniglot_alphabets(folder):
-    """Right: 15 classes (5 alphabets x 3 characters) of 10 images, all test."""
+    """Expected: 15 classes (5 alphabets x 3 characters) of 10 images, all test."""
     root = Path(folder) / "images_background"
     _class_folders(root, [f"Script{a}/character{c:02}" for a in range(5) for c in (1, 2, 3)], "png")
     return root
 
 
 def make_omniglot_runs(folder):
-    """Right: 5 runs, each a 5-way one-shot task: 25 classes of 2 images, paired by class_labels.txt."""
+    """Expected: 5 runs, each a 5-way one-shot task: 25 classes of 2 images, paired by class_labels.txt."""
     root = Path(folder)
     for run in (f"run{n:02}" for n in range(1, 6)):
         pairs = []
@@ -74,18 +71,18 @@ def make_omniglot_runs(folder):
 
 
 def make_base_val_novel_json(folder):
-    """CloserLookFewShot's lists. Right: train 6, val 5, test 5 classes of 10 images."""
+    """CloserLookFewShot's lists. Expected: train 6, val 5, test 5 classes of 10 images."""
     root, names = Path(folder), [label for split in SPLITS for label in _classes(split)]
     _class_folders(root / "images", names)
     for split, file in zip(SPLITS, ("base", "val", "novel"), strict=True):
         rows = [(f"images/{c}/{n:02}.jpg", names.index(c)) for c in _classes(split) for n in range(EACH)]
         paths, labels = zip(*rows, strict=True)
-        _write(root / f"{file}.json", json.dumps({"label_names": names, "image_names": paths, "image_labels": labels}))
+        write(root / f"{file}.json", json.dumps({"label_names": names, "image_names": paths, "image_labels": labels}))
     return root
 
 
 def make_roboflow_one_hot(folder):
-    """Right: 5 classes of 30 images, pooled, as the splits divide images."""
+    """Expected: 5 classes of 30 images, pooled, as the splits divide images."""
     root, names = Path(folder), _classes("test")
     for part in ("train", "valid", "test"):
         rows = [", ".join([f, *(str(int(c == name)) for name in names)]) for f, c in _flat(root / part, names)]
@@ -94,7 +91,7 @@ def make_roboflow_one_hot(folder):
 
 
 def make_imagefolder_metadata_csv(folder):
-    """Hugging Face imagefolder. Right: train 6 and test 5 classes of 10 images."""
+    """Hugging Face imagefolder. Expected: train 6 and test 5 classes of 10 images."""
     for part in ("train", "test"):
         rows = _flat(Path(folder) / part, _classes(part))
         _lines(Path(folder) / part / "metadata.csv", ["file_name,label", *map(",".join, rows)])
@@ -102,14 +99,14 @@ def make_imagefolder_metadata_csv(folder):
 
 
 def make_meta_split_folders(folder):
-    """DeepEMD's CIFAR-FS. Right: train 6, val 5, test 5 classes of 10 images."""
+    """DeepEMD's CIFAR-FS. Expected: train 6, val 5, test 5 classes of 10 images."""
     for split in SPLITS:
         _class_folders(Path(folder) / f"meta-{split}", _classes(split))
     return Path(folder)
 
 
 def make_dim_sixteen_bit(folder):
-    """16-bit TIFFs holding 0..30, as from a sensor. Right: 5 classes of 10, all test, which nearest-mean on pixels
+    """16-bit TIFFs holding 0..30, as from a sensor. Expected: 5 classes of 10, all test, which nearest-mean on pixels
     separates."""
     for label in _classes("test"):
         (Path(folder) / label).mkdir(parents=True, exist_ok=True)
@@ -120,34 +117,34 @@ def make_dim_sixteen_bit(folder):
 
 
 def make_meta_album(folder):
-    """Right: 5 classes of 10 images, all test."""
+    """Expected: 5 classes of 10 images, all test."""
     root = Path(folder)
     rows = [f"{f},{c},things" for f, c in _flat(root / "images", _classes("test"))]
     _lines(root / "labels.csv", ["FILE_NAME,CATEGORY,SUPER_CATEGORY", *rows])
-    _write(root / "info.json", json.dumps({"image_column_name": "FILE_NAME", "category_column_name": "CATEGORY"}))
+    write(root / "info.json", json.dumps({"image_column_name": "FILE_NAME", "category_column_name": "CATEGORY"}))
     return root
 
 
 def make_chestx_findings(folder):
-    """Right: 5 classes of 10 images, all test; 10 more rows have two findings, and BSCD-FSL leaves those out."""
+    """Expected: 5 classes of 10 images, all test; 10 more rows have two findings, and BSCD-FSL leaves those out."""
     rows = _flat(Path(folder) / "images", [*_classes("test"), "testkind0|testkind1"], "png")
     _lines(Path(folder) / "Data_Entry.csv", ["Image Index,Finding Labels", *map(",".join, rows)])
     return Path(folder)
 
 
 def make_easyfsl_specs(folder):
-    """Right: train 6, val 5, test 5 classes of 10 images."""
+    """Expected: train 6, val 5, test 5 classes of 10 images."""
     root = Path(folder) / "data" / "things"
     for split in SPLITS:
         names = _classes(split)
         _class_folders(root / "images", names)
         roots = [f"./data/things/images/{name}" for name in names]
-        _write(root / f"{split}.json", json.dumps({"class_names": names, "class_roots": roots}))
+        write(root / f"{split}.json", json.dumps({"class_names": names, "class_roots": roots}))
     return root
 
 
 def make_lists_in_split_folder(folder):
-    """FEAT's miniImageNet. Right: train 6, val 5, test 5 classes of 10 images."""
+    """FEAT's miniImageNet. Expected: train 6, val 5, test 5 classes of 10 images."""
     for split in SPLITS:
         rows = _flat(Path(folder) / "images", _classes(split))
         _lines(Path(folder) / "split" / f"{split}.csv", ["filename,label", *map(",".join, rows)])
@@ -155,7 +152,7 @@ def make_lists_in_split_folder(folder):
 
 
 def make_rows_longer_than_header(folder):
-    """FEAT's CUB: the last heading covers many values. Right: train 6, val 5, test 5 classes of 10 images."""
+    """FEAT's CUB: the last heading covers many values. Expected: train 6, val 5, test 5 classes of 10 images."""
     for split in SPLITS:
         rows = [f"{f},{c},3,1,4,1" for f, c in _flat(Path(folder) / "images", _classes(split))]
         _lines(Path(folder) / f"{split}.csv", ["filename, label, traits", *rows])
@@ -163,12 +160,12 @@ def make_rows_longer_than_header(folder):
 
 
 def make_coop_split_json(folder):
-    """CoOp's Oxford Pets. Right: 5 classes of 10 images, pooled, as the splits divide images."""
+    """CoOp's Oxford Pets. Expected: 5 classes of 10 images, pooled, as the splits divide images."""
     root, names = Path(folder), _classes("test")
     rows = [[f, names.index(c), c] for f, c in _flat(root / "images", names)]
     for n, row in enumerate(rows):
         _image(root / "annotations" / "masks" / f"{row[0][:-4]}.png", "mask", n)
-    _write(root / "split_zhou_Things.json", json.dumps({split: rows[n::3] for n, split in enumerate(SPLITS)}))
+    write(root / "split_zhou_Things.json", json.dumps({split: rows[n::3] for n, split in enumerate(SPLITS)}))
     return root
 
 
@@ -178,7 +175,7 @@ def _arrays(split):
 
 
 def make_metaoptnet_pickles(folder):
-    """Right: train 6, val 5, test 5 classes of 10 images."""
+    """Expected: train 6, val 5, test 5 classes of 10 images."""
     for split in SPLITS:
         images, labels = _arrays(split)
         content = {
@@ -186,12 +183,12 @@ def make_metaoptnet_pickles(folder):
             "labels": labels.tolist(),
             "catname2label": {c: n for n, c in enumerate(_classes(split))},
         }
-        _write(Path(folder) / f"things_category_split_{split}.pickle", pickle.dumps(content))
+        write(Path(folder) / f"things_category_split_{split}.pickle", pickle.dumps(content))
     return Path(folder)
 
 
 def make_medmnist_npz(folder):
-    """Right: 5 classes of 10 images, pooled, as the splits divide images."""
+    """Expected: 5 classes of 10 images, pooled, as the splits divide images."""
     images, labels = _arrays("test")
     parts = {
         f"{s}_{k}": v[n::3] for n, s in enumerate(SPLITS) for k, v in (("images", images), ("labels", labels[:, None]))
@@ -202,7 +199,7 @@ def make_medmnist_npz(folder):
 
 
 def make_float_tiff(folder):
-    """32-bit float TIFFs holding 0..255. Right: 5 classes of 10, all test."""
+    """32-bit float TIFFs holding 0..255. Expected: 5 classes of 10, all test."""
     for label in _classes("test"):
         (Path(folder) / label).mkdir(parents=True, exist_ok=True)
         for n in range(EACH):
@@ -211,7 +208,7 @@ def make_float_tiff(folder):
 
 
 def make_small_val_class(folder):
-    """Run protonet with --set validate_every=5. Right: a refusal that names val class 'scarce' and its 2 images."""
+    """Run protonet with --set validate_every=5. Expected: a refusal that names val class 'scarce' and its 2 images."""
     for split in SPLITS:
         _class_folders(Path(folder) / split, _classes(split)[: 4 if split == "val" else None])
     for n in range(2):

@@ -117,7 +117,7 @@ def start(*arguments):
 def predictions_in(folder):
     from fsbench.results.store import ResultStore
 
-    return {path.name: result.predictions.mistakes for path, result in ResultStore(Path(folder)).read_files()}
+    return {result.file.name: result.predictions.mistakes for result in ResultStore(Path(folder)).read_all()}
 
 
 def serial_predictions(*classes, options=()):

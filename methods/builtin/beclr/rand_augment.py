@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fsbench.methods.backbones.encoders import IMAGENET_MEAN
-from fsbench.methods.toolkit.image_ops import autocontrast, beside, blend, on_some, warp
+from fsbench.methods.toolkit.image_ops import autocontrast, blend, on_device_of, on_some, warp
 from fsbench.methods.toolkit.policies import (
     BLENDS,
     COLOUR_OPERATIONS,
@@ -30,7 +30,7 @@ def _luma(images: Tensor) -> Tensor:
 
 
 def _solarise_add(images: Tensor, amounts: Tensor) -> Tensor:
-    return images + (images < 128) * beside(images, amounts.byte().view(-1, 1, 1, 1))
+    return images + (images < 128) * on_device_of(images, amounts.byte().view(-1, 1, 1, 1))
 
 
 _OPERATIONS: Operations = {

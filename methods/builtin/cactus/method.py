@@ -21,7 +21,7 @@ from fsbench.methods.toolkit.encoders import DividedEncoder
 from fsbench.methods.toolkit.features import backbone_features, shared_tensor
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR
-from fsbench.methods.toolkit.tasks.clustered import ClusteredTasks, partition
+from fsbench.methods.toolkit.tasks.clustered import clustered_tasks, partition
 from fsbench.methods.toolkit.tasks.combining import MadeAhead
 
 _EMBEDDING_WIDTH = 256
@@ -65,9 +65,7 @@ def _cluster_tasks(method: Method, data: Images, context: FitContext) -> TaskMak
         shared_tensor(context.folder / f"partition-{number}", partial(make, number)).numpy()
         for number in progress(range(settings.partitions), "Clustering", "partitions")
     ]
-    return MadeAhead(
-        ClusteredTasks.from_labels(partitions, settings.images_per_class, pixels.read_share), method.device
-    )
+    return MadeAhead(clustered_tasks(partitions, settings.images_per_class, pixels.read_share), method.device)
 
 
 def _embed(method: Method, pixels: PixelSource, context: FitContext) -> Tensor:

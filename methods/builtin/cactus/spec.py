@@ -10,9 +10,9 @@ from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.settings import Fraction, MethodSettings
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
-from fsbench.methods.builtin.maml.spec import CHARACTER_MAML, CPU_MAML, SMOKE_MAML, MAMLSettings, MAMLSpec
+from fsbench.methods.builtin.maml.spec import CHARACTER_MAML, SMOKE_MAML, MAMLSettings, MAMLSpec
 from fsbench.methods.builtin.protonet.spec import PROTOTYPE_PRESETS, ProtoNetSettings
-from fsbench.methods.toolkit.settings import Architecture, BatchSize, check_image_size, merge_presets
+from fsbench.methods.toolkit.settings import CPU_SCHEDULE, Architecture, BatchSize, check_image_size, merge_presets
 from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR
 
 _CITATION = "Hsu et al., Unsupervised Learning via Meta-Learning (2019), https://arxiv.org/abs/1810.02334"
@@ -93,7 +93,7 @@ CACTUS_MAML = MAMLSpec(
         _CLUSTER_PRESETS,
         {
             "characters": CHARACTER_MAML | {"steps": 30_000, "train_ways": 20, "head_init": "normal"},
-            "cpu": CPU_MAML | {"tasks_per_step": 4, "train_queries": 2, "inner_steps": 1, "test_steps": 5},
+            "cpu": CPU_SCHEDULE | {"tasks_per_step": 4, "train_queries": 2, "inner_steps": 1, "test_steps": 5},
             "photos/cpu": {"image_size": 32},
             "characters/cpu": {"train_ways": 0, "head_init": "xavier", "tasks_per_step": 8, "inner_rate": 0.1},
             "smoke": SMOKE_MAML,

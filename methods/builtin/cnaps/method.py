@@ -20,7 +20,7 @@ from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.tasks.variable import VariableTasks
 from fsbench.methods.toolkit.workers import ahead
 
-# The paper's tasks in a step. It stays with any other number, so that the penalty keeps its weight.
+# The paper's 16 tasks a step. It is fixed whatever `tasks_per_step` is, so that the penalty keeps its weight.
 _LOSS_DIVISOR = 16
 
 

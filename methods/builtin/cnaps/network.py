@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fsbench.methods.builtin.cnaps.generators import FILM_SHAPE, AutoRegressiveGenerator, PlainGenerator, identity_film
+from fsbench.methods.builtin.cnaps.recompute import recomputed
 from fsbench.methods.builtin.cnaps.resnet import NO_MOMENTS, STAGE_INPUTS, STAGE_WIDTHS, BlockMoments, FilmResNet
 from fsbench.methods.builtin.cnaps.set_encoder import ConstantEmbedding, SetEncoder
 from fsbench.methods.builtin.cnaps.spec import CNAPsSettings
 from fsbench.methods.toolkit.heads import class_means
-from fsbench.methods.toolkit.recompute import recomputed
 
-_UNITS = 9  # the stem and eight blocks
+_STEM_AND_BLOCKS = 9
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Adaptation:
     """All that the backbone takes from a support set."""
 
     film: Sequence[Tensor]  # for each stage, [2,2,2,C]
-    moments: Sequence[BlockMoments] = (NO_MOMENTS,) * _UNITS
+    moments: Sequence[BlockMoments] = (NO_MOMENTS,) * _STEM_AND_BLOCKS
 
 
 class AdaptedLinear(nn.Module):
@@ -37,7 +37,10 @@ class AdaptedLinear(nn.Module):
 
 
 class Mahalanobis(nn.Module):
-    """Simple CNAPS (Bateni et al., 2020): each class's covariance is shrunk towards the task's."""
+    """Simple CNAPS (Bateni et al., 2020): each class's covariance is shrunk towards the task's.
+
+    heads/mahalanobis.py gives the same distances faster, but its QR step has no usable gradient.
+    """
 
     def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         return torch.stack([self._episode(*episode) for episode in zip(support, labels, query, strict=True)])
@@ -96,9 +99,7 @@ class CNAPsNetwork(FilmNetwork):
     def __init__(self, settings: CNAPsSettings) -> None:
         task_norm, autoregressive = settings.norm == "task-norm", settings.autoregressive
         classifier = Mahalanobis() if settings.head == "mahalanobis" else AdaptedLinear(STAGE_WIDTHS[-1])
-        super().__init__(
-            FilmResNet(settings.stem != "imagenet", task_norm, settings.stem == "simple-cnaps"), classifier
-        )
+        super().__init__(FilmResNet(settings.stem, task_norm), classifier)
         generator = AutoRegressiveGenerator if autoregressive else PlainGenerator
         self.generators = nn.ModuleList(
             generator(inputs, width, settings.scale_std)

@@ -40,11 +40,11 @@ class FilmBlock(nn.Module):
 class FilmResNet(nn.Module):
     """Calling it runs only the stem, since each stage's FiLM may depend on the maps that enter the stage."""
 
-    def __init__(self, cnaps_stem: bool, task_norm: bool, unit_range: bool = False) -> None:
+    def __init__(self, stem: str, task_norm: bool) -> None:
         super().__init__()
-        norm = TaskNorm if task_norm else FrozenNorm
+        norm, cnaps_stem = TaskNorm if task_norm else FrozenNorm, stem != "imagenet"
         self.pools = not cnaps_stem
-        self.standardise = resnet_input(cnaps_stem, unit_range)
+        self.standardise = resnet_input(cnaps_stem, stem == "simple-cnaps")
         self.conv1, self.bn1 = nn.Conv2d(3, 64, *((5, 2, 1) if cnaps_stem else (7, 2, 3)), bias=False), norm(64)
         self.stages = []
         for number, (inputs, width) in enumerate(zip(STAGE_INPUTS, STAGE_WIDTHS, strict=True), 1):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fsbench.methods.builtin.cnaps.recompute import recomputed
 from fsbench.methods.builtin.cnaps.task_norm import TaskNorm
-from fsbench.methods.toolkit.recompute import recomputed
 
 WIDTH = 64
 _BLOCKS = 5

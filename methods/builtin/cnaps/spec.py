@@ -30,8 +30,8 @@ class CNAPsSettings(VariableTaskShape, LoopSettings):
     autoregressive: bool = False
     norm: Literal["basic", "task-norm"] = "basic"
     head: Literal["linear", "mahalanobis"] = "linear"
-    scale_std: NonNegativeFloat = 0.001  # the spread that R starts with
-    penalty: NonNegativeFloat = 0.001  # on ΣR²
+    scale_std: NonNegativeFloat = 0.001  # the initial deviation of R, the learned scales of the generators' outputs
+    penalty: NonNegativeFloat = 0.001  # the weight of ΣR² in the loss
     logit_scale: PositiveFloat = 1.0  # multiplies the logits in the training loss
     film: bool = True  # false scores the trained model on the unadapted backbone
     constant_embedding: bool = added(False)  # a control: the set embedding is learned, and reads no image

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fsbench.methods.api.spec import MethodSpec
-from fsbench.methods.toolkit.settings import ProbeSettings
+from fsbench.methods.toolkit.settings import ProbeSettings, merge_presets
 from fsbench.methods.toolkit.view_settings import (
     CONTRASTIVE_PRESETS,
     STEPS_DEPARTURE,
@@ -53,7 +53,7 @@ SIMCLR = MethodSpec(
     "https://arxiv.org/abs/2002.05709",
     departures=(PROBED_DEPARTURE, VIEWS_DEPARTURE, STEPS_DEPARTURE),
     Settings=SimCLRSettings,
-    presets=CONTRASTIVE_PRESETS | {"cpu": CONTRASTIVE_PRESETS["cpu"] | {"temperature": 0.2}},
+    presets=merge_presets(CONTRASTIVE_PRESETS, {"cpu": {"temperature": 0.2}}),
     test_settings=_TEST_SETTINGS,
 )
 
@@ -66,7 +66,8 @@ SWAV = MethodSpec(
     "https://arxiv.org/abs/2006.09882",
     departures=(PROBED_DEPARTURE, "Two full-size views, without multi-crop.", VIEWS_DEPARTURE, STEPS_DEPARTURE),
     Settings=SwAVSettings,
-    presets=CONTRASTIVE_PRESETS
-    | {"cpu": CONTRASTIVE_PRESETS["cpu"] | {"prototypes": 512, "frozen_prototype_steps": 50, "queue_size": 0}},
+    presets=merge_presets(
+        CONTRASTIVE_PRESETS, {"cpu": {"prototypes": 512, "frozen_prototype_steps": 50, "queue_size": 0}}
+    ),
     test_settings=_TEST_SETTINGS,
 )

@@ -7,16 +7,16 @@ from torch.nn import functional
 from fsbench.methods.api.method import Method
 from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.heads import spec
-from fsbench.methods.toolkit.heads import in_cached_pieces, one_hot
+from fsbench.methods.toolkit.heads import in_cpu_sized_pieces, one_hot
 
 _MOST_STEPS = 5000
-_TOLERANCE = 1e-6  # of the gradient, relative to the largest curvature
+_TOLERANCE = 1e-6  # it stops once no entry of a step is larger
 
 
 @implements(spec.LOGISTIC)
 class Logistic(Method):
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-        return in_cached_pieces(self._logits, support, labels, query)
+        return in_cpu_sized_pieces(self._logits, support, labels, query)
 
     def _logits(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         """Nesterov's descent, whose momentum restarts when it points uphill (O'Donoghue and Candès, 2015)."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from fsbench.methods.api.method import Method
 from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.heads import spec
-from fsbench.methods.toolkit.heads import class_means, one_hot, precisely
+from fsbench.methods.toolkit.heads import as_float64, class_means, one_hot
 
 
 @implements(spec.MAHALANOBIS)
@@ -16,7 +16,7 @@ class Mahalanobis(Method):
 
         Outside the support's span every class has the same mean and covariance, so only [R,R] with R ≤ S is solved.
         """
-        support, query = precisely(support), precisely(query)
+        support, query = as_float64(support), as_float64(query)
         labels, centre = labels.to(support.device), support.mean(dim=1, keepdim=True)
         basis = torch.linalg.qr((support - centre).mT).Q  # [E,D,R]
         support, inside = (support - centre) @ basis, (query - centre) @ basis

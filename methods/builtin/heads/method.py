@@ -10,7 +10,7 @@ from fsbench.methods.builtin.heads import spec
 from fsbench.methods.toolkit.centred import CentredMethod
 from fsbench.methods.toolkit.heads import (
     class_means,
-    episodes_in_cache,
+    episodes_per_piece,
     kernel_ridge,
     linear_probe,
     nearest_centroid,
@@ -55,7 +55,7 @@ class Finetune(Method):
         rate, temperature = self.settings.tuning_rate, self.settings.tuning_temperature
         heads = class_means(support, labels)
         units, targets = functional.normalize(support, dim=-1), one_hot(labels, support).mT
-        count = episodes_in_cache(support)
+        count = episodes_per_piece(support)
         for head, unit, target in zip(heads.split(count), units.split(count), targets.split(count), strict=True):
             optimiser = torch.optim.Adam([head], rate, fused=True)
             for _ in range(self.settings.tuning_steps):

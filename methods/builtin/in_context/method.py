@@ -20,12 +20,13 @@ from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.in_context import spec
 from fsbench.methods.builtin.in_context.transformer import ContextTransformer
 from fsbench.methods.toolkit.features import backbone_features
+from fsbench.methods.toolkit.heads import in_pieces
 from fsbench.methods.toolkit.parallel import divided
 from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR
-from fsbench.methods.toolkit.tasks.clustered import ClusteredTasks, partition
-from fsbench.methods.toolkit.tasks.combining import by_dataset
+from fsbench.methods.toolkit.tasks.clustered import clustered_tasks, partition
+from fsbench.methods.toolkit.tasks.combining import by_dataset, embedded_afresh
 from fsbench.methods.toolkit.tasks.labelled import LabelledTasks
-from fsbench.methods.toolkit.tasks.mixed import MixedTasks, embedded_afresh
+from fsbench.methods.toolkit.tasks.mixed import MixedTasks
 
 _TOKEN_VALUES_PER_PASS = 2**21
 _NARROW_FEATURES = 256
@@ -77,8 +78,7 @@ class InContextMethod(NetworkMethod):
         support, query = self._centred(support, query)
         per_episode = query.shape[1] * (support.shape[1] + 1) * self.network.output_proj.in_features
         step = max(1, _TOKEN_VALUES_PER_PASS // per_episode)
-        passes = zip(support.split(step), labels.split(step), query.split(step), strict=True)
-        return torch.cat([self.network(*episodes) for episodes in passes])
+        return in_pieces(self.network, step, support, labels, query)
 
     def transformer_outputs(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         """-> each query's sequence after the transformer [E,Q,1+S,W], the query first."""
@@ -172,7 +172,7 @@ class CAMeLU(InContextMethod):
             seed=context.seed,
             minibatch=False,
         )
-        return ClusteredTasks.from_labels([labels], needed, features.__getitem__), features.mean(dim=0)
+        return clustered_tasks([labels], needed, features.__getitem__), features.mean(dim=0)
 
 
 @implements(spec.CAML)

@@ -25,7 +25,10 @@ def _join(query: Tensor, support: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    """A pre-norm encoder block over sequences whose first token is the query."""
+    """A pre-norm encoder block over sequences whose first token is the query.
+
+    `asks` and `asking` are attention's queries, since "query" here means the image to classify.
+    """
 
     def __init__(self, width: int, heads: int, mlp_width: int) -> None:
         super().__init__()

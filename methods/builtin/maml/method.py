@@ -15,6 +15,7 @@ from fsbench.methods.builtin.maml.adaptation import Adaptation
 from fsbench.methods.builtin.maml.network import MAMLNetwork, as_ink
 from fsbench.methods.builtin.maml.umtra_tasks import AugmentedTasks
 from fsbench.methods.builtin.maml.umtra_views import auto_augment_and_shift, drop_and_shift
+from fsbench.methods.toolkit.heads import in_pieces
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.tasks.combining import MadeAhead
 from fsbench.methods.toolkit.tasks.mixed import MixedTasks
@@ -58,8 +59,7 @@ class MAML(NetworkMethod):
         support, query = self.prepare(support), self.prepare(query)
         adaptation = Adaptation(self.network, self.settings, int(labels.max()) + 1, self.settings.test_steps)
         step = max(1, _IMAGE_VALUES_PER_PASS // support[0].numel())
-        passes = zip(support.split(step), labels.split(step), query.split(step), strict=True)
-        return torch.cat([adaptation(*episodes) for episodes in passes])
+        return in_pieces(adaptation, step, support, labels, query)
 
     def prepare(self, images: Tensor) -> Tensor:
         """[...,C,H,W] -> the network's channels. Images that have them already are left alone."""

@@ -11,7 +11,7 @@ from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.settings import Fraction
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
-from fsbench.methods.toolkit.settings import LoopSettings, check_image_size
+from fsbench.methods.toolkit.settings import CPU_SCHEDULE, LoopSettings, check_image_size
 from fsbench.methods.toolkit.task_settings import MixSettings, TaskShape
 
 
@@ -76,7 +76,6 @@ class CAMeLUMAMLSettings(MixSettings, MAMLSettings):
 
 
 CHARACTER_MAML = {"image_size": 28, "network": "conv4-strided", "ink": True, "clip_value": 0.0}
-CPU_MAML = {"learning_rate": 3e-3, "warmup_steps": 20, "final_rate": 0.0}
 SMOKE_MAML = {"steps": 10, "warmup_steps": 2, "tasks_per_step": 2, "test_steps": 2}
 MAMLSpec = partial(MethodSpec, fixed_ways=True, adapts_with_labels=True, test_settings=("test_steps",))
 
@@ -93,7 +92,7 @@ MAML = MAMLSpec(
         "characters": CHARACTER_MAML
         | {"filters": 64, "head_init": "normal", "tasks_per_step": 32, "train_queries": 1}
         | {"inner_steps": 1, "inner_rate": 0.4, "test_steps": 3},
-        "cpu": CPU_MAML,
+        "cpu": CPU_SCHEDULE,
         "photos/cpu": {"image_size": 32, "train_queries": 3, "inner_steps": 1, "inner_rate": 0.05, "test_steps": 5},
         "characters/cpu": {"tasks_per_step": 8, "head_init": "xavier", "inner_rate": 0.1},
         "smoke": SMOKE_MAML,
@@ -120,7 +119,7 @@ UMTRA = MAMLSpec(
         | {"filters": 64, "hidden_width": 0, "steps": 1500, "tasks_per_step": 32}
         | {"inner_steps": 5, "inner_rate": 0.01, "shift": 0.21},
         "characters/paper": {"adapt_norms": True},
-        "cpu": CPU_MAML | {"test_steps": 10},
+        "cpu": CPU_SCHEDULE | {"test_steps": 10},
         "photos/cpu": {"image_size": 32, "tasks_per_step": 4},
         "characters/cpu": {"tasks_per_step": 8, "filters": 32, "inner_steps": 1, "inner_rate": 0.2, "drop_chance": 0.2},
         "smoke": SMOKE_MAML,
@@ -139,7 +138,7 @@ CAMELU_MAML = MAMLSpec(
     departures=("The paper gives no MAML settings for this row, so they are CACTUs-MAML's for photos.",),
     Settings=CAMeLUMAMLSettings,
     presets={
-        "cpu": CPU_MAML
+        "cpu": CPU_SCHEDULE
         | {"image_size": 32, "tasks_per_step": 4, "train_queries": 2, "inner_steps": 1, "test_steps": 5},
         "smoke": SMOKE_MAML,
         "quick": {"steps": 500},

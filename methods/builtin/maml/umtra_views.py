@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
-from fsbench.methods.toolkit.image_ops import beside, on_some, resized_crop, warp
+from fsbench.methods.toolkit.image_ops import on_device_of, on_some, resized_crop, warp
 from fsbench.methods.toolkit.policies import affine_maps, auto_augment, colour_jitter, with_chance
 from fsbench.methods.toolkit.views import shift
 
@@ -19,7 +19,7 @@ _JITTER = (0.2, 0.2, 0.2, 0.05)
 def drop_and_shift(images: Tensor, drop_chance: float, shift_share: float) -> Tensor:
     """For ink on a background of zeros."""
     kept = torch.rand(images.shape) >= drop_chance
-    return shift(images * beside(images, kept), round(shift_share * images.shape[-1]))
+    return shift(images * on_device_of(images, kept), round(shift_share * images.shape[-1]))
 
 
 def auto_augment_and_shift(images: Tensor, shift_share: float) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydantic import NonNegativeInt
 
 from fsbench.methods.api.spec import MethodSpec
-from fsbench.methods.toolkit.settings import CPU_PHOTO_NETWORK, Architecture, EncoderSettings
+from fsbench.methods.toolkit.settings import CPU_PHOTO_NETWORK, CPU_SCHEDULE, Architecture, EncoderSettings
 from fsbench.methods.toolkit.task_settings import Limits, VariableTaskShape
 
 
@@ -31,8 +31,7 @@ MATCHINGNET = MethodSpec(
     ),
     Settings=MatchingSettings,
     presets={
-        "cpu": {"learning_rate": 3e-3, "warmup_steps": 20, "final_rate": 0.0}
-        | {"train_limits": (20, 40, 3), "validation_limits": (10, 50, 5)},
+        "cpu": CPU_SCHEDULE | {"train_limits": (20, 40, 3), "validation_limits": (10, 50, 5)},
         "photos/cpu": CPU_PHOTO_NETWORK,
         "characters": {"image_size": 28, "network": "conv4-grey"},
         "smoke": {"steps": 10, "warmup_steps": 2, "train_limits": (5, 10, 2)},

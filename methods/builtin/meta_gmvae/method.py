@@ -23,7 +23,7 @@ from fsbench.methods.builtin.meta_gmvae.mixture import (
 from fsbench.methods.builtin.meta_gmvae.network import FeatureScaler, feature_decoder, pixel_decoder, set_posterior
 from fsbench.methods.toolkit.encoders import EncoderMethod
 from fsbench.methods.toolkit.features import backbone_features
-from fsbench.methods.toolkit.pixels import distinct_rows
+from fsbench.methods.toolkit.seeding import distinct_rows
 
 
 class MixtureVAE(NetworkMethod):

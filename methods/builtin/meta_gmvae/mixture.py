@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fsbench.methods.toolkit.heads import class_means, one_hot, squared_distances
-from fsbench.methods.toolkit.pixels import distinct_rows
+from fsbench.methods.toolkit.seeding import distinct_rows
 
 _SMALLEST = 1e-6  # keeps an emptied component's mean and a collapsed variance finite
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt
 
 from fsbench.methods.api.spec import MethodSpec
-from fsbench.methods.toolkit.settings import CPU_PHOTO_NETWORK, Architecture, EncoderSettings
+from fsbench.methods.toolkit.settings import CPU_PHOTO_NETWORK, CPU_SCHEDULE, Architecture, EncoderSettings
 from fsbench.methods.toolkit.task_settings import TaskShape
 
 
@@ -23,7 +23,7 @@ class ProtoNetSettings(TaskShape, EncoderSettings):
 
 PROTOTYPE_PRESETS: dict[str, dict[str, Any]] = {
     "characters": {"image_size": 28, "network": "conv4-grey", "steps": 30_000},
-    "cpu": {"learning_rate": 3e-3, "warmup_steps": 20, "final_rate": 0.0, "train_queries": 3},
+    "cpu": CPU_SCHEDULE | {"train_queries": 3},
     "photos/cpu": CPU_PHOTO_NETWORK | {"train_ways": 10},
     "characters/cpu": {"train_ways": 40, "train_queries": 2},
     "smoke": {"steps": 10, "warmup_steps": 2, "train_ways": 5},

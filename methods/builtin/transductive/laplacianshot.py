@@ -7,7 +7,7 @@ from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.transductive import spec
 from fsbench.methods.builtin.transductive.bd_cspn import rectified_distances
 from fsbench.methods.toolkit.centred import CentredMethod
-from fsbench.methods.toolkit.heads import class_means, precisely, squared_distances
+from fsbench.methods.toolkit.heads import as_float64, class_means, squared_distances
 
 _TOLERANCE = 1e-6  # of the energy, relatively; float32 would decide it by rounding
 
@@ -19,9 +19,9 @@ class LaplacianShot(CentredMethod):
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         support, query = self.centred_units(support, query)
         if self.settings.rectify:
-            distances = precisely(rectified_distances(support, labels, query))
+            distances = as_float64(rectified_distances(support, labels, query))
         else:
-            distances = precisely(squared_distances(class_means(support, labels), query))
+            distances = as_float64(squared_distances(class_means(support, labels), query))
         neighbours = _nearest_others(query, self.settings.neighbours).to(distances.device)
         return self._smoothed(distances, neighbours).mT.float().to(support.device)
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 from fsbench.methods.api.method import Method
 from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.transductive import spec
-from fsbench.methods.toolkit.heads import class_means, in_cached_pieces, one_hot, squared_distances
+from fsbench.methods.toolkit.heads import class_means, in_cpu_sized_pieces, one_hot, squared_distances
 
 
 @implements(spec.TIM)
@@ -15,7 +15,7 @@ class TIM(Method):
     settings: spec.TIMSettings
 
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-        return in_cached_pieces(self._logits, support, labels, query)
+        return in_cpu_sized_pieces(self._logits, support, labels, query)
 
     def alpha(self, shots: float) -> float:
         """The order of the queries' entropies. Shannon's is 1."""

@@ -1,7 +1,6 @@
 """CACTUs's pseudo-tasks: classes are k-means clusters, from one of many partitions of an embedding."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,15 +48,13 @@ def partition(
     )
 
 
-class ClusteredTasks(OneOf):
-    @classmethod
-    def from_labels(cls, partitions: Sequence[NDArray[np.int64]], min_size: int, fetch: Fetch) -> Self:
-        """`partitions` gives each image's cluster. Clusters below `min_size` are dropped."""
+def clustered_tasks(partitions: Sequence[NDArray[np.int64]], min_size: int, fetch: Fetch) -> OneOf:
+    """`partitions` gives each image's cluster. Clusters below `min_size` are dropped."""
 
-        def tasks(labels: NDArray[np.int64]) -> LabelledTasks:
-            sizes = np.bincount(labels)
-            order = np.argsort(labels, kind="stable")
-            members = order[sizes[labels[order]] >= min_size]
-            return LabelledTasks(sizes[sizes >= min_size], lambda places: fetch(members[places]))
+    def tasks(labels: NDArray[np.int64]) -> LabelledTasks:
+        sizes = np.bincount(labels)
+        order = np.argsort(labels, kind="stable")
+        members = order[sizes[labels[order]] >= min_size]
+        return LabelledTasks(sizes[sizes >= min_size], lambda places: fetch(members[places]))
 
-        return cls([tasks(labels) for labels in partitions])
+    return OneOf([tasks(labels) for labels in partitions])

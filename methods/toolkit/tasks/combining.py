@@ -7,8 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.context import TaskBatch, TaskMaker
 from fsbench.methods.toolkit.loading import from_shares
+from fsbench.methods.toolkit.parallel import divided
 from fsbench.methods.toolkit.workers import ahead
 
 
@@ -66,3 +68,8 @@ def by_dataset(makers: Sequence[TaskMaker]) -> TaskMaker:
 def grouped_labels(count: int, ways: int, per_class: int) -> Tensor:
     """[count,ways*per_class]: 0, 0, ..., 1, 1, ..."""
     return torch.arange(ways).repeat_interleave(per_class).expand(count, -1)
+
+
+def embedded_afresh(tasks: TaskMaker, backbone: Backbone) -> TaskMaker:
+    """Tasks whose images the backbone embeds at each step, with no cache."""
+    return Embedded(MadeAhead(tasks, torch.device(backbone.device)), partial(divided, backbone.embed))

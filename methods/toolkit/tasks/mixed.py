@@ -14,13 +14,12 @@ from fsbench.core.log import progress
 from fsbench.datasets.images import Images, resizing_of
 from fsbench.datasets.resizing import SQUASHING
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.context import TaskBatch, TaskMaker
+from fsbench.methods.api.context import TaskBatch
 from fsbench.methods.toolkit.features import Embed, cached_tensor, embed_in_batches, key_on
-from fsbench.methods.toolkit.parallel import divided, own_share
-from fsbench.methods.toolkit.pixels import distinct_rows
-from fsbench.methods.toolkit.seeding import seeded
+from fsbench.methods.toolkit.parallel import own_share
+from fsbench.methods.toolkit.seeding import distinct_rows, seeded
 from fsbench.methods.toolkit.task_settings import MixSettings
-from fsbench.methods.toolkit.tasks.combining import Embedded, MadeAhead, grouped_labels
+from fsbench.methods.toolkit.tasks.combining import grouped_labels
 
 MAX_MIX = 0.5
 _BANK_CHUNK = 32
@@ -69,7 +68,7 @@ class MixedTasks:
 
     @classmethod
     def of(cls, images: Images, size: int, settings: MixSettings, balanced: bool = False) -> Self:
-        from fsbench.methods.toolkit.tasks.augmentations import paper_augmentations  # likewise, for torchvision
+        from fsbench.methods.toolkit.tasks.augmentations import paper_augmentations  # torchvision is slow to import
 
         mixer = Mixer(settings.mix, settings.mix_alpha, settings.mix_beta)
         return cls(images, size, paper_augmentations(size), settings.augmentations_per_view, mixer, balanced)
@@ -133,10 +132,6 @@ class MixedTasks:
         if resizing == SQUASHING and min(image.size) > self.size:
             return squashed(image, self.size).contiguous()
         return torch.tensor(resizing(image, self.size))
-
-
-def embedded_afresh(tasks: TaskMaker, backbone: Backbone) -> TaskMaker:
-    return Embedded(MadeAhead(tasks, torch.device(backbone.device)), partial(divided, backbone.embed))
 
 
 @dataclass(frozen=True)

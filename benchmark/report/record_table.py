@@ -11,7 +11,7 @@ _MOST_KEYS = 4
 
 
 @dataclass(frozen=True)
-class Grid:
+class RecordTable:
     """All records have the same keys, which head the columns."""
 
     records: list[dict[str, Any]]
