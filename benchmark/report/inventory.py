@@ -91,16 +91,21 @@ def _describe(method: MethodSpec, every_setting: bool) -> str:
     lines += [fill(f"- {text}", "  ") for text in method.departures]
     kinds: list[Kind] = ["photos", "characters"] if "characters" in method.presets else ["photos"]
     for kind in kinds:
-        columns = [_values(method, preset, kind) for preset in reversed(PRESETS)]
-        rows = [
-            [key, paper, *("=" if column[key] == paper else column[key] for column in columns[1:])]
-            for key, paper in columns[0].items()
-            if every_setting or any(column[key] != paper for column in columns)
-        ]
-        if rows:
-            heading = f"Setting for {kind}" if len(kinds) > 1 else "Setting"
-            lines += ["", listing([heading, *reversed(PRESETS)], rows, indent="  ")]
+        lines += _preset_table(f"Setting for {kind}" if len(kinds) > 1 else "Setting", method, kind, every_setting)
+    for switch, changes in method.variants.items():
+        if "presets" in changes:
+            lines += _preset_table(f"With {switch}=true", method.variant({switch: True}), "photos", False)
     return "\n".join(lines)
+
+
+def _preset_table(heading: str, method: MethodSpec, kind: Kind, every_setting: bool) -> list[str]:
+    columns = [_values(method, preset, kind) for preset in reversed(PRESETS)]
+    rows = [
+        [key, paper, *("=" if column[key] == paper else column[key] for column in columns[1:])]
+        for key, paper in columns[0].items()
+        if every_setting or any(column[key] != paper for column in columns)
+    ]
+    return ["", listing([heading, *reversed(PRESETS)], rows, indent="  ")] if rows else []
 
 
 def _values(method: MethodSpec, preset: str, kind: Kind) -> dict[str, str]:

@@ -110,7 +110,7 @@ def _camelu_on(instance: Instance, episodes: Any) -> Race:
     def plain(episode: int) -> Tensor:
         """An episode's queries are one batch of whole sequences, through torch's own attention."""
         one = slice(episode, episode + 1)
-        queries, supports = network.tokens(support[one], labels[one], query[one])
+        queries, supports = network.tokens(network.reduced(support[one]), labels[one], network.reduced(query[one]))
         tokens = torch.cat([queries.transpose(0, 1), supports.expand(queries.shape[1], -1, -1)], dim=1)
         for block in network.encoder.layers.values():
             normed = block.ln_1(tokens)

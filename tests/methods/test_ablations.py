@@ -68,9 +68,10 @@ def test_k_means_tasks_recover_well_separated_classes(monkeypatch, tmp_path):
     assert np.array_equal(support[:, :, None] == query[:, None], same_label)
 
 
-def test_the_outputs_that_t_sne_shows_give_the_models_own_logits():
-    network, episode = built("camelu").network, random_episode([512])
-    outputs = network.encoder.every_output(*network.tokens(*episode))
+@pytest.mark.parametrize("learn_attention", [False, True])
+def test_the_outputs_that_t_sne_shows_give_the_models_own_logits(learn_attention):
+    method, episode = built("camelu", set={"learn_attention": learn_attention}), random_episode([512])
+    network, outputs = method.network, method.transformer_outputs(*episode)
     assert outputs.shape[:3] == (2, 7, 11) and torch.allclose(
-        network.output_proj(outputs[:, :, 0]), network(*episode), atol=1e-4
+        network.output_proj(outputs[:, :, 0]), method.classify(*episode), atol=1e-4
     )

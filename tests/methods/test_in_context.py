@@ -3,10 +3,13 @@
 import pytest
 import torch
 from PIL import Image
+from sklearn.decomposition import PCA
 from torch import nn
+from torch.nn import functional
 from torchvision import models
 
 import fsbench
+from fsbench.methods.builtin.in_context.method import principal_axes
 from fsbench.methods.builtin.in_context.spec import CAMeLUSettings
 from fsbench.methods.builtin.in_context.transformer import ContextTransformer, elmes_table
 from fsbench.methods.toolkit.seeding import seeded
@@ -18,6 +21,7 @@ from helpers import (
     fit_on,
     images_of,
     instance_of,
+    model_of,
     random_episode,
     same_weights,
     snapshot,
@@ -220,3 +224,34 @@ def test_a_shrunk_centre_follows_the_support_only_as_far_as_its_mean_stands_out_
         mean = methods[like].network.feature_mean + offset
         shrunk, expected = (methods[name].classify(support + mean, labels, query + mean) for name in ("shrunk", like))
         assert torch.allclose(shrunk, expected, atol=0.05)
+
+
+def test_the_principal_axes_are_scikit_learns():
+    rows = functional.normalize(torch.randn(200, 6, generator=torch.Generator().manual_seed(0)).cumsum(1), dim=1)
+    rows = torch.cat([rows, -rows])  # unit directions whose mean is zero, so that both see the same matrix
+    found = principal_axes([3 * rows.unflatten(0, (100, 4)) + 1], torch.ones(6), 3)
+    torch.testing.assert_close(
+        found.T.float(), torch.from_numpy(PCA(3).fit(rows.numpy()).components_), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("method", ["camelu", "caml"])
+def test_learn_attention_is_one_changed_setting_that_starts_attention_at_random(method):
+    model = model_of(method, set={"learn_attention": "true"})
+    assert list(model.replaced) == ["learn_attention"] and model.settings.components
+    learned = built(method, set={"learn_attention": True, "attention_gain": 1}).network
+    for network, is_random in ((learned, True), (built(method).network, False)):
+        asks, keys, _ = network.encoder.layers["encoder_layer_0"].self_attention.in_proj_weight.chunk(3)
+        assert torch.equal(asks, keys) != is_random
+
+
+def test_a_training_task_loses_the_same_features_throughout_and_a_test_task_none(monkeypatch, tmp_path):
+    instance, seen = instance_of("camelu", set={"learn_attention": True, "steps": 1, "feature_dropout": 0.25}), []
+    network = instance.method.network
+    from_reduced = network.from_reduced
+    monkeypatch.setattr(network, "from_reduced", lambda *parts: seen.append(parts) or from_reduced(*parts))
+    fit_on(instance, split_of("glyphs").data.images.select(range(48)), tmp_path)
+    instance.method.classify(*random_episode([512]))
+    trained_on, tested = (torch.cat([support, query], dim=1) == 0 for support, _, query in seen)
+    assert (trained_on == trained_on[:, :1]).all() and len(trained_on[:, 0].unique(dim=0)) == len(trained_on)
+    assert trained_on.float().mean() == pytest.approx(0.25, abs=0.05) and not tested.any()

@@ -76,7 +76,12 @@ _OWN = {
 
 # Further changes, which reach other code.
 _VARIANTS = {
-    "camelu": {"paper": _PAPERS_LEARNER | {"bank_images": 0}, "kmeans": {"tasks": "kmeans"}, "patch": {"mix": "patch"}},
+    "camelu": {
+        "paper": _PAPERS_LEARNER | {"bank_images": 0},
+        "kmeans": {"tasks": "kmeans"},
+        "patch": {"mix": "patch"},
+        "learned": {"learn_attention": True, "components": 8},
+    },
     "caml": {"elmes": _PAPERS_LEARNER | {"class_table": "elmes", "label_first": False, "queries_per_task": 1}},
     "maml": {
         "first-order": {"first_order": True, "inner_steps": 2},
@@ -86,9 +91,14 @@ _VARIANTS = {
     "cnaps": {
         "task-norm": {"norm": "task-norm", "tasks_per_step": 1},
         "autoregressive-mahalanobis": {"autoregressive": True, "head": "mahalanobis", "steps": 1},
+        "constant": {"constant_embedding": True, "steps": 1},
     },
-    "cnap-cmf": {gate: {"gate": gate, "tasks_per_step": 1} for gate in ("before-norm", "input")},
-    "meta-gmvae": {"pixels": {"reconstruct": "pixels"}, "cycling": {"simclr_cycling": True}},
+    "cnap-cmf": {gate: {"gate": gate, "tasks_per_step": 1} for gate in ("before-norm", "input", "no-norm")},
+    "meta-gmvae": {
+        "pixels": {"reconstruct": "pixels"},
+        "cycling": {"simclr_cycling": True},
+        "backbone": {"on_backbone": True},
+    },
     # timm's RandAugment rounds to bytes, so it has no case.
     "beclr": {"paper": {"mask_share": 0.15, "mask_spread": 0.1, "mask_fill": "mean", "recluster_every": 0.75}},
     "matchingnet": {"unit-query": {"unit_query": True}},

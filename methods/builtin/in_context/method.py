@@ -20,7 +20,7 @@ from fsbench.methods.api.spec import implements
 from fsbench.methods.builtin.in_context import spec
 from fsbench.methods.builtin.in_context.transformer import ContextTransformer
 from fsbench.methods.toolkit.features import backbone_features
-from fsbench.methods.toolkit.heads import in_pieces
+from fsbench.methods.toolkit.heads import Head, in_pieces
 from fsbench.methods.toolkit.parallel import divided
 from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR
 from fsbench.methods.toolkit.tasks.clustered import clustered_tasks, partition
@@ -39,7 +39,7 @@ class InContextMethod(NetworkMethod):
     network: ContextTransformer
 
     def build(self) -> None:
-        feature_width = self.backbone.width
+        feature_width = self.settings.reduced_width(self.backbone.width)
         if (feature_width + self.settings.label_width) % self.settings.heads:
             raise InputError(
                 f"heads={self.settings.heads} does not divide the token's width, {feature_width} features + "
@@ -47,30 +47,36 @@ class InContextMethod(NetworkMethod):
             )
         if self.settings.centre != "training" and not self.settings.standardise_features:
             logger.warning(f"centre={self.settings.centre} has no effect, since standardise_features is off.")
-        self.network = ContextTransformer(self.settings, self.ways, feature_width)
+        self.network = ContextTransformer(self.settings, self.ways, self.backbone.width)
 
-    def fit_on(self, maker: TaskMaker, means: list[Tensor], context: FitContext) -> None:
-        """`maker` gives tasks in features. `means` has the mean feature [D] of each training dataset."""
-        settings = self.settings
-        if settings.label_gain and self.backbone.width < _NARROW_FEATURES:
+    def fit_on(self, maker: TaskMaker, banks: list[Tensor], context: FitContext) -> None:
+        """`maker` gives tasks in features. `banks` has the features [...,D] of each training dataset."""
+        settings, network = self.settings, self.network
+        if settings.label_gain and not settings.learn_attention and self.backbone.width < _NARROW_FEATURES:
             logger.warning(
                 f"This preset's start values suit wide features, and these have {self.backbone.width} dimensions, so "
                 "it may learn little. Hold its score against the control's."
             )
-        if self.network.feature_mean is not None:
-            self.network.feature_mean.copy_(torch.stack(means).mean(dim=0))
+        if network.feature_mean is not None:
+            mean = torch.stack([bank.mean(dim=tuple(range(bank.ndim - 1))) for bank in banks]).mean(dim=0)
+            network.feature_mean.copy_(mean)
+            if network.principal_axes is not None:
+                network.principal_axes.copy_(principal_axes(banks, mean, network.principal_axes.shape[1]))
         tasks = [
             context.tasks(shots=shots, total_queries=settings.queries_per_task, maker=maker)
             for shots in settings.train_shots
         ]
 
         def loss(step: int) -> Tensor:
-            batch = tasks[step % len(tasks)].draw(settings.tasks_per_step)
-            logits = _divided_logits(self.network, batch)
+            batch = tasks[step % len(tasks)].draw(settings.tasks_per_step).changed(network.reduced)
+            if settings.feature_dropout:  # a task's support and queries lose the same features
+                kept = torch.rand(len(batch.query), 1, batch.query.shape[-1]) >= settings.feature_dropout
+                batch = batch.changed(partial(torch.mul, kept.to(batch.query.device)))
+            logits = _divided_logits(network.from_reduced, batch)
             return functional.cross_entropy(logits.flatten(0, 1), batch.query_labels.flatten())
 
         clip = partial(nn.utils.clip_grad_norm_, max_norm=settings.clip_norm) if settings.clip_norm else None
-        context.train(self.network, loss, clip=clip)
+        context.train(network, loss, clip=clip)
 
     @torch.no_grad()
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
@@ -82,7 +88,7 @@ class InContextMethod(NetworkMethod):
 
     def transformer_outputs(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         """-> each query's sequence after the transformer [E,Q,1+S,W], the query first."""
-        support, query = self._centred(support, query)
+        support, query = map(self.network.reduced, self._centred(support, query))
         return self.network.encoder.every_output(*self.network.tokens(support, labels, query))
 
     def _centred(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,7 +143,7 @@ class CAMeLU(InContextMethod):
             return
         make = self._clustered if settings.tasks == "kmeans" else self._banked
         made = [make(part, settings.bank_images // len(data.parts), context) for part in data.parts]
-        self.fit_on(by_dataset([tasks for tasks, _ in made]), [mean for _, mean in made], context)
+        self.fit_on(by_dataset([tasks for tasks, _ in made]), [bank for _, bank in made], context)
 
     def pseudo_task(self, data: Images, shots: int, queries: int) -> TaskBatch:
         if self.settings.tasks == "kmeans":
@@ -153,7 +159,7 @@ class CAMeLU(InContextMethod):
     def _banked(self, images: Images, bank_images: int, context: FitContext) -> tuple[TaskMaker, Tensor]:
         sizes = max(bank_images, self.ways), self.settings.bank_views, self.settings.bank_queries
         bank = self._tasks(images).banked(self.backbone, *sizes, context.seed)
-        return bank, bank.mean()
+        return bank, bank.features
 
     def _clustered(self, images: Images, bank_images: int, context: FitContext) -> tuple[TaskMaker, Tensor]:
         settings, needed = self.settings, self.settings.images_per_class(self.ways)
@@ -172,7 +178,7 @@ class CAMeLU(InContextMethod):
             seed=context.seed,
             minibatch=False,
         )
-        return clustered_tasks([labels], needed, features.__getitem__), features.mean(dim=0)
+        return clustered_tasks([labels], needed, features.__getitem__), features
 
 
 @implements(spec.CAML)
@@ -188,10 +194,19 @@ class CAML(InContextMethod):
             firsts = [start + np.arange(size) for start, size in zip(part.starts, sizes, strict=True)]
             banks.append(backbone_features(self.backbone, part.images.select(np.concatenate(firsts))))
             makers.append(LabelledTasks(sizes, banks[-1].__getitem__))
-        self.fit_on(by_dataset(makers), [bank.mean(dim=0) for bank in banks], context)
+        self.fit_on(by_dataset(makers), banks, context)
 
 
-def _divided_logits(network: ContextTransformer, batch: TaskBatch) -> Tensor:
+def principal_axes(banks: Sequence[Tensor], mean: Tensor, count: int) -> Tensor:
+    """[D,count], of the features' directions from `mean`, the strongest first. Each dataset counts alike."""
+    directions = (functional.normalize(bank.flatten(0, -2) - mean, dim=1).double() for bank in banks)
+    moments = torch.stack([rows.T @ rows / len(rows) for rows in directions]).mean(dim=0)
+    axes = torch.linalg.eigh(moments).eigenvectors.flip(1)[:, :count]
+    # An eigenvector's sign is the library's choice.
+    return axes * axes.gather(0, axes.abs().argmax(dim=0, keepdim=True)).sign()
+
+
+def _divided_logits(network: Head, batch: TaskBatch) -> Tensor:
     """[E,Q,N]. Each query is a sequence of its own, so processes can divide the tasks or their queries."""
     if len(batch.query) >= batch.query.shape[1]:
         return divided(network, batch.support, batch.support_labels, batch.query)

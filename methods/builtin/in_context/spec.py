@@ -11,7 +11,7 @@ from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.settings import Fraction, added
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
-from fsbench.methods.toolkit.settings import LoopSettings
+from fsbench.methods.toolkit.settings import LoopSettings, merge_presets
 from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR, MixSettings
 
 
@@ -35,6 +35,12 @@ class InContextSettings(LoopSettings):
     centre: Literal["training", "support", "shrunk"] = added("training")  # that mean in testing; shrunk lies between
     attention_gain: NonNegativeFloat = 0.0  # above 0, queries and keys start as this × the image features
     label_gain: NonNegativeFloat = 0.0  # above 0, label codes start with entries of this size
+    learn_attention: bool = added(False)  # attention starts at random, as in the paper; presets then have other values
+    components: NonNegativeInt = added(0)  # keep this many principal components of the bank's features; 0 for no PCA
+    feature_dropout: Annotated[float, Field(ge=0, le=0.9)] = added(0.0)  # the share that a training task loses
+
+    def reduced_width(self, feature_width: int) -> int:
+        return min(self.components or feature_width, feature_width)
 
     def images_per_class(self, ways: int) -> int:
         return max(self.train_shots) + math.ceil(self.queries_per_task / ways)
@@ -44,6 +50,8 @@ class InContextSettings(LoopSettings):
 
     def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
         super().check(ways, image_size, backbone)
+        if (self.components or self.feature_dropout) and not self.standardise_features:
+            raise InputError("components and feature_dropout need standardise_features=true. Add it with --set.")
         if self.class_table == "elmes" and self.label_width < ways:
             raise InputError(f"An ELMES table for {ways} ways needs label_width={ways} or more.")
 
@@ -115,13 +123,41 @@ LEARNER_PRESETS: dict[str, dict[str, Any]] = {
     "quick": _CPU_LEARNER | {"steps": 700},
     "small": _CPU_LEARNER | {"steps": 1500, "label_gain": 4.0, "train_shots": (1, 5, 3, 5)},
 }
+# Under `learn_attention` it must learn that, so the tasks matter. Few features make that quick, and the dropout keeps
+# it from memorising a small bank. These were chosen on validation classes too.
+_RANDOM_START = _CPU_LEARNER | {
+    "steps": 1200,
+    "learning_rate": 1e-3,
+    "tasks_per_step": 128,
+    "train_shots": (1,),
+    "heads": 4,
+    "label_width": 32,
+    "attention_gain": 0.0,
+    "label_gain": 1.0,
+    "centre": "shrunk",
+    "components": 128,
+    "feature_dropout": 0.7,
+}
+_RANDOM_START_PRESETS = {
+    "smoke": _RANDOM_START | {"steps": 40, "warmup_steps": 4, "tasks_per_step": 16},
+    "quick": _RANDOM_START,
+    "small": _RANDOM_START,
+}
+_CAMELU_BANKS: dict[str, dict[str, Any]] = {
+    "smoke": {"bank_images": 48, "bank_views": 3, "bank_queries": 2},
+    "quick": {"bank_images": 640, "bank_views": 3, "bank_queries": 2},
+    "small": {"bank_images": 2000, "bank_views": 8, "bank_queries": 8},
+    "paper": {"balanced_queries": True},
+}
+_CAML_BANKS = {"smoke": {"bank_images": 256}, "quick": {"bank_images": 10_000}, "small": {"bank_images": 64_000}}
 BACKBONE_DEPARTURE = (
     "The paper's extractor is a ResNet-50 trained on ImageNet-964, which no model hub has. "
     "The presets' extractors were trained on ImageNet-1k; pass the paper's with --backbone."
 )
 CPU_DEPARTURE = (
     "Scaled-down presets centre and rescale the features, start attention as feature similarity and start the "
-    "label codes large (standardise_features, attention_gain, label_gain). The paper does none of these."
+    "label codes large (standardise_features, attention_gain, label_gain). The paper does none of these. "
+    "learn_attention=true starts attention at random as the paper does, and adds PCA and dropout to learn in time."
 )
 
 CAMELU = MethodSpec(
@@ -141,13 +177,15 @@ CAMELU = MethodSpec(
         "One model serves every number of shots, and its last weights are used.",
     ),
     Settings=CAMeLUSettings,
-    presets={
-        "smoke": LEARNER_PRESETS["smoke"] | {"bank_images": 48, "bank_views": 3, "bank_queries": 2},
-        "quick": LEARNER_PRESETS["quick"]
-        | {"steps": 300, "learning_rate": 1.2e-4, "centre": "shrunk"}
-        | {"bank_images": 640, "bank_views": 3, "bank_queries": 2},
-        "small": LEARNER_PRESETS["small"] | {"bank_images": 2000, "bank_views": 8, "bank_queries": 8},
-        "paper": {"balanced_queries": True},
+    presets=merge_presets(
+        LEARNER_PRESETS, _CAMELU_BANKS, {"quick": {"steps": 300, "learning_rate": 1.2e-4, "centre": "shrunk"}}
+    ),
+    variants={
+        "learn_attention": {
+            "presets": merge_presets(
+                _RANDOM_START_PRESETS, _CAMELU_BANKS, {"small": {"bank_views": 5, "bank_queries": 3}}
+            )
+        }
     },
     test_settings=("centre",),
     frozen_backbone=True,
@@ -169,11 +207,8 @@ CAML = MethodSpec(
         CPU_DEPARTURE,
     ),
     Settings=CAMLSettings,
-    presets={
-        "smoke": LEARNER_PRESETS["smoke"] | {"bank_images": 256},
-        "quick": LEARNER_PRESETS["quick"] | {"bank_images": 10_000},
-        "small": LEARNER_PRESETS["small"] | {"bank_images": 64_000},
-    },
+    presets=merge_presets(LEARNER_PRESETS, _CAML_BANKS),
+    variants={"learn_attention": {"presets": merge_presets(_RANDOM_START_PRESETS, _CAML_BANKS)}},
     test_settings=("centre",),
     frozen_backbone=True,
     fixed_ways=True,

@@ -135,11 +135,13 @@ class ContextTransformer(nn.Module):
     """Classifies each query from its own sequence: the query and the labelled support, without positions."""
 
     feature_mean: Tensor | None
+    principal_axes: Tensor | None
 
     def __init__(self, settings: InContextSettings, ways: int, feature_width: int) -> None:
         super().__init__()
         label_width, elmes = settings.label_width, settings.class_table == "elmes"
         self.label_first = settings.label_first
+        backbone_width, feature_width = feature_width, settings.reduced_width(feature_width)
         codes = nn.init.kaiming_uniform_(torch.empty(ways + 1, label_width), a=math.sqrt(5))
         if elmes:
             codes[:ways] = elmes_table(ways, label_width)
@@ -150,8 +152,11 @@ class ContextTransformer(nn.Module):
         self.unk_emb = nn.Parameter(codes[ways].view(1, 1, -1).clone())
         self.encoder = Encoder(settings.layers, feature_width + label_width, settings.heads, settings.mlp_width)
         self.output_proj = nn.Linear(feature_width + label_width, ways, bias=False)
-        self.register_buffer("feature_mean", torch.zeros(feature_width) if settings.standardise_features else None)
-        if settings.attention_gain:
+        self.register_buffer("feature_mean", torch.zeros(backbone_width) if settings.standardise_features else None)
+        self.register_buffer(
+            "principal_axes", torch.eye(backbone_width, feature_width) if settings.components else None
+        )
+        if settings.attention_gain and not settings.learn_attention:
             features = slice(label_width, None) if self.label_first else slice(feature_width)
             for block in self.modules():
                 if isinstance(block, Block):
@@ -159,14 +164,22 @@ class ContextTransformer(nn.Module):
 
     def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         """Features of the support [E,S,D], its labels [E,S] and the queries [E,Q,D] -> logits [E,Q,N]."""
+        return self.from_reduced(self.reduced(support), labels, self.reduced(query))
+
+    def reduced(self, features: Tensor) -> Tensor:
+        """[...,D] -> centred and on the principal axes, where the settings ask for those."""
+        centred = features if self.feature_mean is None else features - self.feature_mean
+        return centred if self.principal_axes is None else centred @ self.principal_axes
+
+    def from_reduced(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         return self.output_proj(in_mixed_precision(self.encoder, *self.tokens(support, labels, query)))
 
     def tokens(self, support: Tensor, labels: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
-        """-> the queries' tokens [E,Q,W] and the support's [E,S,W]."""
+        """Reduced features -> the queries' tokens [E,Q,W] and the support's [E,S,W]."""
         support_tokens = self._tokens(support, functional.embedding(labels, self.label_elmes) * self.elmes_scale)
         return self._tokens(query, self.unk_emb.expand(*query.shape[:2], -1)), support_tokens
 
     def _tokens(self, features: Tensor, codes: Tensor) -> Tensor:
         if self.feature_mean is not None:
-            features = functional.normalize(features - self.feature_mean, dim=-1) * math.sqrt(features.shape[-1])
+            features = functional.normalize(features, dim=-1) * math.sqrt(features.shape[-1])
         return torch.cat([codes, features] if self.label_first else [features, codes], dim=-1)

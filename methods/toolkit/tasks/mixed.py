@@ -172,8 +172,10 @@ class MixedBank:
         bank = torch.cat(parts)
         return cls(bank[:, :views], bank[:, views:], tasks.balanced)
 
-    def mean(self) -> Tensor:
-        return torch.cat([self.views, self.queries], dim=1).mean(dim=(0, 1))
+    @property
+    def features(self) -> Tensor:
+        """[anchors,V+M,D]."""
+        return torch.cat([self.views, self.queries], dim=1)
 
     def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
         anchors = distinct_rows(count, ways, len(self.views))
