@@ -43,6 +43,7 @@ class Paper:
     episodes: int
     seeds: int
     conditions: str
+    image_size: int  # at which its named extractors ran
 
 
 PAPERS = {
@@ -52,6 +53,7 @@ PAPERS = {
         500,
         3,
         "full-size images, three training runs, and for CAMeLU and CAML a ResNet-50 trained on ImageNet-964, at 224 px",
+        224,
     ),
     "cmf": Paper(
         "Li, Wang and Ye, Canonical Mean Filter for Almost Zero-Shot Multi-Task Classification",
@@ -59,6 +61,7 @@ PAPERS = {
         600,
         1,
         "Meta-Dataset's full-size episodes (its 'one-shot'), 110,000 training tasks and CNAPs' own ResNet-18 at 84 px",
+        84,
     ),
 }
 
@@ -81,6 +84,9 @@ class Row:
     train_on: tuple[str, ...] = ()
     set: dict[str, Any] = field(default_factory=dict)
     paper_set: dict[str, Any] = field(default_factory=dict)  # further settings, under the `paper` preset alone
+    # `reproduce` adds the next two, but a stored result without them fills the row too.
+    as_paper: dict[str, Any] = field(default_factory=dict)  # where the paper ran it unlike the method's own paper
+    scaled_down: dict[str, dict[str, Any]] = field(default_factory=dict)  # departures by preset; "cpu" is for all three
     backbone: str = ""  # a hub name
     weights: str = ""  # a backbone among WEIGHTS
     checkpoint: str = ""  # a whole model among WEIGHTS
@@ -90,11 +96,21 @@ class Row:
     deviations: tuple[float, ...] = ()
     leaked: tuple[int, ...] = ()  # the columns that the paper marks
 
+    @property
+    def name(self) -> str:
+        return f"{self.label} [{self.group}]" if self.group else self.label
+
     def training(self, column: Column) -> tuple[str, ...]:
         return self.train_on or (() if self.checkpoint else (column.dataset,))
 
     def settings(self, preset: str) -> dict[str, Any]:
         return self.set | (self.paper_set if preset == "paper" else {})
+
+    def scaled_settings(self, preset: str) -> dict[str, Any]:
+        return {} if preset == "paper" else self.scaled_down.get("cpu", {}) | self.scaled_down.get(preset, {})
+
+    def optional_settings(self, preset: str) -> dict[str, Any]:
+        return self.as_paper | self.scaled_settings(preset)
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from fsbench.core.errors import InputError, first_line
-from fsbench.core.files import parse_json, write_text
+from fsbench.core.files import write_text
 from fsbench.results.cells import Cell
 from fsbench.suites.catalogue import Suite
+from fsbench.suites.documents import read_document
 
 FORMAT = "fsbench-analysis"
 FORMAT_VERSION = 1
@@ -54,24 +54,18 @@ def write_measurement(path: Path, measurement: Measurement) -> None:
 
 
 def read_measurement(path: Path) -> Measurement:
-    try:
-        document = parse_json(path.read_bytes())
-        if document["format"] != FORMAT:
-            raise ValueError("it is not an fsbench analysis")
-        if int(document["version"]) <= FORMAT_VERSION:
-            return _ADAPTER.validate_python(document)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"The analysis file {path} is damaged: {first_line(error)}. Move it away, and rerun it."
-        ) from error
-    raise InputError(f"{path} has analysis format {document['version']}, from a newer fsbench. Upgrade fsbench.")
+    return read_document(path, FORMAT, FORMAT_VERSION, _ADAPTER)
 
 
 def enter(measurement: Measurement, suite: Suite, figures: Figures) -> None:
     """Fills the places that have no figure yet."""
     for row, column in suite.places:
-        value = measurement.values.get(suite.rows[row].label, {}).get(suite.columns[column].heading)
-        if value is not None and (row, column) not in figures.values:
-            figures.values[row, column] = value
-            if measurement.conditions not in figures.notes:
-                figures.notes.append(measurement.conditions)
+        values, heading = measurement.values.get(suite.rows[row].label, {}), suite.columns[column].heading
+        if heading not in values or (row, column) in figures.values:
+            continue
+        if (value := values[heading]) is None:
+            figures.gaps[row, column] = "The machine that ran it has no such figure, as a CPU has no GPU memory."
+            continue
+        figures.values[row, column] = value
+        if measurement.conditions not in figures.notes:
+            figures.notes.append(measurement.conditions)

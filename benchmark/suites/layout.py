@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsbench.core.names import by_fact
+from fsbench.report.labels import setting_text
 from fsbench.report.notes import leakage_mark, notes_for
 from fsbench.report.sheet import EMPTY, Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
@@ -111,16 +112,16 @@ def _notes(suite: Suite, figures: Figures, scope: str, std: bool) -> Notes:
     cells = [(suite.rows[row], suite.columns[column], cell) for (row, column), cell in figures.cells.items()]
     by_row: dict[str, dict[str, None]] = {}
     for row, column, cell in cells:
-        by_row.setdefault(_name(row), {}).update(dict.fromkeys(_differences(suite, row, column, cell)))
+        by_row.setdefault(row.name, {}).update(dict.fromkeys(_differences(suite, row, column, cell)))
     differences = [(name, "; ".join(found)) for name, found in by_row.items() if found]
-    gaps = [(_name(suite.rows[row]), reason) for (row, _), reason in sorted(figures.gaps.items())]
-    transductive = dict.fromkeys(_name(row) for row, _, cell in cells if cell.model.transductive)
+    gaps = [(suite.rows[row].name, reason) for (row, _), reason in sorted(figures.gaps.items())]
+    transductive = dict.fromkeys(row.name for row, _, cell in cells if cell.model.transductive)
     has_brackets = any(row.deviations for row in suite.rows) or any(cell.std is not None for *_, cell in cells)
     opening = [
         f"{suite.name}: {suite.title}. Published figures were not measured here. From {suite.source.citation}.",
         f"The paper's conditions: {suite.source.conditions}.",
         *suite.notes,
-        *["Brackets hold the standard deviation over training runs."] * has_brackets,
+        *(["Brackets hold the standard deviation over training runs."] if has_brackets else []),
     ]
     unlike = dict.fromkeys(difference for found in by_row.values() for difference in found)
     closing = [
@@ -133,22 +134,30 @@ def _notes(suite: Suite, figures: Figures, scope: str, std: bool) -> Notes:
         by_fact(differences, "Unlike the paper, for {names}: {fact}.", limit=4),
         figures.advice,
     )
-    labelled = [(_name(row), cell) for row, _, cell in cells]
+    labelled = [(row.name, cell) for row, _, cell in cells]
     return notes + Notes.of(closing) + (notes_for(labelled, None if std else scope) if cells else Notes())
-
-
-def _name(row: Row) -> str:
-    return f"{row.label} [{row.group}]" if row.group else row.label
 
 
 def _differences(suite: Suite, row: Row, column: Column, cell: Cell) -> Iterator[str]:
     model, test, paper = cell.model, cell.test, suite.source
     if model.preset != "paper":
         yield f"the scaled-down preset {model.preset}"
-    if changed := sorted(set(cell.changed_settings) - row.settings(model.preset).keys()):
+    scaled = {
+        key: value for key, value in row.scaled_settings(model.preset).items() if model.settings.get(key) == value
+    }
+    yield from (setting_text(key, value) for key, value in scaled.items())
+    yield from (
+        f"no {setting_text(key, value)}" for key, value in row.as_paper.items() if model.settings.get(key) != value
+    )
+    if changed := sorted(set(cell.changed_settings) - {*row.settings(model.preset), *scaled, *row.as_paper}):
         yield f"other values of {', '.join(changed)}"
-    if model.backbone and not (row.backbone or row.weights):
+    if row.backbone or row.weights:
+        if model.image_size != paper.image_size:
+            yield f"images of {model.image_size} px"
+    elif model.frozen_backbone:
         yield f"the backbone {model.backbone} at {model.image_size} px"
+    elif model.backbone:
+        yield from (f"the backbone {model.backbone}", f"images of {model.image_size} px")
     if row.training(column) and set(model.train_on) != set(row.training(column)):
         yield f"training on {' + '.join(model.train_on)}"
     if test.dataset != column.dataset:

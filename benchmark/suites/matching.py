@@ -1,8 +1,10 @@
 """Finding the stored results that fill a suite. No choice here looks at a score."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import some
@@ -11,7 +13,10 @@ from fsbench.results.cells import Cell
 from fsbench.results.folders import Folders
 from fsbench.results.record import AZS_2
 from fsbench.suites.catalogue import STAND_INS, Column, Row, Suite
-from fsbench.suites.figures import Figures, enter, read_measurement
+from fsbench.suites.figures import Figures, Place, enter, measurement_path, read_measurement
+from fsbench.suites.gaps import gaps_path, read_gaps
+
+Candidates = dict[int, list[Cell]]  # of one row, by column
 
 
 def stored_figures(suite: Suite, folders: Folders) -> Figures:
@@ -30,45 +35,97 @@ def stored_figures(suite: Suite, folders: Folders) -> Figures:
             figures.advice.append(
                 f"Subfolders of {folders} fill {len(more)} more of its cells{where}. Add --recursive."
             )
-    if not (figures.filled or figures.advice):
-        figures.advice.append(f"Nothing in {folders} fills this table. Run `fsbench reproduce {suite.name}`.")
+    unexplained = set(suite.places) - figures.filled - figures.gaps.keys()
+    if unexplained and not figures.advice:
+        state = f"{len(unexplained)} of its cells have not been run" if figures.filled else ""
+        figures.advice.append(
+            f"{state or f'Nothing in {folders} fills this table'}. Run `fsbench reproduce {suite.name}`."
+        )
     return figures
 
 
 def _figures(suite: Suite, folders: Folders) -> Figures:
     figures = Figures()
     if suite.analysis:
-        pattern = f"{'**/' * folders.recursive}analyses/{suite.name}_*.json"
-        measurements = [read_measurement(path) for folder in folders.named for path in sorted(folder.glob(pattern))]
+        measurements = map(read_measurement, _files(folders, measurement_path(Path(), suite, "*")))
         for measurement in sorted(measurements, key=lambda found: (_size(found.preset), found.created), reverse=True):
             enter(measurement, suite, figures)
     elif filled := tuple(folder for folder in folders.read if next(folder.glob("*.json"), None)):
-        cells = Folders(filled).cells
-        for number, row in enumerate(suite.rows):
-            figures.cells |= {(number, column): cell for column, cell in _fill(row, suite.columns, cells).items()}
+        figures.cells = _fill(suite, Folders(filled).cells)
+    for path in _files(folders, gaps_path(Path(), suite)):
+        figures.gaps = read_gaps(path, suite) | figures.gaps
+    figures.gaps = {place: cause for place, cause in figures.gaps.items() if place not in figures.filled}
     return figures
 
 
-def _fill(row: Row, columns: Sequence[Column], cells: Sequence[Cell]) -> dict[int, Cell]:
-    """A row keeps to one preset and backbone: the largest preset, and then the one that fills the most columns."""
-    families: dict[tuple[str, str, str], dict[int, Cell]] = {}
-    for cell in sorted((cell for cell in cells if _is_model(cell, row)), key=_thoroughness):
+def _files(folders: Folders, pattern: Path) -> list[Path]:
+    search = Path.rglob if folders.recursive else Path.glob
+    return [path for folder in folders.named for path in sorted(search(folder, pattern.as_posix()))]
+
+
+def _fill(suite: Suite, cells: Sequence[Cell]) -> dict[Place, Cell]:
+    rows = [_candidates(row, suite.columns, cells) for row in suite.rows]
+    _keep_one_form(suite.rows, rows)
+    # Results of different runs may leave different queries unscored. A column takes those that most rows share.
+    sharing = Counter(
+        (column, digest)
+        for row in rows
+        for column, found in row.items()
+        for digest in {cell.test.unscored_digest for cell in found}
+    )
+    return {
+        (number, column): max(
+            reversed(found), key=lambda cell: _thoroughness(cell, sharing[column, cell.test.unscored_digest])
+        )
+        for number, row in enumerate(rows)
+        for column, found in row.items()
+    }
+
+
+def _candidates(row: Row, columns: Sequence[Column], cells: Sequence[Cell]) -> Candidates:
+    """A row keeps to one kind of model.
+
+    That has the largest preset, then most of the settings that `reproduce` would add, and then the most columns.
+    """
+    families: dict[tuple[str, str, str, tuple[str, ...]], Candidates] = {}
+    for cell in (cell for cell in cells if _is_model(cell, row)):
+        family = cell.model.preset, cell.model.backbone, cell.model.checkpoint, _added(cell, row)
         for number, column in enumerate(columns):
             if _is_test(cell, row, column):
-                families.setdefault((cell.model.preset, cell.model.backbone, cell.model.checkpoint), {})[number] = cell
-    chosen = max(sorted(families), key=lambda family: (_size(family[0]), len(families[family])), default=None)
+                families.setdefault(family, {}).setdefault(number, []).append(cell)
+    chosen = max(sorted(families), key=lambda one: (_size(one[0]), len(one[3]), len(families[one])), default=None)
     return families[chosen] if chosen else {}
+
+
+def _keep_one_form(rows: Sequence[Row], candidates: Sequence[Candidates]) -> None:
+    """An ablation's rows must not differ in the scaled-down settings that they all list."""
+    firsts = [(row, found, next(iter(found.values()))[0]) for row, found in zip(rows, candidates, strict=True) if found]
+    for row, found, cell in firsts:
+        listed = row.scaled_settings(cell.model.preset)
+        peers = [
+            _added(other, peer)
+            for peer, _, other in firsts
+            if other.model.preset == cell.model.preset and peer.scaled_down == row.scaled_down
+        ]
+        if listed and len(_added(cell, row)) < max(map(len, peers)):
+            found.clear()
+
+
+def _added(cell: Cell, row: Row) -> tuple[str, ...]:
+    """Those of the row's optional settings that it has."""
+    optional = row.optional_settings(cell.model.preset)
+    return tuple(key for key, value in optional.items() if cell.model.settings.get(key) == value)
 
 
 def _size(preset: str) -> int:
     return PRESETS.index(preset) if preset in PRESETS else -1
 
 
-def _thoroughness(cell: Cell) -> tuple[object, ...]:
-    """Later is better. Of several fixed sets the first is taken, and of equal runs the newest."""
+def _thoroughness(cell: Cell, rows_alike: int) -> tuple[object, ...]:
+    """Larger is better. Of several fixed sets the first is taken, and of equal runs the newest."""
     test, names = cell.test, (cell.test.dataset, cell.test.fixed_from, *cell.model.train_on)
     exact = -sum(name in STAND_INS.values() for name in names)
-    size = len(cell.model.train_on), len(cell.runs), test.limits, test.episodes, test.unscored_queries
+    size = len(cell.model.train_on), len(cell.runs), test.limits, test.episodes, rows_alike, test.unscored_queries
     return exact, *size, -(test.fixed_seed or 0), str(cell.runs[0].provenance.get("created"))
 
 
@@ -78,7 +135,7 @@ def _is_model(cell: Cell, row: Row) -> bool:
     return (
         model.method == row.method
         and not model.grid
-        and set(cell.changed_settings) <= wanted.keys()
+        and set(cell.changed_settings) <= {*wanted, *_added(cell, row)}
         and all(model.settings.get(key) == value for key, value in wanted.items())
         and row.backbone in ("", model.backbone)
         and row.weights in ("", model.backbone.partition(".")[0])

@@ -1,12 +1,14 @@
 """`fsbench reproduce`: measuring what a suite lacks."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from fsbench import runner
+from fsbench.core import distributed
 from fsbench.core.cache import cache_root, digest
 from fsbench.core.errors import InputError
 from fsbench.core.files import require_writable
@@ -14,7 +16,7 @@ from fsbench.core.log import logger
 from fsbench.core.names import by_fact
 from fsbench.options.groups import Options
 from fsbench.plan.jobs import Job, plan_jobs
-from fsbench.report.grid import Grid
+from fsbench.report.record_table import RecordTable
 from fsbench.results.cells import gather
 from fsbench.results.record import AZS_2, cell_key
 from fsbench.runner import Outcome
@@ -28,6 +30,7 @@ from fsbench.suites.figures import (
     read_measurement,
     write_measurement,
 )
+from fsbench.suites.gaps import write_gaps
 from fsbench.suites.runs import Resolver, Run
 
 
@@ -39,8 +42,9 @@ class Reproduction:
         self.suite, self.gaps = suite, dict[Place, str]()
         self._planned: list[tuple[Run, Options, dict[Place, list[Job]]]] = []
         resolver = Resolver(suite, given, stand_ins)
-        resolver.launch.require_launcher()
-        if suite.analysis and not resolver.launch.is_serial:
+        self._results = resolver.execution.results
+        resolver.execution.require_launcher()
+        if suite.analysis and not resolver.execution.is_serial:
             raise InputError(
                 f"{suite.name} is an analysis, which runs in one process. Leave out --jobs and --launcher."
             )
@@ -54,7 +58,7 @@ class Reproduction:
             else:
                 self._planned.append((run, options, {place: self._jobs_at(place, run, jobs) for place in run.places}))
 
-    def listing(self) -> Grid:
+    def listing(self) -> RecordTable:
         states = dict.fromkeys(self.gaps, "gap")
         for _, options, jobs_at in self._planned:
             for place, jobs in jobs_at.items():
@@ -73,7 +77,7 @@ class Reproduction:
             }
             records.append(names | {"state": states[row, column], "reason": self.gaps.get((row, column), "")})
         counts = [f"{list(states.values()).count(state)} {state}" for state in ("to run", "stored", "gap")]
-        return Grid(records, [f"{self.suite.name} has {len(records)} cells: {', '.join(counts)}."])
+        return RecordTable(records, [f"{self.suite.name} has {len(records)} cells: {', '.join(counts)}."])
 
     def run(self) -> tuple[Figures, Outcome]:
         figures = Figures(gaps=dict(self.gaps))
@@ -98,13 +102,20 @@ class Reproduction:
                 logger.warning(str(error))
                 figures.gaps |= dict.fromkeys(jobs_at, str(error))
 
+        self._keep_gaps(figures)  # already now, since the long work may be interrupted
         outcome = runner.complete(ordered)
         for place, jobs in jobs_by_place.items():
             if failed := [outcome.failures[job] for job in jobs if job in outcome.failures]:
                 figures.gaps[place] = failed[0].reason
             else:
                 (figures.cells[place],) = gather(outcome.results[job] for job in jobs)
+        self._keep_gaps(figures)
         return figures, outcome
+
+    def _keep_gaps(self, figures: Figures) -> None:
+        if distributed.is_main_process():
+            with suppress(OSError, InputError):  # with no cell to run, the folder need not be writable
+                write_gaps(self._results, self.suite, figures.gaps)
 
     def _jobs_at(self, place: Place, run: Run, jobs: list[Job]) -> list[Job]:
         row, column = self.suite.rows[place[0]], self.suite.columns[place[1]]

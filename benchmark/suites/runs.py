@@ -44,7 +44,7 @@ class Resolver:
         }
         options = Options.parse(**self._given)
         self.library, self.preset = options.library(), options.model.preset or DEFAULT_PRESET
-        self.launch = options.execution
+        self.execution = options.execution
         self._given.setdefault("seeds", range(paper.seeds if self.preset == "paper" and not suite.analysis else 1))
         methods = [registry.find(name) for name in dict.fromkeys(row.method for row in suite.rows)]
         self._overrides = share_overrides(options.model.set, methods)
@@ -69,11 +69,8 @@ class Resolver:
         return list(runs.values())
 
     def _model(self, row: Row, training: Sequence[str]) -> dict[str, Any]:
-        spec = registry.find(row.method)
-        keywords: dict[str, Any] = {
-            "method": row.method,
-            "set": self._overrides[row.method] | row.settings(self.preset),
-        }
+        values = row.optional_settings(self.preset) | self._overrides[row.method] | row.settings(self.preset)
+        keywords: dict[str, Any] = {"method": row.method, "set": values}
         if row.checkpoint:
             return keywords | {"preset": None, "seeds": None, **self._weights(row.checkpoint, "checkpoint")}
         keywords["train_on"] = self._training(training)
@@ -81,7 +78,9 @@ class Resolver:
             return keywords | self._weights(row.weights, "backbone")
         if row.backbone:
             return keywords | {"backbone": row.backbone}
-        return keywords | (self._backbone if spec.frozen_backbone or spec.paper_traits().adapts_backbone else {})
+        spec = registry.find(row.method).variant(values)
+        traits = spec.traits(spec.settings(values))
+        return keywords | (self._backbone if traits.needs_backbone or traits.adapts_backbone else {})
 
     def _training(self, names: Sequence[str]) -> list[str]:
         """With stand-ins, several datasets may shrink to the two or more that can be trained on."""
@@ -115,7 +114,7 @@ class Resolver:
         folder = _weights_folder(self.library)
         path = next(iter(sorted(folder.glob(f"{name}.*"))), None)
         if path is None:
-            raise InputError(f"{folder / name}.pth (or .safetensors) is missing. {WEIGHTS[name].how_to_get}.")
+            raise InputError(f"The data folder lacks weights/{name}.pth (or .safetensors). {WEIGHTS[name].how_to_get}.")
         return {option: path} | ({} if read_info(path) else {f"{option}_trained_on": WEIGHTS[name].trained_on})
 
 

@@ -11,6 +11,7 @@ from torchvision import models
 
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.methods.api import registry
+from fsbench.methods.api.settings import PRESETS
 from fsbench.results.store import ResultStore
 from fsbench.suites.catalogue import WEIGHTS, all_suites, find_suite
 from helpers import (
@@ -40,9 +41,13 @@ def test_every_table_is_a_sound_suite():
     assert [suite.name for suite in all_suites()] == NAMES and find_suite("CAMeLU_12").name == "camelu-1"
     for suite in all_suites():
         assert {column.dataset for column in suite.columns} <= {"", *CATALOGUE}
+        assert len({row.name for row in suite.rows}) == len(suite.rows)
         for row in suite.rows:
             spec = registry.find(row.method)
-            spec.settings(spec.preset_values("paper", "photos")[0] | row.settings("paper"))
+            for preset in PRESETS:
+                values = row.optional_settings(preset) | row.settings(preset)
+                spec.settings(spec.variant(values).preset_values(preset, "photos")[0] | values)
+            assert row.scaled_down.keys() <= {"cpu", "smoke", "quick", "small"}
             assert {*row.train_on, row.fixed_from} <= {"", *CATALOGUE} and {row.weights, row.checkpoint} <= {
                 "",
                 *WEIGHTS,
@@ -89,6 +94,9 @@ def test_reproduce_runs_what_it_can_marks_the_rest_and_repeats_nothing():
     assert "0 to run, 8 stored" in cli(*run, "--dry-run").stdout
     again = cli(*run)
     assert "Training" not in again.stderr and " gap " in again.stdout and "75.86 (1.27)" in again.stdout
+    assert "learn_attention=True" in by_place(rows)["k-means", "CUB 5w1s"]["differences"]
+    # The table of stored results knows the causes too. It takes no result with a setting that its row does not list.
+    assert [row["gap"] for row in cli_rows("table", "--paper", "camelu-7")] == [row["gap"] for row in rows]
 
 
 def test_stand_ins_are_offered_used_on_request_and_named():
@@ -144,6 +152,68 @@ def test_only_results_of_the_rows_own_model_fill_it():
     assert shown("camelu-1", "CAMeLU") == "80"
     stored(6)
     assert shown("camelu-1", "CAMeLU") == "60" and shown("camelu-6", "ViT-B/16, CLIP") == ""
+
+
+def store(method, score, dataset="cub", train_on=("imagenet-964",), test=None, preset="small", **changed):
+    made = result(
+        method, dataset, [score] * 2, train_on, test={"ways": 5} | (test or {}), preset=preset, settings=changed
+    )
+    ResultStore(Path("results")).add(replace(made, provenance={"changed_settings": list(changed)}))
+
+
+def measured(suite, column):
+    rows = cli_rows("table", "--paper", suite)
+    return {
+        row["row"]: (float(row["measured"]), row["differences"])
+        for row in rows
+        if row["measured"] and row["column"] == column
+    }
+
+
+def test_a_row_prefers_the_papers_conditions_and_says_when_it_lacks_them():
+    store("cactus-maml", 3, train_on=("cub",))
+    ((score, differences),) = measured("camelu-8", "CUB 5w1s").values()
+    assert score == 30 and "no embedding=backbone" in differences
+    store("cactus-maml", 2, train_on=("cub",), embedding="backbone")
+    ((score, differences),) = measured("camelu-8", "CUB 5w1s").values()
+    assert score == 20 and "embedding" not in differences
+
+
+def test_an_ablations_rows_never_mix_two_forms_of_the_model():
+    store("camelu", 1), store("camelu", 2, mix="none")
+    assert [score for score, _ in measured("camelu-7", "CUB 5w1s").values()] == [20, 10]
+    store("camelu", 3, mix="none", learn_attention=True)
+    assert list(measured("camelu-7", "CUB 5w1s")) == ["Augment"]
+    store("camelu", 4, learn_attention=True)
+    assert [score for score, _ in measured("camelu-7", "CUB 5w1s").values()] == [30, 40]
+    assert measured("camelu-1", "CUB 5w1s")["CAMeLU"][0] == 10
+
+
+def test_a_column_takes_the_results_that_score_the_same_queries():
+    def stored(score, protocol, marks):
+        test = {
+            "sampler": "meta-dataset",
+            "protocol": protocol,
+            "unscored_digest": marks,
+            "unscored_queries": len(marks),
+        }
+        test["fixed_from"] = {"azs-1": "cub", "azs-2": "imagenet-md"}.get(protocol, "")
+        store("cnaps", score, train_on=("dtd", "cub"), test=test)
+
+    stored(1, "standard", ""), stored(2, "azs-2", ""), stored(3, "standard", "own"), stored(4, "azs-1", "own")
+    assert [score for score, _ in measured("cmf-2", "Birds").values()] == [10, 20]
+    assert [score for score, _ in measured("cmf-a7", "Birds").values()] == [30, 40]
+
+
+def test_a_stored_gap_gives_its_cause_until_a_result_fills_it():
+    Path("results/gaps").mkdir(parents=True)
+    path = Path(shutil.copy(FIXTURES / "gaps-v1.json", "results/gaps/camelu-2.json"))
+    store("psco", 1, "meta-inat", ("mini-imagenet",))
+    rows = cli_rows("table", "--paper", "camelu-2")
+    assert [row["gap"][:20] for row in rows if row["gap"]] == ["meta-inat is missing"] * 5
+    assert "24 of its cells have not been run" in " ".join(cli("table", "--paper", "camelu-2").stdout.split())
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    assert "newer fsbench" in cli("table", "--paper", "camelu-2").stderr
 
 
 @pytest.mark.parametrize(("name", "filled"), [("camelu-9", 4), ("cmf-3", 12), ("cmf-5", 4), ("cmf-6", 8)])
