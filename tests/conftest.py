@@ -1,12 +1,23 @@
+import gc
 import os
 
 import pytest
 from hypothesis import settings
+from torch import nn
 
+from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.extractor import freeze
+from fsbench.methods.toolkit.seeding import seeded
 from helpers import write_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The libraries' million objects would otherwise be searched for garbage again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,6 +38,26 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def light_backbone(monkeypatch):
+    """For tests of methods, and not of backbones: `embed` is one random layer. It has cache keys of its own."""
+
+    def load():
+        with seeded("light backbone"):
+            return nn.Sequential(
+                nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.LayerNorm(192), nn.Linear(192, 512), nn.ReLU()
+            )
+
+    def loaded(self, device):
+        if str(device) not in self._shared:
+            self._shared[str(device)] = freeze(load, self.image_size, self.name).to(device)
+        return self._shared[str(device)]
+
+    digest = Backbone.digest.fget
+    monkeypatch.setattr(Backbone, "_loaded", loaded)
+    monkeypatch.setattr(Backbone, "digest", property(lambda self: digest(self)[::-1]))
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fsbench import audit
-from helpers import ON_ANY_BACKBONE, PIXELS_SOURCE, cli
+from helpers import FEW_ROUNDS, ON_ANY_BACKBONE, PIXELS_SOURCE, cli
 
 PLANTED = {
     "independent of other queries": "return plain(support, labels, query - query.mean(0) + support.mean(0))",
@@ -46,12 +46,14 @@ def test_declarations_and_seeded_sampling_are_no_faults():
     assert faults("return plain(support, labels, query) + 0.1 * torch.randn(len(query), 5)") == []
 
 
+@pytest.mark.usefixtures("light_backbone")
 @pytest.mark.parametrize("name", ON_ANY_BACKBONE)
 def test_every_built_in_method_is_as_declared(name, monkeypatch):
     # That training repeats is tested with resuming, so the suite's own checkpoints serve here.
     monkeypatch.setattr(audit, "empty_cache", nullcontext)
-    shorter = {"tim": "tuning_steps=50", "alpha-tim": "tuning_steps=50", "pt-map": "rounds=1"}
-    result = cli("audit", "--method", name, *(["--set", shorter[name]] if name in shorter else []))
+    result = cli(
+        "audit", "--method", name, *(f"--set={key}={value}" for key, value in FEW_ROUNDS.get(name, {}).items())
+    )
     assert result.exit_code == 0 and "not tested" not in result.stdout, result.stdout
     assert ("declared: transductive" in result.stdout) == (name in TRANSDUCTIVE)
 

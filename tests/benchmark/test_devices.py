@@ -35,6 +35,7 @@ def shapes(tmp_path_factory):
     return root
 
 
+@pytest.mark.usefixtures("light_backbone")
 @pytest.mark.parametrize("method", ON_ANY_BACKBONE)
 def test_a_method_trains_and_scores_on_each_device_as_on_the_cpu(method, shapes, monkeypatch):
     known = setting_names(registry.find(method).Settings)

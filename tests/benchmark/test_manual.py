@@ -8,6 +8,7 @@ import click
 import pytest
 from huggingface_hub import constants
 
+import fsbench
 from fsbench.cli.main import main
 from fsbench.options.study import Study
 from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, write_catalogue_folders, write_folder
@@ -74,11 +75,13 @@ def run_commands(page):
 def test_the_commands_run(page, users_files, request):
     if any("cache clear" in line for line in commands(page)):
         request.getfixturevalue("empty_cache")  # other workers are using the shared one
+    if not any("--backbone" in line for line in commands(page)):
+        request.getfixturevalue("light_backbone")
     run_commands(page)
 
 
-def test_the_tutorial_goes_from_a_grid_to_a_table_and_a_figure(users_files):
-    Path("study.toml").write_text(*blocks(TUTORIAL, "toml"))
+def test_the_tutorial_goes_from_a_grid_to_a_table_and_a_figure(users_files, light_backbone):
+    Path("study.toml").write_text(blocks(TUTORIAL, "toml")[0].replace("[100, 300]", "[1, 3]"))
     run_commands(TUTORIAL)
     tested, validated = (cli_rows("table", "--split", split) for split in ("test", "val"))
     assert len(commands(TUTORIAL)) == 3 and len({row["settings"] for row in validated}) == 6
@@ -93,11 +96,20 @@ def test_the_example_study_file_is_valid():
     assert len(list(Study.parse(config="study.toml").points())) == 4
 
 
-def test_the_python_example_runs():
-    (source,) = blocks(REPOSITORY / "docs" / "commands.md", "python")
+def test_the_python_example_runs(light_backbone):
+    (source,) = blocks(REPOSITORY / "docs" / "python.md", "python")
     names = {}
     exec(source.replace('fsbench.run("camelu",', 'fsbench.run("camelu", preset="smoke", episodes=2,'), names)
     assert len(names["table"]) == 8 and len(names["queries"]) == 8 * 2 * 25
+
+
+def test_the_python_reference_has_every_public_name():
+    page = (REPOSITORY / "docs" / "python.md").read_text()
+    assert [name for name in fsbench.__all__ if not re.search(rf"^(\| )?`{name}\b", page, re.MULTILINE)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
 def test_the_example_method_classifies_digits(users_files):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import fsbench
 from fsbench.core import memory
+from fsbench.methods.api.checkpoint import read_info
 from helpers import REPOSITORY, Pixels, cli, cli_rows, python, same_weights
 from staged import events, start, wait_until
 
@@ -27,15 +28,16 @@ def head_file(in_scratch_folder):
     Path("head.py").write_text(HEAD)
 
 
-def test_the_manuals_head_beats_its_untrained_self_and_passes_audit():
+def test_the_manuals_head_beats_its_untrained_self_and_passes_audit(request):
     trained, untrained = (cli_rows("run", *OPTIONS, "--shots", 1, *more)[0] for more in ([], ["--set", "steps=0"]))
     assert float(trained["accuracy"]) - float(trained["ci95"]) > float(untrained["accuracy"]) + float(untrained["ci95"])
     assert (trained["selected_on"], trained["note"]) == ("", "")
-    result = cli("audit", "--method", "head.py:Head")
+    request.getfixturevalue("light_backbone")  # an audit embeds the training images twice more
+    result = cli("audit", "--method", "head.py:Head", "--set", "steps=3")
     assert result.exit_code == 0 and "not tested" not in result.stdout
 
 
-def test_it_resumes_to_the_same_weights_after_a_kill(monkeypatch, tmp_path):
+def test_it_resumes_to_the_same_weights_after_a_kill():
     pausing = HEAD.replace("def loss(step):\n", "def loss(step):\n            staged.pause_on_cue(f'step {step}')\n")
     support = str(REPOSITORY / "tests" / "support")
     Path("head.py").write_text(
@@ -50,8 +52,8 @@ def test_it_resumes_to_the_same_weights_after_a_kill(monkeypatch, tmp_path):
     killed.communicate()
     Path("pause step 12").unlink()
     assert "Resuming from step 12" in start(*command, "resumed.safetensors").communicate()[1]
-    monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "other"))
-    start(*command, "unbroken.safetensors").communicate()
+    Path("head.py").write_text(HEAD)  # other code, so the cache has no model of it
+    assert "Training head" in cli(*command, "unbroken.safetensors").stderr
     assert same_weights(load_file("resumed.safetensors"), load_file("unbroken.safetensors"))
 
 
@@ -64,14 +66,15 @@ def test_it_is_validated_and_has_a_curve():
     assert Path("c.svg").stat().st_size > 5000
 
 
-def test_two_processes_train_it_to_the_weights_of_one(monkeypatch, tmp_path):
+def test_two_processes_train_it_to_the_weights_of_one():
     command = [*TRAIN, "--set", "steps=10", "--output"]
     cli(*command, "one.safetensors")
-    monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "other"))
+    Path("head.py").write_text(f"{HEAD}\nTRAINED_AGAIN = True\n")  # a new model, on the same cached features
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     subprocess.run([sys.executable, *torchrun, "-m", "fsbench", *command, "two.safetensors"], check=True)
     # The bias cancels in every distance, so Adam moves it by rounding alone.
     one, two = (load_file(f"{name}.safetensors")["weight"] for name in ("one", "two"))
+    assert read_info(Path("two.safetensors")).report.processes == 2
     assert (one - two).norm() < 1e-3 * one.norm()
     (row, _) = cli_rows("run", *OPTIONS, "--checkpoint", "two.safetensors", "--shots", 1, "--episodes", 2)
     assert row["method"] == "head"
@@ -98,7 +101,7 @@ def test_tasks_have_the_shape_that_was_asked_for_and_labels_that_hold(supervised
     assert (batch.support_labels.gather(1, nearest) == batch.query_labels).float().mean() > 0.4  # chance is a third
 
 
-def test_messages_go_through_logging_and_can_be_silenced(caplog, capfd, empty_cache):
+def test_messages_go_through_logging_and_can_be_silenced(caplog, capfd, empty_cache, light_backbone):
     options = {"dataset": "glyphs", "preset": "smoke", "shots": 1, "episodes": 2}
     with caplog.at_level(logging.INFO):
         fsbench.run("head.py:Head", set={"steps": 2}, quiet=True, **options)
@@ -106,7 +109,7 @@ def test_messages_go_through_logging_and_can_be_silenced(caplog, capfd, empty_ca
         fsbench.run("head.py:Head", set={"steps": 3}, **options)
     assert [record.name for record in caplog.records if "Training head" in record.message] == ["fsbench"]
     assert "Training head" not in "".join(capfd.readouterr())
-    assert cli("run", *OPTIONS, "--set", "steps=4", "--quiet").stderr == ""
+    assert cli("run", *OPTIONS, "--set", "steps=4", "--episodes", 2, "--quiet").stderr == ""
 
 
 def test_the_callers_allocator_is_left_alone():
@@ -115,7 +118,7 @@ def test_the_callers_allocator_is_left_alone():
         calls = []
         sys.addaudithook(lambda event, values: calls.append(values[1]) if event == "ctypes.dlsym" else None)
         import fsbench
-        fsbench.run("head.py:Head", dataset="glyphs", preset="smoke", episodes=2, set={{"steps": 2}})
+        fsbench.run("protonet", dataset="glyphs", preset="smoke", episodes=2, set={{"steps": 1}})
         print("mallopt" in calls)
         from {memory.__name__} import reuse_freed_memory
         reuse_freed_memory()

@@ -36,7 +36,7 @@ def test_equal_methods_rarely_get_a_verdict_on_fresh_test_sets(scope, sizes, opt
 
 
 def by_the_formula(draws, hits, ways, shots):
-    """Both half-widths for classes of one size, term by term as docs/comparing.md has them."""
+    """Both half-widths for classes of one size, term by term as docs/intervals.md has them."""
     count, classes, size = len(draws.ways), len(draws.sizes), draws.sizes[0]
     support, query, hits = (part.reshape(count, -1) for part in (draws.support, draws.query, hits))
     means = hits.mean(axis=1)
@@ -158,6 +158,6 @@ def test_both_formats_of_one_result_count_once():
 
 @needs_shared_data
 def test_a_real_difference_stays_significant_in_every_scope():
-    fsbench.run("centroid,simpleshot", dataset="cifar-fs", data=SHARED_DATA, shots=1, preset="smoke")
+    fsbench.run("centroid,simpleshot", dataset="cifar-fs", data=SHARED_DATA, shots=1, preset="smoke", episodes=150)
     for scope in ("episodes", "images", "classes"):
         assert cli_rows("compare", "centroid", "simpleshot", "--over", scope)[0]["verdict"] == "B is better"

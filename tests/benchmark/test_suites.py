@@ -79,7 +79,7 @@ def test_garbled_figures_are_left_out():
     assert matrix.count("") == 5 and min(float(figure) for figure in matrix if figure) == 19
 
 
-def test_reproduce_runs_what_it_can_marks_the_rest_and_repeats_nothing():
+def test_reproduce_runs_what_it_can_marks_the_rest_and_repeats_nothing(light_backbone):
     run = ["reproduce", "camelu-7", *made_up_data("mini-imagenet", "cub", per_class=16), "--set", "steps=2"]
     listed = cli(*run, "--dry-run")
     assert "8 to run, 0 stored, 32 gap" in listed.stdout and "`fsbench data get cifar-fs` downloads it" in listed.stdout

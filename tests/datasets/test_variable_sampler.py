@@ -16,7 +16,7 @@ from helpers import SHARED_DATA, classes_of, needs_shared_data, split_of
 SPLITS = SHARED_DATA.parent / "splits"
 
 
-def means(data, count=12_000):
+def means(data, count=4000):
     shots = [MetaDatasetSampler().composition(data, episode)[1] for episode in range(count)]
     return np.mean([len(row) for row in shots]), np.mean([row.sum() for row in shots])
 
@@ -37,7 +37,7 @@ def test_omniglots_episodes_stay_in_one_alphabet_and_have_the_published_means():
     entry = CATALOGUE["omniglot-md"]
     names = entry.official["classes"]["test"]
     data = classes_of([20] * len(names), names, entry.groups("test"))
-    assert means(data) == pytest.approx((19.0, 91), rel=0.02)
+    assert means(data, 12_000) == pytest.approx((19.0, 91), rel=0.02)
     alphabets = [
         {names[c].rpartition("-")[0] for c in MetaDatasetSampler().composition(data, i)[0]} for i in range(300)
     ]

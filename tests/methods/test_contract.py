@@ -1,5 +1,7 @@
 """What every registered method must do. Installed packages' methods are enrolled too."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -10,15 +12,21 @@ from fsbench.methods.api import registry
 from fsbench.methods.api.settings import PRESETS, MethodSettings
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
-from helpers import CPU, built, model_of, same_weights, snapshot, split_of, trained, write_folder
+from helpers import CPU, FEW_ROUNDS, built, model_of, same_weights, snapshot, split_of, trained, write_folder
 
+pytestmark = pytest.mark.usefixtures("light_backbone")
 METHODS = [name for name in registry.method_names() if name != "zero-shot"]  # it needs a CLIP, and has its own tests
 TRAINED = [name for name in METHODS if registry.find(name).stores]
 UNSUPERVISED = [name for name in TRAINED if not registry.find(name).supervised]
 
 
+@cache
+def glyphs():
+    return split_of("glyphs").data
+
+
 def episode(method, number=0):
-    data = split_of("glyphs").data
+    data = glyphs()
     batch = FixedSampler(5, 2, 2).draw(data.sizes, number, 1)
     pixels = PixelSource(data.images, method.image_size, CPU)
     return pixels(batch.support[0]), torch.from_numpy(batch.support_labels[0]), pixels(batch.query[0])
@@ -45,7 +53,7 @@ def test_it_runs_and_reports_its_declarations(name):
 
 @pytest.mark.parametrize("name", [name for name in METHODS if not registry.find(name).fixed_ways])
 def test_it_takes_any_number_of_ways_with_unequal_shots(name):
-    method, labels = trained(name), torch.tensor([0, 1, 2, 3, 4, 5, 6, 0, 0, 3])
+    method, labels = trained(name, set=FEW_ROUNDS.get(name)), torch.tensor([0, 1, 2, 3, 4, 5, 6, 0, 0, 3])
     support, _, query = episode(method)
     found = scores(method, support, labels, query)
     assert found.shape == (10, 7) and found.isfinite().all()
@@ -53,7 +61,7 @@ def test_it_takes_any_number_of_ways_with_unequal_shots(name):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_it_keeps_no_state_between_episodes_and_leaves_its_inputs_alone(name):
-    method = trained(name)
+    method = trained(name, set=FEW_ROUNDS.get(name))
     inputs = episode(method)
     copies = [part.clone() for part in inputs]
     first = scores(method, *inputs)
@@ -65,7 +73,7 @@ def test_it_keeps_no_state_between_episodes_and_leaves_its_inputs_alone(name):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_other_queries_matter_exactly_when_it_is_declared_transductive(name):
-    method = trained(name)
+    method = trained(name, set=FEW_ROUNDS.get(name))
     support, labels, query = episode(method)
     other_company = torch.cat([query[:1], episode(method, 1)[2][1:]])
     same = close(scores(method, support, labels, query)[0], scores(method, support, labels, other_company)[0])
@@ -76,7 +84,7 @@ def test_other_queries_matter_exactly_when_it_is_declared_transductive(name):
 def test_it_uses_the_support_labels_but_not_their_order(name):
     # Meta-GMVAE's scores are averages of samples, so they agree only as the samples grow many.
     sampled = name == "meta-gmvae"
-    method = trained(name, set={"test_samples": 20_000} if sampled else None)
+    method = trained(name, set={"test_samples": 20_000} if sampled else FEW_ROUNDS.get(name))
     support, labels, query = episode(method)
     original = scores(method, support, labels, query)
     reordered = scores(method, support.flip(0), labels.flip(0), query)
@@ -113,5 +121,5 @@ def test_scrambling_the_training_labels_changes_no_weight(name, tmp_path):
         target = tmp_path / "scrambled" / f"{label}" / f"{number}.png"
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(files[number].read_bytes())
-    models = [trained(name, train_on=folder) for folder in (true, tmp_path / "scrambled")]
+    models = [trained(name, train_on=folder, set={"steps": 3}) for folder in (true, tmp_path / "scrambled")]
     assert same_weights(*(snapshot(model) for model in models))

@@ -74,7 +74,7 @@ def authors_file(tmp_path):
 
 
 def test_the_paper_preset_has_the_papers_size_and_takes_real_steps(folder, tmp_path):
-    instance = instance_of("camelu", preset="paper", image_size=32, set={"steps": 2, "queries_per_task": 1})
+    instance = instance_of("camelu", preset="paper", image_size=32, set={"steps": 1, "queries_per_task": 1})
     method = instance.method
     trainable = [parameter for parameter in method.network.parameters() if parameter.requires_grad]
     assert sum(parameter.numel() for parameter in trainable) == 283_323_649
@@ -131,7 +131,19 @@ def test_a_missing_key_is_an_error(key, authors_file):
     state = torch.load(authors_file)
     del state[key]
     torch.save(state, authors_file)
-    result = cli("run", "--method", "camelu", "--checkpoint", authors_file, "--image-size", 32)
+    result = cli(
+        "run",
+        "--method",
+        "camelu",
+        "--checkpoint",
+        authors_file,
+        "--image-size",
+        32,
+        "--dataset",
+        "digits",
+        "--episodes",
+        2,
+    )
     assert result.exit_code == 2 and f"lacks the key {key.removeprefix('extractor.m.')}" in result.stderr
 
 

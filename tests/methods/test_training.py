@@ -1,13 +1,8 @@
 import math
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 import fsbench
@@ -17,6 +12,7 @@ from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.toolkit import training
 from helpers import cli, context_in, fit_on, images_of, instance_of, picture, same_weights, snapshot, trained
 
+pytestmark = pytest.mark.usefixtures("light_backbone")
 LOOP_USERS = [name for name in registry.BUILT_IN if registry.find(name).trains]
 
 
@@ -59,23 +55,9 @@ def test_interrupted_training_resumes_to_the_same_weights(name, tmp_path, monkey
     assert same_weights(snapshot(resumed), unbroken)
 
 
-def test_a_killed_process_resumes_to_the_same_weights(empty_cache, monkeypatch, tmp_path):
-    arguments = ["train", "--method", "protonet", "--preset", "smoke", "--set", "steps=150"]
-    source = "from fsbench.methods.toolkit import training as t; t.SNAPSHOT_SECONDS = 0; import fsbench.__main__"
-    process = subprocess.Popen([sys.executable, "-c", source, *arguments], stderr=subprocess.DEVNULL)
-    while process.poll() is None and not list(empty_cache.glob("training/*/*.pt")):
-        time.sleep(0.02)
-    process.kill()
-    assert process.wait() == -signal.SIGKILL
-    resumed = cli(*arguments)
-    assert "Resuming from step" in resumed.stderr
-    monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "other"))
-    assert same_weights(load_file(resumed.stdout.strip()), load_file(cli(*arguments).stdout.strip()))
-
-
 @pytest.mark.parametrize("name", ["camelu", "umtra", "beclr"])
 def test_divergence_fails_the_run_and_stores_nothing_of_that_method(name, empty_cache):
-    result = cli("run", "--method", name, "--preset", "smoke", "--set", "learning_rate=1e30")
+    result = cli("run", "--method", name, "--preset", "smoke", "--set", "learning_rate=1e30", "--episodes", 2)
     assert result.exit_code == 2 and "NaN" in result.stderr and "learning_rate" in result.stderr
     stored = {path.name.partition("_")[0] for path in Path("results").glob("*.json")}
     assert stored == ({"simpleshot"} if name == "camelu" else set())  # the control is a cell of its own
@@ -113,6 +95,7 @@ SHORT_STAGES = {
     "matchingnet": {"train_limits": (5, 10, 2)},
     "camelu-ridge": {"bank_images": 2, "most_train_ways": 2, "bank_views": 2, "bank_queries": 1},
     "camelu-maml": {"tasks_per_step": 1, "train_queries": 1},
+    "umtra": {"tasks_per_step": 1},
     "maml": {"tasks_per_step": 1, "train_queries": 1},
 }
 

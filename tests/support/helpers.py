@@ -33,6 +33,8 @@ from fsbench.scoring.loading import load
 CPU = torch.device("cpu")
 REPOSITORY = Path(__file__).parents[2]
 ON_ANY_BACKBONE = [name for name in registry.BUILT_IN if not registry.find(name).paper_traits().needs_text_tower]
+# These heads take hundreds of steps in each episode, and a few show the same behaviour.
+FEW_ROUNDS = {name: {"tuning_steps": 20} for name in ("tim", "alpha-tim", "finetune")} | {"pt-map": {"rounds": 1}}
 FIXTURES = REPOSITORY / "tests" / "fixtures"
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 needs_shared_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the real images in ../shared/data are absent")
