@@ -1,4 +1,4 @@
-"""Study files: the options of `run` and `tune` in TOML. docs/formats.md describes them."""
+"""Study files: the options of `run` and `tune` in TOML. docs/studies.md describes them."""
 
 import os
 import tomllib
