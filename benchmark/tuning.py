@@ -126,7 +126,7 @@ def tune(study: Study) -> runner.Outcome:
     if decided and is_main_process():
         print(ranking(decided), end="\n\n", file=sys.stderr, flush=True)
     tested = runner.complete(_by_model(distinct([*final, *controls])))
-    remedy = " A method has no winner while one of its candidates fails. Mend that one, or take it out of the grid."
+    remedy = " A method has no winner while one of its candidates fails. Fix that one, or take it out of the grid."
     return runner.Outcome(tested.results, validated.failures | tested.failures, remedy if validated.failures else "")
 
 

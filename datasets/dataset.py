@@ -41,7 +41,7 @@ class Dataset:
                 else ""
             )
             raise InputError(
-                f"{listing.gaps[0].message} Mend that, or go on without it with --skip-unreadable.{others}"
+                f"{listing.gaps[0].message} Fix that, or go on without it with --skip-unreadable.{others}"
             )
         if not listing.labels:
             raise InputError(f"{name} has no images.")

@@ -75,7 +75,7 @@ def _checked(document: Mapping[str, Any], declared: Mapping[str, Option]) -> dic
         if keyword is None:
             raise InputError(
                 f"unknown key '{typed}'.{suggestion(typed.lower(), keywords.values())} The keys are the flags of "
-                "`fsbench run`, but for --format, --notes and --dry-run. A method's settings go under [set] or [grid]."
+                "`fsbench run`, except --format, --notes and --dry-run. A method's settings go under [set] or [grid]."
             )
         if keyword in found:
             raise InputError(f"{keyword} is given twice.")

@@ -121,7 +121,7 @@ def over_episodes_note(cells: Sequence[Cell], subject: str) -> list[str]:
     names = list(dict.fromkeys(f"{cell.test.dataset} {cell.test.task}" for cell in cells))
     note = (
         f"{subject} on {some(names)} are over episodes, so they may not hold for new images: some results there are in "
-        "format 1, or lack their side file. --over images names the command that mends that."
+        "format 1, or lack their side file. --over images names the command that fixes that."
     )
     return [note] if names else []
 

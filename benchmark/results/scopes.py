@@ -41,7 +41,7 @@ def paired_difference(first: Cell, second: Cell, scope: str) -> Difference:
 
 
 def refusal(cell: Cell, wanted: str) -> InputError:
-    """For a cell whose images are not known. It names the command that mends that."""
+    """For a cell whose images are not known. It names the command that fixes that."""
     run = min(cell.runs, key=lambda run: run.version)
     cause = "lacks its side file, which was stored beside it"
     if run.version == 1:
@@ -52,9 +52,9 @@ def refusal(cell: Cell, wanted: str) -> InputError:
         command = shlex.join(["fsbench", "run", *_arguments(keywords), "--no-control", "--rescore"])
         remedy = f"run this where it was first run, with any --data that it had:\n  {command}\n"
     return InputError(
-        f"{wanted} cannot use {run.file}: it {cause}. To mend that, {remedy}"
+        f"{wanted} cannot use {run.file}: it {cause}. To fix that, {remedy}"
         + ("" if remedy.endswith("\n") else " ")
-        + "--rescore on the original command mends all its results. If the code, weights or data have changed since, "
+        + "--rescore on the original command fixes all its results. If the code, weights or data have changed since, "
         "that gives a new result; move the old one away."
     )
 

@@ -87,7 +87,7 @@ def read_arrays(
         raise InputError(
             f"Only some arrays of {where} name a split. Give one file as the --dataset, or choose with --image-column."
         )
-    # The split in a lone file's name is ignored, but for learn2learn's caches, as in "...-train.pkl".
+    # The split in a lone file's name is ignored, except in learn2learn's caches, as in "...-train.pkl".
     has_splits = len(named) > 1 or (None not in named and bool(re.search(r"-[a-z]+\.p\w+$", paths[0].name)))
     return Listing(
         f"arrays ({some(list(dict.fromkeys(part.labels.source for part in parts)))})",

@@ -188,7 +188,7 @@ def _one_hot(columns: Columns, headings: Sequence[str], where: object) -> Labels
     for name in headings:
         for cell in (cell for cell in dict.fromkeys(columns[name]) if cell.lower() not in _FLAGS):
             raise InputError(
-                f"The one-hot column '{name}' of {where} holds '{cell}', and not 0 or 1. Mend that, or name other "
+                f"The one-hot column '{name}' of {where} holds '{cell}', and not 0 or 1. Fix that, or name other "
                 "columns with --label-column."
             )
     values = [names[0] if len(names) == 1 else None for names in _hot_headings(columns, headings)]

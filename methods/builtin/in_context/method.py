@@ -55,7 +55,7 @@ class InContextMethod(NetworkMethod):
         if settings.label_gain and not settings.learn_attention and self.backbone.width < _NARROW_FEATURES:
             logger.warning(
                 f"This preset's start values suit wide features, and these have {self.backbone.width} dimensions, so "
-                "it may learn little. Hold its score against the control's."
+                "it may learn little. Compare its score with the control's."
             )
         if network.feature_mean is not None:
             mean = torch.stack([bank.mean(dim=tuple(range(bank.ndim - 1))) for bank in banks]).mean(dim=0)
