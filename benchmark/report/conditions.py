@@ -74,8 +74,8 @@ def tuning_notes(cells: LabelledCells, in_full: bool) -> list[str]:
 
 
 def _changes(cell: Cell) -> list[str]:
-    changed = [key for key in cell.model.settings if key in cell.changed_settings and key not in cell.tuned_keys]
-    return [setting_text(key, cell.model.settings[key]) for key in changed]
+    changed = [key for key in cell.settings if key in cell.changed_settings and key not in cell.tuned_keys]
+    return [setting_text(key, cell.settings[key]) for key in changed]
 
 
 def _unsaid(said: str, cell: Cell) -> list[str]:

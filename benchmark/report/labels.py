@@ -46,7 +46,7 @@ def model_facts(cell: Cell) -> Facts:
     """What `tune` chose is left out, so that its winners share a row. So is what each dataset supplies by itself."""
     model, test, tuned = cell.model, cell.test, cell.tuned_keys
     is_centre_named = model.centred_on not in ("", OWN_TRAIN_CLASSES, SUPPORT)
-    settings = {key: setting_text(key, value) for key, value in model.settings.items() if key not in tuned}
+    settings = {key: setting_text(key, value) for key, value in cell.settings.items() if key not in tuned}
     given = {*cell.changed_settings, *cell.named_settings}
     chosen = {
         "trained on": " + ".join(model.train_on),

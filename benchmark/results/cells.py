@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from fsbench.core.device import FULL_PRECISION, MIXED_PRECISION
 from fsbench.core.errors import InputError
+from fsbench.methods.api import registry
+from fsbench.methods.api.settings import added_defaults
 from fsbench.results.draws import Draws
 from fsbench.results.jackknife import Variances, variances
 from fsbench.results.predictions import Predictions, episode_means
@@ -39,6 +41,12 @@ class Cell:
     @property
     def in_domain(self) -> bool:
         return self.test.dataset in self.model.train_on if self.model.in_domain is None else self.model.in_domain
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """With those of a built-in method that a result leaves out while they have their default."""
+        stored = self.model.settings
+        return stored | {key: value for key, value in _omitted_defaults(self.model.method).items() if key not in stored}
 
     @property
     def changed_settings(self) -> Sequence[str]:
@@ -193,6 +201,11 @@ class Cell:
             "reads_class_names": model.reads_class_names,
             "grid": model.grid,
         }
+
+
+@cache
+def _omitted_defaults(method: str) -> dict[str, Any]:
+    return added_defaults(registry.find(method).Settings) if method in registry.BUILT_IN else {}
 
 
 def _draws_of(result: Result) -> Draws | None:

@@ -138,7 +138,7 @@ def _chosen(stored: list[Cell], method: str, conditions: Sequence[str]) -> list[
         cells = [cell for cell in stored if cell.model.method == name]
     for condition in conditions:
         typed, _, wanted = condition.partition("=")
-        facts = [{"tuned": bool(cell.model.grid)} | cell.model.settings | cell.row() for cell in cells]
+        facts = [{"tuned": bool(cell.model.grid)} | cell.settings | cell.row() for cell in cells]
         key = choose("column or setting", typed, dict.fromkeys(key for known in facts for key in known))
         cells = [cell for cell, known in zip(cells, facts, strict=True) if _spells(wanted, key, known.get(key))]
         if not cells:

@@ -58,12 +58,12 @@ def added(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={_ADDED: True})
 
 
+def added_defaults(kind: type) -> dict[str, Any]:
+    return {field.name: field.default for field in dataclasses.fields(kind) if _ADDED in field.metadata}
+
+
 def without_added_defaults(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    unchanged = [
-        field.name
-        for field in dataclasses.fields(kind)
-        if _ADDED in field.metadata and values.get(field.name) == field.default
-    ]
+    unchanged = [key for key, default in added_defaults(kind).items() if values.get(key) == default]
     return {key: value for key, value in values.items() if key not in unchanged}
 
 

@@ -35,6 +35,15 @@ def test_conditions_choose_and_order_the_rows():
     assert "The values are: 10, 2" in cli("table", "--method", "m:rate=3").stderr
 
 
+def test_a_setting_changed_to_the_default_that_results_leave_out_is_named_and_can_be_chosen():
+    for right, settings, changed in ((4, {"centre": "shrunk"}, []), (6, {}, ["centre"])):
+        made = result("camelu", "d", [right] * 2, settings=settings)
+        ResultStore(Path("results")).add(replace(made, provenance=made.provenance | {"changed_settings": changed}))
+    assert "camelu (centre=training)" in rows_of()
+    assert [row["accuracy"][:2] for row in cli_rows("table", "--method", "camelu:centre=training")] == ["60"]
+    assert len(cli_rows("table", "--method", "camelu:learn_attention=false")) == 2
+
+
 def test_several_folders_and_subfolders():
     store("one", "a"), store("two", "b"), store("two/deep/er", "c"), store("two/.hidden", "d"), store("two/copy", "b")
     Path("two/deep/loop").symlink_to("..")
