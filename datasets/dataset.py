@@ -40,9 +40,7 @@ class Dataset:
                 if len(listing.gaps) > 1
                 else ""
             )
-            raise InputError(
-                f"{listing.gaps[0].message} Fix that, or go on without it with --skip-unreadable.{others}"
-            )
+            raise InputError(f"{listing.gaps[0].message} Fix that, or go on without it with --skip-unreadable.{others}")
         if not listing.labels:
             raise InputError(f"{name} has no images.")
         is_stated = listing.splits or not {"class_depth", "label_column"}.isdisjoint(listing.hints_used)

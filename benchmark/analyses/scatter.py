@@ -26,7 +26,7 @@ def plot_set_embeddings(options: Options) -> Figure:
     """A panel for each method, with a point for each task's support set."""
     embeddings: dict[str, dict[str, Points]] = {}
     for instance, trial in subjects(options, _needs_set_encoder):
-        embeddings.setdefault(instance.model.spec.title, {})[trial.split.dataset] = _set_embeddings(instance, trial)
+        embeddings.setdefault(instance.model.spec.title, {})[trial.split.dataset] = set_embeddings(instance, trial)
     figure, (row,) = panels(1, len(embeddings))
     for axes, (title, groups) in zip(row, embeddings.items(), strict=True):
         _scatter(axes, groups)
@@ -67,7 +67,7 @@ def _needs_set_encoder(model: Model, trial: Trial) -> str | None:
 
 
 @torch.no_grad()
-def _set_embeddings(instance: Instance, trial: Trial) -> Points:
+def set_embeddings(instance: Instance, trial: Trial) -> Points:
     """[E,64]."""
     method: Any = instance.method
     episodes = trial.episodes

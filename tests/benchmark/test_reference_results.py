@@ -1,8 +1,10 @@
-"""The committed results must describe today's presets, and the manual must quote them."""
+"""The committed results must describe today's presets, and the manual must print them."""
 
-import json
-import re
+import os
 import runpy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,58 +12,40 @@ import fsbench
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import without_added_defaults
 from fsbench.methods.backbones.suggested import SCORED_ON, SUGGESTED
+from fsbench.results.folders import Folders, stored_cells
+from fsbench.results.scopes import paired_difference
 from helpers import REPOSITORY, cli, cli_rows
 
 REFERENCE = REPOSITORY / "results" / "reference"
+VERDICTS = runpy.run_path(str(REPOSITORY / "scripts" / "reference" / "verdicts.py"))
 
 
-@pytest.fixture(scope="module")
-def table():
-    return fsbench.load_results(REFERENCE)
+def test_they_were_measured_with_todays_versions_and_presets():
+    for cell in Folders((REFERENCE,), recursive=True).cells:
+        model = cell.model
+        changed = {key: model.settings[key] for key in cell.changed_settings if key in model.settings}
+        spec = registry.find(model.method).variant(changed)
+        kind = "characters" if model.train_on in [("omniglot",), ("glyphs",)] else "photos"
+        today = spec.to_json(spec.settings(spec.preset_values(model.preset or "small", kind)[0] | changed))
+        unchanged = without_added_defaults(spec.Settings, today)
+        assert {
+            key: value for key, value in unchanged.items() if key in changed or key not in cell.changed_settings
+        } == model.settings, cell.runs[0].file
+        assert model.method_version == spec.version
 
 
-def small_settings(spec, kind, **changes):
-    values = spec.to_json(spec.settings(spec.preset_values("small", kind)[0] | changes))
-    return without_added_defaults(spec.Settings, values)
+def test_the_pages_show_what_is_stored():
+    environment = os.environ | {"COG": str(Path(sys.executable).with_name("cog"))}
+    checked = subprocess.run(
+        [REPOSITORY / "scripts" / "print-results", "--check"], env=environment, capture_output=True, text=True
+    )
+    assert checked.returncode == 0, f"Run scripts/print-results.\n{checked.stdout}{checked.stderr}"
 
 
-def test_they_were_measured_with_todays_versions_and_presets(table):
-    for row in table.itertuples():
-        method, stored = registry.find(row.method), json.loads(row.settings)
-        kind = "characters" if row.train_on == "omniglot" else "photos"
-        chosen = {"classifier": "knn"} if "classifier" in stored else {}
-        assert small_settings(method, kind, **chosen) == stored, row.method
-        assert row.method_version == method.version
-
-
-@pytest.mark.parametrize(
-    ("folder", "change"),
-    [("no-mix", {"mix": "none"}), ("patch-mix", {"mix": "patch"}), ("k-means", {"tasks": "kmeans"})],
-)
-def test_an_ablation_differs_from_the_leaderboards_camelu_in_one_setting(table, folder, change):
-    usual = table[(table.method == "camelu") & (table.train_on == "mini-imagenet")]
-    ablated = fsbench.load_results(REFERENCE / folder)
-    conditions = ["method_version", "backbone", "train_on", "fingerprint", "seeds"]
-    assert sorted(ablated[conditions].to_numpy().tolist()) == sorted(usual[conditions].to_numpy().tolist())
-    assert [json.loads(settings) for settings in set(ablated.settings)] == [json.loads(usual.settings.iloc[0]) | change]
-
-
-def figure_pairs(folder):
-    """Each row's "1-shot / 5-shot" accuracies on each dataset, as means over seeds."""
-    cells = fsbench.load_results(REFERENCE / folder)
-    rows = ["method", "train_on", "backbone", "dataset"]
-    means = cells.groupby([*rows, "shots"], dropna=False).accuracy.mean().unstack()
-    return {f"{one:.2f} / {five:.2f}" for one, five in means.to_numpy()}
-
-
-def quoted_pairs(page):
-    without_intervals = re.sub(r" ± [\d.]+", "", (REPOSITORY / page).read_text())
-    return set(re.findall(r"\d+\.\d\d / \d+\.\d\d", without_intervals))
-
-
-@pytest.mark.parametrize("folder", [".", "backbones", "controls", "no-mix", "patch-mix", "k-means"])
-def test_the_manual_quotes_every_one(folder):
-    assert figure_pairs(folder) and figure_pairs(folder) - quoted_pairs("docs/results.md") == set()
+def test_they_are_small_and_name_no_folder_of_the_machine_that_made_them():
+    files = [path for path in REFERENCE.rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in files) < 40e6
+    assert [path for path in files if path.suffix != ".gz" and b'"/' in path.read_bytes()] == []
 
 
 def test_the_suggested_backbones_have_their_measured_scores():
@@ -72,31 +56,56 @@ def test_the_suggested_backbones_have_their_measured_scores():
         assert one.name in cli("list", "backbones").stdout
 
 
-def test_the_readmes_figures_are_among_them():
-    published = {"61.79 / 80.43"}
-    quoted = quoted_pairs("README.md") - published
-    assert quoted and quoted - figure_pairs(".") - figure_pairs("backbones") == set()
+def test_every_baseline_beats_its_untrained_network():
+    trained, untrained = (
+        {
+            (cell.model.method, cell.test.fingerprint): cell
+            for cell in stored_cells(folder)
+            if cell.test.dataset == "omniglot"
+        }
+        for folder in (REFERENCE, REFERENCE / "untrained")
+    )
+    gains = [paired_difference(cell, untrained[key], "episodes") for key, cell in trained.items()]
+    assert len(gains) == len(untrained) > 0 and all(gain.mean > gain.ci95 for gain in gains)
 
 
-def test_every_baseline_beats_its_untrained_network(table):
-    gains = runpy.run_path(REPOSITORY / "scripts" / "training_gains.py")["training_gains"]()
-    assert len(gains) == (table.dataset == "omniglot").sum()
-    assert (gains.gain > gains.ci95).all()
-
-
-def test_cnaps_results_are_whole_current_and_quoted():
-    cells, manual = fsbench.load_results(REFERENCE / "meta-dataset"), (REPOSITORY / "docs" / "results.md").read_text()
-    assert len(cells) == 3 * 11 * 11 and cells.fingerprint.nunique() == 11
-    for name in ("cnaps", "cnap-cmf"):
-        today = small_settings(registry.find(name), "photos")
-        assert [json.loads(settings) for settings in set(cells[cells.method == name].settings)] == [today]
-    assert all(f"{accuracy:.2f}" in manual for accuracy in cells[cells.protocol == "standard"].accuracy)
-    losses = [
-        row for row in cli_rows("analyse", "azs", "--results", REFERENCE / "meta-dataset") if row["from"] == "standard"
-    ]
-    assert all(f"{float(row['loss']):.1f} ± {float(row['ci95']):.1f}".lstrip("-") in manual for row in losses)
+def test_cnaps_results_are_whole_and_share_their_episodes():
+    for table, cells in (("cmf-2", 44), ("cmf-a7", 33), ("cmf-c8", 220)):
+        rows = cli_rows("table", "--paper", table, "--results", REFERENCE / "meta-dataset")
+        measured = [row for row in rows if row["measured"]]
+        assert len(measured) == cells and len({row["fingerprint"] for row in measured}) == 11
+        assert all(bool(row["measured"]) != bool(row["gap"]) for row in rows)
 
 
 def test_film_helps_cnaps_on_omniglot_and_quick_draw():
     rows = cli_rows("compare", REFERENCE / "no-film", REFERENCE / "meta-dataset")
     assert len(rows) == 4 and {row["verdict"] for row in rows} == {"B is better"}
+
+
+@pytest.mark.parametrize(
+    ("size", "half_width", "responds", "verdict"),
+    [
+        (4, 2, False, "Holds"),
+        (2, 1, False, "Holds, but smaller"),
+        (1, 2, True, "Does not hold"),
+        (-3, 1, True, "Does not hold"),
+        (1, 2, False, "Not testable here"),
+        (1, 5, True, "Not testable here"),
+    ],
+)
+def test_a_gain_fails_only_outside_the_interval_of_a_model_that_responds(size, half_width, responds, verdict):
+    assert VERDICTS["of_a_gain"](VERDICTS["Effect"](size, half_width), 5, responds) == verdict
+
+
+@pytest.mark.parametrize(
+    ("size", "responds", "verdict"),
+    [
+        (0, True, "Holds"),
+        (4, True, "Does not hold"),
+        (2, True, "Not testable here"),
+        (0, False, "Not testable here"),
+        (4, False, "Not testable here"),
+    ],
+)
+def test_a_slight_loss_is_judged_only_where_there_is_something_to_lose(size, responds, verdict):
+    assert VERDICTS["of_no_loss"](VERDICTS["Effect"](size, 1), 2, responds) == verdict

@@ -1,0 +1,41 @@
+"""Print, as CSV, how far a CNAPs model's set embeddings vary, and what its classifier costs it on VGG Flower.
+
+Usage: inside_cnaps.py TRAINING_DATASETS TESTED_DATASETS METHOD [KEY=VALUE]
+"""
+
+import statistics
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fsbench.analyses.scatter import relative_spread, set_embeddings
+from fsbench.analyses.subjects import subjects
+from fsbench.methods.toolkit.heads import nearest_unit_centroid
+from fsbench.options.groups import Options
+from fsbench.plan.trials import Trial
+from fsbench.scoring.evaluation import evaluate
+from fsbench.scoring.instance import Instance
+
+_LIMITS = {"sampler": "meta-dataset", "max_ways": 10, "max_support": 50, "max_queries": 5}
+
+
+def loaded(**options: Any) -> Iterator[tuple[Instance, Trial]]:
+    return subjects(Options.parse(preset="small", no_control=True, **_LIMITS, **options), lambda *_: None)
+
+
+if __name__ == "__main__":
+    training, tested, method, *changed = sys.argv[1:]
+    model = {"method": method, "set": changed, "train_on": training}
+    points = [set_embeddings(*subject) for subject in loaded(dataset=tested, episodes=20, **model)]
+    within = statistics.fmean(map(relative_spread, points))
+    across = relative_spread(np.stack([own.mean(axis=0) for own in points]))
+
+    # With one fixed set, both classifiers read the same features.
+    ((instance, trial),) = loaded(dataset="vgg-flower", episodes=200, protocol="azs-2", **model)
+    own = evaluate(instance, trial.episodes, method, trial.fixed).accuracy
+    vars(instance.method)["classify"] = nearest_unit_centroid
+    nearest = evaluate(instance, trial.episodes, method, trial.fixed).accuracy
+    print("within,across,own classifier,nearest mean")
+    print(f"{within:.5f},{across:.5f},{own:.2f},{nearest:.2f}")

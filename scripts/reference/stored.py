@@ -1,0 +1,54 @@
+"""Finding cells among the reference results, and writing Markdown tables."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from fsbench.results.cells import Cell
+from fsbench.results.folders import Folders, stored_cells
+from fsbench.suites.catalogue import find_suite
+from fsbench.suites.figures import Figures
+from fsbench.suites.matching import stored_figures
+
+REFERENCE = Path(__file__).parents[2] / "results" / "reference"
+_EVERYTHING = Folders((REFERENCE,), recursive=True)
+
+
+@cache
+def figures_of(table: str) -> Figures:
+    return stored_figures(find_suite(table), _EVERYTHING)
+
+
+def cells_of(folder: str, method: str, changed: dict[str, Any] | None = None, **test: Any) -> list[Cell]:
+    """Those of `method` with exactly the `changed` settings, and with these facts of their episodes."""
+    return [
+        cell
+        for cell in _cells_in(folder)
+        if cell.model.method == method
+        and {key: cell.settings[key] for key in cell.changed_settings} == (changed or {})
+        and all(getattr(cell.test, key) == value for key, value in test.items())
+    ]
+
+
+def evidence(name: str) -> list[dict[str, str]]:
+    """The rows of a measurement that is no result. There are none until it has been made."""
+    path = REFERENCE / "evidence" / f"{name}.csv"
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
+
+
+def markdown(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return tabulate(list(rows), headings, tablefmt="github", disable_numparse=True)
+
+
+def signed(value: float, half_width: float | None = None) -> str:
+    text = f"{round(value, 1) + 0:.1f}".replace("-", "−")  # adding 0 turns -0.0 into 0.0
+    return text if half_width is None else f"{text} ± {half_width:.1f}"
+
+
+@cache
+def _cells_in(folder: str) -> list[Cell]:
+    return stored_cells(REFERENCE / folder) if (REFERENCE / folder).is_dir() else []
