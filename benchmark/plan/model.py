@@ -237,8 +237,8 @@ class Model:
 
     def describe(self, tested: Split | None = None) -> ModelInfo:
         in_domain = None  # it is stored only where the images contradict the datasets' names
-        if tested and self.is_in_domain(tested) != (tested.dataset in self.train_on):
-            in_domain = self.is_in_domain(tested)
+        if tested and (by_images := self.is_in_domain(tested)) != (tested.dataset in self.train_on):
+            in_domain = by_images
         spec, backbone, checkpoint = self.spec, self.backbone, self.checkpoint
         backbone_name = backbone.name if backbone else ""
         if self.checkpoint_info and self.traits.adapts_backbone:

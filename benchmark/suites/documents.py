@@ -1,14 +1,20 @@
-"""Reading the small JSON files that `reproduce` keeps beside the results."""
+"""The small JSON files that `reproduce` keeps beside the results."""
 
+import json
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import TypeAdapter
 
 from fsbench.core.errors import InputError, first_line
-from fsbench.core.files import parse_json
+from fsbench.core.files import parse_json, write_text
 
 _Content = TypeVar("_Content")
+
+
+def write_document(path: Path, format_name: str, version: int, adapter: TypeAdapter[_Content], held: _Content) -> None:
+    document = {"format": format_name, "version": version, **adapter.dump_python(held, mode="json")}
+    write_text(path, json.dumps(document, indent=1, ensure_ascii=False) + "\n")
 
 
 def read_document(path: Path, format_name: str, version: int, adapter: TypeAdapter[_Content]) -> _Content:

@@ -1,15 +1,13 @@
 """What was measured for a suite, and the file that keeps an analysis's figures. docs/formats.md describes it."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from fsbench.core.files import write_text
 from fsbench.results.cells import Cell
 from fsbench.suites.catalogue import Suite
-from fsbench.suites.documents import read_document
+from fsbench.suites.documents import read_document, write_document
 
 FORMAT = "fsbench-analysis"
 FORMAT_VERSION = 1
@@ -49,8 +47,7 @@ def measurement_path(results: Path, suite: Suite, key: str) -> Path:
 
 
 def write_measurement(path: Path, measurement: Measurement) -> None:
-    document = {"format": FORMAT, "version": FORMAT_VERSION, **_ADAPTER.dump_python(measurement, mode="json")}
-    write_text(path, json.dumps(document, indent=1, ensure_ascii=False) + "\n")
+    write_document(path, FORMAT, FORMAT_VERSION, _ADAPTER, measurement)
 
 
 def read_measurement(path: Path) -> Measurement:

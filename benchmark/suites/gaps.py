@@ -1,15 +1,13 @@
 """The file in which `reproduce` keeps why it could not fill some cells. docs/formats.md describes it."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from fsbench.core.files import write_text
 from fsbench.suites.catalogue import Suite
-from fsbench.suites.documents import read_document
+from fsbench.suites.documents import read_document, write_document
 from fsbench.suites.figures import Place
 
 FORMAT = "fsbench-gaps"
@@ -39,8 +37,7 @@ def write_gaps(results: Path, suite: Suite, gaps: Mapping[Place, str]) -> None:
     cells: dict[str, dict[str, list[str]]] = {}
     for (row, column), cause in sorted(gaps.items()):
         cells.setdefault(cause, {}).setdefault(suite.rows[row].name, []).append(suite.columns[column].heading)
-    document = {"format": FORMAT, "version": FORMAT_VERSION, "suite": suite.name, "cells": cells}
-    write_text(path, json.dumps(document, indent=1, ensure_ascii=False) + "\n")
+    write_document(path, FORMAT, FORMAT_VERSION, _ADAPTER, Gaps(suite.name, cells))
 
 
 def read_gaps(path: Path, suite: Suite) -> dict[Place, str]:
