@@ -14,7 +14,7 @@ from fsbench.methods.builtin.in_context.spec import CAMeLUSettings
 from fsbench.methods.builtin.in_context.transformer import ContextTransformer, elmes_table
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.methods.toolkit.tasks.augmentations import paper_augmentations
-from fsbench.methods.toolkit.tasks.mixed import MixedBank, MixedTasks
+from fsbench.methods.toolkit.tasks.mixed import MixedBank, MixedTasks, Mixer
 from helpers import (
     built,
     cli,
@@ -22,6 +22,7 @@ from helpers import (
     images_of,
     instance_of,
     model_of,
+    picture,
     random_episode,
     same_weights,
     snapshot,
@@ -181,6 +182,20 @@ def test_a_query_is_mostly_its_own_anchor(banked):
     assert 0 <= mix.min() < 0.02 and 0.48 < mix.max() < 0.5 and mix.mean() == pytest.approx(0.25, abs=0.03)
     assert torch.equal((batch.query > 0).sum(dim=-1).flatten(), 1 + (mix > 0))
     assert len(own_share[0].unique()) > 5, "λ must be drawn for each query"
+
+
+@pytest.mark.parametrize(("mixer", "embedded"), [(Mixer("pixel", 2, 5), 8 * 2), (Mixer("patch"), 8 * 5)])
+def test_banks_share_their_views_only_where_they_are_the_same(mixer, embedded, empty_cache):
+    images, sizes = images_of([picture(label, 0) for label in range(8)]), []
+
+    def bank(mixer, key):
+        tasks = MixedTasks(images, 16, paper_augmentations(16), 3, mixer)
+        return MixedBank.embed(tasks, lambda made: sizes.append(len(made)) or made.flatten(1), 8, 3, 2, 0, key).features
+
+    expected, uniform = bank(mixer, None), bank(Mixer(), "pixels")
+    sizes.clear()
+    assert torch.equal(bank(mixer, "pixels"), expected) and not torch.equal(uniform, expected)
+    assert sum(sizes) == embedded
 
 
 def test_a_view_chains_three_different_augmentations_of_the_seven():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Self
 
 import torch
@@ -148,7 +148,9 @@ class MixedBank:
     ) -> Self:
         """`key` names `embed` by content. The bank is cached in chunks, so an interruption loses little."""
 
-        def embed_chunk(chunk: list[int]) -> Tensor:
+        @lru_cache(1)
+        def pixels_of(chunk: tuple[int, ...]) -> Tensor:
+            """[anchors,V+M,3,H,H]."""
             made = []
             with seeded(seed, "bank", chunk[0]):
                 for anchor in chunk:
@@ -156,21 +158,25 @@ class MixedBank:
                     pixels = [tasks.view(image) for _ in range(views)]
                     pixels += [tasks.query(image, other) for other in tasks.others([anchor], queries)]
                     made.append(torch.stack(pixels))
-            return embed_in_batches(embed, torch.cat(made)).unflatten(0, (len(chunk), -1))
+            return torch.stack(made)
+
+        def features_of(chunk: tuple[int, ...], kind: slice, *depends_on: object) -> Tensor:
+            def compute() -> Tensor:
+                return embed_in_batches(embed, pixels_of(chunk)[:, kind].flatten(0, 1)).unflatten(0, (len(chunk), -1))
+
+            name = digest(key, tasks.images.digest, tasks.per_view, views, queries, seed, chunk, *depends_on)
+            return cached_tensor("banks", name, compute) if key else compute().cpu()
 
         with seeded(seed, "anchors"):
             chosen = torch.randperm(len(tasks.images))[:anchors]
-        parts = []
+        view_parts, query_parts = [], []
         with progress(None, "Embedding views", "images", total=len(chosen)) as bar:
-            for chunk in (part.tolist() for part in chosen.split(_BANK_CHUNK)):
-                chunk_key = digest(
-                    key, tasks.images.digest, tasks.per_view, astuple(tasks.mixer), views, queries, seed, chunk
-                )
-                compute = partial(embed_chunk, chunk)
-                parts.append(cached_tensor("banks", chunk_key, compute) if key else compute().cpu())
+            for chunk in (tuple(part.tolist()) for part in chosen.split(_BANK_CHUNK)):
+                # A share takes one random number whatever its distribution, so such banks have the same views.
+                view_parts.append(features_of(chunk, slice(views), "views", tasks.mixer.how))
+                query_parts.append(features_of(chunk, slice(views, None), "queries", astuple(tasks.mixer)))
                 bar.update(len(chunk))
-        bank = torch.cat(parts)
-        return cls(bank[:, :views], bank[:, views:], tasks.balanced)
+        return cls(torch.cat(view_parts), torch.cat(query_parts), tasks.balanced)
 
     @property
     def features(self) -> Tensor:
