@@ -1,6 +1,6 @@
 """The tables of docs/claims.md."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from fsbench.analyses.protocols import protocol_losses
 from fsbench.results.cells import Cell
 from fsbench.results.record import AZS_1, AZS_2, STANDARD
 from fsbench.results.scopes import paired_difference
-from fsbench.results.statistics import IMAGES
+from fsbench.results.statistics import IMAGES, Difference, significant
 from fsbench.suites.catalogue import STAND_INS, Suite, find_suite
 
 HEADINGS = ("Claim", "Where", "Paper", "Here", "Runs", "Verdict")
@@ -73,15 +73,8 @@ def tasks() -> str:
     claims.append(
         ("It beats supervised CAML", "camelu-1", _CAMELU, "CAML (supervised) [Cross-domain]", _against_caml())
     )
-    moved = {
-        first.test.dataset
-        for *_, pairs in claims
-        for first, second in pairs.values()
-        if _runs(first, second) >= _FEWEST_RUNS and _effect(first, second).is_significant
-    }
-    table = markdown(HEADINGS, (row for claim in claims for row in _gains(*claim, moved)))
-    if not any(pairs for *_, pairs in claims):
-        return table
+    moved = _responding([pair for *_, pairs in claims for pair in pairs.values()])
+    table = markdown(HEADINGS, (row for claim in claims for row in _gains(*claim, moved, all_shots=True)))
     return f"{table}\n\nIt responds on: {', '.join(sorted(moved)) or 'no dataset'}."
 
 
@@ -150,19 +143,29 @@ def loss(folder: str, method: str, dataset: str, protocol: str, changed: dict[st
     return Effect(record["loss"], record["ci95_images"])
 
 
+def _responding(pairs: Sequence[tuple[Cell, Cell]]) -> set[str]:
+    """The datasets on which some pair differs at one shot. Without Holm's correction, chance would often do."""
+    differences: dict[str, list[Difference]] = {}
+    for first, second in pairs:
+        if first.test.shots == 1 and _runs(first, second) >= _FEWEST_RUNS:
+            differences.setdefault(first.test.dataset, []).append(paired_difference(first, second, IMAGES))
+    return {dataset for dataset, found in differences.items() if any(significant(found))}
+
+
 def _gains(
-    claim: str, table: str, better: str, worse: str, pairs: Pairs, responds_on: Sequence[str] | set[str]
+    claim: str, table: str, better: str, worse: str, pairs: Pairs, responds_on: Collection[str], all_shots: bool = False
 ) -> Iterator[list[object]]:
-    """A row for each of the two datasets on which the paper's effect is largest."""
+    """A row for each of the two datasets on which the paper's effect is largest, or one for each of their columns."""
     suite = find_suite(table)
-    published, shown = _published(suite, better, worse), dict[str, int]()
+    published, by_dataset = _published(suite, better, worse), dict[str, list[int]]()
     for column in sorted(pairs, key=lambda column: -published[column]):
-        if published[column] > 0 and len(shown) < 2:
-            shown.setdefault(suite.columns[column].dataset, column)
+        if published[column] > 0:
+            by_dataset.setdefault(suite.columns[column].dataset, []).append(column)
+    shown = [column for own in list(by_dataset.values())[:2] for column in sorted(own if all_shots else own[:1])]
     name = f"{claim} (Table {table.partition('-')[2]})"
     if not shown:
         yield [name, "", "", "", "", NOT_RUN]
-    for number, column in enumerate(shown.values()):
+    for number, column in enumerate(shown):
         first, second = pairs[column]
         effect, runs = _effect(first, second), _runs(first, second)
         verdict = of_a_gain(effect, published[column], first.test.dataset in responds_on)

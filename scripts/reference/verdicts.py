@@ -20,10 +20,6 @@ class Effect:
     def high(self) -> float:
         return self.size + self.half_width
 
-    @property
-    def is_significant(self) -> bool:
-        return abs(self.size) > self.half_width
-
 
 def of_a_gain(effect: Effect, published: float, responds: bool) -> str:
     """For a claim that the effect is positive. `responds`: the model is shown to respond to this kind of change."""
