@@ -141,7 +141,7 @@ _RANDOM_START = _CPU_LEARNER | {
 _RANDOM_START_PRESETS = {
     "smoke": _RANDOM_START | {"steps": 40, "warmup_steps": 4, "tasks_per_step": 16},
     "quick": _RANDOM_START,
-    "small": _RANDOM_START,
+    "small": _RANDOM_START | {"train_shots": (1, 1, 1, 5)},
 }
 _CAMELU_BANKS: dict[str, dict[str, Any]] = {
     "smoke": {"bank_images": 48, "bank_views": 3, "bank_queries": 2},
