@@ -92,9 +92,11 @@ def phases() -> str:
 def fixed_sets() -> str:
     foreign, own = find_suite("cmf-2"), find_suite("cmf-a7")
     hurts = _published(foreign, "CNAPs", "CNAPs AZS-II")
+    with_cmf, own_set = _published(foreign, "CMF", "CMF AZS-II"), _published(own, "CNAPs", "CNAPs AZS-I")
     slight = [
-        ("With CMF it costs next to nothing", "cnap-cmf", AZS_2, _published(foreign, "CMF", "CMF AZS-II")),
-        ("One set from the tested dataset costs CNAPs little", "cnaps", AZS_1, _published(own, "CNAPs", "CNAPs AZS-I")),
+        ("With CMF it costs next to nothing", "meta-dataset", "cnap-cmf", {}, AZS_2, with_cmf),
+        ("The same, with `gate=no-norm`", "readings", "cnap-cmf", {"gate": "no-norm"}, AZS_2, with_cmf),
+        ("One set from the tested dataset costs CNAPs little", "meta-dataset", "cnaps", {}, AZS_1, own_set),
     ]
     tested = {column: STAND_INS.get(one.dataset, one.dataset) for column, one in enumerate(foreign.columns)}
     losses = {column: loss("meta-dataset", "cnaps", dataset, AZS_2) for column, dataset in tested.items()}
@@ -123,20 +125,27 @@ def fixed_sets() -> str:
         )
         for column in columns
     ]
-    for claim, method, protocol, published in slight:
+    for claim, folder, method, changed, protocol, published in slight:
         for column in columns:
-            if effect := loss("meta-dataset", method, tested[column], protocol):
+            if effect := loss(folder, method, tested[column], protocol, changed):
                 verdict = of_no_loss(effect, max(published), measured[column].low > 0)
                 rows.append(row(claim, column, published[column], effect, verdict))
     rows += [line for claim in _OF_CMF for line in _gains(*claim, _pairs(*claim[1:]), ())]
     return markdown(HEADINGS, rows)
 
 
-def loss(folder: str, method: str, dataset: str, protocol: str, changed: dict[str, Any] | None = None) -> Effect | None:
-    """From the standard protocol, over all the stored fixed sets. AZS-II's are those of ImageNet's stand-in."""
+def with_fixed_sets(
+    folder: str, method: str, dataset: str, protocol: str, changed: dict[str, Any] | None
+) -> list[Cell]:
+    """AZS-II's sets are those of ImageNet's stand-in."""
     source = {"fixed_from": STAND_INS["imagenet-md"]} if protocol == AZS_2 else {}
+    return cells_of(folder, method, changed, dataset=dataset, protocol=protocol, **source)
+
+
+def loss(folder: str, method: str, dataset: str, protocol: str, changed: dict[str, Any] | None = None) -> Effect | None:
+    """From the standard protocol, over all the stored fixed sets."""
     standard = cells_of(folder, method, changed, dataset=dataset, protocol=STANDARD)
-    fixed = cells_of(folder, method, changed, dataset=dataset, protocol=protocol, **source)
+    fixed = with_fixed_sets(folder, method, dataset, protocol, changed)
     if not (standard and fixed):
         return None
     (record,) = protocol_losses([min(standard, key=lambda cell: cell.test.unscored_queries), *fixed]).records
@@ -144,10 +153,10 @@ def loss(folder: str, method: str, dataset: str, protocol: str, changed: dict[st
 
 
 def _responding(pairs: Sequence[tuple[Cell, Cell]]) -> set[str]:
-    """The datasets on which some pair differs at one shot. Without Holm's correction, chance would often do."""
+    """The datasets on which some pair differs. Without Holm's correction, chance would often do."""
     differences: dict[str, list[Difference]] = {}
     for first, second in pairs:
-        if first.test.shots == 1 and _runs(first, second) >= _FEWEST_RUNS:
+        if _runs(first, second) >= _FEWEST_RUNS:
             differences.setdefault(first.test.dataset, []).append(paired_difference(first, second, IMAGES))
     return {dataset for dataset, found in differences.items() if any(significant(found))}
 

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from claims import NOT_RUN, loss
+from claims import NOT_RUN, loss, with_fixed_sets
 from click.testing import CliRunner
 from stored import REFERENCE, cells_of, evidence, figures_of, markdown, signed
 
@@ -17,7 +17,7 @@ from fsbench.results.folders import stored_cells
 from fsbench.results.record import AZS_2, STANDARD
 from fsbench.results.scopes import paired_difference
 from fsbench.results.statistics import EPISODES
-from fsbench.suites.catalogue import all_suites
+from fsbench.suites.catalogue import all_suites, find_suite
 
 # The name, the folder of its test results, the method and its changed settings.
 READINGS: list[tuple[str, str, str, dict[str, Any]]] = [
@@ -63,6 +63,24 @@ def headline() -> str:
         scores = [f"{cells[dataset, shots].accuracy:.1f}" for dataset in ("cifar-fs", "cub") for shots in (1, 5)]
         rows.append([cells["cub", 1].model.title, training or "nothing", *scores])
     return markdown(["Method", "Trained on", "CIFAR-FS, 1 shot", "5 shots", "CUB, 1 shot", "5 shots"], rows)
+
+
+def extractors() -> str:
+    suite, cells = find_suite("camelu-6"), stored_cells(REFERENCE / "extractors")
+    measured = {(cell.test.dataset, cell.test.shots) for cell in cells}
+    columns = {number: one for number, one in enumerate(suite.columns) if (one.dataset, one.shots) in measured}
+    scores = {
+        (cell.model.backbone, cell.model.method, cell.test.dataset, cell.test.shots): score_text(cell, EPISODES)
+        + leakage_mark(cell)
+        for cell in cells
+    }
+    rows = []
+    for row in (row for row in suite.rows if row.backbone and len(row.train_on) == 1):
+        rows.append([row.label, "CAMeLU, published", *(f"{row.published[number]:.2f}" for number in columns)])
+        for method in ("camelu", "simpleshot", "camelu-ridge"):
+            found = (scores.get((row.backbone, method, one.dataset, one.shots), NOT_RUN) for one in columns.values())
+            rows.append(["", f"`{method}`", *found])
+    return markdown(["Extractor", "Method", *(one.heading for one in columns.values())], rows)
 
 
 def against_the_control() -> str:
@@ -129,15 +147,18 @@ def validated(method: str, *variants: dict[str, Any], switch: str) -> str:
 def readings() -> str:
     rows = []
     for name, folder, method, changed in READINGS:
-        row = [name, _mean(cells_of("validation", method, changed))]
-        if inside := _inside(method, changed):
-            losses = [loss(folder, method, dataset, AZS_2, changed) for dataset in ("omniglot-md", "mnist")]
-            row += [signed(effect.size, effect.half_width) if effect else NOT_RUN for effect in losses]
-            row += [f"{inside[key]:.3f}" for key in ("within", "across")]
-        rows.append(row)
-    return markdown(
-        ["Model", "Validation", "Loss on Omniglot", "Loss on MNIST", "Spread within", "Spread across"], rows
-    )
+        row = [name, *(_mean(cells_of("validation", method, changed, protocol=one)) for one in (STANDARD, AZS_2))]
+        for dataset in ("omniglot-md", "mnist"):
+            fixed = with_fixed_sets(folder, method, dataset, AZS_2, changed)
+            if "constant_embedding" in changed:  # `loss` is for models that adapt
+                (standard,) = cells_of(folder, method, changed, dataset=dataset, protocol=STANDARD)
+                lost = signed(max(abs(paired_difference(standard, cell, EPISODES).mean) for cell in fixed))
+            else:
+                lost = signed(*vars(loss(folder, method, dataset, AZS_2, changed)).values())
+            row += [_mean(fixed), lost]
+        rows.append(row + [f"{_inside(method, changed)[key]:.3f}" for key in ("within", "across")])
+    scores = ["Validation", "Under AZS-II", "Omniglot", "Its loss", "MNIST", "Its loss"]
+    return markdown(["Model", *scores, "Spread within", "Spread across"], rows)
 
 
 def classifiers_on_flowers() -> str:
