@@ -123,8 +123,8 @@ LEARNER_PRESETS: dict[str, dict[str, Any]] = {
     "quick": _CPU_LEARNER | {"steps": 700},
     "small": _CPU_LEARNER | {"steps": 1500, "label_gain": 4.0, "train_shots": (1, 5, 3, 5)},
 }
-# Under `learn_attention` it must learn that, so the tasks matter. Few features make that quick, and the dropout keeps
-# it from memorising a small bank. These were chosen on validation classes too.
+# Under `learn_attention` it must learn that from its tasks. Few features make that quick, and the dropout keeps it
+# from memorising a small bank. These were chosen on validation classes too.
 _RANDOM_START = _CPU_LEARNER | {
     "steps": 1200,
     "learning_rate": 1e-3,
