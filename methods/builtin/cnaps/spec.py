@@ -68,7 +68,7 @@ class CNAPsSettings(VariableTaskShape, LoopSettings):
 
 @dataclass(frozen=True)
 class CMFSettings(CNAPsSettings):
-    gate: Literal["after-norm", "before-norm", "input", "no-norm"] = "after-norm"
+    gate: Literal["after-norm", "before-norm", "input", "no-norm"] = "no-norm"
 
     def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
         super().check(ways, image_size, backbone)
@@ -119,8 +119,8 @@ CNAP_CMF = replace(
     "https://arxiv.org/abs/2204.03815",
     departures=(
         *CNAPS.departures,
-        "The paper does not mention CNAPs' batch norms, which would cancel its gates. Here the gates act after them. "
-        "gate=no-norm drops the norms, as its Equation 6 does, and gate=before-norm keeps both as they are.",
+        "The paper does not mention CNAPs' batch norms, which would cancel its gates. The set encoder here has none, "
+        "as in its Equation 6. gate=after-norm and gate=before-norm keep them.",
         "The first block has no gate, since three input channels cannot weight 64 kernels.",
     ),
     Settings=CMFSettings,
