@@ -85,7 +85,7 @@ class Row:
     set: dict[str, Any] = field(default_factory=dict)
     paper_set: dict[str, Any] = field(default_factory=dict)  # further settings, under the `paper` preset alone
     # `reproduce` adds the next two, but a stored result without them fills the row too.
-    as_paper: dict[str, Any] = field(default_factory=dict)  # where the paper ran it unlike the method's own paper
+    as_paper: dict[str, Any] = field(default_factory=dict)  # the paper's form, if a stored result may lack it
     scaled_down: dict[str, dict[str, Any]] = field(default_factory=dict)  # departures by preset; "cpu" is for all three
     backbone: str = ""  # a hub name
     weights: str = ""  # a backbone among WEIGHTS

@@ -93,7 +93,7 @@ _VARIANTS = {
         "autoregressive-mahalanobis": {"autoregressive": True, "head": "mahalanobis", "steps": 1},
         "constant": {"constant_embedding": True, "steps": 1},
     },
-    "cnap-cmf": {gate: {"gate": gate, "tasks_per_step": 1} for gate in ("before-norm", "input", "no-norm")},
+    "cnap-cmf": {gate: {"gate": gate, "tasks_per_step": 1} for gate in ("before-norm", "input", "after-norm")},
     "meta-gmvae": {
         "pixels": {"reconstruct": "pixels"},
         "cycling": {"simclr_cycling": True},
