@@ -133,8 +133,12 @@ class Result:
     @property
     def request(self) -> dict[str, Any]:
         """The keywords of `fsbench.run` that repeat it. Empty if it ran on Python objects."""
-        found = self.provenance.get("request")
-        return found if isinstance(found, dict) else {}
+        found, model = self.provenance.get("request"), self.model
+        if not isinstance(found, dict):
+            return {}
+        if model.method == "cnap-cmf" and model.settings.get("gate") == "after-norm" and not model.checkpoint:
+            return found | {"set": found.get("set", {}) | {"gate": "after-norm"}}  # release 1's default went unsaid
+        return found
 
     @property
     def episode_accuracies(self) -> NDArray[np.float64]:

@@ -4,6 +4,7 @@ import csv
 import inspect
 import json
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -63,6 +64,14 @@ def test_results_give_the_same_scores_as_text(folder, monkeypatch):
     then = scores_by_line(Path(f"results/{folder}.txt").read_text(encoding="utf-8"))
     assert sum(map(len, then)) == len(read_rows(f"results/{folder}.csv"))
     assert scores_by_line(succeed("table", "--results", f"results/{folder}")) == then
+
+
+def test_a_cmf_result_is_scored_again_with_the_gate_that_it_had():
+    (old,) = Path("results/cmf").iterdir()
+    advice = cli("table", "--results", "results/cmf", "--over", "images").stderr
+    (command,) = re.findall(r"^  fsbench (run .*)", advice, re.MULTILINE)
+    succeed(*shlex.split(command))
+    assert list(old.parent.glob("*.json")) == [old] and json.loads(old.read_text(encoding="utf-8"))["version"] == 2
 
 
 @pytest.mark.parametrize("folder", RESULTS)

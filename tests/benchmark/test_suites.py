@@ -182,7 +182,9 @@ def test_a_row_prefers_the_papers_conditions_and_says_when_it_lacks_them():
 def test_a_row_does_not_mix_cmfs_default_gate_with_release_1s():
     def stored(score, dataset, gate):
         test = {"sampler": "meta-dataset"}
-        made = result("cnap-cmf", dataset, [score] * 2, ("dtd", "cub"), test=test, preset="small", settings={"gate": gate})
+        made = result(
+            "cnap-cmf", dataset, [score] * 2, ("dtd", "cub"), test=test, preset="small", settings={"gate": gate}
+        )
         ResultStore(Path("results")).add(made)  # each was the default when it was made, so neither counts as changed
 
     stored(1, "cub", "after-norm"), stored(2, "dtd", "after-norm")
