@@ -105,6 +105,19 @@ def in_mixed_precision(network: Callable[..., Tensor], *inputs: Tensor) -> Tenso
 
 
 @contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """On easy classes the gradients fall below 1e-38, where Intel CPUs compute several times more slowly."""
+    import torch
+
+    before = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(before)
+
+
+@contextmanager
 def deterministic_kernels(device: torch.device) -> Iterator[None]:
     """GPU kernels may sum in any order. In the block, an operation with no deterministic one raises RuntimeError."""
     import torch

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from fsbench.core import distributed
+from fsbench.core.device import flushing_denormals
 from fsbench.core.errors import TrainingDivergedError
 from fsbench.core.files import atomic_path
 from fsbench.core.log import logger, progress
@@ -87,13 +88,14 @@ def train(
             network.train()
             for group, peak in zip(optimiser.param_groups, peaks, strict=True):
                 group["lr"] = learning_rate_at(step, settings, peak)
-            with supply.step(step):
-                loss = loss_at(step)
-                _require_finite(loss.detach(), "The loss", step)
-                loss.backward()
-            if clip:
-                clip(_trainable(network))
-            optimiser.step()
+            with flushing_denormals():
+                with supply.step(step):
+                    loss = loss_at(step)
+                    _require_finite(loss.detach(), "The loss", step)
+                    loss.backward()
+                if clip:
+                    clip(_trainable(network))
+                optimiser.step()
             optimiser.zero_grad()
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 

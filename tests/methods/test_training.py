@@ -78,6 +78,19 @@ def test_keep_best_ends_on_the_best_validated_weights(tmp_path):
     assert context.curve == [(1, 50), (2, 70), (3, 60)]
 
 
+@pytest.mark.skipif(not torch.set_flush_denormal(False), reason="this CPU cannot flush denormal numbers")
+def test_denormal_numbers_are_flushed_in_a_step_and_nowhere_else(tmp_path):
+    network, halves = nn.Linear(1, 1), []
+
+    def loss(step):
+        halves.append((torch.tensor(torch.finfo().tiny) / 2).item())
+        return network(torch.ones(1)).sum()
+
+    context_in(tmp_path).train(network, loss, settings=TrainingSettings(steps=1))
+    loss(1)
+    assert halves == [0, torch.finfo().tiny / 2]
+
+
 def test_selection_is_recorded_and_monitoring_changes_nothing():
     options = {"dataset": "glyphs", "split": "val", "preset": "smoke", "shots": 1, "episodes": 5}
     watched = fsbench.run("protonet", set={"validate_every": 4}, **options).iloc[0]
