@@ -118,7 +118,7 @@ def test_the_cost_names_each_parts_parameters():
     rows = cli_rows("analyse", "cost", "--method", "cnap-cmf", *SMOKE, "--episodes", 2)
     counts = [int(row["parameters"]) for row in rows]
     backbone = 11_176_512  # torchvision's ResNet-18 less its head
-    assert counts[:4] == [158_656, 8_448_960, backbone, 788_485] and counts[5:9] == [0, 0, backbone, 788_485]
+    assert counts[:4] == [158_016, 8_448_960, backbone, 788_485] and counts[5:9] == [0, 0, backbone, 788_485]
     assert float(rows[-1]["parameters saved (%)"]) == pytest.approx(
         100 * (1 - sum(counts[5:9]) / sum(counts[:4])), abs=1e-3
     )

@@ -147,7 +147,7 @@ def test_the_paper_preset_takes_the_authors_backbone_and_real_steps(name, tmp_pa
     method = instance.method
     assert (
         sum(value.numel() for value in method.network.parameters())
-        == {"cnaps": 20_559_493, "cnap-cmf": 20_568_005}[name]
+        == {"cnaps": 20_559_493, "cnap-cmf": 20_567_365}[name]
     )
     assert torch.allclose(method.embed(images, None), resnet(2 * images - 1), atol=1e-4)
     before = snapshot(method)

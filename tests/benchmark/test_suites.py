@@ -181,18 +181,16 @@ def test_a_row_prefers_the_papers_conditions_and_says_when_it_lacks_them():
 
 def test_a_row_does_not_mix_cmfs_default_gate_with_release_1s():
     def stored(score, dataset, gate):
-        test = {"sampler": "meta-dataset"}
-        made = result(
-            "cnap-cmf", dataset, [score] * 2, ("dtd", "cub"), test=test, preset="small", settings={"gate": gate}
-        )
-        ResultStore(Path("results")).add(made)  # each was the default when it was made, so neither counts as changed
+        model, test = {"preset": "small", "settings": {"gate": gate}}, {"sampler": "meta-dataset"}
+        made = result("cnap-cmf", dataset, [score] * 2, ("dtd", "cub"), test=test, **model)
+        ResultStore(Path("results")).add(replace(made, provenance={}))  # each was once the default, so is no change
 
     stored(1, "cub", "after-norm"), stored(2, "dtd", "after-norm")
     score, differences = measured("cmf-2", "Birds")["CMF"]
     assert score == 10 and "no gate=no-norm" in differences
     stored(3, "cub", "no-norm")
     assert measured("cmf-2", "Birds")["CMF"][0] == 30 and not measured("cmf-2", "Textures")
-    assert len({row["method"] for row in cli_rows("table")}) == 2
+    assert re.findall(r"^cnap-cmf \((.*?)\)", cli("table").stdout, re.MULTILINE) == ["gate=after-norm", "gate=no-norm"]
 
 
 def test_an_ablations_rows_never_mix_two_forms_of_the_model():
