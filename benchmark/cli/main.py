@@ -60,6 +60,7 @@ def main() -> None:
     Start with: fsbench run --method camelu --shots 1,5
     """
     reuse_freed_memory()
+    gc.set_threshold(20_000)  # or importing torch would search its objects for garbage again and again
     atexit.register(gc.freeze)  # a last collection of torch's objects would take a sixth of a short run
     warnings.filterwarnings("ignore", module=r"PIL\.")  # of damaged metadata, which name no file
     # Tables hold ±, † and ‡, which a redirected stream's default encoding may lack.

@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter
@@ -22,6 +22,7 @@ MethodClass = TypeVar("MethodClass", bound=type[Method])
 _DECLARATIONS = [name for name in Method.__annotations__ if hasattr(Method, name)]
 # Traits that a class may declare as attributes. Only True counts, in case it has a helper of the same name.
 _TRAITS_AS_ATTRIBUTES = ("reads_class_names", "needs_text_tower", "reads_training_mean")
+_adapter = lru_cache(TypeAdapter)  # slow to build
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -99,7 +100,7 @@ class MethodSpec:
 
     def to_json(self, settings: Any) -> dict[str, Any]:
         with self.imports:
-            return dict(TypeAdapter(self.Settings).dump_python(settings, mode="json"))
+            return dict(_adapter(self.Settings).dump_python(settings, mode="json"))
 
     def traits(self, settings: Any, ways: int = FixedSampler.ways) -> Traits:
         asked: dict[str, Any] = {
