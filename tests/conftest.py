@@ -3,6 +3,7 @@ import os
 
 import pytest
 from hypothesis import settings
+from remembering import remember
 from torch import nn
 
 from fsbench.methods.api.backbone import Backbone
@@ -32,6 +33,12 @@ def shared_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def remembered_work(request, monkeypatch):
+    if request.path.parent.name != "datasets":  # these test the reading of images itself
+        remember(monkeypatch)
 
 
 @pytest.fixture

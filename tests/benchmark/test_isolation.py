@@ -81,7 +81,7 @@ class Scribbling(OnFeatures):
 
 @pytest.mark.parametrize("method", [Zeroing, Hooking, Scribbling])
 def test_what_a_method_alters_reaches_no_other_method_or_later_run(method, monkeypatch, tmp_path):
-    options = RUN | {"preset": "smoke"}
+    options = RUN | {"preset": "smoke", "episodes": 6}
     own, _, beside = fsbench.run([method, "centroid"], **options).accuracy
     later = fsbench.run("simpleshot", results="later", **options).accuracy[0]
     monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "other"))

@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 import textwrap
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -104,11 +105,16 @@ def picture(label, number, size=16):
     return Image.fromarray((pattern + noise).astype(np.uint8))
 
 
+@cache
+def _picture_file(label, number):
+    return encode(picture(label, number))
+
+
 def write_folder(root, classes=6, per_class=12, names=None, first_label=0):
     for label, name in enumerate(names or [f"class{first_label + i}" for i in range(classes)], first_label):
         (root / name).mkdir(parents=True)
         for number in range(per_class):
-            picture(label, number).save(root / name / f"{number}.png")
+            (root / name / f"{number}.png").write_bytes(_picture_file(label, number))
     return root
 
 
