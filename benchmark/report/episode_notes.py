@@ -30,6 +30,8 @@ def episode_summary(tested: LabelledCells) -> list[str]:
     """Sentences. The cells are labelled with their datasets."""
     sizes = list(dict.fromkeys((name, _size(cell.test)) for name, cell in tested))
     usual = [size for size, _ in Counter(size for _, size in sizes).most_common(1)]
+    kinds = Counter(name for name, _ in sizes)
+    others = [(f"some of {name}" if kinds[name] > 1 else name, size) for name, size in sizes if size not in usual]
     caveats = {
         "A subset or a resized copy of the official images": lambda cell: cell.test.subset or cell.test.resized,
         "Some images have a near copy in their class": _near_copies,
@@ -38,7 +40,7 @@ def episode_summary(tested: LabelledCells) -> list[str]:
     flagged = [(name, caveat) for caveat, applies in caveats.items() for name, cell in tested if applies(cell)]
     return [
         *(f"{size}." for size in usual),
-        *by_fact(((name, size) for name, size in sizes if size not in usual), "On {names}: {fact}."),
+        *by_fact(others, "On {names}: {fact}."),
         *by_fact(flagged, "{fact}: {names}.", 4),
     ]
 

@@ -82,7 +82,7 @@ def _standing_notes(cells: Sequence[Cell], scope: str, fell_back: Sequence[Cell]
     fallback = over_episodes_note(fell_back, "The marks")
     few = f"{short}{scope}."
     if len(set(map(_advantages, cells))) > 1:
-        few += " Leaked or transductive cells compete only if all are."
+        few += " A leaked or transductive cell gets neither, unless its whole column is so."
     return Notes([few], [long]) + (Notes(advice=fallback) if scope == EPISODES else Notes.of(fallback))
 
 

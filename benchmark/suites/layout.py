@@ -1,10 +1,11 @@
 """A paper's table, with the measured figures beside the published ones."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from fsbench.core.names import by_fact
+from fsbench.core.grouping import group_by
+from fsbench.core.names import by_fact, some
 from fsbench.report.labels import setting_text
 from fsbench.report.notes import leakage_mark, notes_for
 from fsbench.report.sheet import EMPTY, Field, Heading, Line, Notes, Sheet
@@ -117,25 +118,42 @@ def _notes(suite: Suite, figures: Figures, scope: str, std: bool) -> Notes:
     gaps = [(suite.rows[row].name, reason) for (row, _), reason in sorted(figures.gaps.items())]
     transductive = dict.fromkeys(row.name for row, _, cell in cells if cell.model.transductive)
     has_brackets = any(row.deviations for row in suite.rows) or any(cell.std is not None for *_, cell in cells)
+    is_marked = any(row.leaked for row in suite.rows)
     opening = [
         f"{suite.name}: {suite.title}. Published figures were not measured here. From {suite.source.citation}.",
         f"The paper's conditions: {suite.source.conditions}.",
         *suite.notes,
         *(["Brackets hold the standard deviation over training runs."] if has_brackets else []),
+        *(["† on a published figure is the paper's own mark for leakage."] if is_marked else []),
     ]
-    unlike = dict.fromkeys(difference for found in by_row.values() for difference in found)
     closing = [
+        *_mixed_columns(cells),
         *by_fact(gaps, f"{_GAP} in {{names}}: {{fact}}", limit=4),
         *([f"Transductive as measured here: {', '.join(transductive)}."] if transductive else []),
         *figures.notes,
     ]
-    notes = Notes.of(opening) + Notes(
-        [f"Unlike the paper, some or all of the measured rows have: {'; '.join(unlike)}."] if unlike else [],
-        by_fact(differences, "Unlike the paper, for {names}: {fact}.", limit=4),
-        figures.advice,
-    )
+    in_full = by_fact(differences, "Unlike the paper, for {names}: {fact}.", limit=4)
+    notes = Notes.of(opening) + Notes(_unlike_in_brief(by_row), in_full, figures.advice)
     labelled = [(row.name, cell) for row, _, cell in cells]
     return notes + Notes.of(closing) + (notes_for(labelled, None if std else scope) if cells else Notes())
+
+
+def _unlike_in_brief(by_row: Mapping[str, Collection[str]]) -> list[str]:
+    """What all the rows share is said once."""
+    shared = [one for one in next(iter(by_row.values()), ()) if all(one in found for found in by_row.values())]
+    own = [(name, "; ".join(one for one in found if one not in shared)) for name, found in by_row.items()]
+    return [
+        *([f"Unlike the paper, each measured row has: {'; '.join(shared)}."] if shared else []),
+        *by_fact((pair for pair in own if pair[1]), "Unlike it, for {names}: {fact}.", limit=4),
+    ]
+
+
+def _mixed_columns(cells: Sequence[tuple[Row, Column, Cell]]) -> list[str]:
+    """A paper's layout has one place for a cell, whatever episodes it was scored on."""
+    by_column = group_by(cells, lambda placed: placed[1].heading)
+    mixed = [heading for heading, own in by_column.items() if len({cell.test.fingerprint for *_, cell in own}) > 1]
+    note = f"The measured figures for {some(mixed)} are not all from the same episodes, and may not be comparable."
+    return [note] if mixed else []
 
 
 def _differences(suite: Suite, row: Row, column: Column, cell: Cell) -> Iterator[str]:

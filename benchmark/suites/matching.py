@@ -1,7 +1,7 @@
 """Finding the stored results that fill a suite. No choice here looks at a score."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +21,11 @@ Candidates = dict[int, list[Cell]]  # of one row, by column
 
 def stored_figures(suite: Suite, folders: Folders) -> Figures:
     """With no results yet, the published figures stand alone."""
-    figures = _figures(suite, folders)
+    cells, deep = _cells(suite, folders), replace(folders, recursive=True)
+    figures = _figures(suite, folders, cells)
     may_be_more = not folders.recursive and (suite.analysis or folders.subfolders)
     with suppress(InputError):  # the subfolders only serve a hint
-        everywhere = _figures(suite, replace(folders, recursive=True)) if may_be_more else figures
+        everywhere = _figures(suite, deep, _cells(suite, deep)) if may_be_more else figures
         if more := everywhere.filled - figures.filled:
             below = {
                 str(cell.runs[0].file.parent)
@@ -38,20 +39,36 @@ def stored_figures(suite: Suite, folders: Folders) -> Figures:
     unexplained = set(suite.places) - figures.filled - figures.gaps.keys()
     if unexplained and not figures.advice:
         state = f"{len(unexplained)} of its cells have not been run" if figures.filled else ""
+        like = ", with the options that made the others" if state else ""
         figures.advice.append(
-            f"{state or f'Nothing in {folders} fills this table'}. Run `fsbench reproduce {suite.name}`."
+            f"{state or f'Nothing in {folders} fills this table'}. Run `fsbench reproduce {suite.name}`{like}."
         )
+        if keys := _keys_in_the_way(suite, cells, unexplained):
+            figures.advice.append(f"Results that would fit are ignored, because they changed {some(keys)}.")
     return figures
 
 
-def _figures(suite: Suite, folders: Folders) -> Figures:
+def _cells(suite: Suite, folders: Folders) -> Sequence[Cell]:
+    filled = tuple(folder for folder in folders.read if next(folder.glob("*.json"), None))
+    return Folders(filled).cells if filled and not suite.analysis else []
+
+
+def _keys_in_the_way(suite: Suite, cells: Sequence[Cell], places: Iterable[Place]) -> list[str]:
+    empty = [(suite.rows[row], suite.columns[column]) for row, column in places]
+    fitting = [
+        (cell, row) for row, column in empty for cell in cells if _is_model(cell, row) and _is_test(cell, row, column)
+    ]
+    return sorted({key for cell, row in fitting for key in _unlisted(cell, row)})
+
+
+def _figures(suite: Suite, folders: Folders, cells: Sequence[Cell]) -> Figures:
     figures = Figures()
     if suite.analysis:
         measurements = map(read_measurement, _files(folders, measurement_path(Path(), suite, "*")))
         for measurement in sorted(measurements, key=lambda found: (_size(found.preset), found.created), reverse=True):
             enter(measurement, suite, figures)
-    elif filled := tuple(folder for folder in folders.read if next(folder.glob("*.json"), None)):
-        figures.cells = _fill(suite, Folders(filled).cells)
+    else:
+        figures.cells = _fill(suite, cells)
     for path in _files(folders, gaps_path(Path(), suite)):
         figures.gaps = read_gaps(path, suite) | figures.gaps
     figures.gaps = {place: cause for place, cause in figures.gaps.items() if place not in figures.filled}
@@ -88,7 +105,7 @@ def _candidates(row: Row, columns: Sequence[Column], cells: Sequence[Cell]) -> C
     That has the largest preset, then most of the settings that `reproduce` would add, and then the most columns.
     """
     families: dict[tuple[str, str, str, tuple[str, ...]], Candidates] = {}
-    for cell in (cell for cell in cells if _is_model(cell, row)):
+    for cell in (cell for cell in cells if _is_model(cell, row) and not _unlisted(cell, row)):
         family = cell.model.preset, cell.model.backbone, cell.model.checkpoint, _added(cell, row)
         for number, column in enumerate(columns):
             if _is_test(cell, row, column):
@@ -129,13 +146,17 @@ def _thoroughness(cell: Cell, rows_alike: int) -> tuple[object, ...]:
     return exact, *size, -(test.fixed_seed or 0), str(cell.runs[0].provenance.get("created"))
 
 
+def _unlisted(cell: Cell, row: Row) -> set[str]:
+    """The changed settings that keep it out of the row."""
+    return set(cell.changed_settings) - {*row.settings(cell.model.preset), *_added(cell, row)}
+
+
 def _is_model(cell: Cell, row: Row) -> bool:
     model = cell.model
     wanted = row.settings(model.preset)
     return (
         model.method == row.method
         and not model.grid
-        and set(cell.changed_settings) <= {*wanted, *_added(cell, row)}
         and all(model.settings.get(key) == value for key, value in wanted.items())
         and row.backbone in ("", model.backbone)
         and row.weights in ("", model.backbone.partition(".")[0])

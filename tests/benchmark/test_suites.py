@@ -203,6 +203,26 @@ def test_an_ablations_rows_never_mix_two_forms_of_the_model():
     assert measured("camelu-1", "CUB 5w1s")["CAMeLU"][0] == 10
 
 
+def printed(suite):
+    return " ".join(cli("table", "--paper", suite).stdout.split())
+
+
+def test_rows_of_other_presets_or_episodes_are_named():
+    store("camelu", 1), store("caml", 2)
+    assert "same episodes" not in printed("camelu-1") and "Unlike it" not in printed("camelu-1")
+    store("psco", 3, preset="smoke", test={"fingerprint": "other", "queries": 1})
+    assert "figures for CUB 5w1s are not all from the same episodes" in printed("camelu-1")
+    assert "for PsCo [Cross-domain]: the scaled-down preset smoke" in printed("camelu-1")
+    assert "On some of cub: " in printed("camelu-1")
+
+
+def test_the_settings_that_keep_a_result_out_are_named():
+    store("caml", 2, steps=1), store("camelu", 1, "dtd", layers=1)
+    assert "ignored, because they changed steps." in printed("camelu-1")
+    store("caml", 2)
+    assert "ignored" not in printed("camelu-1")
+
+
 def test_a_column_takes_the_results_that_score_the_same_queries():
     def stored(score, protocol, marks):
         test = {
