@@ -8,6 +8,7 @@ from fsbench.core.errors import InputError
 from fsbench.methods.builtin.cactus.method import whiten
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.methods.toolkit.tasks.clustered import clustered_tasks, partition
+from fsbench.suites.catalogue import all_suites
 from helpers import write_folder
 
 POINTS = np.random.default_rng(0).normal(size=(300, 6)).astype(np.float32)
@@ -46,6 +47,14 @@ def test_only_later_partitions_rescale_the_dimensions(minibatch):
 def test_clusters_that_cannot_fill_tasks_are_an_error():
     with pytest.raises(InputError, match="Lower `clusters`"):
         cluster(POINTS, 0, min_size=11, min_usable=30)
+    with pytest.raises(InputError, match="Try minibatch_kmeans=false"):
+        cluster(POINTS, 0, min_size=11, min_usable=30, minibatch=True)
+
+
+def test_rows_that_cluster_a_backbones_features_use_full_k_means():
+    """On CIFAR-FS, mini-batches gave only 348 of 500 clusters four images, and training stopped."""
+    added = [row.optional_settings("small") for suite in all_suites() for row in suite.rows]
+    assert {one.get("minibatch_kmeans") for one in added if one.get("embedding") == "backbone"} == {False}
 
 
 def test_whitened_components_have_the_identity_as_covariance():

@@ -42,9 +42,10 @@ def partition(
         labels = k_means(scaled, clusters, derive_seed(seed, "k-means", number, attempt), minibatch)
         if (np.bincount(labels) >= min_size).sum() >= min_usable:
             return labels
+    remedy = "Try minibatch_kmeans=false, or lower" if minibatch else "Lower"
     raise InputError(
         f"In {_ATTEMPTS} tries, k-means never gave {min_usable} of {clusters} clusters the {min_size} images that a "
-        "task needs. Lower `clusters`, or the queries in a training task, with --set."
+        f"task needs. {remedy} `clusters`, or the queries in a training task, with --set."
     )
 
 
