@@ -95,7 +95,7 @@ def fixed_sets() -> str:
     with_cmf, own_set = _published(foreign, "CMF", "CMF AZS-II"), _published(own, "CNAPs", "CNAPs AZS-I")
     slight = [
         ("With CMF it costs next to nothing", "meta-dataset", "cnap-cmf", {}, AZS_2, with_cmf),
-        ("The same, with `gate=no-norm`", "readings", "cnap-cmf", {"gate": "no-norm"}, AZS_2, with_cmf),
+        ("The same, with `gate=after-norm`", "readings", "cnap-cmf", {"gate": "after-norm"}, AZS_2, with_cmf),
         ("One set from the tested dataset costs CNAPs little", "meta-dataset", "cnaps", {}, AZS_1, own_set),
     ]
     tested = {column: STAND_INS.get(one.dataset, one.dataset) for column, one in enumerate(foreign.columns)}

@@ -22,8 +22,8 @@ from fsbench.suites.catalogue import all_suites, find_suite
 # The name, the folder of its test results, the method and its changed settings.
 READINGS: list[tuple[str, str, str, dict[str, Any]]] = [
     ("CNAPs", "meta-dataset", "cnaps", {}),
-    ("CNAP-CMF, `gate=after-norm`", "meta-dataset", "cnap-cmf", {}),
-    ("CNAP-CMF, `gate=no-norm`", "readings", "cnap-cmf", {"gate": "no-norm"}),
+    ("CNAP-CMF, `gate=no-norm`", "meta-dataset", "cnap-cmf", {}),
+    ("CNAP-CMF, `gate=after-norm`", "readings", "cnap-cmf", {"gate": "after-norm"}),
     ("CNAPs, `constant_embedding=true`", "readings", "cnaps", {"constant_embedding": True}),
 ]
 
@@ -74,6 +74,8 @@ def extractors() -> str:
         + leakage_mark(cell)
         for cell in cells
     }
+    if len(scores) < len(cells) or len({cell.test.episodes for cell in cells}) > 1:
+        raise ValueError("extractors/ mixes several runs. Delete the outdated files.")
     rows = []
     for row in (row for row in suite.rows if row.backbone and len(row.train_on) == 1):
         rows.append([row.label, "CAMeLU, published", *(f"{row.published[number]:.2f}" for number in columns)])
