@@ -13,6 +13,14 @@ class UnreadableImageError(InputError):
     """An image file whose content cannot be used, which `--skip-unreadable` may leave out."""
 
 
+class MethodFaultError(InputError):
+    """The checker found that a method's score would be wrong."""
+
+
+class StaleResultError(InputError):
+    """A method no longer gives the scores of a result that was about to be served."""
+
+
 class FullDiskError(FsbenchError):
     """A write found no room."""
 
@@ -27,6 +35,10 @@ class FailedJobsError(FsbenchError):
     def __init__(self, message: str, has_crash: bool = False) -> None:
         super().__init__(message)
         self.has_crash = has_crash  # whether a job raised an unexpected exception, and not only bad input
+
+
+def no_effect(option: str, where: str) -> InputError:
+    return InputError(f"{option} has no effect {where}. Leave it out.")
 
 
 def first_line(error: BaseException) -> str:

@@ -15,7 +15,7 @@ from fsbench.cli.shared import (
     notes_option,
     setting_options,
 )
-from fsbench.report.style import Style
+from fsbench.report.style import FOR_PROGRAMS, Style
 
 
 @click.command("reproduce")
@@ -34,7 +34,6 @@ def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: st
 
     `fsbench list tables` gives the names. Missing data leaves a marked gap, and stops nothing else.
     """
-    from fsbench.report.writing import FOR_PROGRAMS
     from fsbench.suites.catalogue import find_suite
     from fsbench.suites.layout import paper_table
     from fsbench.suites.reproduction import Reproduction

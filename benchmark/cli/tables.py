@@ -7,7 +7,7 @@ import click
 
 from fsbench.cli.shared import Decorator, format_option, notes_option, together
 from fsbench.core.errors import InputError
-from fsbench.report.style import FULL_WIDTH, Style
+from fsbench.report.style import FOR_PROGRAMS, FULL_WIDTH, Style
 
 if TYPE_CHECKING:
     from fsbench.report.comparisons import Comparison
@@ -107,7 +107,6 @@ def table_command(
     if paper is None:
         from fsbench.report.formats import render
         from fsbench.report.table import Layout
-        from fsbench.report.writing import FOR_PROGRAMS
         from fsbench.results.selection import select
 
         chosen = select(folders, **options)
@@ -149,7 +148,7 @@ def selected_cells(
     results: Sequence[str], recursive: bool, format_name: str = "", **facets: Sequence[str]
 ) -> list["Cell"]:
     """For output that has no place for the selection's advice. CSV and JSON keep what is superseded."""
-    from fsbench.report.writing import FOR_PROGRAMS, advise
+    from fsbench.report.writing import advise
     from fsbench.results.folders import Folders
     from fsbench.results.selection import select
 
@@ -169,4 +168,4 @@ def comparison(
     style, folders = take_style(options), Folders.of(results, recursive)
     first, second = (side(spec, folders, **options) for spec in (a, b))
     advice = list(dict.fromkeys([*first.advice, *second.advice]))
-    return Comparison(*compare(first.current_records, second.current_records, over), over, advice, style)
+    return Comparison(*compare(first.current_records, second.current_records, over), advice, style)

@@ -97,13 +97,11 @@ def difference_chart(comparison: Comparison, size: Size | None = None) -> Figure
         fill = "C0" if record["verdict"].endswith("better") else "white"
         width = record["ci95" if record["over"] == EPISODES else f"ci95_{record['over']}"]
         axes.errorbar(record["difference"], place, xerr=width, fmt="o", color="C0", mfc=fill, capsize=3)
-    scopes = sorted({record["over"] for record in records})
     sides = [f"{first} − {second}" for first, second in comparison.labels]
     is_one_pair = len(set(sides)) == 1
     rows = [
         [
             f"{comparison.names.datasets[record['dataset']]} {record['task']} {marks}".rstrip()
-            + (f", over {record['over']}" if len(scopes) > 1 else "")
             + (", not testable" if record["p"] is None else ""),
             *([] if is_one_pair else [pair]),
         ]
@@ -114,7 +112,7 @@ def difference_chart(comparison: Comparison, size: Size | None = None) -> Figure
         range(len(rows)), ["\n".join(_wrapped(part, inches / 2) for part in row) for row in rows], size="small"
     )
     axes.set(ylim=(len(records) - 0.5, -0.5), xlabel="Difference (points)")
-    lines = [f"Paired, with 95% intervals over {' or '.join(map(scope_words, scopes))}."]
+    lines = [f"Paired, with 95% intervals over {scope_words(records[0]['over'])}."]
     lines.append("Filled: significant after Holm's correction.")
     if any(record["scope"] != "methods" for record in records):
         lines.append("With one seed, this is for these checkpoints only.")

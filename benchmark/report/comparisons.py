@@ -8,11 +8,11 @@ from typing import Any
 from fsbench.core.names import some
 from fsbench.report.labels import cell_labels
 from fsbench.report.naming import Names
-from fsbench.report.notes import NO_CLASS_INTERVAL, leakage_mark, leakage_notes, mark_legend, over_episodes_note
+from fsbench.report.notes import leakage_mark, leakage_notes, mark_legend, untestable_notes
 from fsbench.report.record_table import field_of
 from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
-from fsbench.report.style import Style
-from fsbench.report.writing import FOR_PROGRAMS, advise, write_records, write_sheet
+from fsbench.report.style import FOR_PROGRAMS, Style
+from fsbench.report.writing import advise, write_records, write_sheet
 from fsbench.results.cells import Cell
 from fsbench.results.comparison import Pair
 from fsbench.results.scopes import MEANINGS
@@ -31,7 +31,6 @@ _ONE_SEED = (
 class Comparison:
     pairs: Sequence[Pair]
     unpaired: Sequence[Cell]
-    over: str | None
     advice: Sequence[str] = ()
     style: Style = Style()
 
@@ -65,7 +64,7 @@ class Comparison:
                 "accuracy_b": pair.means[1],
                 "difference": pair.differences[EPISODES].mean,
                 "ci95": _interval(pair, EPISODES),
-                "p": None if _is_untestable(pair) else pair.p_value,
+                "p": pair.p_value,
                 "verdict": _verdict(pair),
                 "scope": "methods" if pair.covers_training else "these checkpoints only",
                 "over": pair.over,
@@ -77,13 +76,13 @@ class Comparison:
 
     def render(self, format_name: str) -> str:
         if format_name in FOR_PROGRAMS:
-            advise(self.advice)
+            advise([*self._untestable, *self.advice])
             return write_records(self.records, format_name, self.style)
         return write_sheet(self._sheet(), format_name, self.style)
 
     def _sheet(self) -> Sheet:
         """The two models head their rows, which keeps the table narrow."""
-        is_mixed, groups = len({pair.over for pair in self.pairs}) > 1, dict[str, list[Line]]()
+        groups: dict[str, list[Line]] = {}
         for pair, record, (first, second) in zip(self.pairs, self.records, self.labels, strict=True):
             seeds = "1 seed each" if record["seeds"] == "1 and 1" else f"{record['seeds']} seeds"
             group = f"A: {first}. B: {second}. {seeds}" + ("." if pair.covers_training else f", {record['scope']}.")
@@ -98,22 +97,23 @@ class Comparison:
                 ),
                 field_of("p", record["p"]),
                 Field(record["verdict"]),
-                *([Field(pair.over)] if is_mixed else []),
             ]
             groups.setdefault(group, []).append(Line(fields, group))
-        headings = ["Dataset", "Task", "A", "B", "A − B", "p", "Verdict", *(["Over"] if is_mixed else [])]
+        headings = ["Dataset", "Task", "A", "B", "A − B", "p", "Verdict"]
         lines = [line for group in groups.values() for line in group]
         return Sheet(list(map(Heading, headings)), lines, self._notes(), keys=2, title="Paired differences")
+
+    @property
+    def _untestable(self) -> list[str]:
+        return untestable_notes([(pair.first, pair.second) for pair in self.pairs if pair.p_value is None], "Verdicts")
 
     def _notes(self) -> Notes:
         pairs, cells, advice = self.pairs, self.cells, list(self.advice)
         notes = [_METHOD, *self.names.notes]
-        for scope in sorted({pair.over for pair in pairs}):
-            notes.append(f"An interval or a verdict over {scope} holds for {MEANINGS[scope]}.")
-        if not self.over:
-            advice += over_episodes_note([pair.first for pair in pairs if pair.over == EPISODES], "Verdicts")
-        if any(map(_is_untestable, pairs)):
-            notes.append(NO_CLASS_INTERVAL)
+        notes += [
+            f"An interval or a verdict over {pairs[0].over} holds for {MEANINGS[pairs[0].over]}.",
+            *self._untestable,
+        ]
         if any(len(cell.runs) > 1 for cell in cells):
             notes.append("With several seeds, the interval includes the variation between training runs.")
         if not all(pair.covers_training for pair in pairs):
@@ -136,14 +136,10 @@ def _in_twos(labels: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _interval(pair: Pair, scope: str) -> float | None:
-    return pair.differences[scope].ci95 if scope in pair.differences else None
-
-
-def _is_untestable(pair: Pair) -> bool:
-    return pair.over == CLASSES and _interval(pair, CLASSES) is None
+    return pair.differences[scope].ci95
 
 
 def _verdict(pair: Pair) -> str:
     if not pair.is_significant:
-        return "not testable" if _is_untestable(pair) else "no clear difference"
+        return "not testable" if pair.p_value is None else "no clear difference"
     return "A is better" if pair.differences[EPISODES].mean > 0 else "B is better"

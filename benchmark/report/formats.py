@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fsbench.report.sheet import Notes
-from fsbench.report.style import Style
+from fsbench.report.style import FOR_PROGRAMS, Style
 from fsbench.report.table import Layout, lay_out
-from fsbench.report.writing import FOR_PROGRAMS, advise, write_records, write_sheet
+from fsbench.report.writing import advise, write_records, write_sheet
 from fsbench.results.cells import Cell
 from fsbench.results.scopes import require_intervals
 

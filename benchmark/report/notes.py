@@ -1,8 +1,8 @@
 """The notes under a table: what a reader must know before quoting it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from fsbench.core.names import by_fact, some
+from fsbench.core.names import by_fact
 from fsbench.datasets.samplers import AnyWaySampler
 from fsbench.methods.api.registry import CONTROL
 from fsbench.report.conditions import LabelledCells, condition_summary, conditions, tuning_notes
@@ -19,6 +19,11 @@ IN_DOMAIN_MARK = "°"
 
 NO_CLASS_INTERVAL = "Where every episode holds the same classes, there is no interval or test over classes."
 
+_SAME_CLASSES = "every episode holds the same classes."
+_NO_IMAGES = (
+    "some results there are in format 1, or lack their side file. --over images names the command that fixes that, and "
+    "--over episodes tests for these same images alone."
+)
 _CLASS_NAMES = (
     "Reads class names: it is given the tested classes' names, so it competes for the marks only where all do."
 )
@@ -31,7 +36,7 @@ _NO_DEVIATION = "There is none for one seed, nor for an untrained method that no
 _TRANSDUCTIVE = "Transductive: a query's score depends on the other queries."
 _LEAKAGE_MEANINGS = {
     "leaked": "Leaked: it saw tested classes or images in training.",
-    "overlap": "Overlap: it saw related classes.",
+    "overlap": "Overlap: it saw related classes, or a few tested images.",
     "unknown": "Leakage unknown.",
 }
 
@@ -103,27 +108,30 @@ def deviation(cell: Cell) -> float | None:
 
 
 def mark_legend(cells: Sequence[Cell], in_domain: bool = True) -> list[str]:
-    statuses = {cell.runs[0].leakage for cell in cells}
     has_mark = in_domain and any(cell.in_domain for cell in cells)
     parts = [f"{IN_DOMAIN_MARK} In-domain: trained on this dataset."] if has_mark else []
-    parts += [
-        f"{LEAKAGE_MARKS[status]} {meaning}" for status, meaning in _LEAKAGE_MEANINGS.items() if status in statuses
-    ]
+    parts += leakage_legend({cell.runs[0].leakage for cell in cells})
     return [" ".join(parts)] if parts else []
+
+
+def leakage_legend(statuses: Collection[str]) -> list[str]:
+    return [f"{LEAKAGE_MARKS[status]} {meaning}" for status, meaning in _LEAKAGE_MEANINGS.items() if status in statuses]
 
 
 def scope_words(scope: str) -> str:
     return scope if scope == EPISODES else f"{scope} (for {MEANINGS[scope]})"
 
 
-def over_episodes_note(cells: Sequence[Cell], subject: str) -> list[str]:
-    """For `cells` whose tests fell back from images to episodes."""
-    names = list(dict.fromkeys(f"{cell.test.dataset} {cell.test.task}" for cell in cells))
-    note = (
-        f"{subject} on {some(names)} are over episodes, so they may not hold for new images: some results there are in "
-        "format 1, or lack their side file. --over images names the command that fixes that."
-    )
-    return [note] if names else []
+def untestable_notes(contests: Sequence[Sequence[Cell]], subject: str) -> list[str]:
+    """Why the cells of each of `contests` cannot be tested against each other."""
+
+    def cause(cells: Sequence[Cell]) -> str:
+        if cells[0].test.episodes == 1:
+            return "one episode gives no interval."
+        return _NO_IMAGES if any(cell.draws is None for cell in cells) else _SAME_CLASSES
+
+    causes = [(f"{cells[0].test.dataset} {cells[0].test.task}", cause(cells)) for cells in contests]
+    return by_fact(dict.fromkeys(causes), subject + " on {names}: not testable, since {fact}", _FEW_NAMES)
 
 
 def _flag(cells: LabelledCells, applies: Callable[[Cell], bool], note: str) -> list[str]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
-from fsbench.report.style import Style
-from fsbench.report.writing import FOR_PROGRAMS, write_records, write_sheet
+from fsbench.report.style import FOR_PROGRAMS, Style
+from fsbench.report.writing import write_records, write_sheet
 
 _MOST_KEYS = 4
 

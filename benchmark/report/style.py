@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from fsbench.core.errors import InputError
+from fsbench.core.errors import InputError, no_effect
 from fsbench.core.names import canonical, suggestion
 
+FOR_PROGRAMS = ("csv", "json")
 FEW, ALL, NONE = "few", "all", "none"
 FULL_WIDTH = 6.5  # inches, which a two-column paper has for a table that spans both
 
@@ -23,6 +24,12 @@ class Style:
     def __post_init__(self) -> None:
         if self.label is not None and not re.fullmatch(r"[A-Za-z0-9:._/+-]+", self.label):
             raise InputError(f"--label takes letters, digits and : . _ / + -, as in tab:main, not '{self.label}'.")
+
+    def require_effect(self, format_name: str) -> None:
+        unused = [] if format_name == "latex" else ["label", "width"]
+        for name in unused + (["caption", "rename", "std"] if format_name in FOR_PROGRAMS else []):
+            if getattr(self, name):
+                raise no_effect(f"--{name}", f"on --format {format_name}")
 
     def new_names(self, known: Collection[str]) -> dict[str, str]:
         """By the `known` name. A label may hold an equals sign, so the longest known name that fits is the old one."""

@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from itertools import compress, takewhile
 from statistics import fmean
 
+from fsbench.core.grouping import group_by
 from fsbench.report.labels import distinguish, model_key, test_facts, with_details
 from fsbench.report.naming import Names
-from fsbench.report.notes import IN_DOMAIN_MARK, deviation, leakage_mark, notes_for, over_episodes_note, scope_words
+from fsbench.report.notes import IN_DOMAIN_MARK, deviation, leakage_mark, notes_for, scope_words, untestable_notes
 from fsbench.report.sheet import BEST, CLOSE, EMPTY, Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
 from fsbench.results.cells import Cell
 from fsbench.results.record import TrialInfo
 from fsbench.results.scopes import paired_difference, scope_for
-from fsbench.results.statistics import EPISODES, IMAGES, significant, tied_ranks
+from fsbench.results.statistics import EPISODES, significant, tied_ranks
 
 _MARKS = {"text": ("*", "~"), "markdown": ("Bold", "~")}
 _RANK_NOTE = (
     "The average rank is Meta-Dataset's, over the rows that fill every column: scores within their joint interval "
-    "over episodes of the best remaining one share a rank. Leaked and transductive cells count in it."
+    "over episodes of the best remaining one share a rank. Leaked and transductive cells, and those that read "
+    "class names, rank behind all others."
 )
 
 
@@ -43,8 +45,9 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     columns, rows = _columns(cells, layout.datasets, names), _rows(cells)
     grid = [list(map({_column_key(cell): cell for cell in row}.get, columns)) for row in rows]
     contests = [rivals for column in zip(*grid, strict=True) if (rivals := _rivals(column))]
-    tested = [(rivals, scope_for(rivals, over)) for rivals in contests if len(rivals) > 1]
-    standings = {id(cell): CLOSE for rivals, scope in tested for cell in _close(rivals, scope)}
+    scope = scope_for([cell for rivals in contests if len(rivals) > 1 for cell in rivals], over)
+    tested = [(rivals, _close(rivals, scope)) for rivals in contests if len(rivals) > 1]
+    standings = {id(cell): CLOSE for _, close in tested for cell in close or ()}
     standings |= {id(cell): BEST for rivals in contests for cell in rivals if _ties(cell, rivals[0])}
     ranks = _average_ranks(grid) if layout.ranks or all(cell.test.ways is None for cell in cells) else {}
 
@@ -60,10 +63,9 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     headings = [Heading("Method"), *columns.values(), *([Heading("Average rank")] if ranks else [])]
 
     labelled = [(label_of[id(cell)], cell) for row in rows for cell in row]
-    fell_back = [] if over else [rivals[0] for rivals, scope in tested if scope == EPISODES]
-    usual = EPISODES if fell_back and len(fell_back) == len(tested) else over or IMAGES
-    own = _standing_notes(cells, usual, fell_back, format_name) + Notes.of(
-        ([_RANK_NOTE] if ranks else []) + names.notes
+    untestable = untestable_notes([rivals for rivals, close in tested if close is None], "Gaps to the best")
+    own = _standing_notes(cells, scope, format_name) + Notes.of(
+        untestable + ([_RANK_NOTE] if ranks else []) + names.notes
     )
     if any(len(cell.runs) == 2 and cell.std for rivals, _ in tested for cell in rivals) and CLOSE in standings.values():
         own += Notes.of(["With only two seeds, even a large gap may not be significant."])
@@ -72,18 +74,17 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     return Sheet(headings, lines, notes, title="Few-shot accuracy")
 
 
-def _standing_notes(cells: Sequence[Cell], scope: str, fell_back: Sequence[Cell], format_name: str) -> Notes:
+def _standing_notes(cells: Sequence[Cell], scope: str, format_name: str) -> Notes:
     best, close = _MARKS.get(format_name, ("Bold", "Underlined"))
     short = f"{best}: the column's best. {close}: not significantly worse, over "
     long = (
         f"{short}{scope_words(scope)}: paired, at 5%, with Holm's correction. Leaked and transductive cells, and "
         "those that read class names, compete only where there are no others."
     )
-    fallback = over_episodes_note(fell_back, "The marks")
     few = f"{short}{scope}."
     if len(set(map(_advantages, cells))) > 1:
         few += " A leaked or transductive cell gets neither, unless its whole column is so."
-    return Notes([few], [long]) + (Notes(advice=fallback) if scope == EPISODES else Notes.of(fallback))
+    return Notes([few], [long])
 
 
 def _advantages(cell: Cell) -> tuple[bool, ...]:
@@ -97,12 +98,15 @@ def _rivals(column: Sequence[Cell | None]) -> list[Cell]:
     return sorted((cell for cell in scored if _advantages(cell) == fewest), key=lambda cell: -cell.accuracy)
 
 
-def _close(rivals: Sequence[Cell], scope: str) -> list[Cell]:
-    """Those not significantly worse than the first. It stops at one that is, so a lower, noisier score has no mark."""
+def _close(rivals: Sequence[Cell], scope: str) -> list[Cell] | None:
+    """Those not significantly worse than the first, or None if that cannot be tested.
+
+    It stops at one that is worse, so a lower, noisier score has no mark.
+    """
     best, *others = rivals
     differences = [paired_difference(best, cell, scope) for cell in others]
-    if not differences[0].parts:  # nothing could be tested, and a mark would pass for a finding
-        return []
+    if not all(found.parts for found in differences):
+        return None
     worse = list(compress(others, significant(differences)))
     return list(takewhile(lambda cell: not (worse and _ties(cell, worse[0])), others))
 
@@ -117,9 +121,17 @@ def _average_ranks(grid: list[list[Cell | None]]) -> dict[int, float]:
     complete = {place: row for place, row in enumerate(scored) if len(row) == len(grid[0])}
     if len(complete) < 2:
         return {}
-    columns = zip(*complete.values(), strict=True)
-    ranks = [tied_ranks([cell.accuracy for cell in cells], [cell.ci95 or 0 for cell in cells]) for cells in columns]
+    ranks = map(_ranks, zip(*complete.values(), strict=True))
     return dict(zip(complete, map(fmean, zip(*ranks, strict=True)), strict=True))
+
+
+def _ranks(column: Sequence[Cell]) -> list[float]:
+    """As for the best, a cell competes only with those that have the same advantages."""
+    ranks: dict[int, float] = {}
+    for _, cells in sorted(group_by(column, _advantages).items()):
+        among = tied_ranks([cell.accuracy for cell in cells], [cell.ci95 or 0 for cell in cells])
+        ranks |= {id(cell): len(ranks) + rank for cell, rank in zip(cells, among, strict=True)}
+    return [ranks[id(cell)] for cell in column]
 
 
 def _column_key(cell: Cell) -> tuple[str, ...]:

@@ -12,13 +12,10 @@ from fsbench.report.sheet import Sheet
 from fsbench.report.style import ALL, NONE, Style
 from fsbench.report.text import as_markdown, as_text
 
-FOR_PROGRAMS = ("csv", "json")
-
 
 def write_sheet(sheet: Sheet, format_name: str, style: Style) -> str:
     notes, advice = list(sheet.notes.shown(style.notes)), list(sheet.notes.advice)
-    if format_name != "latex" and (style.label or style.width):
-        logger.warning("--label and --width have no effect without --format latex.")
+    style.require_effect(format_name)
     if format_name == "latex":
         from fsbench.report.latex import as_latex
 
@@ -37,8 +34,8 @@ def write_sheet(sheet: Sheet, format_name: str, style: Style) -> str:
 
 
 def write_records(records: Sequence[Mapping[str, Any]], format_name: str, style: Style | None = None) -> str:
-    if style and style != Style(notes=style.notes):
-        logger.warning(f"--caption, --label, --rename, --std and --width have no effect on {format_name.upper()}.")
+    if style:
+        style.require_effect(format_name)
     if format_name == "json":
         return json.dumps(records, indent=1, ensure_ascii=False)
     written = io.StringIO()

@@ -19,7 +19,7 @@ from fsbench.results.predictions import Predictions, episode_means
 from fsbench.results.record import ModelInfo, Result, TrialInfo, cell_key, damaged
 from fsbench.results.sampling import redraw
 from fsbench.results.side_files import read_listed
-from fsbench.results.statistics import CLASSES, EPISODES, IMAGES, episode_interval, half_width, interval
+from fsbench.results.statistics import CLASSES, EPISODES, IMAGES, episode_interval, interval
 
 
 @dataclass(frozen=True)
@@ -104,17 +104,17 @@ class Cell:
 
     @cached_property
     def ci95(self) -> float | None:
-        """The normal interval's half-width over episodes, each averaged over the seeds."""
+        """The 95% half-width over episodes, each averaged over the seeds."""
         return episode_interval(self.scores.mean(axis=0)) if self.applicable else None
 
     @cached_property
     def normalised(self) -> tuple[float | None, float | None]:
-        """Meta-Album's score in percent, 0 at chance whatever the ways, and its Student's interval over episodes."""
+        """Meta-Album's score in percent, 0 at chance whatever the ways, and its interval over episodes."""
         if not (self.applicable and self.draws):
             return None, None
-        chance, count = 1 / self.draws.ways, self.test.episodes
+        chance = 1 / self.draws.ways
         scores = (self.draws.mean_recalls(self.hits, self.scored) - 100 * chance) / (1 - chance)
-        return float(scores.mean()), half_width(float(scores.var(ddof=1)) / count, count - 1) if count > 1 else None
+        return float(scores.mean()), episode_interval(scores)
 
     def interval(self, scope: str) -> float | None:
         """The 95% half-width in that scope. Like `ci95`, it leaves out the variation between training runs."""

@@ -8,7 +8,7 @@ from typing import Any
 from fsbench.core.errors import InputError
 from fsbench.results.cells import Cell, common_scores
 from fsbench.results.scopes import paired_difference, scope_for
-from fsbench.results.statistics import ALPHA, EPISODES, SCOPES, Difference, holm
+from fsbench.results.statistics import ALPHA, SCOPES, Difference, holm
 
 Facet = Callable[[Cell], Any]
 
@@ -31,7 +31,7 @@ class Pair:
     first: Cell
     second: Cell
     over: str  # the scope of the verdict
-    p_value: float  # after Holm's correction over all the pairs
+    p_value: float | None  # after Holm's correction over the pairs; None if it cannot be tested
 
     @property
     def means(self) -> list[float]:
@@ -40,13 +40,12 @@ class Pair:
 
     @cached_property
     def differences(self) -> dict[str, Difference]:
-        """In each scope that the results allow."""
-        scopes = SCOPES if self.first.draws and self.second.draws else (EPISODES,)
-        return {scope: paired_difference(self.first, self.second, scope) for scope in scopes}
+        """By scope."""
+        return {scope: paired_difference(self.first, self.second, scope) for scope in SCOPES}
 
     @property
     def is_significant(self) -> bool:
-        return self.p_value < ALPHA
+        return self.p_value is not None and self.p_value < ALPHA
 
     @property
     def covers_training(self) -> bool:
@@ -77,9 +76,10 @@ def compare(firsts: Sequence[Cell], seconds: Sequence[Cell], over: str | None = 
     if not matches:
         raise InputError("The two sides have no dataset and task in common, or are the same results.")
 
-    scopes = [scope_for(match, over) for match in matches]
-    adjusted = holm([paired_difference(*match, scope).p_value for match, scope in zip(matches, scopes, strict=True)])
-    pairs = [Pair(*match, scope, p_value) for match, scope, p_value in zip(matches, scopes, adjusted, strict=True)]
+    scope = scope_for([cell for match in matches for cell in match], over)
+    tested = {place: found for place, match in enumerate(matches) if (found := paired_difference(*match, scope)).parts}
+    adjusted = dict(zip(tested, holm([found.p_value for found in tested.values()]), strict=True))
+    pairs = [Pair(*match, scope, adjusted.get(place)) for place, match in enumerate(matches)]
     used = {id(cell) for match in matches for cell in match}
     return pairs, [cell for cell in (*firsts, *seconds) if id(cell) not in used]
 

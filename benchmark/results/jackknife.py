@@ -26,6 +26,7 @@ class Variances:
     images: float
     classes: float | None  # None if every episode holds the same classes
     class_count: int
+    episode_count: int
 
 
 def variances(draws: Draws, values: Floats, scored: NDArray[np.bool_]) -> Variances:
@@ -39,7 +40,7 @@ def variances(draws: Draws, values: Floats, scored: NDArray[np.bool_]) -> Varian
         means, least = _less_shapes(draws, means), _over_images(draws, values, weights, None)
     images = max(least, _over_images(draws, values, weights, means))
     class_count, classes = _over_classes(draws, means)
-    return Variances(over_episodes, images, None if classes is None else max(classes, images), class_count)
+    return Variances(over_episodes, images, None if classes is None else max(classes, images), class_count, count)
 
 
 def _less_shapes(draws: Draws, means: Floats) -> Floats:

@@ -19,11 +19,10 @@ MEANINGS = {
 
 
 def scope_for(cells: Sequence[Cell], over: str | None) -> str:
-    """For a test among `cells`. Unless the user has chosen, it is over images where their results allow that."""
-    lacking = None if over == EPISODES else next((cell for cell in cells if cell.draws is None), None)
-    if lacking and over:
+    """For a test among `cells`. Raises if the user has chosen one that their results do not allow."""
+    if over not in (None, EPISODES) and (lacking := next((cell for cell in cells if cell.draws is None), None)):
         raise refusal(lacking, f"--over {over}")
-    return over or (EPISODES if lacking else IMAGES)
+    return over or IMAGES
 
 
 def require_intervals(cells: Sequence[Cell], over: str | None) -> None:
@@ -32,11 +31,12 @@ def require_intervals(cells: Sequence[Cell], over: str | None) -> None:
 
 
 def paired_difference(first: Cell, second: Cell, scope: str) -> Difference:
-    """`first` less `second`, on the queries that both score."""
+    """`first` less `second`, on the queries that both score. It has no parts if it cannot be tested."""
     found = difference(*common_scores(first, second))
     if scope == EPISODES or not found.parts:
         return found
-    assert first.draws
+    if not (first.draws and second.draws):
+        return Difference(found.mean, ())
     return found.over(scope, variances(first.draws, first.hits - second.hits, first.scored & second.scored))
 
 

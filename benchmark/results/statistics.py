@@ -12,7 +12,6 @@ from fsbench.results.jackknife import Variances
 
 ALPHA = 0.05
 POWER = 0.8
-_Z_95 = 1.959963984540054
 # What a verdict holds for: these very episodes, new images of these classes, or new classes.
 SCOPES = EPISODES, IMAGES, CLASSES = "episodes", "images", "classes"
 
@@ -98,23 +97,23 @@ class Difference:
         return math.exp(brentq(excess, math.log(low) - 1e-6, min(math.log(high) + 1e-6, -1e-15), xtol=1e-8))
 
 
-def half_width(variance: float, degrees: int | None = None) -> float:
-    """Of a 95% interval: the normal one, or Student's with `degrees`."""
-    return (_Z_95 if degrees is None else -float(special.stdtrit(degrees, ALPHA / 2))) * math.sqrt(variance)
+def half_width(variance: float, degrees: int) -> float:
+    """Of Student's 95% interval."""
+    return -float(special.stdtrit(degrees, ALPHA / 2)) * math.sqrt(variance)
 
 
 def episode_interval(scores: NDArray[np.float64]) -> float | None:
-    """The normal 95% half-width of the mean of the episodes' `scores` [E]. One episode has none."""
-    return half_width(float(scores.var(ddof=1)) / len(scores)) if len(scores) > 1 else None
+    """The 95% half-width of the mean of the episodes' `scores` [E]. One episode has none."""
+    return half_width(float(scores.var(ddof=1)) / len(scores), len(scores) - 1) if len(scores) > 1 else None
 
 
 def interval(variances: Variances, scope: str) -> float | None:
     """Of one accuracy, for new images or classes."""
     if scope == IMAGES:
-        return half_width(variances.episodes + variances.images)
+        return half_width(variances.episodes + variances.images, variances.episode_count - 1)
     if variances.classes is None:
         return None
-    return half_width(variances.episodes + variances.classes, variances.class_count - 1)
+    return half_width(variances.episodes + variances.classes, min(variances.class_count, variances.episode_count) - 1)
 
 
 def difference(first: Scores, second: Scores) -> Difference:

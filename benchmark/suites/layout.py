@@ -9,9 +9,9 @@ from fsbench.core.names import by_fact, some
 from fsbench.report.labels import setting_text
 from fsbench.report.notes import leakage_mark, notes_for
 from fsbench.report.sheet import EMPTY, Field, Heading, Line, Notes, Sheet
-from fsbench.report.style import Style
+from fsbench.report.style import FOR_PROGRAMS, Style
 from fsbench.report.table import score_text
-from fsbench.report.writing import FOR_PROGRAMS, advise, write_records, write_sheet
+from fsbench.report.writing import advise, write_records, write_sheet
 from fsbench.results.cells import Cell
 from fsbench.results.scopes import require_intervals
 from fsbench.results.statistics import EPISODES

@@ -142,8 +142,8 @@ def test_the_charts_draw_the_stored_values(stored):
     assert [series.lines[0].get_xydata().tolist() for series in axes.containers] == [
         [[1, mean], [5, mean]] for mean in (55, 100, 5)
     ]
-    assert axes.containers[0].lines[2][0].get_segments()[0][:, 1] == pytest.approx([55 - 9.8, 55 + 9.8], abs=0.01)
-    (axes,) = difference_chart(Comparison(*compare(stored[:2], stored[2:4]), None)).axes
+    assert axes.containers[0].lines[2][0].get_segments()[0][:, 1] == pytest.approx([55 - 63.53, 55 + 63.53], abs=0.01)
+    (axes,) = difference_chart(Comparison(*compare(stored[:2], stored[2:4]))).axes
     assert [series.lines[0].get_xdata()[0] for series in axes.containers] == [-45, -45]
 
 

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from scipy import stats
 
 import fsbench
 from helpers import FIXTURES, cli, cli_rows, main
@@ -44,7 +45,7 @@ def values(rows, columns):
 
 
 def scores_by_line(table):
-    lines = (re.findall(r"\d+\.\d+ ± \d+\.\d+|(?<=  )n/a(?!:)", line) for line in table.splitlines())
+    lines = (re.findall(r"\d+\.\d+(?= ± )|(?<=  )n/a(?!:)", line) for line in table.splitlines())
     return sorted(filter(None, lines))
 
 
@@ -55,7 +56,12 @@ def contents(folder):
 @pytest.mark.parametrize("folder", RESULTS)
 def test_results_give_the_same_values_in_release_1s_columns(folder):
     then, now = read_rows(f"results/{folder}.csv"), cli_rows("table", "--results", f"results/{folder}")
-    assert sorted(values(now, then[0])) == sorted(values(then, then[0]))
+    columns = [column for column in then[0] if column != "ci95"]
+    then, now = (sorted(rows, key=lambda row: values([row], columns)) for rows in (then, now))
+    assert values(now, columns) == values(then, columns)
+    # Release 1 had the normal quantile, where there is now Student's.
+    expected = [float(row["ci95"] or 0) * stats.t.ppf(0.975, int(row["episodes"]) - 1) / 1.959964 for row in then]
+    assert [float(row["ci95"] or 0) for row in now] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("folder", RESULTS)

@@ -58,7 +58,7 @@ def by_the_formula(draws, hits, ways, shots):
     added *= (classes - 1) / classes * (classes / (classes - ways)) ** 2
     assert 0 < images < added
     episodes = stats.sem(means) ** 2
-    return 1.959964 * (episodes + images) ** 0.5, stats.t.ppf(0.975, classes - 1) * (episodes + added) ** 0.5
+    return tuple(stats.t.ppf(0.975, [count - 1, classes - 1]) * np.sqrt([episodes + images, episodes + added]))
 
 
 def test_the_intervals_follow_the_formula_with_the_seeds_averaged():
@@ -119,7 +119,7 @@ def as_format_1(path):
     path.write_text(in_format_1(read_result(path)).to_json())
 
 
-def test_format_1_is_judged_over_episodes_until_the_named_command_scores_it_again():
+def test_format_1_is_not_testable_until_the_named_command_scores_it_again():
     Path("pixels.py").write_text(PIXELS_SOURCE)
     folder, results = write_folder(Path("it's mine, $HOME"), classes=12), Path("my results")
     options = {"dataset": folder, "class_split": "1,0,1", "shots": 2, "queries": 3, "episodes": 9, "preset": "smoke"}
@@ -133,8 +133,11 @@ def test_format_1_is_judged_over_episodes_until_the_named_command_scores_it_agai
 
     for command in (["compare", "camelu", "pixels"], ["table"]):
         shown = cli(*command, "--results", results)
-        assert shown.exit_code == 0 and "are over episodes" in " ".join(shown.stdout.split())
-    assert cli_rows("compare", "camelu", "pixels", "--results", results)[0]["over"] == "episodes"
+        assert shown.exit_code == 0 and "not testable, since" in " ".join(shown.stdout.split())
+    (unasked,), (asked,) = (
+        cli_rows("compare", "camelu", "pixels", "--results", results, *over) for over in ([], ["--over", "episodes"])
+    )
+    assert (unasked["over"], unasked["verdict"], unasked["p"]) == ("images", "not testable", "") and asked["p"]
     for command in (
         ["compare", "camelu", "pixels"],
         ["table", "--format", "csv"],

@@ -79,10 +79,13 @@ def test_equal_methods_raise_false_alarms_at_most_at_the_stated_rate(seeds, seed
     for _ in range(runs):
         difficulty = generator.uniform(0.35, 0.75, (datasets, 60))
         first, second = (simulated(generator, name, seeds, seed_spread, difficulty) for name in "ab")
-        alarms[0] += any(pair.is_significant for pair in compare(first, second)[0])
+        alarms[0] += any(pair.is_significant for pair in compare(first, second, "episodes")[0])
         alarms[1] += any(outcome.failures for outcome in judge_cells(first, second, {"": 0}))
     assert stats.binomtest(int(alarms.max()), runs, 0.05, alternative="greater").pvalue > 0.05
     assert alarms.min() > 0, "a test that never fires has no power either"
+
+
+OVER = ["--over", "episodes"]
 
 
 def store(*results, folder="results"):
@@ -101,18 +104,32 @@ def test_compare_reports_differences_with_holms_correction_and_its_scope():
             for n in (0, 1)
         )
     )
-    rows = cli_rows("compare", "A", "b")
+    rows = cli_rows("compare", "A", "b", *OVER)
     raw = [stats.ttest_rel(better[n], base[n]).pvalue for n in (0, 1)]
     assert [float(row["p"]) for row in rows] == pytest.approx([2 * raw[0], raw[1]], rel=0.01)
     assert [float(row["difference"]) for row in rows] == pytest.approx(10 * (better - base).mean(axis=1))
     assert [row["verdict"] for row in rows] == ["A is better", "no clear difference"]
-    assert cli_rows("compare", "b", "a")[0]["verdict"] == "B is better"
+    assert cli_rows("compare", "b", "a", *OVER)[0]["verdict"] == "B is better"
     assert "these checkpoints only" in cli("compare", "a", "b").stdout
 
     # A second training run that is as much worse as the first was better.
     store(result("a", "d0", 2 * base[0] - better[0] + (better[0] > base[0]), ("t",), seed=1))
-    (row,) = cli_rows("compare", "a", "b", "--dataset", "d0")
+    (row,) = cli_rows("compare", "a", "b", "--dataset", "d0", *OVER)
     assert (row["verdict"], row["scope"], row["seeds"]) == ("no clear difference", "methods", "2 and 1")
+
+
+def test_an_interval_over_few_episodes_is_students():
+    (cell,) = gather([result("m", "d", [5, 6, 8])])
+    low, high = stats.ttest_1samp([50, 60, 80], 0).confidence_interval()
+    assert cell.ci95 == pytest.approx((high - low) / 2)
+
+
+def test_a_pair_that_cannot_be_tested_says_so_and_costs_the_others_no_power():
+    store(*(result(name, "d", scores) for name, scores in (("a", [9, 7, 8]), ("b", [1, 2, 4]))))
+    store(result("a", "e", [9]), result("b", "e", [1]))
+    several, one = cli_rows("compare", "a", "b", *OVER)
+    assert float(several["p"]) == pytest.approx(stats.ttest_rel([9, 7, 8], [1, 2, 4]).pvalue, rel=0.01)
+    assert one["verdict"] == "not testable" and "one episode" in cli("compare", "a", "b", *OVER).stdout
 
 
 def test_compare_refuses_other_episodes():

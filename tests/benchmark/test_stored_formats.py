@@ -42,7 +42,7 @@ def test_version_2_results_open_whole():
     cells, queries = fsbench.load_results(RESULTS_2), fsbench.load_results(RESULTS_2, level="query")
     assert sorted(cells.sampler) == ["file", "fixed"] and cells.fingerprint.nunique() == 1
     for row in cells.itertuples():
-        assert (row.accuracy, row.ci95_images, row.ci95_classes) == pytest.approx((77.4, 3.97, 7.39), abs=0.01)
+        assert (row.accuracy, row.ci95_images, row.ci95_classes) == pytest.approx((77.4, 4.24, 7.39), abs=0.01)
     first = queries[(queries.episode == 0) & (queries["query"] == 0)]
     assert first[["image", "true_class", "predicted_class"]].to_numpy().tolist() == [["6/0453.png", "6", "6"]] * 2
     assert queries.confidence.between(0.2, 1).all()

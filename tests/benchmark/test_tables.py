@@ -22,7 +22,7 @@ from made_up import HOSTILE, result
 
 
 def lines_of(*results):
-    return [line.fields for line in lay_out(gather(results), Layout(), Style()).lines]
+    return [line.fields for line in lay_out(gather(results), Layout(over="episodes"), Style()).lines]
 
 
 def labels(*results):
@@ -48,13 +48,13 @@ def grid_of(markdown):
 
 
 def test_one_model_is_one_row_with_its_in_domain_cells_marked(cells):
-    """The interval of scores 10 either side of their mean, over two episodes, is 1.96 × 10."""
+    """The interval of scores 10 either side of their mean, over two episodes, is 12.706 × 10."""
     cells += gather([result("psco", "cars", [4, 4], ("birds",), frozen_backbone=False)])
     assert grid_of(render(cells, "markdown")) == [
         ["Method", "birds 5w1s", "cars 5w1s"],
-        ["psco (birds)", "**50.00 ± 19.60** °", "40.00 ± 0.00"],
+        ["psco (birds)", "**50.00 ± 127.06** °", "40.00 ± 0.00"],
         ["psco (cars)", "-", "**90.00 ± 0.00** °"],
-        ["camelu (photos)", "70.00 ± 19.60 †", "50.00 ± 0.00 ‡"],
+        ["camelu (photos)", "70.00 ± 127.06 †", "50.00 ± 0.00 ‡"],
         ["simpleshot", "-", "60.00 ± 0.00 ?"],
     ]
 
@@ -69,8 +69,8 @@ def test_notes_are_few_unless_all_are_asked_for(cells):
 
 def test_text_and_latex_carry_the_same_marks(cells):
     cells = [cell for cell in cells if cell.model.method != "psco"]
-    assert "70.00 ± 19.60†*" in render(cells, "text")
-    assert r"camelu & \textbf{70.00 $\pm$ 19.60}\rlap{$\dagger$} & 50.00" in render(cells, "latex")
+    assert "70.00 ± 127.06†*" in render(cells, "text")
+    assert r"camelu & \textbf{70.00 $\pm$ 127.06}\rlap{$\dagger$} & 50.00" in render(cells, "latex")
 
 
 def test_csv_has_the_promised_columns_and_json_the_same_values(cells):
@@ -147,7 +147,9 @@ def test_the_best_alone_is_bold_and_no_mark_lies_below_a_significantly_worse_cel
     assert highlighted(*results[:2], results[3], mark="close") == ["near", "noisy"]
     shown = {"text": "~\n", "markdown": r" \~ ", "latex": r"\underline{\smash{54.00", "html": "<u>54.00"}
     for format_name, text in shown.items():
-        assert render(gather(results), format_name).count(text) == 1
+        assert render(gather(results), format_name, Layout(over="episodes")).count(text) == 1
+        unasked = render(gather(results), format_name)
+        assert text not in unasked and "testable" in unasked
 
 
 def test_leaked_and_transductive_rows_win_only_among_themselves():
@@ -165,6 +167,14 @@ def test_ranks_can_be_added():
     )
     assert [line[-1] for line in grid_of(render(cells, "markdown", Layout(ranks=True)))[1:]] == ["1.75", "2.25", "2.00"]
     assert "rank" not in render(cells, "text")
+
+
+def test_ranks_follow_the_rule_for_the_best():
+    unfair = [result("leaked", "d", [9, 9], leakage="leaked"), result("em", "d", [8, 8], transductive=True)]
+    cells = gather([*unfair, result("fair", "d", [5, 5]), result("worse", "d", [4, 4])])
+    assert [line[-1] for line in grid_of(render(cells, "markdown", Layout(ranks=True)))[1:]] == [
+        f"{rank}.00" for rank in (4, 3, 1, 2)
+    ]
 
 
 def changed(made, *keys):

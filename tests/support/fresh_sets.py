@@ -58,7 +58,9 @@ def rates(draw, sizes, scope, sets, sampler=None, episodes=500, episode_seeds=50
         paired = naive.over(scope, variances(draws, 100 * (hits[0].mean(axis=0) - hits[1].mean(axis=0)), scored))
         accuracy = np.mean([episode_means(run, counts, None) for run in kept])
         own = variances(draws, 100 * kept.mean(axis=0), scored)
-        found.append((accuracy, paired.p_value, interval(own, scope), naive.p_value, half_width(own.episodes)))
+        found.append(
+            (accuracy, paired.p_value, interval(own, scope), naive.p_value, half_width(own.episodes, episodes - 1))
+        )
     accuracies, p_values, widths, naive_p_values, naive_widths = np.array(found).T
     errors = abs(accuracies - accuracies.mean())
     outcomes = p_values < ALPHA, errors <= widths, naive_p_values < ALPHA, errors <= naive_widths
