@@ -22,7 +22,7 @@ Status = Literal["clean", "overlap", "unknown", "leaked"]
 # Undeclared data could be anything up to a leak, so it ranks above a known overlap.
 SEVERITY: tuple[Status, ...] = ("clean", "overlap", "unknown", "leaked")
 
-# Public datasets hold a stray duplicate or two. Beyond either share, the test images were trained on.
+# Public datasets hold a stray duplicate or two, which is an overlap. Beyond either share, it is a leak.
 _LEAKED_SHARE_OF_SPLIT = 0.01
 _LEAKED_SHARE_OF_CLASS = 0.2
 
@@ -133,7 +133,7 @@ def _shared_images(source: Source, test: Split, subject: str) -> Iterator[Findin
             )
             name, label = images.names([position])[0], test.data.class_names[test.data.labels[position]]
             details.append(f"{name} ({label}) {'=' if exact[position] else '≈'} {twin}")
-        yield Finding("leaked" if leaked else "clean", reason, tuple(details))
+        yield Finding("leaked" if leaked else "overlap", reason, tuple(details))
     if len(thumbnails) < source.files:
         yield Finding(
             "clean", f"near copies were sought in {len(thumbnails)} of {source.dataset}'s {source.files} files"

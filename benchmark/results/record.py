@@ -189,6 +189,8 @@ def parse_result(stored: bytes, file: Path) -> Result:
         version = int(document["version"])
         if version <= FORMAT_VERSION:
             result = _ADAPTER.validate_python(document | {"file": file})
+            if result.leakage == "clean" and "too few to count as a leak" in result.leakage_reason:
+                result = replace(result, leakage="overlap")  # releases 1 and 2 called a few known copies clean
             if "precision" not in document["model"] and _ran_mixed(result):
                 return replace(result, model=replace(result.model, precision=MIXED_PRECISION))
             return result

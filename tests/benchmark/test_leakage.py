@@ -1,4 +1,6 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from fsbench.datasets import split
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.leakage import judge
 from fsbench.methods.backbones.pretraining import declared_lineage, lineage_of_timm_model
-from helpers import SHARED_DATA, Pixels, cli, encode, needs_shared_data, split_of, write_folder
+from helpers import FIXTURES, SHARED_DATA, Pixels, cli, encode, needs_shared_data, split_of, write_folder
 from layouts import photo, photo_folders, write
 
 
@@ -86,7 +88,7 @@ def test_copied_test_images_leak_under_any_name_but_one_stray_copy_does_not(tmp_
         return judge((split_of(root, "train").as_source("training"),), split_of(root))
 
     shutil.copy(root / "test" / "class10" / "0.png", root / "train" / "class0" / "stray.png")
-    assert verdict().status == "clean" and "1 of the 120 tested images" in verdict().reason
+    assert verdict().status == "overlap" and "1 of the 120 tested images" in verdict().reason
     shutil.copytree(root / "test" / "class10", root / "train" / "renamed")
     assert verdict().status == "leaked"
 
@@ -112,7 +114,7 @@ def plant_copies(root, kept=10):
     return root
 
 
-@pytest.mark.parametrize(("kept", "status"), [(0, "clean"), (1, "clean"), (10, "leaked")])
+@pytest.mark.parametrize(("kept", "status"), [(0, "clean"), (1, "overlap"), (10, "leaked")])
 def test_re_encoded_copies_count_in_proportion(kept, status, tmp_path):
     result = cli("data", "leakage", "--dataset", plant_copies(tmp_path / "data", kept))
     assert result.stdout.splitlines()[0].endswith(status) and result.stdout.count(" ≈ ") == kept
@@ -179,5 +181,13 @@ def test_a_declaration_hides_nothing_that_is_known(tmp_path):
 @needs_shared_data
 def test_cifar_fs_stray_copy_is_reported_without_calling_it_leaked():
     shown = cli("data", "leakage", "--dataset", "cifar-fs", "--data", SHARED_DATA).stdout
-    assert shown.splitlines()[0].endswith("clean") and "too few to count as a leak" in shown
+    assert shown.splitlines()[0].endswith("overlap") and "too few to count as a leak" in shown
     assert shown.count(" = ") == 1 and "baby_s_000223" in shown
+
+
+def test_a_stored_result_that_called_known_copies_clean_reads_overlap():
+    document = json.loads((FIXTURES / "result-v1.json").read_text())
+    reason = "training on x includes 1 of the 900 tested images, too few to count as a leak"
+    Path("results").mkdir()
+    Path("results/old.json").write_text(json.dumps(document | {"leakage": "clean", "leakage_reason": reason}))
+    assert fsbench.load_results().leakage.tolist() == ["overlap"]
