@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from fsbench.core.cache import cached_json, digest, file_digest
 from fsbench.core.device import FULL_PRECISION
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.lineage import Source
@@ -94,19 +95,34 @@ def write_checkpoint(path: Path, state: Mapping[str, Tensor], info: CheckpointIn
 
 
 def read_verified_info(path: Path) -> CheckpointInfo:
-    """`read_info`, with the checksum verified. Only for cached files: users may edit their own on purpose."""
-    from safetensors.torch import load_file
-
-    info = read_info(path)
-    document = json.loads(read_metadata(path)[_METADATA_KEY]) if info else {}
-    # A file with no checksum passes: earlier releases stored none, and training again could take days.
-    if info is None or ("checksum" in document and not is_as_written(load_file(path), document)):
-        raise InputError(f"{path} is damaged: its content does not match its checksum.")
+    """Of a file that fsbench must have written. Its tensors are read again, even if it has not changed."""
+    info = _described(path)
+    if info is None or not _is_whole(path):
+        raise _damaged(path)
     return info
 
 
 def read_info(path: Path) -> CheckpointInfo | None:
-    """None for a weights file that fsbench did not write."""
+    """None for a weights file that fsbench did not write. Each content is verified once, which needs torch."""
+    info = _described(path)
+    if info and not cached_json("digests", digest("whole", file_digest(path)), lambda: _is_whole(path)):
+        raise InputError(f"{_damaged(path)} Copy it again, or train it again.")
+    return info
+
+
+def _is_whole(path: Path) -> bool:
+    """A file with no checksum passes: release 1 stored none, and training again could take days."""
+    from safetensors.torch import load_file
+
+    document = json.loads(read_metadata(path)[_METADATA_KEY])
+    return "checksum" not in document or is_as_written(load_file(path), document)
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(f"{path} is damaged: its content does not match its checksum.")
+
+
+def _described(path: Path) -> CheckpointInfo | None:
     text = read_metadata(path).get(_METADATA_KEY)
     if text is None:
         return None

@@ -1,6 +1,7 @@
 """Damage to any cached file changes no score."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 import fsbench
 from fsbench.core.cache import cached_json
 from fsbench.methods.toolkit import training
-from helpers import context_in
+from helpers import cli, context_in
 
 
 def zero_the_middle(path):
@@ -68,3 +69,15 @@ def test_training_does_not_resume_from_a_damaged_snapshot(tmp_path, monkeypatch)
     (snapshot,) = (tmp_path / "run").glob("*.pt")
     zero_the_middle(snapshot)
     assert torch.equal(train(), unbroken)
+
+
+@pytest.mark.parametrize("use", [["protonet", "--checkpoint"], ["simpleshot", "--backbone"]])
+def test_a_users_damaged_checkpoint_is_refused(use):
+    cli("train", "--method", "protonet", "--preset", "smoke", "--output", "model.safetensors")
+    run = ["run", "--dataset", "digits", "--shots", 1, "--episodes", 2, "--method", *use, "model.safetensors"]
+    assert cli(*run).exit_code == 0
+    with Path("model.safetensors").open("r+b") as file:
+        file.seek(-70_000, 2)
+        file.write(bytes(64_000))
+    result = cli(*run)
+    assert result.exit_code == 2 and "does not match its checksum" in result.stderr
