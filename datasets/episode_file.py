@@ -1,5 +1,6 @@
 """Episodes as CSV, so that other code can be scored on them. docs/formats.md describes the format."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -57,6 +58,13 @@ class EpisodeFile:
     @property
     def ways(self) -> set[int]:
         return {len({line.class_name for line in lines}) for lines in self.episodes.values()}
+
+    @property
+    def shape(self) -> dict[str, set[int]]:
+        """The numbers of episodes, ways, shots and queries a class that occur."""
+        counts = Counter((name, line.role, line.class_name) for name, lines in self.episodes.items() for line in lines)
+        shots, queries = ({count for key, count in counts.items() if key[1] == role} for role in _ROLES)
+        return {"episodes": {len(self.episodes)}, "ways": self.ways, "shots": shots, "queries": queries}
 
     def on(self, split: Split) -> Episodes:
         positions = _positions_by_name(split)

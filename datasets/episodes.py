@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fsbench.core.seeds import counter_hash
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.samplers.base import EpisodeBatch, Sampler
 from fsbench.datasets.samplers.listed import Listed
@@ -29,6 +30,13 @@ class Episodes:
     def batches(self, size: int = 1024) -> Iterator[EpisodeBatch]:
         return self.sampler.batches(self.data, self.count, size)
 
+    def query_order(self, batch: EpisodeBatch) -> NDArray[np.int64] | None:
+        """[E,Q]: the order in which a method gets the queries, if the sampler's could give their labels away."""
+        if self.sampler.shuffles_queries:
+            return None
+        ids = self.data.images.ids[batch.query]
+        return np.stack([counter_hash(np.bitwise_xor.reduce(row), row).argsort() for row in ids])
+
     @cached_property
     def description(self) -> dict[str, Any]:
         return self.sampler.describe() | self.sampler.describe_on(self.data, self.count)
@@ -44,7 +52,7 @@ class Episodes:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of every episode's images and labels, in the order that a method sees them."""
+        """A hash of every episode's images and labels, in the sampler's order."""
         ids = self.data.images.ids
         running = hashlib.sha256()
         for batch in self.batches():

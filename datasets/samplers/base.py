@@ -6,7 +6,7 @@ fingerprints depend on every draw that a sampler makes: changing one breaks the 
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, ClassVar, Protocol, Self
 
@@ -67,6 +67,13 @@ class EpisodeBatch:
         parts = (self.support, self.support_labels, self.query, self.query_labels)
         return type(self)(self.ways, *(part[list(episodes)] for part in parts))
 
+    def with_queries(self, order: NDArray[np.int64] | None) -> Self:
+        """`order` [E,Q] gives the place that each query comes from."""
+        if order is None:
+            return self
+        query, labels = (np.take_along_axis(part, order, axis=1) for part in (self.query, self.query_labels))
+        return replace(self, query=query, query_labels=labels)
+
 
 class Classes(Protocol):
     """All that a sampler reads of a split. A result stores it, so that its episodes can be drawn again."""
@@ -103,6 +110,7 @@ class Sampler(ABC):
     name: ClassVar[str]
     title: ClassVar[str]  # for messages
     keeps_within_groups: ClassVar[bool] = False
+    shuffles_queries: ClassVar[bool] = True
 
     @classmethod
     def from_options(cls, **given: Any) -> list[Self]:

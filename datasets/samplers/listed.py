@@ -16,6 +16,7 @@ class Listed(Sampler):
 
     name = "file"
     title = "the episode file"
+    shuffles_queries = False
 
     @cached_property
     def _counts(self) -> dict[str, set[int]]:

@@ -2,7 +2,9 @@ import csv
 import io
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import torch
 
 import fsbench
 from fsbench.datasets.episode_file import EpisodeFile
@@ -88,3 +90,34 @@ def test_a_fixed_way_method_is_trained_for_the_files_ways_unless_they_vary(folde
     Path("e.csv").write_text(export("--dataset", folder, "--sampler", "meta-dataset"))
     with pytest.raises(fsbench.FsbenchError, match="the episode file varies them"):
         fsbench.run("maml", **options)
+
+
+@pytest.mark.parametrize("stage", ["predict", "embed"])
+def test_queries_that_the_file_groups_by_class_reach_a_method_in_an_order_that_says_nothing(stage):
+    class ByPlace(Pixels):
+        def predict(self, support, labels, query):
+            return torch.eye(5).repeat_interleave(5, dim=0)
+
+    class EmbedsByPlace(Pixels):
+        def adapt(self, images):
+            return None
+
+        def embed(self, images, state):
+            return torch.eye(5)[torch.arange(len(images)) * 5 // len(images)]
+
+    rows = pd.read_csv(io.StringIO(export("--shots", 1, "--episodes", 200)), dtype=str)
+    rows.sort_values(["episode", "role", "label"]).to_csv("sorted.csv", index=False)
+    options = {"dataset": "glyphs", "episodes_from": "sorted.csv"}
+    sound = fsbench.run(Pixels, **options).iloc[0]
+    guessed = fsbench.run(ByPlace if stage == "predict" else EmbedsByPlace, **options).iloc[0]
+    assert guessed.accuracy == pytest.approx(20, abs=2) and guessed.fingerprint == sound.fingerprint
+    assert sound.accuracy == pytest.approx(fsbench.run(Pixels, dataset="glyphs", shots=1, episodes=200).accuracy[0])
+
+
+def test_options_may_repeat_what_a_file_says_and_may_not_contradict_it():
+    export("--shots", 2, "--output", "e.csv")
+    options = {"dataset": "glyphs", "episodes_from": "e.csv"}
+    assert len(fsbench.run(Pixels, shots=2, ways=5, queries=5, episodes=12, **options)) == 1
+    for other in ({"shots": 1}, {"episodes": 5}):
+        with pytest.raises(fsbench.FsbenchError, match="has no effect on an episode file"):
+            fsbench.run(Pixels, **options | other)

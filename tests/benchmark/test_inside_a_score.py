@@ -17,7 +17,7 @@ from fsbench.analyses.mistakes import plot_confusion, plot_missed
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.results.folders import stored_cells
 from fsbench.results.store import read_result
-from helpers import PIXELS_SOURCE, Pixels, cli, cli_rows, picture, write_folder
+from helpers import PIXELS_SOURCE, Pixels, cli, cli_rows, picture, split_of, write_folder
 from made_up import HOSTILE, in_format_1
 
 DIGITS = {"dataset": "digits", "episodes": 30}
@@ -35,20 +35,19 @@ def export(*arguments):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_query_has_its_image_its_classes_and_its_confidence(kind):
-    scores = []
-
-    class Logged(Pixels):
-        def predict(self, support, labels, query):
-            scores.append(super().predict(support, labels, query))
-            return scores[-1]
-
     shape = ["--shots", 1] if kind == "fixed" else ["--sampler", "meta-dataset", "--max-support", 60]
     listed = export("--dataset", "digits", *shape)
-    row = fsbench.run(Logged, **KINDS[kind]).iloc[0]
+    row = fsbench.run(Pixels, **KINDS[kind]).iloc[0]
     found, queries = fsbench.load_results(level="query"), listed[listed.role == "query"]
     assert found.image.tolist() == queries.image.tolist() and found.true_class.tolist() == queries["class"].tolist()
     assert found.true.tolist() == queries.label.tolist() and found.groupby("image").image_id.nunique().max() == 1
-    best = [episode.softmax(dim=1).max(dim=1) for episode in scores[-30:]]
+    images = split_of("digits").data.images
+    places = {name: place for place, name in enumerate(images.names(range(len(images))))}
+    pixels, best = torch.from_numpy(images.pixels(listed.image.map(places).to_numpy(), 8)) / 255, []
+    for _, episode in listed.groupby("episode"):
+        support, query = (episode.index[episode.role == role].tolist() for role in ("support", "query"))
+        scores = Pixels().predict(pixels[support], torch.tensor(listed.label[support].tolist()), pixels[query])
+        best.append(scores.softmax(dim=1).max(dim=1))
     assert found.predicted.tolist() == torch.cat([top.indices for top in best]).tolist()
     assert found.confidence.to_numpy() == pytest.approx(torch.cat([top.values for top in best]).numpy(), abs=0.002)
     classes = listed.groupby(["episode", "label"])["class"].first()
