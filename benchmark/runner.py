@@ -1,17 +1,17 @@
 """Carrying out a run. Only what has no stored result is computed, and only then does torch load."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import wraps
 from pathlib import Path
 
 from fsbench.core import distributed
 from fsbench.core.cache import cache_root
 from fsbench.core.device import select_device
-from fsbench.core.errors import FailedJobsError, InputError
+from fsbench.core.errors import FailedJobsError, InputError, StaleResultError
 from fsbench.core.files import atomic_path, require_free, require_writable
-from fsbench.core.log import logger
 from fsbench.core.names import by_fact
 from fsbench.methods.api import registry
 from fsbench.methods.api.class_state import keeping_versions
@@ -20,6 +20,7 @@ from fsbench.options.groups import Options
 from fsbench.options.study import Study
 from fsbench.plan.jobs import Job
 from fsbench.plan.planning import plan_training, resolve_methods
+from fsbench.plan.revisions import revised
 from fsbench.plan.studies import distinct, plan_points
 from fsbench.results.failure import Failure
 from fsbench.results.record import Result
@@ -43,7 +44,19 @@ class Outcome:
             raise FailedJobsError("\n".join([heading, *reasons]), any(why.is_crash for why in self.failures.values()))
 
 
-@keeping_versions()
+def afresh_if_stale(work: Callable[[Study], Outcome]) -> Callable[[Study], Outcome]:
+    """`check` retires a revision whose replay fails, so that the next plan has a new one."""
+
+    @wraps(work)
+    def until_fresh(study: Study) -> Outcome:
+        while True:
+            with keeping_versions(), suppress(StaleResultError):
+                return work(study)
+
+    return until_fresh
+
+
+@afresh_if_stale
 def run(study: Study) -> Outcome:
     """The results that `study` asks for, stored ones and new ones."""
     jobs = plan(study)
@@ -60,7 +73,7 @@ def plan(study: Study) -> list[Job]:
 def prepared(study: Study) -> Study:
     """With its methods found once for all its points, or named so that other processes find them."""
     require_writable(cache_root(), "FSBENCH_CACHE")
-    specs = resolve_methods(study.options.model.method)
+    specs = [revised(spec, study.options.execution.results) for spec in resolve_methods(study.options.model.method)]
     methods = specs if study.options.execution.is_serial else map(registry.portable, specs)
     study = study.narrowed_to([spec.name for spec in specs])
     return replace(study, options=study.options.changed(method=tuple(methods)))
@@ -68,6 +81,9 @@ def prepared(study: Study) -> Study:
 
 def check(jobs: Sequence[Job]) -> None:
     """Raise for any bad input that can be found before the long work."""
+    for job in jobs:
+        job.free_path()
+    _replay([job for job in jobs if job.model.spec.inputs and not job.is_due])
     missing = [job for job in jobs if job.stored() is None or job.is_due]
     if missing:
         options = missing[0].options
@@ -78,6 +94,19 @@ def check(jobs: Sequence[Job]) -> None:
         if options.execution.launcher != SLURM:  # a login node need not have the jobs' device
             select_device(options.execution.device)
         check_inputs(missing, select_device(options.execution.device if options.execution.is_serial else "cpu"))
+
+
+def _replay(jobs: Sequence[Job]) -> None:
+    if not jobs:
+        return
+    from fsbench.scoring.scorer import Scorer
+
+    execution = jobs[0].options.execution
+    scorer = Scorer(select_device("cpu" if execution.launcher == SLURM else execution.device))
+    for job in jobs:
+        if (inputs := job.model.spec.inputs) and (stored := job.stored()) and not scorer.still_gives(job, stored):
+            inputs.retire()
+            raise StaleResultError(f"{job.label} no longer gives its stored scores. Run the command again.")
 
 
 def complete(jobs: Sequence[Job]) -> Outcome:
@@ -102,8 +131,6 @@ def complete(jobs: Sequence[Job]) -> Outcome:
         failures = dispatch(missing)
     results = {job: result for job in jobs if not job.is_due and (result := job.stored())}
     for job, result in results.items():
-        if job.skipped_check(result):
-            logger.warning(f"{job.path} was stored without a spot check. Add --rescore to score {job.label} again.")
         with suppress(OSError):  # stored results can be read from a folder that cannot be written
             write_side_files(job.path.parent, result, job.trial.episodes)
     if distributed.is_main_process():

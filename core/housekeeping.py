@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,9 +13,9 @@ from fsbench.core.files import size_on_disk
 
 # Each kind's folders in the cache, and what they hold.
 KINDS = {
-    "checkpoints": (("checkpoints", "curves", "imports"), "Trained models, and the curves of `plot curves`"),
+    "checkpoints": (("checkpoints", "curves"), "Trained models, and the curves of `plot curves`"),
     "training": (("training",), "Snapshots of unfinished training runs"),
-    "features": (("features", "banks"), "Embedded images and views"),
+    "features": (("features", "banks", "checks"), "Embedded images and views"),
     "pixels": (("pixels", "arrays"), "Decoded images"),
     "indexes": (
         ("annotations", "backbones", "copies", "digests", "downloads", "files", "parquet", "scans", "shapes", "sides"),
@@ -38,9 +38,12 @@ def usage(kind: str) -> tuple[int, int]:
     return len(sizes), sum(sizes)
 
 
-def clear(kinds: Iterable[str]) -> None:
+def clear(kinds: Collection[str]) -> None:
     require_idle()
-    for entry in [entry for kind in kinds for entry in _entries(kind)]:
+    entries = [entry for kind in kinds for entry in _entries(kind)]
+    if set(COSTLY_KINDS) <= set(kinds):  # while a model or a snapshot is left, so is the record of what it read
+        entries += [path for path in cache_path("inputs").glob("*") if _OWN_NAME.fullmatch(path.name)]
+    for entry in entries:
         if entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)
         else:

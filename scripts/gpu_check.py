@@ -39,9 +39,9 @@ from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
 from fsbench.plan.trials import Trial
 from fsbench.scoring.briefing import brief
+from fsbench.scoring.checker import change
 from fsbench.scoring.evaluation import check_scores, score_from_pixels
 from fsbench.scoring.instance import Instance
-from fsbench.scoring.spot_check import change
 from fsbench.scoring.training import fit
 
 TOLERANCE = 0.02  # of a loss, and of the scores' spread

@@ -110,11 +110,11 @@ def _tolerances(typed: Sequence[str], methods: Collection[str]) -> dict[str, flo
 def audit_command(format_name: str, **options: Any) -> None:
     """Test a method's declared properties by experiment. The exit status is 1 if it has a fault.
 
-    It looks for undeclared use of other queries, dependence on query order or class numbering, state
-    carried between episodes, nondeterminism, a random or batch-dependent embed, and tied scores. Here the
-    defaults are glyphs and the smoke preset.
+    It shows the checks that `run` makes, stores nothing, and also trains twice to see that the seed decides
+    the result. Here the defaults are glyphs and the smoke preset.
     """
-    from fsbench.audit import FAULT, audit
+    from fsbench.audit import audit
+    from fsbench.scoring.checker import FAULT
 
     preset = None if options["checkpoint"] else "smoke"
     grid = audit(parse(options, dataset="glyphs", preset=preset, shots=2, queries=3, no_control=True))

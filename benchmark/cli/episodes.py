@@ -34,6 +34,7 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
     from fsbench.report.writing import write_records
 
     parsed = parse_analysis(options, dataset="glyphs")
+    parsed.episodes.require_effect()
     if len(parsed.episodes.dataset) > 1 or len(parsed.episodes.samplers) > 1:
         raise InputError("An episode file holds one dataset and one number of shots. Export each by itself.")
     if output:

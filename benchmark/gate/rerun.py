@@ -1,6 +1,7 @@
 """Running a baseline's cells again with today's code."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fsbench.core.cache import empty_cache
@@ -36,6 +37,13 @@ def _require_inputs(cell: Cell, data: str | None) -> None:
             "from here. Run it yourself, and pass the new folder with --results."
         )
     options = Options.parse(**request | {"data": data})
+    for named in options.model.method:
+        file = Path(named.rpartition(":")[0]).expanduser().resolve()
+        if not file.is_relative_to(Path.cwd().resolve()):  # a baseline is data, and must not choose what code is run
+            raise InputError(
+                f"{cell.runs[0].file} names the method {named}, which is outside the working folder, so check will not "
+                "run it. Run check from a folder that holds it, or run it yourself and pass --results."
+            )
     library = options.library()
     for spec in (*options.episodes.dataset, *options.model.train_on, *options.episodes.fixed_from):
         if spec != NOISE:
@@ -47,7 +55,7 @@ def _rerun(cell: Cell, data: str | None, device: str, scratch: Path) -> Cell | F
     keywords = {"seeds": seeds, "data": data, "device": device, "no_control": True, "results": scratch}
     keywords["precision"] = cell.model.precision
     try:
-        options = Options.parse(**cell.runs[0].request | keywords)
+        options = replace(Options.parse(**cell.runs[0].request | keywords), is_part=True)
         (model,), trials = plan_run(options, refuse_empty=False)
         trial = next((trial for trial in trials if _protocol(trial.describe()) == _protocol(cell.test)), None)
         if trial is None:

@@ -47,7 +47,8 @@ class JobGroup:
                     jobs = self._jobs()
                     if not self.only_trains:
                         return store_results(jobs, select_device(device))
-                    load(jobs[0].model, jobs[0].seed, select_device(device), self.options.execution.workers)
+                    job, workers = jobs[0], self.options.execution.workers
+                    load(job.model, job.seed, select_device(device), workers, job.trial)
             except Exception as error:
                 return self.all_failed(Failure.report(error, self.label))
         return {}
@@ -56,7 +57,7 @@ class JobGroup:
         for method in self.options.model.method:
             require_same_class(method)
         with log_level(logging.ERROR):  # the first planning has given its warnings
-            plain = plan_jobs(self.options, refuse_empty=False)
+            plain = plan_jobs(replace(self.options, is_part=True), refuse_empty=False)
         marked = [replace(job, tuning=tuning) for tuning in self.tunings or [None] for job in plain]
         planned = {job.path.name: job for job in marked}
         if not planned.keys() >= set(self.files):

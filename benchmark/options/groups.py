@@ -9,8 +9,7 @@ from typing import Any, Self
 
 from fsbench.core.cache import decoded_limit
 from fsbench.core.device import FULL_PRECISION, PRECISIONS, chosen_precision, default_precision
-from fsbench.core.errors import InputError
-from fsbench.core.log import logger
+from fsbench.core.errors import InputError, no_effect
 from fsbench.datasets.class_split import ClassSplit
 from fsbench.datasets.deep_images import PixelRange
 from fsbench.datasets.episode_file import EpisodeFile
@@ -151,13 +150,20 @@ class EpisodeOptions:
     def check(self) -> None:
         if self.episodes_from and len(self.dataset) > 1:
             raise InputError("--episodes-from needs the one --dataset that its images are in.")
-        given = [*self._given_to(*SAMPLERS.values())]
+
+    def require_effect(self) -> None:
+        given = self._given_to(*SAMPLERS.values())
         if self.episode_file:
-            given += ["episodes"] if self.episodes else []
-            if given:
-                logger.warning(f"The episode file overrides {', '.join(map(flag, given))}.")
-        elif ignored := [key for key in given if key not in vars(self.samplers[0])]:
-            logger.warning(f"The {self.sampler} sampler ignores {', '.join(map(flag, ignored))}.")
+            given |= {"episodes": self.episodes} if self.episodes else {}
+            held, where = self.episode_file.shape, "on an episode file that says otherwise"
+            unused = [key for key, value in given.items() if {*(value if key == "shots" else [value])} != held.get(key)]
+        else:
+            unused, where = (
+                [key for key in given if key not in vars(self.samplers[0])],
+                f"on the {self.sampler} sampler",
+            )
+        if unused:
+            raise no_effect(flag(unused[0]), where)
 
     def _given_to(self, *samplers: type[Sampler]) -> dict[str, Any]:
         keys = [field.name for sampler in samplers for field in fields(sampler)]
@@ -225,6 +231,7 @@ class Options:
     model: ModelOptions
     execution: ExecutionOptions
     tunes: bool = False  # if so, the val split stands for the classes on which each dataset's settings are chosen
+    is_part: bool = False  # of a larger command, whose other parts may be what an option is for
 
     @classmethod
     def parse(cls, **given: Any) -> Self:

@@ -12,6 +12,7 @@ from fsbench.core.names import canonical, suggestion
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.options.fields import Option, assignments, flag, items
 
+_MOST_LEVELS = 20
 _TABLES = ("set", "grid", "slurm")
 _LISTS = ("ways", "backbone", "class_split", "labels", "pixel_range")  # besides the repeatable options
 _PATHS = ("data", "episodes_from", "checkpoint")
@@ -52,8 +53,17 @@ def _read(file: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise InputError("it is not UTF-8 text. Save it as UTF-8.") from error
     try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+        document = tomllib.loads(text)
+        level: list[Any] = [document]
+        for _ in range(_MOST_LEVELS):
+            tables = (value.values() if isinstance(value, dict) else value for value in level)
+            level = [value for table in tables for value in table if isinstance(value, dict | list)]
+        if level:
+            raise RecursionError
+        return document
+    except RecursionError as error:
+        raise InputError(f"its lists or tables are nested more than {_MOST_LEVELS} deep.") from error
+    except ValueError as error:
         raise InputError(f"it is not valid TOML. {error}. {_advice(text)}") from error
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fsbench.core.device import FULL_PRECISION
+from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.loading import Library
 from fsbench.options.groups import Options
 from fsbench.plan.applicability import why_not_applicable
@@ -12,7 +13,7 @@ from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
 from fsbench.plan.trials import Trial
 from fsbench.results.record import FORMAT_VERSION, ModelInfo, Result
-from fsbench.results.store import ResultStore, read_result
+from fsbench.results.store import ResultStore, holds_mixed, read_result
 from fsbench.results.tuning import Tuning
 
 
@@ -30,26 +31,40 @@ class Job:
 
     @cached_property
     def path(self) -> Path:
-        """Its result file. A bfloat16 result that release 1 stored under float32's name is renamed first."""
-        model, test = self.describe_model(), self.trial.describe()
-        store = ResultStore(self.options.execution.results)
-        store.rename_if_mixed(store.path(replace(model, precision=FULL_PRECISION), test, self.seed))
-        return store.path(model, test, self.seed)
+        return self._path_in(self.model.precision)
+
+    @cached_property
+    def _float32_path(self) -> Path:
+        return self.path if self.model.precision == FULL_PRECISION else self._path_in(FULL_PRECISION)
+
+    def _path_in(self, precision: str) -> Path:
+        model = replace(self.describe_model(), precision=precision)
+        return ResultStore(self.options.execution.results).path(model, self.trial.describe(), self.seed)
+
+    def free_path(self) -> None:
+        """Before a run. A dry run leaves files where they are."""
+        if holds_mixed(self._float32_path):
+            ResultStore(self.options.execution.results).rename_mixed(self._float32_path)
+
+    @property
+    def _stored_at(self) -> Path | None:
+        if not holds_mixed(self._float32_path):
+            return self.path if self.path.exists() else None
+        return None if self.path == self._float32_path else self.path if self.path.exists() else self._float32_path
 
     def stored(self) -> Result | None:
-        return read_result(self.path) if self.path.exists() else None
+        return read_result(path) if (path := self._stored_at) else None
 
     @property
     def is_due(self) -> bool:
         """Whether it has no result yet, or one that `--rescore` replaces."""
         stored = self.stored() if self.options.execution.rescore else None
-        return not self.path.exists() or bool(
-            stored and (stored.version < FORMAT_VERSION or self.skipped_check(stored))
-        )
+        return not self._stored_at or bool(stored and stored.version < FORMAT_VERSION)
 
-    def skipped_check(self, result: Result) -> bool:
-        """Release 1 scored outside methods without a spot check."""
-        return bool(self.model.spec.origin and result.predictions) and "spot_check" not in result.provenance
+    @property
+    def fixed(self) -> FixedSet | None:
+        """The trial's fixed set, if the model adapts to one."""
+        return self.trial.fixed if self.model.traits.adapts else None
 
     @property
     def why_not_applicable(self) -> str | None:

@@ -1,7 +1,7 @@
 """A model: a method with every choice made, and where its weights come from."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from fsbench.core.cache import cache_path, digest, file_digest
 from fsbench.core.device import FULL_PRECISION, computing_in
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage, undeclared
+from fsbench.core.memory import reporting_no_memory
 from fsbench.datasets.entry import Kind
 from fsbench.datasets.fixed_set import FixedSetInfo
 from fsbench.datasets.images import Images, resized_by
@@ -85,6 +86,9 @@ class Model:
             backbone = find_backbone(options.backbone_choice, preset, size)
         if backbone and spec.frozen_backbone:
             image_size = backbone.image_size
+        if isinstance(settings, MethodSettings) and (derived := settings.derived(values, backbone)):
+            values |= derived
+            settings = spec.settings(values | dict(overrides))
         chosen, unchanged = spec.to_json(settings), spec.to_json(spec.settings(values)) if overrides else {}
         replaced = {key: value for key, value in unchanged.items() if value != chosen[key]}
         model = cls(spec, preset, settings, replaced, ways, image_size, backbone, options.seeds or (0,))
@@ -135,7 +139,8 @@ class Model:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Its code, and whatever keys its features, must run inside this."""
-        with self.spec.imports, computing_in(self.precision):
+        watching = self.spec.inputs.watching(self.values) if self.spec.inputs else nullcontext()
+        with watching, self.spec.imports, computing_in(self.precision), reporting_no_memory():
             yield
 
     @property
@@ -196,7 +201,7 @@ class Model:
         """All that decides the trained weights, but for the data and the seed."""
         return {
             "method": self.name,
-            "version": self.spec.version,
+            "version": self.spec.full_version,
             "preset": self.preset,
             "settings": {
                 key: value for key, value in self.recorded_values.items() if key not in self.spec.test_settings
@@ -248,7 +253,7 @@ class Model:
         return ModelInfo(
             method=spec.name,
             title=spec.title,
-            method_version=spec.version,
+            method_version=spec.full_version,
             # Where a preset chooses only the backbone, recording it would repeat one score in several rows.
             preset=self.preset if spec.trains or spec.presets else "",
             settings=self.recorded_values,

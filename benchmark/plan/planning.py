@@ -5,11 +5,10 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from fsbench.core.errors import InputError
-from fsbench.core.log import logger, warning_once
+from fsbench.core.errors import InputError, no_effect
+from fsbench.core.log import warning_once
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import Library
-from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api import registry
 from fsbench.methods.api.checkpoint import read_info
 from fsbench.methods.api.spec import MethodSpec
@@ -22,8 +21,10 @@ from fsbench.plan.fixed_sets import shared_fixed_sets
 from fsbench.plan.model import Model
 from fsbench.plan.overrides import share_overrides
 from fsbench.plan.precomputed import for_features
+from fsbench.plan.revisions import revised
 from fsbench.plan.training_data import TrainingData
 from fsbench.plan.trials import Trial, episode_sets, trials_on
+from fsbench.plan.unused import require_effect
 from fsbench.plan.validation import VAL, validation_for
 from fsbench.results.record import AZS_2, STANDARD
 
@@ -35,6 +36,8 @@ def plan_run(
     specs, tested = resolve_methods(options.model.method), options.episodes
     library = library or options.library()
     datasets = _open(library, tested.dataset)
+    if not options.is_part:
+        tested.require_effect()
     is_choosing = options.tunes and tested.split == VAL
     scored = [validation_for(dataset, options, library) for dataset in datasets] if is_choosing else datasets
     sets = {dataset: episode_sets(dataset, tested) for dataset in dict.fromkeys(scored)}
@@ -45,8 +48,8 @@ def plan_run(
 
     protocols = tested.protocol or (AZS_2 if any(model.built_in_set for model in models) else STANDARD,)
     shared = shared_fixed_sets(models, datasets[0], library, tested) if AZS_2 in protocols else []
-    if tested.fixed_from and not shared:
-        logger.warning(f"--fixed-from has no effect without --protocol {AZS_2}.")
+    if tested.fixed_from and AZS_2 not in protocols and not options.is_part:
+        raise no_effect("--fixed-from", f"without --protocol {AZS_2}")
     trials = [trial for dataset in sets for trial in trials_on(dataset, sets[dataset], protocols, shared, tested)]
     if refuse_empty:
         require_applicable(list(product(models, trials)))
@@ -106,6 +109,7 @@ def resolve_models(
     first, options = tested[0], run.with_precision().model
     declarations = Declarations.read(options.backbone_trained_on, options.checkpoint_trained_on, library)
     overrides = share_overrides(options.set, specs)
+    specs = [revised(spec, run.execution.results) for spec in specs]
     specs = [spec.variant(_stored_settings(options, spec) | overrides[spec.name]) for spec in specs]
     trained = [spec for spec in specs if spec.trains]
     named = _open(library, options.train_on)
@@ -132,16 +136,7 @@ def resolve_models(
         model = replace(model, asked_precision=options.precision, declarations=declarations)
         models.append(replace(model, training=training if spec.trains else None, named=tuple(overrides[spec.name])))
 
-    if options.backbone is not None and not any(model.backbone for model in models):
-        raise InputError(f"--backbone has no effect on {', '.join(spec.name for spec in specs)}. Leave it out.")
-    if options.weights_key and not any(model.backbone or model.checkpoint_network for model in models):
-        raise InputError("--weights-key has no effect without a --backbone or --checkpoint file from other code.")
-    if squashed := [model.name for model in models if options.preprocess == NATIVE and model.preprocess != NATIVE]:
-        logger.warning(f"--preprocess native has no effect on {', '.join(squashed)}, whose images are squashed.")
-    if unmixed := [model.name for model in models if run.model.precision not in (None, model.precision)]:
-        logger.warning(f"--precision has no effect on {', '.join(unmixed)}, whose networks stay in float32.")
-    if options.train_on and not (trained or run.tunes or any(model.centring for model in models)):
-        logger.warning("--train-on has no effect: none of these methods trains.")
+    require_effect(run, models)
     library.require_options_used()
     for split in training.splits if training else ():
         split.warn_of_omissions()

@@ -19,17 +19,16 @@ class ResultStore:
         key = cell_key(model, test)[:12]
         return self.folder / f"{file_stem(model.method)}_{file_stem(test.dataset)}_{test.task}_{key}_seed{seed}.json"
 
-    def rename_if_mixed(self, path: Path) -> None:
-        """`path` is a name for a float32 result."""
-        with suppress(OSError):  # there is none, or whoever reads or writes it next will say what is wrong
-            if MIXED_PRECISION.encode() in (stored := path.read_bytes()):
-                result = parse_result(stored, path)
-                if result.model.precision == MIXED_PRECISION:
-                    own = self.path(result.model, result.test, result.seed)
-                    try:
-                        path.replace(path.with_suffix(".json.old") if own.exists() else own)
-                    except PermissionError as error:
-                        raise InputError(f"{path} is in {MIXED_PRECISION}, and cannot be renamed to say so.") from error
+    def rename_mixed(self, path: Path) -> None:
+        """Give the result that `holds_mixed` finds its own name."""
+        result = read_result(path)
+        own = self.path(result.model, result.test, result.seed)
+        try:
+            path.replace(path.with_suffix(".json.old") if own.exists() else own)
+        except FileNotFoundError:  # another process has done so
+            return
+        except OSError as error:
+            raise InputError(f"{path} is in {MIXED_PRECISION}, and cannot be renamed to say so.") from error
 
     def add(self, result: Result) -> Path:
         """With the side files that lie beside its own file."""
@@ -53,6 +52,14 @@ class ResultStore:
             remedy = f"Try {self._option} {inner[0]}." if inner else "Run `fsbench run` first."
             raise InputError(f"{self.folder} holds no results. {remedy}")
         return [read_result(path) for path in paths]
+
+
+def holds_mixed(path: Path) -> bool:
+    """`path` is a float32 result's name, under which release 1 also stored bfloat16 results."""
+    with suppress(OSError):  # there is none, or whoever reads or writes it next will say what is wrong
+        stored = path.read_bytes()
+        return MIXED_PRECISION.encode() in stored and parse_result(stored, path).model.precision == MIXED_PRECISION
+    return False
 
 
 def read_result(path: Path) -> Result:

@@ -98,10 +98,12 @@ def _version_notes(shown: Sequence[Cell], stored: Sequence[Cell]) -> list[str]:
         newest, *older = dict.fromkeys(other.model.method_version for other in alike)
         name, version = cell.model.method, cell.model.method_version
         if version != newest:
-            notes.append(f"{name} is shown in an older version of its code, {version}. The newest is {newest}.")
+            notes.append(
+                f"{name} is shown in an older version of its code or inputs, {version}. The newest is {newest}."
+            )
         elif older:
             notes.append(
-                f"{name} is shown in the newest of {len(older) + 1} versions of its code. The one before it is "
+                f"{name} is shown in the newest of {len(older) + 1} versions of its code or inputs. The one before it is "
                 f"{name}:method_version={older[0]}."
             )
     return notes

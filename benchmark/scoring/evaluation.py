@@ -1,12 +1,14 @@
 """The one evaluation loop. Query labels stay here; a method never receives them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
@@ -17,6 +19,7 @@ from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.samplers.base import EpisodeBatch
+from fsbench.methods.api.checksums import checksum
 from fsbench.methods.toolkit.features import embed_images, embed_in_batches
 from fsbench.methods.toolkit.loading import to_unit_range
 from fsbench.methods.toolkit.seeding import seeded
@@ -24,6 +27,7 @@ from fsbench.results.predictions import Answers
 from fsbench.scoring.instance import Instance
 
 _VALUES_PER_BATCH = 2**22
+_SAMPLE_IMAGES = 4
 
 Inputs = Callable[[NDArray[np.int64]], Tensor]  # positions -> their pixels or features
 Score = Callable[[EpisodeBatch], Tensor]  # -> scores [E,Q,N]
@@ -55,15 +59,31 @@ def answer(episodes: Episodes, score: Score, batch_size: int, seed: int, label: 
     counts, predicted, true, confidence = [], [], [], []
     with progress(None, label, "episodes", total=episodes.count) as bar:
         for number, batch in enumerate(episodes.batches(batch_size)):
+            order = episodes.query_order(batch)
             with seeded(seed, "classify", number):
-                scores = score(batch)
+                scores = score(batch.with_queries(order))
             check_scores(scores, [*batch.query.shape, batch.ways], label)
+            if order is not None:
+                scores = scores.cpu().take_along_dim(torch.from_numpy(order.argsort())[..., None], dim=1)
             counts += [batch.query.shape[1]] * len(batch)
             predicted.append(scores.argmax(dim=-1).cpu().numpy().astype(np.uint16).ravel())
             true.append(batch.query_labels.astype(np.uint16).ravel())
             confidence.append(_confidence(scores).cpu().numpy().ravel())
             bar.update(len(batch))
     return Answers(np.array(counts), np.concatenate(predicted), np.concatenate(true), np.concatenate(confidence))
+
+
+def first_scores(instance: Instance, episodes: Episodes, count: int, fixed: FixedSet | None = None) -> Tensor:
+    """The scores of the first episodes' queries [total,N], on the CPU. Where the ways vary, 0 fills a row."""
+    episodes, rows = replace(episodes, count=min(count, episodes.count)), list[Tensor]()
+    with instance.model.running():
+        score, _ = scoring_function(instance, episodes, fixed)
+        for batch in episodes.batches(1):
+            with seeded(instance.seed, "check"):
+                scores = score(batch.with_queries(episodes.query_order(batch)))
+            check_scores(scores, [*batch.query.shape, batch.ways], instance.model.name)
+            rows += scores[0].cpu()
+    return pad_sequence(rows, batch_first=True)
 
 
 def _confidence(scores: Tensor) -> Tensor:
@@ -102,8 +122,12 @@ def shared_features(
         state = adapt_to(instance, fixed)
         key = key and digest(key, fixed.info.digest, instance.seed)
     embed, size = partial(instance.embed, state), instance.method.image_size
+    plain = instance.embeds_with_plain_backbone
+    if key and instance.model.spec.origin and not plain:  # whatever has changed its embed shows in a few features
+        with seeded(instance.seed, "embed"):
+            sample = embed_in_batches(embed, instance.pixels(images, images.ids.argsort()[:_SAMPLE_IMAGES]))
+        key = digest(key, checksum({"features": sample.cpu()}))
     with instance.model.running(), seeded(instance.seed, "embed"):
-        plain = instance.embeds_with_plain_backbone
         return embed_images(embed, instance.view(images), positions, size, device, key, by_storage=plain).to(device)
 
 

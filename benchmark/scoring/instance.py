@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
-from fsbench.datasets.images import Images, resized_by
+from fsbench.datasets.images import Images, inputs_of, resized_by
 from fsbench.methods.api.backbone import Backbone, facts_of
 from fsbench.methods.api.checkpoint import TrainingReport
 from fsbench.methods.api.extractor import preprocessing
 from fsbench.methods.api.method import Method, NetworkMethod
+from fsbench.methods.toolkit.loading import to_unit_range
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.plan.model import Model
@@ -71,11 +74,15 @@ class Instance:
         return method.backbone is backbone and method.image_size == backbone.image_size and bool(backbone.cache_key)
 
     @property
+    def embeds_its_own_way(self) -> bool:
+        return self.has_features and not self.embeds_with_plain_backbone
+
+    @property
     def features_key(self) -> str | None:
         """Names `embed` by content. With None, features are not stored."""
         if self.backbone and self.embeds_with_plain_backbone:
             return self.backbone.cache_key
-        if self.weights is None or not self.has_features:
+        if self.weights is None or not self.has_features or self.model.traits.random_features:
             return None
         resizing = self.model.resizing.key_parts
         return digest(self.model.training_choices, self.model.recorded_values, self.model.ways, self.weights, *resizing)
@@ -86,6 +93,10 @@ class Instance:
 
     def pixel_source(self, images: Images) -> PixelSource:
         return PixelSource(self.view(images), self.method.image_size, self.device)
+
+    def pixels(self, images: Images, positions: NDArray[np.int64]) -> Tensor:
+        """A few of the images, once."""
+        return to_unit_range(inputs_of(self.view(images), positions, self.method.image_size), self.device)
 
     def preprocessing(self) -> dict[str, Any] | None:
         method, backbone = self.method, self.backbone

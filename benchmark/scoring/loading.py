@@ -13,25 +13,29 @@ import torch
 from fsbench.core import distributed
 from fsbench.core.cache import cache_path, file_digest, lock
 from fsbench.core.device import MIXED_PRECISION, PRECISIONS
-from fsbench.core.errors import InputError
+from fsbench.core.errors import InputError, MethodFaultError
 from fsbench.core.log import logger
 from fsbench.methods.api.checkpoint import CheckpointInfo, read_info, read_verified_info, write_checkpoint
-from fsbench.methods.api.class_state import memory_of
 from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.api.weights import read_weights
 from fsbench.plan.checkpoints import checkpoint_error
 from fsbench.plan.model import Model
+from fsbench.plan.trials import Trial
+from fsbench.scoring.checker import require_own_weights, require_restored
 from fsbench.scoring.instance import Instance
-from fsbench.scoring.spot_check import require_restored
+from fsbench.scoring.snapshot import Snapshot
 from fsbench.scoring.training import train
 
 
-def load(model: Model, seed: int, device: torch.device, workers: int | None = None) -> Instance:
+def load(
+    model: Model, seed: int, device: torch.device, workers: int | None = None, trial: Trial | None = None
+) -> Instance:
+    """`trial` has the episodes on which a newly trained model is checked."""
     if model.checkpoint:
         return _read(model, model.checkpoint, model.checkpoint_info, seed, device)
     if model.training is None:
         return Instance.build(model, seed, device)
-    info, unstored = _train_once(model, seed, device, workers)
+    info, unstored = _train_once(model, seed, device, workers, trial)
     if unstored:
         if unstored.model is not model:  # it was trained with the preset's test settings
             unstored.method.settings = copy.deepcopy(model.settings)
@@ -53,7 +57,7 @@ def train_distributed(
 
 
 def _train_once(
-    model: Model, seed: int, device: torch.device, workers: int | None
+    model: Model, seed: int, device: torch.device, workers: int | None, trial: Trial | None = None
 ) -> tuple[CheckpointInfo, Instance | None]:
     """Also the trained instance itself, if it has no state for the cache."""
     path, is_first = model.cached_checkpoint(seed), distributed.rank() == 0
@@ -63,11 +67,17 @@ def _train_once(
         if info := distributed.broadcast(_cached_info(path) if is_first else None):
             return info, None
         folder = cache_path("training", path.stem)
-        memory = _memory(model)
+        with model.running():
+            untrained = Snapshot(model.spec.load())
         trained, info = train(model.for_training(), seed, device, folder, workers)
         state = trained.state()
-        if state is not None and model.spec.origin and model.training:
-            require_restored(trained, state, model.training.splits[0].data.images, _memory(model) != memory)
+        try:
+            require_own_weights(trained, untrained)
+            if state is not None:
+                require_restored(trained, state, untrained, (trial.split, trial.episodes) if trial else None)
+        except MethodFaultError:
+            shutil.rmtree(folder, ignore_errors=True)  # a resumed run would skip the steps that showed it
+            raise
         distributed.barrier()
         if is_first:
             if state is not None:
@@ -82,11 +92,6 @@ def _rename_if_mixed(model: Model, seed: int) -> None:
     with suppress(InputError, FileNotFoundError):
         if full != mixed and full.exists() and (info := read_info(full)) and info.report.precision == MIXED_PRECISION:
             full.replace(mixed)
-
-
-def _memory(model: Model) -> str:
-    with model.spec.imports:
-        return memory_of(model.spec.load()) if model.spec.origin and model.spec.stores else ""
 
 
 def _cached_info(path: Path) -> CheckpointInfo | None:

@@ -4,7 +4,7 @@ import json
 import platform
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -16,7 +16,7 @@ import torch
 
 from fsbench.core.cache import cache_path, digest, lock
 from fsbench.core.device import describe_hardware
-from fsbench.core.errors import FsbenchError
+from fsbench.core.errors import FsbenchError, MethodFaultError
 from fsbench.core.files import atomic_path, reporting_full_disk, write_text
 from fsbench.datasets.copies import copies_within_classes
 from fsbench.datasets.episodes import Episodes
@@ -35,10 +35,10 @@ from fsbench.results.sampling import Sampling
 from fsbench.results.side_files import write_side_files
 from fsbench.results.statistics import CLASSES, IMAGES, interval
 from fsbench.scoring.briefing import brief
-from fsbench.scoring.evaluation import evaluate
+from fsbench.scoring.checker import Checker
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
-from fsbench.scoring.spot_check import BATCH_EMBED, FINDINGS, OTHER_QUERIES, evaluate_checked
+from fsbench.scoring.replay import Replay
 
 _RECORDED_PACKAGES = ("fsbench", "torch", "torchvision", "timm", "numpy", "pillow")
 _LEAST_DESCRIPTION = 1500  # the characters that a result has beside its predictions, in any format
@@ -72,10 +72,13 @@ def check_inputs(jobs: Sequence[Job], device: torch.device) -> None:
             require_readable(split.data.images)
 
 
-def store_results(jobs: Iterable[Job], device: torch.device) -> Failures:
-    """A job that fails stops no other, and one that another process has stored meanwhile is not repeated."""
-    scorer, failures = Scorer(device), {}
+def store_results(jobs: Sequence[Job], device: torch.device) -> Failures:
+    """A job that fails stops no other method's, and one that another process has stored meanwhile is not repeated."""
+    scorer, failures, asked = Scorer(device), {}, [job for job in jobs if not job.model.is_control]
     for job in jobs:
+        if job.model.is_control and asked and all(map(scorer.has_refused, asked)):
+            failures[job.path.name] = Failure("The method that it is the control of was refused.", is_crash=False)
+            continue
         try:
             key = digest(str(job.path.resolve()))
             with reporting_full_disk(f"a file for {job.label}"), lock(cache_path("scoring", key), f"on {job.label}"):
@@ -88,10 +91,10 @@ def store_results(jobs: Iterable[Job], device: torch.device) -> Failures:
 
 def _store(job: Job, result: Result) -> None:
     write_side_files(job.path.parent, result, job.trial.episodes)
+    job.free_path()
     if job.path.exists():  # a paper may quote it, and training again need not give its figure
         with atomic_path(job.path.with_suffix(".json.old")) as partial:
             shutil.copyfile(job.path, partial)
-    # Named as it was planned, also if the spot check has since marked it transductive.
     write_text(job.path, result.to_json())
 
 
@@ -101,8 +104,24 @@ class Scorer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._kept: dict[tuple[int, int], Instance] = {}
-        self._answers: dict[tuple[Episodes, str | None], tuple[Answers, list[str]]] = {}
+        self._answers: dict[tuple[Episodes, str | None], tuple[Answers, Replay | None]] = {}
         self._load_errors: dict[Path | tuple[int, int], Exception] = {}
+        self._faults: dict[int, MethodFaultError] = {}  # by model
+
+    def has_refused(self, job: Job) -> bool:
+        return id(job.model) in self._faults
+
+    def still_gives(self, job: Job, stored: Result) -> bool:
+        """False if a replay shows other scores. A model that would have to be trained first is not replayed."""
+        recorded = stored.provenance.get("replay")
+        is_at_hand = not job.model.training or (job.checkpoint and job.checkpoint.exists())
+        if not (recorded and is_at_hand) or recorded["device"] != self._device.type:
+            return True
+        instance = self._instance(job)
+        if instance.weights != recorded["weights"]:  # it was trained again, which rounding may take elsewhere
+            return True
+        brief(instance, job.trial.split)
+        return Replay(**recorded).agrees_with(Replay.of(instance, job.trial.episodes, job.fixed), job.model.precision)
 
     def result_of(self, job: Job) -> Result:
         model, trial = job.model, job.trial
@@ -118,15 +137,19 @@ class Scorer:
                 described, test, job.seed, "", "", "", provenance, None, f"Not applicable: {job.why_not_applicable}."
             )
 
-        instance = self._instance(job)
-        started = time.monotonic()
-        brief(instance, trial.split)
-        answers, found = self._answer(job, instance, f"{model.name} on {test.dataset}, {test.task}, {test.protocol}")
-        notes = [FIXED_FEATURES] if trial.fixed and not model.traits.adapts else []
-        if model.spec.origin:
-            provenance["spot_check"] = found
-        if OTHER_QUERIES in found or BATCH_EMBED in found:
-            described = replace(described, transductive=True)
+        if fault := self._faults.get(id(model)):
+            raise fault
+        try:
+            instance = self._instance(job)
+            started = time.monotonic()
+            brief(instance, trial.split)
+            label = f"{model.name} on {test.dataset}, {test.task}, {test.protocol}"
+            answers, replay = self._answer(job, instance, label)
+        except MethodFaultError as error:
+            self._faults[id(model)] = error
+            raise
+        if replay and model.spec.inputs:
+            provenance |= {"inputs": model.spec.inputs.read, "replay": asdict(replay)}
         lineage = model.lineage(selected=bool(instance.report and instance.report.selected_on), tested=trial.split)
         verdict = judge(lineage, trial.split)
         provenance["lineage"] = [f"{source.role} on {source.dataset}" for source in lineage]
@@ -146,7 +169,7 @@ class Scorer:
             verdict.reason,
             _conditions(job, instance, time.monotonic() - started) | provenance,
             predictions,
-            " ".join([*notes, *map(FINDINGS.__getitem__, found)]),
+            FIXED_FEATURES if trial.fixed and not model.traits.adapts else "",
             sampling,
         )
 
@@ -158,19 +181,19 @@ class Scorer:
             if weights in self._load_errors:  # a training run that failed would only fail again
                 raise self._load_errors[weights]
             try:
-                self._kept[key] = load(job.model, job.seed, self._device, job.options.execution.workers)
+                self._kept[key] = load(job.model, job.seed, self._device, job.options.execution.workers, job.trial)
             except Exception as error:
                 self._load_errors[weights] = error
                 raise
         return self._kept[key]
 
-    def _answer(self, job: Job, instance: Instance, label: str) -> tuple[Answers, list[str]]:
-        """With the spot check's findings. The tests hold built-in methods to their declarations instead."""
-        episodes, fixed = job.trial.episodes, job.trial.fixed if job.model.traits.adapts else None
+    def _answer(self, job: Job, instance: Instance, label: str) -> tuple[Answers, Replay | None]:
+        """A built-in method needs no replay: its version names all that it depends on."""
+        episodes, fixed = job.trial.episodes, job.fixed
         key = episodes, fixed.info.digest if fixed else None
         if key not in self._answers:
-            run = instance, episodes, label, fixed
-            self._answers[key] = evaluate_checked(*run) if job.model.spec.origin else (evaluate(*run), [])
+            answers = Checker(instance, episodes, label, fixed).evaluate()
+            self._answers[key] = answers, Replay.of(instance, episodes, fixed) if job.model.spec.origin else None
         return self._answers[key]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
@@ -50,7 +51,7 @@ class Reproduction:
             )
         for run in resolver.runs(self.gaps):
             one_shot_count: dict[str, Any] = {"shots": 5} if suite.analysis and suite.source.sampler == "fixed" else {}
-            options = Options.parse(**run.keywords | one_shot_count)
+            options = replace(Options.parse(**run.keywords | one_shot_count), is_part=True)
             try:
                 jobs = plan_jobs(options, resolver.library)
             except InputError as error:

@@ -19,7 +19,7 @@ import numpy as np
 
 from fsbench.core.cache import digest
 from fsbench.methods.api.plugins import local_file
-from fsbench.methods.api.source_files import LIBRARY_NAMES, SourceFiles, class_files, own_classes
+from fsbench.methods.api.source_files import SourceFiles, class_files, own_packages
 
 # Attributes that the hash leaves out: locations, and those that Python adds by itself.
 _NOT_STATE = {"_abc_impl", "__dict__", "__weakref__", "__slotnames__", "__annotations__", "__module__", "__doc__"}
@@ -28,14 +28,14 @@ _known: dict[tuple[str, str], str] = {}  # a version that has been given, by the
 _latest: dict[type, tuple[SourceFiles, str]] = {}
 
 
-def class_version(method: type, *, just_imported: bool = False) -> str:
-    """A class from a notebook or a function gets a new one on each call, since no file shows what else it uses."""
+def class_version(method: type, *, just_imported: bool = False) -> tuple[str, SourceFiles]:
+    """With its files. A class from a notebook or a function gets a new one on each call, since no file shows it."""
     if not all(class_files(method)):
-        return uuid.uuid4().hex[:12]
+        return uuid.uuid4().hex[:12], SourceFiles(Path.cwd() / "<memory>")
     files, hashes = _read(method)
     version = _known.setdefault(hashes, hashes[0] if just_imported else digest(hashes)[:12])
     _latest[method] = files, version
-    return version
+    return version, files
 
 
 @cache  # a worker asks before it runs the method, which may then change itself
@@ -77,10 +77,7 @@ class _State:
     """A hash of a class's code and attributes, and of all that they refer to, up to where libraries begin."""
 
     def __init__(self, method: object) -> None:
-        classes = own_classes(method) if isinstance(method, type) else []
-        self._packages = (
-            {cls.__module__.partition(".")[0] for cls in classes} - LIBRARY_NAMES if classes else {"__main__"}
-        )
+        self._packages = own_packages(method) if isinstance(method, type) else {"__main__"}
         self.hash = hashlib.sha256()
         self.files: set[Path] = set()
         seen: dict[int, tuple[int, Any]] = {}  # holds each value, so that its id is not used again
@@ -116,7 +113,7 @@ class _State:
         elif isinstance(value, FunctionType):
             yield from (value.__qualname__, vars(value).get("__wrapped__"))
             if self._is_own(value, value.__module__ or ""):
-                names = list(dict.fromkeys(_names_used(value.__code__)))
+                names = list(dict.fromkeys(names_used(value.__code__)))
                 yield from (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), value.__closure__)
                 yield from ((name, value.__globals__[name]) for name in names if name in value.__globals__)
                 yield from filter(local_file, map(sys.modules.get, names))  # imported inside the function
@@ -132,10 +129,10 @@ class _State:
             yield from _contents(value)
 
 
-def _names_used(code: CodeType) -> Iterator[str]:
+def names_used(code: CodeType) -> Iterator[str]:
     yield from (name for name in code.co_names if not name.startswith("__"))
     for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names_used(inner)
+        yield from names_used(inner)
 
 
 def _contents(value: Any) -> list[Any]:

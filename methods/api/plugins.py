@@ -13,9 +13,9 @@ from typing import Any
 
 from fsbench.core.cache import digest
 from fsbench.core.errors import FsbenchError, InputError, first_line
-from fsbench.core.log import logger
 from fsbench.core.names import suggestion
-from fsbench.methods.api.source_files import LIBRARY_NAMES, SourceFiles, class_files, is_library
+from fsbench.methods.api.inputs import Inputs
+from fsbench.methods.api.source_files import SourceFiles, class_files, imported_packages, is_library, is_local
 
 _library_modules = {"__main__", "__mp_main__"}  # the names in sys.modules that every plug-in shares
 
@@ -29,6 +29,7 @@ class Plugin:
 
     def __init__(self, path: Path) -> None:
         self.path, self.files = path, SourceFiles(path)
+        self.inputs = Inputs(self.files)
         self._search_path = [str(path.parent), *sys.path]
         self._modules: dict[str, ModuleType] = {}
         self._entered: list[AbstractContextManager[None]] = []
@@ -63,16 +64,12 @@ class Plugin:
         """Makes this a finder for `sys.meta_path`."""
         finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec") and type(finder) is not Plugin]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        if not (spec and spec.origin and _is_local(name, spec.origin) and Path(spec.origin).is_file()):
+        if not (spec and spec.origin and is_local(name, spec.origin) and Path(spec.origin).is_file()):
             return spec
         file = Path(spec.origin).resolve()
-        folder = file.parents[1 if spec.submodule_search_locations else 0]
         # A neighbour must not replace a library that fsbench or torch is about to import.
-        if path is None and folder == self.path.parent and sys.path.count(str(folder)) == 1:
-            installed = PathFinder.find_spec(name, list(filter(is_library, sys.path)))
-            if installed and installed.origin:
-                logger.warning(f"`import {name}` takes {installed.origin}, not {file}. Rename the latter to use it.")
-                return installed
+        if path is None and (installed := _installed_rival(name, self.path.parent)):
+            return installed
         spec.loader = _Loader(name, file, self.files)
         return spec
 
@@ -97,7 +94,29 @@ class _Loader(SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         """Compiled from the text that is hashed. Python's bytecode cache misses a same-length edit in one second."""
-        return compile(self._files.read(Path(self.path)), self.path, "exec", dont_inherit=True)
+        if self._files.is_hashed and Path(self.path) not in self._files.texts:
+            raise InputError(
+                f"The method finds {self.path} only while it runs, too late for its version to cover that file. Import "
+                "it at the top of the method's file."
+            )
+        text, home = self._files.read(Path(self.path)), self._files.home
+        for name in sorted(imported_packages(text)):
+            if installed := _installed_rival(name, home):
+                raise InputError(
+                    f"`import {name}` in {self.path} could mean its neighbour in {home}, or the installed "
+                    f"{installed.origin}. Rename the neighbour."
+                )
+        return compile(text, self.path, "exec", dont_inherit=True)
+
+
+def _installed_rival(name: str, folder: Path) -> ModuleSpec | None:
+    """The library that shares its name with a module in `folder`, unless the caller's own path settles that."""
+    neighbour = PathFinder.find_spec(name, [str(folder)])
+    is_settled = sys.path.count(str(folder)) > 1 and name not in sys.modules
+    if not (neighbour and neighbour.origin) or is_library(folder) or is_settled or local_file(sys.modules.get(name)):
+        return None
+    installed = PathFinder.find_spec(name, list(filter(is_library, sys.path)))
+    return installed if installed and installed.origin else None
 
 
 def load_class(named: str) -> tuple[Any, Plugin]:
@@ -111,7 +130,7 @@ def load_class(named: str) -> tuple[Any, Plugin]:
     importlib.invalidate_caches()
     plugin = Plugin(path)
     try:
-        with plugin:
+        with plugin.inputs.watching(), plugin:
             module = plugin.run()
     except FsbenchError:
         raise
@@ -130,11 +149,7 @@ def local_file(value: object) -> Path | None:
         return next(filter(None, map(local_file, filter(inspect.isfunction, vars(value).values()))), None)
     names = value.__globals__ if inspect.isfunction(value) else _names_in(value)
     file = names.get("__file__")
-    return Path(file).resolve() if file and _is_local(names.get("__name__", ""), file) and Path(file).exists() else None
-
-
-def _is_local(module: str, file: str) -> bool:
-    return file.endswith(".py") and module.partition(".")[0] not in LIBRARY_NAMES and not is_library(file)
+    return Path(file).resolve() if file and is_local(names.get("__name__", ""), file) and Path(file).exists() else None
 
 
 def _names_in(module: object) -> dict[str, Any]:
@@ -149,7 +164,7 @@ def _local_modules() -> dict[str, ModuleType]:
         files = [str(names["__file__"])] if names.get("__file__") else []
         # A package with no __init__.py has folders alone.
         files = files or [f"{folder}/__init__.py" for folder in names.get("__path__") or ()]
-        if not all(_is_local(name, file) for file in files):
+        if not all(is_local(name, file) for file in files):
             _library_modules.add(name)
         elif files:
             found[name] = sys.modules[name]

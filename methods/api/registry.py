@@ -2,21 +2,23 @@
 
 import dataclasses
 import inspect
-import logging
 import pkgutil
 import re
 import sys
-from contextlib import suppress
 from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from fsbench.core.errors import FsbenchError, InputError, first_line
-from fsbench.core.log import log_level, logger
+from fsbench.core.log import logger
 from fsbench.core.names import canonical, choose
 from fsbench.methods.api.class_state import class_version, has_version
+from fsbench.methods.api.inputs import Inputs
 from fsbench.methods.api.method import Method, overrides
 from fsbench.methods.api.plugins import Plugin, load_class
 from fsbench.methods.api.settings import MethodSettings, setting_names
+from fsbench.methods.api.source_files import SourceFiles, own_packages
 from fsbench.methods.api.spec import MethodClass, MethodSpec
 
 ENTRY_POINT_GROUP = "fsbench.methods"
@@ -71,24 +73,15 @@ def resolve(named: str | type[Method] | MethodSpec) -> list[MethodSpec]:
     if isinstance(named, MethodSpec):
         return [named]
     if not isinstance(named, str):
-        return [_outside(_validated(named, repr(named)), class_version(named), origin=named)]
+        return [_of_class(_validated(named, repr(named)), origin=named)]
     if ":" in named or named.endswith(".py"):
         method, plugin = load_class(named)
         source = plugin.digest(_validated(method, named), named.rpartition(":")[2])
-        return [_outside(method, source, origin=named, imports=plugin)]
+        return [_outside(method, source, origin=named, imports=plugin, inputs=plugin.inputs)]
     names = method_names()
     groups = {"all": tuple(names), **_GROUPS}
     name = choose("method", named, [*names, *groups])
     return [find(member) for member in groups.get(name, (name,))]
-
-
-def read_again(spec: MethodSpec) -> MethodSpec:
-    """Loads a plug-in's file again, for a class that no run has touched. Any other, or a changed file, stays."""
-    if isinstance(spec.imports, Plugin):
-        with log_level(logging.ERROR), suppress(InputError):  # the first reading has given its warnings
-            (again,) = resolve(f"{spec.imports.path}:{str(spec.origin).rpartition(':')[2]}")
-            return again if again.version == spec.version else spec
-    return spec
 
 
 def portable(spec: MethodSpec) -> str | MethodSpec:
@@ -113,13 +106,16 @@ def find(name: str) -> MethodSpec:
         return pkgutil.resolve_name(f"fsbench.methods.builtin.{BUILT_IN[name]}.spec:{name.upper().replace('-', '_')}")
     points = {point.value: point for point in entry_points(group=ENTRY_POINT_GROUP) if canonical(point.name) == name}
     if not points:
-        return _outside(_registered[name], class_version(_registered[name]), name, origin=_registered[name])
+        return _of_class(_registered[name], name, origin=_registered[name])
     if len(points) > 1:
         raise InputError(f"Several packages provide the method '{name}': {', '.join(points)}. Uninstall one.")
     ((target, point),) = points.items()
-    before = set(sys.modules)
+    before, package = set(sys.modules), point.module.partition(".")[0]
     try:
-        method = _validated(point.load(), target)
+        found = find_spec(package)
+        inputs = Inputs(SourceFiles(Path((found and found.origin) or package).resolve()), [package])
+        with inputs.watching():
+            method = _validated(point.load(), target)
     except FsbenchError:
         raise
     except Exception as error:
@@ -127,7 +123,14 @@ def find(name: str) -> MethodSpec:
     _imported_here.update(sys.modules.keys() - before)
     just_imported = point.module in _imported_here and target not in _loaded_points
     _loaded_points.add(target)
-    return _outside(method, class_version(method, just_imported=just_imported), name, origin=name)
+    version, files = class_version(method, just_imported=just_imported)
+    inputs.sources.texts = files.texts
+    return _outside(method, version, name, origin=name, inputs=inputs)
+
+
+def _of_class(method: type[Method], name: str | None = None, **route: Any) -> MethodSpec:
+    version, files = class_version(method)
+    return _outside(method, version, name, inputs=Inputs(files, own_packages(method)), **route)
 
 
 def _outside(method: type[Method], source: str, name: str | None = None, **route: Any) -> MethodSpec:

@@ -16,6 +16,9 @@ PRESETS = ("smoke", "quick", "small", "paper")
 _ADDED = "added after release 1"
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+# Beyond these, building a network would fill the memory before any error could be given.
+Width = Annotated[int, Field(ge=1, le=2**16)]
+Depth = Annotated[int, Field(ge=1, le=2**8)]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,14 @@ class MethodSettings:
 
     def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
         """Raise ValueError for choices that cannot work together. It is called before any long work."""
+
+    def derived(self, preset: Mapping[str, Any], backbone: Backbone | None) -> Mapping[str, Any]:
+        """Values in place of the `preset`'s, where these settings or the backbone call for them. --set still wins."""
+        return {}
+
+    def unused(self) -> Mapping[str, str]:
+        """The settings that the others leave with no effect, each with the words that say when."""
+        return {}
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,16 @@
 
 import ast
 import hashlib
-import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from fsbench.core.cache import cache_path, cached_json, digest, lock, store_json
-from fsbench.core.log import logger
+from fsbench.core.cache import digest
 
 # Libraries wherever they are installed. The last is a module that torch writes to a temporary folder.
 LIBRARY_NAMES = frozenset({"fsbench", "torch", "torchvision", "_remote_module_non_scriptable"})
@@ -26,61 +25,45 @@ def is_library(path: str | Path) -> bool:
     )
 
 
+def is_local(module: str, file: str) -> bool:
+    return file.endswith(".py") and module.partition(".")[0] not in LIBRARY_NAMES and not is_library(file)
+
+
 class SourceFiles:
     """Each file is read once, so the hash names the text that runs, whatever is edited afterwards."""
 
     def __init__(self, main: Path) -> None:
-        self._main, self._key = main, ""
+        self._main, self.home, self.is_hashed = main, main.parent, False
         self.texts: dict[Path, bytes] = {}
 
     def read(self, file: Path) -> bytes:
         if file not in self.texts:
             self.texts[file] = file.read_bytes()
-            if self._key:
-                self._remember(file)
         return self.texts[file]
 
     def digest(self, class_name: str, files: Iterable[Path | None]) -> str:
-        """Of `files`, of those read so far, and of all that these import from the user's folders.
-
-        A file that is first read after this call showed up only while the method ran. The cache remembers those.
-        """
+        """Of `files`, of those read so far, and of all that these import from the user's folders."""
         done: set[Path] = set()
         pending = {*filter(None, files), *self.texts}
         while pending:
             done |= pending
             pending = {found for file in pending for found in _local_imports(file, self.read(file))} - done
         hashes = [_hash(text) + ("" if file == self._main else self._name(file)) for file, text in self.texts.items()]
-        self._key = digest(class_name, sorted(hashes))
-        edited = {}
-        for name, first in self._late_files().items():
-            file = (self._main.parent / name).resolve()
-            if (now := _hash(self.read(file)) if file.is_file() else "") != first:
-                edited[name] = now
-        return (digest(self._key, edited) if edited else self._key)[:12]
+        self.is_hashed = True
+        return digest(class_name, sorted(hashes))[:12]
 
     def _name(self, file: Path) -> str:
         """The same wherever the method's folder is moved."""
-        return file.relative_to(self._main.parent).as_posix() if file.is_relative_to(self._main.parent) else file.name
-
-    def _late_files(self) -> dict[str, str]:
-        """By path from the main file: the hash of each when it was first seen."""
-        return cached_json("imports", self._key, dict) if cache_path("imports", f"{self._key}.json").exists() else {}
-
-    def _remember(self, file: Path) -> None:
-        path, name = cache_path("imports", f"{self._key}.json"), os.path.relpath(file, self._main.parent)
-        with lock(path):
-            if name not in (known := self._late_files()):
-                store_json("imports", self._key, known | {name: _hash(self.read(file))})
-                logger.warning(
-                    f"{self._main.name} finds {file} only while it runs, so an edit to that file is noticed only with "
-                    "this cache. Import it at the top of the file."
-                )
+        return file.relative_to(self.home).as_posix() if file.is_relative_to(self.home) else file.name
 
 
 def own_classes(method: type) -> list[type]:
     others = LIBRARY_NAMES | sys.stdlib_module_names
     return [cls for cls in method.__mro__ if cls.__module__.partition(".")[0] not in others or cls is method]
+
+
+def own_packages(method: type) -> set[str]:
+    return {cls.__module__.partition(".")[0] for cls in own_classes(method)} - LIBRARY_NAMES
 
 
 def class_files(method: type) -> Iterator[Path | None]:
@@ -91,20 +74,33 @@ def class_files(method: type) -> Iterator[Path | None]:
         yield Path(str(file)).resolve() if is_source else None
 
 
+def nodes(text: bytes) -> Iterator[ast.AST]:
+    """There are none in a file that Python will refuse."""
+    with suppress(SyntaxError):
+        yield from ast.walk(ast.parse(text))
+
+
+def imported_packages(text: bytes) -> set[str]:
+    """The first names of its absolute imports."""
+    names = set()
+    for node in nodes(text):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.add(node.module)
+    return {name.partition(".")[0] for name in names}
+
+
 def _hash(text: bytes) -> str:
     return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()
 
 
 def _local_imports(file: Path, text: bytes) -> Iterator[Path]:
-    try:
-        tree = ast.parse(text)
-    except SyntaxError:
-        return
     root = file.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
     folders = [*(folder for entry in sys.path if not is_library(folder := Path(entry).resolve())), file.parent, root]
-    for node in ast.walk(tree):
+    for node in nodes(text):
         if isinstance(node, ast.Import):
             names, bases = [alias.name for alias in node.names], folders
         elif isinstance(node, ast.ImportFrom):

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from fsbench.datasets.entry import Kind
 from fsbench.datasets.samplers import FixedSampler
+from fsbench.methods.api.inputs import Inputs
 from fsbench.methods.api.method import Method, overrides
 from fsbench.methods.api.settings import MethodSettings, make_settings
 from fsbench.methods.api.traits import Traits
@@ -21,7 +22,13 @@ MethodClass = TypeVar("MethodClass", bound=type[Method])
 # The fields that are also attributes of `Method`, where they are described.
 _DECLARATIONS = [name for name in Method.__annotations__ if hasattr(Method, name)]
 # Traits that a class may declare as attributes. Only True counts, in case it has a helper of the same name.
-_TRAITS_AS_ATTRIBUTES = ("reads_class_names", "needs_text_tower", "reads_training_mean")
+_TRAITS_AS_ATTRIBUTES = (
+    "reads_class_names",
+    "needs_text_tower",
+    "reads_training_mean",
+    "random_features",
+    "assumes_balance",
+)
 _adapter = lru_cache(TypeAdapter)  # slow to build
 
 
@@ -39,6 +46,7 @@ class MethodSpec:
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     test_settings: Sequence[str] = ()
     image_size: int = Method.image_size
+    in_prediction: Mapping[str, Any] = field(default_factory=dict)  # the settings that `predict` has otherwise
     # By the name of a switch among its settings: the fields of this record that change when the switch is on.
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -58,6 +66,13 @@ class MethodSpec:
 
     origin: str | type[Method] | None = None  # how an outside method was named; None for a built-in one
     imports: AbstractContextManager[Any] = field(default_factory=nullcontext)  # its code must run inside this
+    inputs: Inputs | None = None  # what an outside method reads
+    revision: int = 0  # tells the values of those apart; 0 for a built-in method
+
+    @property
+    def full_version(self) -> str:
+        """As results and the cache have it."""
+        return f"{self.version}.{self.revision}" if self.revision else self.version
 
     @classmethod
     def of(cls, method: type[Method], **identity: Any) -> Self:

@@ -19,6 +19,8 @@ class Traits:
     reads_training_mean: bool = False  # likewise its `training_mean`: the training images' mean feature, or None
     reads_class_names: bool = False  # whether to set its `class_names`, by label, before each episode; tables mark it
     needs_text_tower: bool = False
+    assumes_balance: bool = False  # whether it spreads the queries over the classes, so that `predict` refuses it
+    random_features: bool = False  # whether `embed` samples on purpose
     mixes_precision: bool = False  # whether its own network may run in bfloat16, as backbones do
     encoder: str | None = None  # the architecture of the weights under `encoder.`, if they can be a `--backbone`
     resizing: Resizing | None = None  # of test images, where it has no backbone and does not squash them

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from fsbench.methods.api.settings import Fraction
+from fsbench.methods.api.settings import Fraction, Width
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.toolkit.settings import CHARACTER_NETWORK, CPU_PHOTO_NETWORK, BatchSize, EncoderSettings
 
@@ -44,8 +44,8 @@ class ContrastiveSettings(TwoViewSettings):
     learning_rate: PositiveFloat = 0.03
     final_rate: Fraction = 0.0
     weight_decay: NonNegativeFloat = 5e-4
-    head_width: PositiveInt = 4096
-    projection_width: PositiveInt = 256
+    head_width: Width = 4096
+    projection_width: Width = 256
 
 
 NO_COLOUR = {"jitter_chance": 0.0, "grey_chance": 0.0}

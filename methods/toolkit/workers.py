@@ -42,7 +42,7 @@ def worker_count(asked: int | None, device: torch.device) -> int:
     """By default a CPU's cores are left to the network, and a GPU's host keeps one for each training process."""
     if "fork" not in multiprocessing.get_all_start_methods() or multiprocessing.current_process().daemon:
         if asked:
-            logger.warning("--workers has no effect, since this process cannot fork others.")
+            logger.info("This process cannot fork workers, so it prepares the images itself.")
         return 0
     if asked is not None:
         return asked

@@ -87,15 +87,6 @@ def test_a_loss_has_compares_interval_over_images():
     assert loss["ci95_images"] == compared["ci95_images"] and float(loss["ci95_images"]) >= float(loss["ci95"]) > 0
 
 
-def test_a_finding_of_the_spot_check_does_not_hide_a_method_from_the_losses():
-    class Peeking(Centring):
-        def predict(self, support, labels, query):
-            return super().predict(support, labels, query - query.mean(0))
-
-    table = fsbench.run(Peeking, dataset="digits", shots=1, episodes=4, protocol="standard,azs-2", fixed_from="noise")
-    assert table.note.all() and len(cli_rows("analyse", "azs")) == 1
-
-
 def test_a_curve_ends_on_the_runs_own_score_where_a_fixed_set_holds_queries(folder):
     options = {"method": "cnaps", "preset": "smoke", "train_on": "glyphs", "dataset": folder, "shots": 1, "episodes": 4}
     options |= {"protocol": "azs-1", "set": {"steps": 2}, "no_control": True}

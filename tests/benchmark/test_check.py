@@ -175,3 +175,13 @@ def test_a_gate_too_small_to_see_its_tolerance_says_so(episodes, is_weak):
 
 def test_the_committed_baseline_covers_every_method():
     assert set(fsbench.load_results(REPOSITORY / ".ci" / "baseline").method) == set(ON_ANY_BACKBONE)
+
+
+def test_a_baseline_cannot_run_a_file_outside_the_working_folder(tmp_path, monkeypatch):
+    Path("pixels.py").write_text(PIXELS_SOURCE + "\nopen('ran', 'w').close()")
+    Path("project").mkdir()
+    monkeypatch.chdir("project")
+    fsbench.run("../pixels.py:Pixels", dataset="digits", shots=1, episodes=2)
+    Path("ran").unlink()
+    result = cli("check", "--baseline", "results")
+    assert result.exit_code == 2 and "outside the working folder" in result.stderr and not Path("ran").exists()

@@ -111,14 +111,16 @@ class AddsInAnyOrder(Pixels):
 class HasNoDeterministicKernel(Pixels):
     def predict(self, support, labels, query):
         torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
-        return super().predict(support, labels, query)
+        scores = super().predict(support, labels, query)
+        return scores + 0.01 * torch.tensor(np.random.default_rng().normal(size=scores.shape)).to(scores)
 
 
-@pytest.mark.parametrize(("method", "outcome"), [(AddsInAnyOrder, "pass"), (HasNoDeterministicKernel, "not tested")])
-def test_an_audit_does_not_blame_a_method_for_its_devices_kernels(method, outcome):
+@pytest.mark.parametrize("method", [AddsInAnyOrder, HasNoDeterministicKernel])
+def test_the_checker_does_not_blame_a_method_for_its_devices_kernels(method):
     with fake_device("cuda"):
         table = audit(Options.parse(method=method, dataset="digits", shots=1, device="cuda"))
-    assert {row["outcome"] for row in table.records} == {outcome} and not torch.are_deterministic_algorithms_enabled()
+    *checked, _ = table.records
+    assert {row["outcome"] for row in checked} == {"pass"} and not torch.are_deterministic_algorithms_enabled()
 
 
 def test_the_gpu_check_passes_a_sound_device_and_fails_one_that_computes_otherwise(tmp_path, monkeypatch):

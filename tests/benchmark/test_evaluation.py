@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import fsbench
 from fsbench.datasets.images import Images
@@ -49,8 +50,8 @@ def test_a_method_sees_unit_range_images_and_never_a_support_image_as_a_query(fo
             return super().predict(support, labels, query)
 
     assert run(Spy, dataset=folder, ways=3, shots=4, queries=8).accuracy == 100
-    assert len(episodes) == 2 * 4 + 20, "the spot check scores four of them twice"
-    for support, labels, query in episodes[-20:]:
+    assert len(episodes) > 20
+    for support, labels, query in episodes:
         assert (support.shape, query.shape, labels.dtype) == ((12, 3, 8, 8), (24, 3, 8, 8), torch.int64)
         assert len(torch.cat([support, query]).unique(dim=0)) == 36
         assert support.min() >= 0 and 0.5 < support.max() <= 1
@@ -84,7 +85,7 @@ def test_a_method_may_take_gradient_steps_and_return_numpy():
 @pytest.mark.parametrize(
     ("scores", "message"),
     [
-        (torch.zeros(25), r"shape \[4, 25\], not \[4, 25, 5\]"),
+        (torch.zeros(25), r"shape \[1, 25\], not \[1, 25, 5\]"),
         (torch.zeros(25, 6), "shape"),
         (torch.full((25, 5), torch.nan), "NaN"),
         (torch.full((25, 5), -torch.inf), "infinite"),
@@ -142,7 +143,7 @@ def test_seeds_are_scored_on_the_same_episodes_and_summarised_as_stated():
     scores = 100 * (queries.predicted == queries.true).groupby([queries.seed, queries.episode]).mean().unstack()
     assert (row.seeds, row.episodes) == (3, 20)
     assert row.accuracy == pytest.approx(scores.mean(axis=None))
-    assert row.ci95 == pytest.approx(1.96 * scores.mean(axis=0).sem(), rel=1e-4)
+    assert row.ci95 == pytest.approx(stats.t.ppf(0.975, 19) * scores.mean(axis=0).sem(), rel=1e-4)
     assert row["std"] == pytest.approx(scores.mean(axis=1).std()) and row["std"] > 0
     assert fsbench.load_results(level="episode").accuracy.tolist() == pytest.approx(scores.values.ravel().tolist())
     assert run(Noisy, seeds=[0, 1, 2]).accuracy == row.accuracy

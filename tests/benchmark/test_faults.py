@@ -2,6 +2,7 @@ import os
 import resource
 import signal
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,11 @@ from staged import FailsAtOneShot, events, predictions_in, run_of, serial_predic
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 ALL_STEPS = [f"seed 0 step {step}" for step in range(6)]
-RESTORING = ["scored 2 shots"] * 2  # the check of the state_dict
 
 
-def scoring(shots):
-    return [f"scored {shots} shots"] * 3  # twice for the spot check
+def work():
+    """The events, with each unbroken stretch of scoring as one."""
+    return [event for event, _ in groupby(events())]
 
 
 def is_gone(pid):
@@ -54,11 +55,13 @@ def test_after_ctrl_c_in_scoring_a_rerun_takes_only_the_remaining_cell():
     os.killpg(process.pid, signal.SIGINT)
     _, stderr = process.communicate()
     assert process.returncode == 130 and "Interrupted" in stderr and "Traceback" not in stderr
-    assert len(list(Path("results").glob("*.json"))) == 1
+    (first,) = Path("results").glob("*.json")
+    stored_at = first.stat().st_mtime_ns
     Path("pause 5 shots").unlink()
 
     assert cli(*run_of("Learner")).exit_code == 0
-    assert events() == [*ALL_STEPS, *RESTORING, *scoring(1), "paused 5 shots", *scoring(5)]
+    assert work() == [*ALL_STEPS, "scored 1 shots", "paused 5 shots", "scored 1 shots", "scored 5 shots"]
+    assert first.stat().st_mtime_ns == stored_at, "it is replayed, and not scored again"
 
 
 def test_two_runs_that_share_a_cache_and_results_do_each_thing_once():
@@ -73,7 +76,11 @@ def test_two_runs_that_share_a_cache_and_results_do_each_thing_once():
 
     tables = [process.communicate()[0] for process in (first, second)]
     assert first.returncode == second.returncode == 0 and tables[0] == tables[1] != ""
-    assert [event for event in events() if "paused" not in event] == [*ALL_STEPS, *RESTORING, *scoring(1), *scoring(5)]
+    assert [event for event in events() if "seed" in event] == ALL_STEPS
+    together = sorted(event for event in events() if "scored" in event)
+    Path("events").unlink()
+    serial_predictions("Learner")
+    assert together == sorted(event for event in events() if "scored" in event)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def test_a_process_that_dies_takes_no_other_cell_with_it():
         """No other process can import it."""
 
         def predict(self, support, labels, query):
-            return query.flatten(1)[:, :5]
+            return query.flatten(1)[:, 26:31] + query.mean(dim=(1, 2, 3))[:, None] * query.new_tensor(range(5))
 
     dies = run_of("Dies")[2]
     with pytest.raises(fsbench.FsbenchError, match=r"1 of 2 results(?s:.*)Its process died"):

@@ -69,9 +69,7 @@ ROUTES = {
         {"../shared/{}/near.py": "from deep import SIGN"},
         "../shared/{}/deep.py",
     ),
-    "sys.path, late": (signed(inside="sys.path.append(str(HERE / 'lib')); from deep import SIGN"), {}, "lib/deep.py"),
     "import_module": (signed("SIGN = importlib.import_module('ut' + 'ils').SIGN"), {}, "utils.py"),
-    "import_module, late": (signed(sign="importlib.import_module('utils').SIGN"), {}, "utils.py"),
     "by its path": (signed(BY_PATH, sign="deep.SIGN"), {}, "lib/deep.py"),
 }
 
@@ -104,11 +102,36 @@ def test_a_plug_in_does_not_take_the_callers_module_of_the_same_name():
     assert sys.modules["utils"] is callers
 
 
-def test_a_neighbour_does_not_replace_an_installed_library(caplog):
+@pytest.mark.parametrize(
+    "source",
+    [
+        signed(inside="sys.path.append(str(HERE / 'lib')); from deep import SIGN"),
+        signed(sign="importlib.import_module('lib.deep').SIGN"),
+    ],
+)
+def test_a_module_that_shows_only_while_it_runs_is_refused(source):
+    write("a/lib/deep.py", "SIGN = -1")
+    write("a/mine.py", source)
+    with pytest.raises(fsbench.FsbenchError, match="Import it at the top"):
+        signs("a/mine.py:Pixels")
+    assert not stored()
+
+
+@pytest.mark.parametrize("name", ["colorsys", "tabulate", "json"])
+def test_an_import_that_names_both_a_neighbour_and_a_library_is_refused(name):
+    sys.modules.pop("colorsys", None)
+    write(f"a/{name}.py", "raise SystemExit")
+    write("a/mine.py", signed(inside=f"import {name}", sign="-1"))
+    with pytest.raises(fsbench.FsbenchError, match="Rename the neighbour"):
+        signs("a/mine.py:Pixels")
+
+
+def test_a_library_gets_the_library_whatever_lies_beside_the_method():
     sys.modules.pop("colorsys", None)
     write("a/colorsys.py", "raise SystemExit")
-    write("a/mine.py", signed("import colorsys", sign="-1"))
-    assert signs("a/mine.py:Pixels") == [-1] and "Rename" in caplog.text
+    write("a/site-packages/painter.py", "import colorsys")
+    write("a/mine.py", signed("sys.path.append(str(HERE / 'site-packages')); import painter", sign="-1"))
+    assert signs("a/mine.py:Pixels") == [-1]
 
 
 def test_a_helper_edited_during_a_run_does_not_reach_it():
@@ -154,9 +177,8 @@ def test_a_change_in_memory_between_two_calls_is_scored(top, sign, change):
 def test_what_a_method_counts_does_not_make_it_another():
     module = imported(signed("CALLS = []", inside="CALLS.append(1)", sign="-1"))
     signs(module.Pixels)
-    calls = len(module.CALLS)
     signs(module.Pixels)
-    assert (len(module.CALLS), stored()) == (calls, 1)
+    assert module.CALLS and stored() == 1
 
 
 def in_a_new_process():

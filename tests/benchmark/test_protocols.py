@@ -51,7 +51,7 @@ def test_the_protocol_chooses_what_adapt_sees_and_nothing_else():
     for protocol in ALL.split(","):
         method = recording()
         table = fsbench.run(method, protocol=protocol, **SMALL)
-        distinct = {images.numpy().tobytes(): images for images in method.adapted}  # the spot check repeats some
+        distinct = {images.numpy().tobytes(): images for images in method.adapted}  # the checker repeats some
         seen[protocol] = list(distinct.values()), table.fingerprint.tolist()
         assert table.accuracy.min() > 30, "the classifier lost the task's own support"
     assert [len(images) for images in seen["standard"][0]] == [5] * 12
@@ -64,7 +64,7 @@ def test_the_protocol_chooses_what_adapt_sees_and_nothing_else():
 def test_each_image_is_embedded_once_under_a_fixed_set(folder):
     method = recording()
     fsbench.run(method, dataset=folder, protocol="azs-2", fixed_from="noise", shots=1, episodes=200)
-    assert method.embedded == [6, 6, 6, 72], "the spot check's three batches, and then all"
+    assert [count for count in method.embedded if count > 6] == [72], "beside the checker's few"
 
 
 def test_cached_features_belong_to_one_fixed_set(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import fsbench
@@ -73,10 +72,49 @@ def test_the_last_of_a_repeated_flag_wins_with_a_warning(repeated, remedy, colum
     assert cli(*command).stderr.count(remedy) == 1
 
 
-def test_a_warning_is_given_once_for_a_whole_grid(caplog):
+@pytest.mark.parametrize(
+    "option",
+    [
+        ["--train-on", "glyphs"],
+        ["--backbone", "resnet18.a1_in1k"],
+        ["--weights-key", "teacher"],
+        ["--preprocess", "native"],
+        ["--precision", "bfloat16"],
+        ["--fixed-from", "noise"],
+        ["--sampler", "meta-dataset", "--shots", 1],
+        ["--max-ways", 7],
+    ],
+)
+def test_an_option_with_no_effect_is_refused(option):
+    result = cli("run", "--method", "knob.py:Knob", "--dataset", "digits", "--episodes", 2, *option)
+    assert result.exit_code == 2 and "has no effect" in result.stderr and not Path("results").exists()
+
+
+def test_an_option_that_acts_on_one_method_is_taken_without_a_word(caplog):
+    options = {"dataset": "digits", "episodes": 2, "shots": 1, "preset": "smoke", "set": {"steps": 1}}
     with caplog.at_level(logging.WARNING):
-        fsbench.run("knob.py:Knob", dataset="digits", episodes=2, train_on="glyphs", grid={"wrong": np.arange(3)})
-    assert caplog.text.count("--train-on has no effect") == 1
+        fsbench.run("knob.py:Knob,protonet", train_on="glyphs", precision="bfloat16", jobs=2, **options)
+    assert not caplog.text and cli("check", "--baseline", "results").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"method = {'[' * 5000}{']' * 5000}", f"[set]\n{'a.' * 5000}a = 1", f"set = {'{a = ' * 5000}1{'}' * 5000}"],
+    ids=["lists", "keys", "tables"],
+)
+def test_a_deeply_nested_study_file_is_refused_in_a_line(text):
+    Path("deep.toml").write_text(text)
+    result = cli("run", "--config", "deep.toml")
+    assert result.exit_code == 2 and "nested" in result.stderr and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "setting", "cause"),
+    [("camelu", "mlp_width", "65536"), ("caml", "layers", "256"), ("maml", "hidden_width", "not enough memory")],
+)
+def test_a_huge_network_is_refused_without_a_traceback(method, setting, cause):
+    result = cli("run", "--method", method, "--preset", "smoke", "--set", f"{setting}={10**12}")
+    assert result.exit_code == 2 and cause in result.stderr and "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize(

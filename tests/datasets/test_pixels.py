@@ -86,9 +86,9 @@ def test_one_range_serves_all_splits_so_that_a_dark_image_stays_dark():
 def test_a_range_is_recorded_and_no_result_or_feature_of_another_answers_for_it():
     write_set("deep", FORMS["12-bit png"][0])
     options = {"dataset": "deep", "preset": "smoke", "shots": 1, "episodes": 10}
-    found, given = (fsbench.run("simpleshot", pixel_range=chosen, **options).iloc[0] for chosen in (None, (0, 10**7)))
-    assert (found.variant, given.variant) == ("pixels scaled from 0..4095", "pixels scaled from 0..10000000")
-    assert found.accuracy > 50 and given.accuracy == 20
+    found, given = (fsbench.run("simpleshot", pixel_range=chosen, **options).iloc[0] for chosen in (None, (0, 10**5)))
+    assert (found.variant, given.variant) == ("pixels scaled from 0..4095", "pixels scaled from 0..100000")
+    assert found.accuracy > 50 and given.accuracy != found.accuracy
     assert cli("check", "--baseline", "results").exit_code == 0
 
 

@@ -100,7 +100,7 @@ def test_an_option_that_nothing_uses_is_refused(option, folder):
 def test_too_few_classes_are_listed(tmp_path):
     write_folder(tmp_path / "pets", names=["images", "masks"])
     for sampler in ("fixed", "meta-dataset"):
-        message = cli(*RUN, "--dataset", "pets", "--sampler", sampler).stderr
+        message = cli("run", "--method", "centroid", "--dataset", "pets", "--sampler", sampler).stderr
         assert "has 2: 'images', 'masks'" in message and "--labels" in message
 
 

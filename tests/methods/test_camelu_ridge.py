@@ -46,8 +46,8 @@ def test_training_moves_every_part():
 
 
 def test_one_model_serves_every_sampler_and_a_classifier(folder, caplog):
-    options = {"preset": "smoke", "dataset": "glyphs", "episodes": 30, "queries": 2}
-    wide = fsbench.run("camelu-ridge", ways=20, shots=5, **options)
+    options = {"preset": "smoke", "dataset": "glyphs", "episodes": 30}
+    wide = fsbench.run("camelu-ridge", ways=20, shots=5, queries=2, **options)
     assert wide.accuracy[0] > wide.accuracy[1]
     caplog.clear(), caplog.set_level("INFO", "fsbench")
     for sampler in ("any-way", "dirichlet", "meta-dataset"):

@@ -6,13 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-import fsbench
 from fsbench.datasets.samplers import FixedSampler
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import PRESETS, MethodSettings
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
-from helpers import CPU, FEW_ROUNDS, built, model_of, same_weights, snapshot, split_of, trained, write_folder
+from fsbench.options.groups import Options
+from fsbench.plan.planning import plan_run
+from fsbench.scoring.briefing import brief
+from fsbench.scoring.checker import Checker
+from fsbench.scoring.loading import load
+from helpers import CPU, FEW_ROUNDS, built, same_weights, snapshot, split_of, trained, write_folder
 
 pytestmark = pytest.mark.usefixtures("light_backbone")
 METHODS = [name for name in registry.method_names() if name != "zero-shot"]  # it needs a CLIP, and has its own tests
@@ -25,9 +29,9 @@ def glyphs():
     return split_of("glyphs").data
 
 
-def episode(method, number=0):
+def episode(method):
     data = glyphs()
-    batch = FixedSampler(5, 2, 2).draw(data.sizes, number, 1)
+    batch = FixedSampler(5, 2, 2).draw(data.sizes, 0, 1)
     pixels = PixelSource(data.images, method.image_size, CPU)
     return pixels(batch.support[0]), torch.from_numpy(batch.support_labels[0]), pixels(batch.query[0])
 
@@ -40,15 +44,16 @@ def scores(method, support, labels, query):
         return method.classify(support[None], labels[None], query[None])[0].detach().float()
 
 
-def close(first, second):
-    return torch.allclose(first, second, rtol=1e-5, atol=1e-6)
-
-
 @pytest.mark.parametrize("name", METHODS)
-def test_it_runs_and_reports_its_declarations(name):
-    row = fsbench.run(name, dataset="glyphs", preset="smoke", shots=1, episodes=5, no_control=True).iloc[0]
-    assert (row.method, row.episodes) == (name, 5)
-    assert row.transductive == model_of(name).traits.transductive
+def test_it_passes_the_checker_and_needs_what_it_declares(name):
+    options = {"dataset": "glyphs", "preset": "smoke", "shots": 2, "queries": 2, "episodes": 2, "no_control": True}
+    (model,), (trial,) = plan_run(Options.parse(method=name, set=FEW_ROUNDS.get(name), **options))
+    instance = load(model, 0, CPU)
+    brief(instance, trial.split)
+    checker = Checker(instance, trial.episodes, name)
+    checker.evaluate()
+    outcome = checker.findings["independent of other queries"].outcome
+    assert outcome == ("declared: transductive" if model.traits.transductive else "pass")
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if not registry.find(name).fixed_ways])
@@ -57,27 +62,6 @@ def test_it_takes_any_number_of_ways_with_unequal_shots(name):
     support, _, query = episode(method)
     found = scores(method, support, labels, query)
     assert found.shape == (10, 7) and found.isfinite().all()
-
-
-@pytest.mark.parametrize("name", METHODS)
-def test_it_keeps_no_state_between_episodes_and_leaves_its_inputs_alone(name):
-    method = trained(name, set=FEW_ROUNDS.get(name))
-    inputs = episode(method)
-    copies = [part.clone() for part in inputs]
-    first = scores(method, *inputs)
-    scores(method, *episode(method, 1))
-    assert first.shape == (10, 5) and first.isfinite().all()
-    assert torch.equal(scores(method, *inputs), first)
-    assert all(map(torch.equal, inputs, copies))
-
-
-@pytest.mark.parametrize("name", METHODS)
-def test_other_queries_matter_exactly_when_it_is_declared_transductive(name):
-    method = trained(name, set=FEW_ROUNDS.get(name))
-    support, labels, query = episode(method)
-    other_company = torch.cat([query[:1], episode(method, 1)[2][1:]])
-    same = close(scores(method, support, labels, query)[0], scores(method, support, labels, other_company)[0])
-    assert same != model_of(name).traits.transductive
 
 
 @pytest.mark.parametrize("name", METHODS)

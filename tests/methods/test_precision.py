@@ -36,7 +36,6 @@ SIMPLESHOT = {"preset": "smoke", "dataset": "digits", "shots": 1, "episodes": 3}
 
 def test_each_precision_has_its_own_results_weights_and_features(empty_cache, monkeypatch):
     mixed = cli(*RUN, "--precision", "bfloat16")
-    assert "no effect on maml" in mixed.stderr
     notes = "CAML: steps=2, bank_images=32, bfloat16. MAML (transductive): steps=2. SimpleShot: bfloat16."
     assert notes in " ".join(mixed.stdout.split()) and mixed.stdout.count("bfloat16") == 2
     assert [row["precision"] for row in cli_rows(*RUN)] == ["float32"] * 3
@@ -79,6 +78,12 @@ def test_what_release_1_stored_in_bfloat16_serves_that_precision_alone(empty_cac
     del document["model"]["precision"]
     full_result.write_text(json.dumps(document))
     mixed_model.replace(full_model)
+
+    before = {path: path.read_bytes() for path in Path("float32").iterdir()}
+    dry_run = ["run", "--dry-run", "--method", "protonet", "--results", "float32", "--train-on", "glyphs"]
+    dry_run += [f"--{key}={value}" for key, value in SIMPLESHOT.items()] + ["--set=steps=1", "--set=train_queries=1"]
+    assert [cli_rows(*dry_run, "--precision", precision)[0]["stored"] for precision in names] == ["0", "1"]
+    assert {path: path.read_bytes() for path in Path("float32").iterdir()} == before
 
     assert fsbench.run("protonet", results="float32", **options).precision[0] == "float32"
     assert json.loads(full_result.with_name(mixed_result.name).read_text()) == document

@@ -88,7 +88,7 @@ class FailsAtOneShot(fsbench.Method):
     def predict(self, support, labels, query):
         if len(support) == 5:
             raise ZeroDivisionError("no variance in one image")
-        return query.flatten(1)[:, :5]
+        return torch.rand(len(query), 5)
 
 
 class Dies(FailsAtOneShot):

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fsbench.core.errors import InputError
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.settings import Fraction
+from fsbench.methods.api.settings import Fraction, Width
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.toolkit.settings import CPU_SCHEDULE, LoopSettings, check_image_size
@@ -21,7 +21,7 @@ class MAMLSettings(TaskShape, LoopSettings):
     tasks_per_step: PositiveInt = 4
     clip_value: NonNegativeFloat = 10.0  # bound on each gradient entry; 0 for none
     network: Literal["conv4", "conv5", "conv4-strided"] = "conv4"
-    filters: PositiveInt = 32
+    filters: Width = 32
     hidden_width: NonNegativeInt = 0  # a layer before the head; 0 for none
     head_init: Literal["xavier", "normal"] = "xavier"
     ink: bool = False  # read one channel, with strokes light on dark

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fsbench.core.errors import InputError
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.settings import added
+from fsbench.methods.api.settings import Width, added
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.toolkit.settings import (
@@ -31,7 +31,7 @@ class MetaGMVAESettings(EncoderSettings):
     simclr_cycling: bool = added(False)  # the authors' cycling cosine, in place of the recipe's schedule
     on_backbone: bool = added(False)  # model the frozen --backbone's features, and train no encoder
     feature_scale: PositiveFloat = added(1.0)  # of those features; it weighs reconstruction against the prior
-    latent_width: PositiveInt = 32
+    latent_width: Width = 32
     samples: PositiveInt = 256  # latents drawn for each training image
     sets_per_step: PositiveInt = 16
     set_size: BatchSize = 5

@@ -1,0 +1,53 @@
+"""An outside method's revisions: the same code, with other files, variables or libraries to read.
+
+The revision is part of every key, so what was stored under other inputs stays, and never answers.
+"""
+
+import copy
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, count
+from pathlib import Path
+
+from fsbench.core.cache import cache_path, digest
+from fsbench.core.errors import InputError
+from fsbench.core.log import logger
+from fsbench.core.names import some
+from fsbench.methods.api.inputs import Hashes, read_ledger
+from fsbench.methods.api.spec import MethodSpec
+from fsbench.results.side_files import file_stem
+from fsbench.results.store import read_result
+
+
+def revised(spec: MethodSpec, results: Path) -> MethodSpec:
+    """In the revision whose inputs, as the cache and the `results` folder record them, are all as they are now."""
+    if spec.inputs is None or spec.revision:
+        return spec
+    stored, causes = _stored_inputs(spec, results), list[str]()
+    for revision in chain(sorted(stored, reverse=True), count(1)):
+        ledger = cache_path("inputs", f"{digest(spec.name, spec.version, revision)}.jsonl")
+        records = [*stored.get(revision, ()), read_ledger(ledger)]
+        outputs = {name: None for record in records for name, value in record.items() if value is None}
+        distinct = {tuple((record | outputs).items()) for record in records}
+        if not (changed := [name for record in distinct for name in spec.inputs.changed(dict(record))]):
+            break
+        causes = causes or changed
+    if causes and not any(records):
+        what = some(sorted({name.split(" ", 1)[-1] for name in causes}))
+        logger.info(f"{spec.name} starts afresh, because of a change in {what}.")
+    inputs = copy.copy(spec.inputs)
+    known = {name: value for record in records for name, value in record.items()}
+    inputs.hashes, inputs.ledger = known | inputs.hashes | outputs, ledger
+    return replace(spec, revision=revision, inputs=inputs)
+
+
+def _stored_inputs(spec: MethodSpec, results: Path) -> dict[int, list[Hashes]]:
+    """By revision."""
+    found: dict[int, list[Hashes]] = {}
+    for path in results.glob(f"{file_stem(spec.name)}_*.json"):
+        with suppress(InputError):  # whoever needs a damaged file will name it
+            result = read_result(path)
+            version, _, revision = result.model.method_version.rpartition(".")
+            if (result.model.method, version) == (spec.name, spec.version) and revision.isdecimal():
+                found.setdefault(int(revision), []).append(result.provenance.get("inputs", {}))
+    return found

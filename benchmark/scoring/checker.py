@@ -1,0 +1,357 @@
+"""The checker: experiments on a run's own episodes, which every method passes before its score is believed.
+
+A fault is whatever would make the number wrong. docs/adding-a-method.md lists the experiments.
+"""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fsbench.core.cache import cache_path
+from fsbench.core.device import deterministic_kernels
+from fsbench.core.errors import InputError, MethodFaultError, first_line
+from fsbench.core.files import write_text
+from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.fixed_set import FixedSet
+from fsbench.datasets.samplers.base import EpisodeBatch
+from fsbench.datasets.split import Split
+from fsbench.methods.toolkit.features import embed_in_batches
+from fsbench.methods.toolkit.seeding import GeneratorStates, seeded
+from fsbench.results.predictions import Answers
+from fsbench.scoring.briefing import brief
+from fsbench.scoring.evaluation import adapt_to, answer, check_scores, first_scores, scoring_function
+from fsbench.scoring.instance import Instance
+from fsbench.scoring.snapshot import Snapshot
+
+FAULT, PASS = "FAULT", "pass"
+ROUNDING = 1e-3  # a relative change below this is put down to the order of sums
+MIXED_ROUNDING = 0.05  # likewise in bfloat16, between batches of other sizes
+_NOISE_MARGIN = 2.5  # times the change that a method shows by itself
+_UNRELATED = 1.0  # unrelated scores differ by √2
+_TINY = 1e-20
+_IMAGES = 6
+
+# Each property, and the cause and remedy of its fault.
+_STATE = "no state between episodes"
+_OTHER_EPISODES = "independent of other episodes"
+_OTHER_QUERIES = "independent of other queries"
+_ORDER = "independent of query order"
+_NUMBERING = "independent of class numbering"
+_RANDOM_EMBED = "embed is not random"
+_BATCH_EMBED = "embed is independent of its batch"
+_TIES = "scores do not tie"
+_FAULTS = {
+    _STATE: "its answers depend on earlier episodes, or do not repeat ({}). Start each episode from the same state: "
+    "work on a copy.deepcopy of whatever it tunes or accumulates. Draw random numbers from the global generators, "
+    "which fsbench seeds, or from one that build makes",
+    _OTHER_EPISODES: "its classify lets an episode's scores depend on the others in the batch ({}). Treat each "
+    "episode alone and from the same state, or define predict instead",
+    _OTHER_QUERIES: "a query's scores depend on the other queries ({}). If that is deliberate, declare "
+    "`transductive = True`. Otherwise look for a statistic of the queries, or batch norm without .eval()",
+    _ORDER: "its rows of scores do not follow the queries ({}). The queries come in random order; return a row for "
+    "each, in that order",
+    _NUMBERING: "its scores do not follow the support's labels ({}). The support comes in any order, and column n is "
+    "for label n. If it has trained weights for each label, declare `fixed_ways = True`",
+    _RANDOM_EMBED: "its embed is random, as when dropout is left on ({}). Call .eval() on its networks. If that is "
+    "deliberate, declare `random_features = True`",
+    _BATCH_EMBED: "its embed depends on the other images of a batch, as batch norm does in training mode ({}). Call "
+    ".eval() on its networks. To use an episode's statistics, do so in predict and declare `transductive = True`",
+    _TIES: "its best scores are ties, which would go to the lowest label ({}). If they underflow or saturate, return "
+    "their logarithms. If they are votes, add a small term that breaks ties",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    outcome: str  # PASS, FAULT, or the declaration that allows the change
+    evidence: str
+
+
+class Checker:
+    """`evaluate` raises MethodFaultError at the first fault. `findings`, by property, go up to that one."""
+
+    def __init__(self, instance: Instance, episodes: Episodes, label: str, fixed: FixedSet | None = None) -> None:
+        self._instance, self._episodes, self._label, self._fixed = instance, episodes, label, fixed
+        shown = [batch.with_queries(episodes.query_order(batch)) for batch in islice(episodes.batches(1), 2)]
+        self._pair = shown[0], shown[-1]
+        self._rounding, self._tied, self._zero, self._has_tiny = ROUNDING, 0, 0, False
+        self.findings: dict[str, Finding] = {}
+
+    def evaluate(self) -> Answers:
+        """As `evaluation.evaluate`, with experiments before and after."""
+        instance, episodes = self._instance, self._episodes
+        with instance.model.running():
+            self._snapshot, is_known = Snapshot(instance.method), self._pass_mark and self._pass_mark.exists()
+            with deterministic_kernels(instance.device):
+                features = self._check_embed() if instance.embeds_its_own_way and not is_known else None
+            self._snapshot.rewind()
+            self._score, batch_size = scoring_function(instance, episodes, self._fixed)
+            if instance.adapts and not self._fixed:
+                self._snapshot.restore()
+            elif instance.embeds_its_own_way:  # classify may need what embed has set up
+                self._snapshot = Snapshot(instance.method)
+            with deterministic_kernels(instance.device):
+                scores = self._check_state()
+                self._check_other_episodes(next(episodes.batches(min(2, batch_size))))
+                self._check_other_queries(scores)
+                self._check_symmetries(scores[0])
+
+            self._snapshot.rewind()
+            answers = answer(episodes, self._count_ties, batch_size, instance.seed, self._label)
+
+            with deterministic_kernels(instance.device):  # state may build up slowly, or count only later
+                moved = change(scores[0], self._scores(self._pair[0]))
+                if features is not None:
+                    moved = max(moved, change(features, self._features(self._images[0]), centre=False))
+            self._judge(_STATE, moved, self._rounding, "scoring all the episodes first")
+            self._judge_ties(len(answers.true))
+            self._snapshot.rewind()
+            if self._pass_mark:
+                write_text(self._pass_mark, "")
+        return answers
+
+    @cached_property
+    def _pass_mark(self) -> Path | None:
+        """A built-in method's `embed` is checked once, so that its cached features need no network."""
+        key = self._instance.embeds_its_own_way and not self._instance.model.spec.origin and self._instance.features_key
+        return cache_path("checks", key) if key else None
+
+    def _judge(self, name: str, moved: float, limit: float, experiment: str, declared: str = "") -> None:
+        evidence = f"{f'a change of {moved:.1%}' if moved > ROUNDING else 'no change'} from {experiment}"
+        self._record(name, PASS if moved <= limit else f"declared: {declared}" if declared else FAULT, evidence)
+
+    def _record(self, name: str, outcome: str, evidence: str) -> None:
+        self.findings[name] = Finding(outcome, evidence)
+        if outcome == FAULT:
+            self._snapshot.restore()  # or a global that is set only once would pass the next time
+            raise MethodFaultError(f"{self._instance.model.name} is refused: {_FAULTS[name].format(evidence)}.")
+
+    def _features(self, images: Tensor, *other_seed: int) -> Tensor:
+        """[D,B], so that `change` goes by the spread between images."""
+        instance, state = self._instance, None
+        self._snapshot.rewind()
+        if instance.adapts and self._fixed:
+            state = adapt_to(instance, self._fixed)
+        elif instance.adapts:
+            with seeded(instance.seed, "adapt"):
+                state = instance.adapt(instance.pixels(self._episodes.data.images, self._pair[0].support[0]))
+        with seeded(instance.seed, "embed", *other_seed):
+            return embed_in_batches(partial(instance.embed, state), images.clone()).reshape(len(images), -1).T
+
+    def _scores(self, batch: EpisodeBatch, *other_seed: int) -> Tensor:
+        """[E,Q,N]."""
+        self._snapshot.rewind()
+        with seeded(self._instance.seed, "check", *other_seed):
+            scores = self._score(batch).cpu()
+            self._draws = GeneratorStates.now()
+        return scores
+
+    def _check_embed(self) -> Tensor:
+        instance, episode = self._instance, self._pair[0]
+        positions = np.resize(np.append(episode.query, episode.support), (2, _IMAGES))
+        self._images = images, others = [instance.pixels(self._episodes.data.images, row) for row in positions]
+        self._features(others)
+        later = self._features(images)
+        self._snapshot.restore()
+        first = self._features(images)
+        self._judge(_STATE, change(first, later, centre=False), ROUNDING, "embedding other images first")
+
+        declared = "random_features" if instance.model.traits.random_features else ""
+        moved = change(first, self._features(images, 1), centre=False)
+        self._judge(_RANDOM_EMBED, moved, ROUNDING, "another seed", declared)
+
+        company = images.clone()
+        company[1::2] = others[1::2]
+        moved = change(first[:, ::2], self._features(company)[:, ::2], centre=False)
+        self._judge(_BATCH_EMBED, moved, ROUNDING, "replacing the other images")
+        return first
+
+    def _check_state(self) -> list[Tensor]:
+        """Returns each episode's scores."""
+        first, second = self._pair
+        alone = self._scores(second)
+        check_scores(alone, [*second.query.shape, second.ways], self._label)
+        self._snapshot.restore()
+        if self._instance.device.type != "cpu":  # where some operations have no deterministic kernel
+            self._rounding = max(ROUNDING, _NOISE_MARGIN * change(alone, self._scores(second)))
+            self._snapshot.restore()
+        scores = self._scores(first)
+        check_scores(scores, [*first.query.shape, first.ways], self._label)
+        self._judge(_STATE, change(alone, self._scores(second)), self._rounding, "scoring another episode first")
+        return [scores, alone]
+
+    def _check_other_episodes(self, batch: EpisodeBatch) -> None:
+        if len(batch) > 1:
+            scores, draws = self._scores(batch), self._draws
+            moved = change(scores[1:], self._scores(batch.select([1, 1]))[1:])
+            # How many random numbers the first episode takes may depend on its images.
+            limit = self._rounding if draws == self._draws else max(self._rounding, self._noise(batch, scores))
+            self._judge(_OTHER_EPISODES, moved, limit, "replacing another episode of the batch")
+
+    def _check_other_queries(self, scores: list[Tensor]) -> None:
+        """Half the queries give way to images of few classes, which moves any statistic of the queries."""
+        labels, used, moved = self._episodes.data.labels, self._episodes.used_images, 0.0
+        for start, (episode, before) in enumerate(zip(self._pair, scores, strict=True)):
+            query = episode.query.copy()
+            if query.size > 1:
+                kept, replaced = slice(start, None, 2), slice(1 - start, None, 2)
+                is_taken = np.isin(used, episode.support) + 2 * np.isin(used, query)
+                spare = used[np.lexsort((labels[used], labels[used] != labels[query[0, start]], is_taken))]
+                query[0, replaced] = spare[: query[0, replaced].size]
+                after = self._scores(replace(episode, query=query))
+                moved = max(moved, change(_standardised(before[:, kept]), _standardised(after[:, kept])))
+        declared = "transductive" if self._instance.model.traits.transductive else ""
+        self._judge(_OTHER_QUERIES, moved, self._rounding, "replacing the other queries", declared)
+
+    def _check_symmetries(self, scores: Tensor) -> None:
+        """Scores that are computed from the images must go to the right rows and columns.
+
+        A slight dependence on order or numbering is part of a method's true score, as when it seeds its own sampling.
+        So is chance, for a baseline that ignores the images.
+        """
+        episode = self._pair[0]
+        order = np.random.default_rng(0).permutation(episode.query.size)
+        reordered = self._scores(episode.with_queries(order[None]))
+        by_order = change(scores[:, order], reordered) if change(scores, reordered) > self._rounding else 0
+
+        renumbered = self._scores(replace(episode, support_labels=(episode.support_labels + 1) % episode.ways))
+        by_number = change(_less_bias(scores).roll(1, 2), _less_bias(renumbered))
+        if by_number > _UNRELATED:
+            other_support = self._scores(replace(episode, support=np.roll(episode.support, 1)))
+            by_number = by_number if change(scores, other_support) > self._rounding else 0
+
+        limit = max(_UNRELATED, self._noise(episode, scores) if max(by_order, by_number) > _UNRELATED else 0)
+        self._judge(_ORDER, by_order, limit, "reordering the queries")
+        declared = "fixed_ways" if self._instance.model.spec.fixed_ways else ""
+        self._judge(_NUMBERING, by_number, limit, "renumbering the classes", declared)
+
+    def _noise(self, batch: EpisodeBatch, scores: Tensor) -> float:
+        """The most that its own sampling may change the scores."""
+        with seeded(self._instance.seed, "noise"):
+            self._score(batch)  # its own generators move on too
+            return _NOISE_MARGIN * change(scores, self._score(batch))
+
+    def _count_ties(self, batch: EpisodeBatch) -> Tensor:
+        scores = self._score(batch)
+        check_scores(scores, [*batch.query.shape, batch.ways], self._label)
+        by_class = scores.detach().mT.contiguous()  # a short last dimension is slow to reduce
+        best, largest = by_class.amax(dim=1, keepdim=True), (by_class * 1.0).abs().amax(dim=1)
+        self._tied += int(((by_class == best).sum(dim=1) > 1).sum())
+        self._zero += int((largest == 0).sum())
+        self._has_tiny |= bool(((largest > 0) & (largest < _TINY)).any())
+        return scores
+
+    def _judge_ties(self, queries: int) -> None:
+        underflows = self._zero > 0 and self._has_tiny
+        evidence = f"{self._tied} of {queries} queries have tied best scores"
+        self._record(_TIES, FAULT if underflows or 2 * self._tied > queries else PASS, evidence)
+
+
+def require_own_weights(trained: Instance, untrained: Snapshot) -> None:
+    """`untrained` is of its class, before `fit`."""
+    if untrained.has_tuned_parameter():
+        with trained.model.running():
+            untrained.restore()
+        raise MethodFaultError(
+            f"{trained.model.name} is refused: its fit trains weights that belong to its class or to a global, so the "
+            "next seed or setting would start from them. Create the network in build, or copy.deepcopy it there."
+        )
+
+
+def require_restored(
+    trained: Instance, state: dict[str, Tensor], untrained: Snapshot, tested: tuple[Split, Episodes] | None
+) -> None:
+    """A new instance with `state` must score as `trained` does, on the `tested` episodes or else on made-up ones.
+
+    `untrained` is of its class, before `fit`: a later run would not see what that left in an attribute or a global.
+    """
+    model = trained.model
+    with model.running():
+        after = Snapshot(type(trained.method))
+        split, episodes = tested or _made_up(trained)
+
+        def scores(instance: Instance) -> Tensor:
+            # A network that is left in training mode is another fault, which `Checker` names.
+            for value in vars(instance.method).values():
+                if isinstance(value, nn.Module):
+                    value.eval()
+            brief(instance, split)
+            with deterministic_kernels(instance.device):
+                return first_scores(instance, episodes, 1)
+
+        expected = scores(trained)
+        untrained.restore()
+        try:
+            fresh = Instance.build(model, trained.seed, trained.device)
+            fresh.restore(copy.deepcopy(state))
+            moved = change(expected, scores(fresh))
+            after.restore()
+            # Scores that do not repeat are another fault too.
+            if moved <= ROUNDING or moved <= _NOISE_MARGIN * change(expected, scores(trained)):
+                return
+            cause = "scores differently"
+        except Exception as error:
+            cause = f"fails ({type(error).__name__}: {first_line(error)})"
+        untrained.restore()
+    raise MethodFaultError(
+        f"{model.name} is refused: its state_dict does not restore what fit learned. After build and load_state_dict, "
+        f"a new instance {cause}. Store everything that fit sets or changes, also in its class or in a global."
+    )
+
+
+def _made_up(instance: Instance) -> tuple[Split, Episodes]:
+    """An episode of training images, with the first number of shots that the method takes."""
+    model, spec = instance.model, instance.model.spec
+    assert model.training
+    split, failure = model.training.splits[0], ""
+    for shots in dict.fromkeys(min(max(count, spec.min_shots), spec.max_shots or count) for count in (2, 1, 5)):
+        positions = np.linspace(0, len(split.data) - 1, model.ways * (shots + 3)).astype(np.int64)
+        labels, order = np.arange(len(positions)) % model.ways, np.random.default_rng(0).permutation(positions)
+        (support, query), (known, true) = (np.split(part[None], [model.ways * shots], 1) for part in (order, labels))
+        episodes = Episodes.listed(split.data, [EpisodeBatch(model.ways, support, known, query, true)])
+        try:
+            brief(instance, split)
+            first_scores(instance, episodes, 1)
+        except Exception as error:
+            failure = failure or f"with {shots} shots ({type(error).__name__}: {first_line(error)})"
+        else:
+            return split, episodes
+    raise InputError(
+        f"{model.name} fails on an episode {failure}, so its state_dict cannot be checked. If it takes only some "
+        "numbers of shots, declare min_shots and max_shots."
+    )
+
+
+def change(first: Tensor, second: Tensor, *, centre: bool = True) -> float:
+    """The root mean square difference, over the spread within rows. With `centre`, shifting a row changes nothing."""
+    both = finite(torch.stack([first.cpu(), second.cpu()]))
+    centred = both - both.mean(dim=-1, keepdim=True)
+    difference = (centred if centre else both).diff(dim=0)
+    return float(difference.square().mean().sqrt() / (centred.square().flatten(1).mean(1).sqrt().max() or 1))
+
+
+def finite(values: Tensor) -> Tensor:
+    """In float64, with the smallest and largest finite values in place of the others."""
+    values = values.double()
+    kept = values[values.isfinite()]
+    low, high = (float(kept.min()), float(kept.max())) if len(kept) else (0, 0)
+    return values.nan_to_num(low, high, low)
+
+
+def _less_bias(scores: Tensor) -> Tensor:
+    """[E,Q,N], without what each label adds to all the queries."""
+    scores = finite(scores)
+    return scores - scores.mean(dim=1, keepdim=True)
+
+
+def _standardised(scores: Tensor) -> Tensor:
+    """A common scale changes no answer, though it may come from all the queries."""
+    scores = finite(scores)
+    centred = scores - scores.mean(dim=-1, keepdim=True)
+    return centred / (centred.square().mean().sqrt() or 1)
