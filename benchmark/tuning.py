@@ -13,8 +13,7 @@ from fsbench.core.errors import InputError
 from fsbench.core.grouping import group_by
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import Library
-from fsbench.leakage import judge
-from fsbench.methods.api.class_state import keeping_versions
+from fsbench.leakage import SEVERITY, judge
 from fsbench.options.study import Study
 from fsbench.plan.jobs import Job
 from fsbench.plan.studies import distinct, plan_points, varied_settings
@@ -55,14 +54,15 @@ class Contest:
             results = [scored[job.path.name] for job in candidate.validation]
             keys = tuple(dict.fromkeys(cell_key(result.model, result.test) for result in results))
             accuracy = fmean(result.episode_accuracies.mean() for result in results)
-            ranks.append(Rank(candidate.choices(self.grid), round(accuracy, 9), keys))  # so that ties are exact
+            leakage = max((result.leakage or "clean" for result in results), key=SEVERITY.index)
+            ranks.append(Rank(candidate.choices(self.grid), round(accuracy, 9), keys, leakage))  # so ties are exact
         first = self.candidates[0].test[0]
         verdict = judge((self.validation.split(VAL).as_source("tuning"),), first.trial.split)
         return Tuning(
             json.dumps(self.grid, ensure_ascii=False),
             self.validation.name,
             first.model.seeds,
-            tuple(sorted(ranks, key=lambda rank: -rank.accuracy)),
+            tuple(sorted(ranks, key=lambda rank: rank.order)),
             verdict.status,
             verdict.reason if verdict.findings else "",
         )
@@ -103,7 +103,7 @@ def dry_run(study: Study) -> RecordTable:
     return replace(listing, notes=[*listing.notes, f"Then the winners fill {count} test cells, beside any control."])
 
 
-@keeping_versions()
+@runner.afresh_if_stale
 def tune(study: Study) -> runner.Outcome:
     """The outcome has the test results alone, and the failures of both stages."""
     tournament = Tournament.plan(study)

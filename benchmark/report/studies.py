@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from fsbench.core.grouping import group_by
 from fsbench.plan.jobs import Job
 from fsbench.report.labels import setting_text
+from fsbench.report.notes import LEAKAGE_MARKS, leakage_legend
 from fsbench.report.record_table import RecordTable, field_of
-from fsbench.report.sheet import Heading, Line, Sheet
+from fsbench.report.sheet import Field, Heading, Line, Sheet
 from fsbench.report.text import as_text
 from fsbench.results.tuning import Tuning
 
@@ -51,6 +52,10 @@ def ranking(decided: Sequence[tuple[Job, Tuning]]) -> str:
         group += "" if datasets == tuning.dataset else f", for {datasets}"
         for place, rank in enumerate(tuning.ranking, 1):
             candidate = ", ".join(setting_text(*choice) for choice in rank.choices.items())
-            lines.append(Line([field_of("", value) for value in (place, candidate, rank.accuracy)], group))
+            accuracy = Field(f"{rank.accuracy:.2f}", LEAKAGE_MARKS[rank.leakage], is_number=True)
+            lines.append(Line([field_of("", place), field_of("", candidate), accuracy], group))
     sheet = Sheet(list(map(Heading, ["Rank", "Candidate", "Validation accuracy"])), lines)
-    return as_text(sheet, ["Each accuracy is the mean over the seeds. Of equals, the first listed wins."])
+    statuses = {rank.leakage for _, tuning in decided for rank in tuning.ranking}
+    rule = "Each accuracy is the mean over the seeds. Of equals, the first listed wins."
+    rule += " A leaked candidate ranks behind all others." if "leaked" in statuses else ""
+    return as_text(sheet, [rule, *filter(None, [" ".join(leakage_legend(statuses))])])

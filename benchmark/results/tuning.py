@@ -16,6 +16,12 @@ class Rank:
     choices: dict[str, Any]
     accuracy: float
     cells: tuple[str, ...]  # the keys of its validation cells
+    leakage: str = ""  # the worst of theirs
+
+    @property
+    def order(self) -> tuple[bool, float]:
+        """As for a table's best, a leaked candidate wins only if all are leaked."""
+        return self.leakage == "leaked", -self.accuracy
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,8 @@ class Tuning:
     def mark(self, model: ModelInfo) -> ModelInfo:
         """A tuned model is not the plain one with its settings: that one has seen no validation classes."""
         contest = digest(sorted(key for rank in self.ranking for key in rank.cells), sorted(self.seeds))
+        if self.ranking[0].accuracy < max(rank.accuracy for rank in self.ranking):  # release 2 chose otherwise
+            contest = digest(contest, self.ranking[0].cells)
         return replace(model, grid=self.grid, tuned_on=self.dataset, tuning_digest=contest)
 
 

@@ -156,3 +156,17 @@ def test_new_names_reach_every_note():
     for notes in ("few", "all"):
         shown = cli("table", "--rename", "细胞=Cells", "--rename", "protonet=Ours", "--notes", notes).stdout
         assert "Cells:val" in shown and "细胞" not in shown and "ProtoNet" not in shown
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_a_backbone_that_saw_the_validation_classes_is_marked_and_does_not_win():
+    for place, split in enumerate(("train", "val", "test")):
+        write_folder(Path("shapes", split), first_label=10 * place)
+    for split, steps in (("train", 0), ("val", 30)):
+        options = ["--preset", "smoke", "--train-on", f"shapes/{split}", "--set", f"steps={steps}"]
+        assert cli("train", "--method", "supervised", *options, "--output", f"{split}.safetensors").exit_code == 0
+    tune = ["tune", "--method", "simpleshot", "--dataset", "shapes", "--shots", 1, "--episodes", 10]
+    result = cli(*tune, "--backbone", "val.safetensors,train.safetensors")
+    fair, leaked = (line for line in result.stderr.splitlines() if re.match(r" *[12] ", line))
+    assert "train.safetensors" in fair and leaked.endswith("†") and "† Leaked" in result.stderr
+    assert float(leaked.split()[-1][:-1]) >= float(fair.split()[-1].rstrip("?‡"))
