@@ -5,6 +5,7 @@ import sys
 import click
 
 from fsbench.cli.shared import format_option
+from fsbench.core.errors import InputError
 from fsbench.core.names import choose
 
 
@@ -34,7 +35,9 @@ def cache_command(action: str, kinds: tuple[str, ...], yes: bool, format_name: s
             RecordTable(records, [f"{total} in {cache_root()}. FSBENCH_CACHE moves it."]).render(format_name)
         )
     housekeeping.require_idle()
-    if not yes and sys.stdin.isatty() and any(usage[kind][0] for kind in housekeeping.COSTLY_KINDS if kind in usage):
+    if not yes and any(usage[kind][0] for kind in housekeeping.COSTLY_KINDS if kind in usage):
+        if not sys.stdin.isatty():
+            raise InputError("This would remove trained models, and there is no terminal to ask in. Add --yes.")
         click.confirm("Trained models will have to be trained again. Go on?", abort=True, err=True)
     housekeeping.clear(usage)
     return click.echo(f"Removed {total} from {cache_root()}.")

@@ -22,7 +22,10 @@ def test_clearing_removes_the_named_kinds_and_none_of_the_users_files(empty_cach
 
     assert cli("cache", "clear", "indexes").exit_code == 0
     assert files_by_kind()["indexes"] == 0 and checkpoint.exists()
-    assert cli("cache", "clear").exit_code == 0
+    for kinds in ([], ["checkpoints"], ["features", "checkpoints"]):
+        refused = cli("cache", "clear", *kinds)
+        assert refused.exit_code == 2 and "--yes" in refused.stderr and checkpoint.exists()
+    assert cli("cache", "clear", "--yes").exit_code == 0
     assert [path for path in empty_cache.rglob("*") if path.is_file()] == [mine]
 
     fsbench.run(Learner, dataset="glyphs", episodes=2, shots=1)  # results are not in the cache
@@ -45,4 +48,4 @@ def test_every_folder_that_the_code_caches_in_has_a_kind():
         r'\b(?:cache_path|cached_json|cached_tensor|cached_looks|stored_array)\(\s*"(\w+)"',
         "".join(path.read_text() for path in sources),
     )
-    assert set(used) == {folder for folders, _ in KINDS.values() for folder in folders}
+    assert set(used) == {"inputs", *(folder for folders, _ in KINDS.values() for folder in folders)}
