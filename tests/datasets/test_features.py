@@ -88,11 +88,12 @@ def test_two_files_are_not_silently_taken_for_one_extractors():
     assert "each extractor as --backbone" in cli("compare", "a", "b").stderr
 
 
-def test_caml_learns_from_wide_features_and_warns_of_narrow_ones(empty_cache):
-    wide = FEATURES @ np.random.default_rng(0).normal(size=(24, 512))
-    run = [*RUN, "--method", "caml", "--set", "steps=150", "--dataset"]
-    assert float(cli_rows(*run, npz("wide.npz", features=wide))[0]["accuracy"]) > 45
-    assert "suit wide features" in cli(*run, npz()).stderr
+@pytest.mark.parametrize("width", [24, 128, 512])
+def test_caml_learns_from_features_of_any_width(width, empty_cache):
+    features = FEATURES @ np.linalg.qr(np.random.default_rng(0).normal(size=(width, 24)))[0].T
+    result = cli(*RUN, "--method", "caml", "--set", "steps=150", "--dataset", npz("mapped.npz", features=features))
+    caml, control = fsbench.load_results().accuracy
+    assert "Warning" not in result.stderr and caml > 45 and control > 70
 
 
 def test_a_method_with_an_embed_of_its_own_gets_them_through_the_backbone():

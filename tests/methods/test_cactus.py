@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.cluster import MiniBatchKMeans
 from sklearn.metrics import adjusted_rand_score
 
 import fsbench
@@ -8,8 +9,7 @@ from fsbench.core.errors import InputError
 from fsbench.methods.builtin.cactus.method import whiten
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.methods.toolkit.tasks.clustered import clustered_tasks, partition
-from fsbench.suites.catalogue import all_suites
-from helpers import write_folder
+from helpers import model_of, write_folder
 
 POINTS = np.random.default_rng(0).normal(size=(300, 6)).astype(np.float32)
 
@@ -47,14 +47,22 @@ def test_only_later_partitions_rescale_the_dimensions(minibatch):
 def test_clusters_that_cannot_fill_tasks_are_an_error():
     with pytest.raises(InputError, match="Lower `clusters`"):
         cluster(POINTS, 0, min_size=11, min_usable=30)
-    with pytest.raises(InputError, match="Try minibatch_kmeans=false"):
-        cluster(POINTS, 0, min_size=11, min_usable=30, minibatch=True)
 
 
-def test_rows_that_cluster_a_backbones_features_use_full_k_means():
+@pytest.mark.parametrize("method", ["cactus-maml", "cactus-protonet"])
+@pytest.mark.parametrize("preset", ["smoke", "quick", "small", "paper"])
+def test_a_backbones_features_get_full_k_means(method, preset):
     """On CIFAR-FS, mini-batches gave only 348 of 500 clusters four images, and training stopped."""
-    added = [row.optional_settings("small") for suite in all_suites() for row in suite.rows]
-    assert {one.get("minibatch_kmeans") for one in added if one.get("embedding") == "backbone"} == {False}
+    options = {"preset": preset, "backbone": "resnet18.a1_in1k"}
+    assert not model_of(method, set={"embedding": "backbone"}, **options).settings.minibatch_kmeans
+    assert model_of(
+        method, set={"embedding": "backbone", "minibatch_kmeans": True}, **options
+    ).settings.minibatch_kmeans
+
+
+def test_full_k_means_takes_over_where_mini_batches_leave_clusters_empty(monkeypatch):
+    monkeypatch.setattr(MiniBatchKMeans, "fit_predict", lambda self, vectors: np.zeros(len(vectors)))
+    assert (np.bincount(cluster(POINTS, 0, min_size=2, min_usable=20, minibatch=True)) >= 2).sum() >= 20
 
 
 def test_whitened_components_have_the_identity_as_covariance():

@@ -1,5 +1,6 @@
 """CACTUs's settings and records."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -49,6 +50,10 @@ class ClusterSettings(MethodSettings):
             least_images=self.fewest_to_cluster(ways),
             needed_for="clusters that fill a task (see train_ways and train_queries)",
         )
+
+    def derived(self, preset: Mapping[str, Any], backbone: Backbone | None) -> Mapping[str, Any]:
+        """On a backbone's whitened features, mini-batch k-means leaves many clusters almost empty."""
+        return {"minibatch_kmeans": False} if self.embedding == "backbone" else {}
 
     def check(self: Any, ways: int, image_size: int, backbone: Backbone | None) -> None:
         super().check(ways, image_size, backbone)

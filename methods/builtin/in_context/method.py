@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fsbench.core.errors import InputError
-from fsbench.core.log import logger
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.methods.api.checkpoint import ForeignLayout
@@ -29,7 +28,6 @@ from fsbench.methods.toolkit.tasks.labelled import LabelledTasks
 from fsbench.methods.toolkit.tasks.mixed import MixedTasks
 
 _TOKEN_VALUES_PER_PASS = 2**21
-_NARROW_FEATURES = 256
 # Of the original CAML's published files, by the width of their features.
 _CAML_EXTRACTORS = {768: "vit_base_patch16_clip_224.openai", 1280: "vit_huge_patch14_clip_224.laion2b"}
 
@@ -45,18 +43,11 @@ class InContextMethod(NetworkMethod):
                 f"heads={self.settings.heads} does not divide the token's width, {feature_width} features + "
                 f"label_width={self.settings.label_width}. Change one of them with --set."
             )
-        if self.settings.centre != "training" and not self.settings.standardise_features:
-            logger.warning(f"centre={self.settings.centre} has no effect, since standardise_features is off.")
         self.network = ContextTransformer(self.settings, self.ways, self.backbone.width)
 
     def fit_on(self, maker: TaskMaker, banks: list[Tensor], context: FitContext) -> None:
         """`maker` gives tasks in features. `banks` has the features [...,D] of each training dataset."""
         settings, network = self.settings, self.network
-        if settings.label_gain and not settings.learn_attention and self.backbone.width < _NARROW_FEATURES:
-            logger.warning(
-                f"This preset's start values suit wide features, and these have {self.backbone.width} dimensions, so "
-                "it may learn little. Compare its score with the control's."
-            )
         if network.feature_mean is not None:
             mean = torch.stack([bank.mean(dim=tuple(range(bank.ndim - 1))) for bank in banks]).mean(dim=0)
             network.feature_mean.copy_(mean)

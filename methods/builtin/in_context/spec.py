@@ -1,6 +1,7 @@
 """CAMeLU's and CAML's settings and records."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -8,11 +9,14 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from fsbench.core.errors import InputError
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.settings import Fraction, added
+from fsbench.methods.api.settings import Depth, Fraction, Width, added
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.toolkit.settings import LoopSettings, merge_presets
 from fsbench.methods.toolkit.task_settings import SPARE_IMAGES_FACTOR, MixSettings
+
+_PRESETS_WIDTH = 512  # of the features on which the scaled-down presets were chosen
+_HIGHEST_RATE = 4e-3  # above it, training is unstable
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,10 @@ class InContextSettings(LoopSettings):
     tasks_per_step: PositiveInt = 1
     queries_per_task: PositiveInt = 25
     train_shots: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (5,)  # steps take these in turn
-    layers: PositiveInt = 8
-    heads: PositiveInt = 8
-    mlp_width: PositiveInt = 3072
-    label_width: PositiveInt = 256
+    layers: Depth = 8
+    heads: Width = 8
+    mlp_width: Width = 3072
+    label_width: Width = 256
     class_table: Literal["learned", "elmes"] = "learned"
     label_first: bool = True  # the token's layout; the authors' code has the features first
     standardise_features: bool = False  # centre on the training mean, and scale to length √width
@@ -54,6 +58,21 @@ class InContextSettings(LoopSettings):
             raise InputError("components and feature_dropout need standardise_features=true. Add it with --set.")
         if self.class_table == "elmes" and self.label_width < ways:
             raise InputError(f"An ELMES table for {ways} ways needs label_width={ways} or more.")
+
+    def derived(self, preset: Mapping[str, Any], backbone: Backbone | None) -> Mapping[str, Any]:
+        """Narrow features keep their share of a token, attention its sharpness, and a step its effect."""
+        if not (backbone and preset.get("attention_gain") and self.standardise_features):
+            return {}
+        ratio = _PRESETS_WIDTH / self.reduced_width(backbone.width)
+        scaled = {
+            "label_gain": preset["label_gain"] / math.sqrt(ratio),
+            "attention_gain": preset["attention_gain"] * ratio**0.2,
+            "learning_rate": min(preset["learning_rate"] * ratio, _HIGHEST_RATE),
+        }
+        return {key: float(f"{value:.3g}") for key, value in scaled.items() if ratio > 1}
+
+    def unused(self) -> Mapping[str, str]:
+        return {} if self.standardise_features else {"centre": "while standardise_features is off"}
 
 
 @dataclass(frozen=True)
@@ -157,6 +176,7 @@ BACKBONE_DEPARTURE = (
 CPU_DEPARTURE = (
     "Scaled-down presets centre and rescale the features, start attention as feature similarity and start the "
     "label codes large (standardise_features, attention_gain, label_gain). The paper does none of these. "
+    "On features narrower than 512, both gains and the learning rate are scaled to the width. "
     "learn_attention=true starts attention at random as the paper does, and adds PCA and dropout to learn in time."
 )
 

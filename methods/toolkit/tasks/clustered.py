@@ -1,6 +1,7 @@
 """CACTUs's pseudo-tasks: classes are k-means clusters, from one of many partitions of an embedding."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,17 +36,19 @@ def partition(
     seed: int,
     minibatch: bool,
 ) -> NDArray[np.int64]:
-    """Partition 0 clusters the embeddings as they are; the others weight each dimension at random."""
+    """Partition 0 clusters the embeddings as they are; the others weight each dimension at random.
+
+    Where mini-batches leave too many clusters small, full k-means takes over.
+    """
     scale = np.random.default_rng(derive_seed(seed, "scale", number)).random(embeddings.shape[1], dtype=np.float32)
     scaled = embeddings * scale if number else embeddings
-    for attempt in range(_ATTEMPTS):
-        labels = k_means(scaled, clusters, derive_seed(seed, "k-means", number, attempt), minibatch)
+    for in_batches, attempt in product([True, False] if minibatch else [False], range(_ATTEMPTS)):
+        labels = k_means(scaled, clusters, derive_seed(seed, "k-means", number, attempt), in_batches)
         if (np.bincount(labels) >= min_size).sum() >= min_usable:
             return labels
-    remedy = "Try minibatch_kmeans=false, or lower" if minibatch else "Lower"
     raise InputError(
         f"In {_ATTEMPTS} tries, k-means never gave {min_usable} of {clusters} clusters the {min_size} images that a "
-        f"task needs. {remedy} `clusters`, or the queries in a training task, with --set."
+        "task needs. Lower `clusters`, or the queries in a training task, with --set."
     )
 
 
