@@ -63,11 +63,21 @@ def plan_examples(options: Options, examples: Any) -> Examples:
         )
     require_readable(data.images)
 
+    options = options.changed(set={**spec.in_prediction, **options.model.set})
     (model,) = resolve_models([spec], options, len(data.sizes), library, [dataset])
     model.check(data.sizes.tolist())
+    require_any_balance(model)
     if reason := why_no_names(model, data.class_names):
         raise InputError(f"Cannot predict with {model.name}: {reason}.")
     return Examples(model, data, dataset.listing.scaling.pixel_range if dataset.listing.scaling else None)
+
+
+def require_any_balance(model: Model) -> None:
+    if model.traits.assumes_balance:
+        raise InputError(
+            f"Cannot predict with {model.name}: it assumes that the images are spread evenly over the classes, and "
+            "would spread yours so. Use a method that classifies each image alone, such as simpleshot."
+        )
 
 
 def require_share(reject: Any, held_out: int) -> None:

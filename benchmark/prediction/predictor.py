@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fsbench.core.device import chosen_precision, default_precision, select_device
 from fsbench.core.errors import InputError
@@ -17,21 +18,24 @@ from fsbench.datasets.class_names import in_words
 from fsbench.datasets.deep_images import PixelRange
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
-from fsbench.methods.toolkit.features import embed_images
+from fsbench.methods.api.checksums import checksum
+from fsbench.methods.toolkit.features import embed_images, embed_in_batches
 from fsbench.methods.toolkit.loading import to_unit_range
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.options.groups import Options
-from fsbench.prediction.held_out import GROUPS, fit_temperature, hold_out, likeness
-from fsbench.prediction.inputs import Examples
+from fsbench.prediction.held_out import GROUPS, HeldOut, fit_temperature, hold_out, likeness
+from fsbench.prediction.inputs import Examples, require_any_balance
 from fsbench.prediction.recipes import model_of, recipe_of, require_saveable
 from fsbench.prediction.storage import Description, read_classifier, write_classifier
 from fsbench.scoring.briefing import brief
+from fsbench.scoring.checker import MIXED_ROUNDING, ROUNDING, change
 from fsbench.scoring.evaluation import check_scores, shared_features
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
 
 _COLUMNS = ("image", "class", "confidence", "runner_up", "runner_up_confidence")
 _IMAGES_AT_ONCE = 500
+_PATTERNS = 4
 # Each example that is held out alone costs a whole episode.
 _MOST_HELD_OUT_ALONE = {True: 500, False: 100}  # by whether the method classifies features
 
@@ -64,17 +68,15 @@ class Predictor:
         if instance.file:
             tensors["weights"] = torch.from_numpy(np.fromfile(instance.file, dtype=np.uint8))
 
-        classify, has_features = partial(_classify, instance, data.class_names), instance.has_features
-        # A transductive method needs other queries beside each.
-        alone = len(data) <= _MOST_HELD_OUT_ALONE[has_features] and not model.traits.transductive
-        held_out = hold_out(classify, support, labels, one_at_a_time=alone, has_features=has_features)
-        temperature = fit_temperature(classify, support, labels)
+        temperature, held_out = _calibrated(instance, data.class_names, support, labels)
         if temperature is None:
             logger.warning("No class has two examples, so the confidences are not calibrated. They serve only to rank.")
         recipe = recipe_of(model, options.model)
-        return cls(
-            instance, Description(recipe, data.class_names, temperature, held_out, examples.pixel_range), tensors
-        )
+        description = Description(recipe, data.class_names, temperature, held_out, examples.pixel_range)
+        predictor = cls(instance, description, tensors)
+        if model.spec.origin and instance.embeds_its_own_way:
+            tensors["pattern_features"] = predictor.pattern_features()
+        return predictor
 
     @classmethod
     def read(cls, path: Path, method: Any, backbone: Any, device: str) -> Self:
@@ -89,7 +91,33 @@ class Predictor:
         brief(instance, None)
         if "training_mean" in tensors:
             instance.training_mean = tensors["training_mean"]
-        return cls(instance, description, tensors)
+        predictor, is_edited = (
+            cls(instance, description, tensors),
+            model.spec.version != description.recipe.method_version,
+        )
+        if predictor.embeds_otherwise() if "pattern_features" in tensors else is_edited and instance.embeds_its_own_way:
+            raise InputError(
+                f"Cannot load the classifier {path}: {model.name} has changed since it embedded the examples, so new "
+                "images would get other features. Make the classifier again from the examples."
+            )
+        if is_edited:  # its scores may have another scale
+            support, labels = (tensors[key].to(instance.device) for key in ("support", "labels"))
+            temperature, held_out = _calibrated(instance, description.classes, support, labels)
+            return replace(predictor, description=replace(description, temperature=temperature, held_out=held_out))
+        return predictor
+
+    def pattern_features(self) -> Tensor:
+        """[P,D], of fixed images of random blocks. They show a change in `embed`, and hold nothing of the examples."""
+        instance = self.instance
+        blocks = torch.from_numpy(np.random.RandomState(0).rand(_PATTERNS, 3, 7, 7)).float()
+        images = functional.interpolate(blocks, instance.method.image_size).to(instance.device)
+        with seeded(instance.seed, "embed"):
+            return embed_in_batches(partial(instance.embed, self._state), images).reshape(_PATTERNS, -1).cpu()
+
+    def embeds_otherwise(self) -> bool:
+        stored, found = self.tensors["pattern_features"], self.pattern_features()
+        rounding = MIXED_ROUNDING if self.instance.model.backbone else 5 * ROUNDING  # it may be from another device
+        return stored.shape != found.shape or change(stored, found, centre=False) > rounding
 
     def write(self, path: Path) -> None:
         require_saveable(self.instance.model)
@@ -127,6 +155,7 @@ class Predictor:
     def answers(self, images: Images, names: list[str], reject: float | None) -> list[dict[str, Any]]:
         instance, description = self.instance, self.description
         support, labels = (self.tensors[key].to(instance.device) for key in ("support", "labels"))
+        require_any_balance(instance.model)
         if instance.model.traits.transductive:
             logger.warning(
                 f"{instance.model.name} is transductive: an image's class depends on the other images, "
@@ -163,10 +192,21 @@ class Predictor:
             return embed_images(embed, instance.view(images), np.arange(len(images)), size, device, None).to(device)
 
 
+def _calibrated(
+    instance: Instance, classes: tuple[str, ...], support: Tensor, labels: Tensor
+) -> tuple[float | None, HeldOut]:
+    classify, has_features = partial(_classify, instance, classes), instance.has_features
+    # A transductive method needs other queries beside each.
+    alone = len(labels) <= _MOST_HELD_OUT_ALONE[has_features] and not instance.model.traits.transductive
+    held_out = hold_out(classify, support, labels, one_at_a_time=alone, has_features=has_features)
+    return fit_temperature(classify, support, labels), held_out
+
+
 def _classify(instance: Instance, classes: tuple[str, ...], support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+    order = np.random.default_rng(checksum({"query": query[:1].cpu()})).permutation(
+        len(query)
+    )  # they come sorted by class
     with seeded(instance.seed, "classify"):
-        scores = instance.classify(
-            support[None].clone(), labels[None].clone(), query[None].clone(), [in_words(classes)]
-        )
+        scores = instance.classify(support[None].clone(), labels[None].clone(), query[order][None], [in_words(classes)])
     check_scores(scores, [1, len(query), int(labels.max()) + 1], instance.model.name)
-    return scores[0].float()
+    return scores[0][order.argsort()].float()

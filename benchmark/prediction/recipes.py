@@ -7,7 +7,7 @@ from typing import Any
 from fsbench.core.cache import cache_path
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
-from fsbench.core.log import logger, warning_once
+from fsbench.core.log import warning_once
 from fsbench.methods.api import registry
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.options.groups import ModelOptions, Options
@@ -76,8 +76,6 @@ def _method(recipe: Recipe, given: Any) -> MethodSpec:
     spec = registry.find(recipe.method) if given is None else one_method([given])
     if spec.name != recipe.method:
         raise InputError(f"its method is {recipe.method}, not {spec.name}")
-    if spec.version != recipe.method_version:
-        logger.warning(f"{spec.name} is not the version that this classifier was made with, so its answers may differ.")
     return spec
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import fsbench
 from fsbench.methods.toolkit.heads import nearest_centroid
 from fsbench.prediction.held_out import fit_temperature
 from helpers import PIXELS_SOURCE, cli, cli_rows, encode, picture
@@ -55,3 +56,20 @@ def test_bad_input_is_named():
     assert "no class folders" in cli("predict", "images/more", "images").stderr
     shutil.rmtree("examples/=0 é")
     assert "one class" in cli(*predict).stderr
+
+
+@pytest.mark.usefixtures("light_backbone")
+@pytest.mark.parametrize("method", ["tim", "pt-map", "bd-cspn", "laplacianshot"])
+def test_a_head_that_assumes_balance_is_refused(method, folder):
+    result = cli("predict", folder, folder / "class0", "--method", method)
+    assert result.exit_code == 2 and "spread evenly" in result.stderr
+
+
+def test_examples_are_held_out_in_an_order_that_says_nothing(folder):
+    class ByPlace(fsbench.Method):
+        transductive = True
+
+        def predict(self, support, labels, query):
+            return torch.eye(6)[: len(query)]
+
+    assert fsbench.Classifier.fit(folder, ByPlace).leave_one_out_accuracy < 40

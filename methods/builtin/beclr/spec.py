@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fsbench.core.errors import InputError
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.settings import Fraction, added
+from fsbench.methods.api.settings import Fraction, Width, added
 from fsbench.methods.api.spec import MethodSpec
 from fsbench.methods.api.traits import Traits
 from fsbench.methods.toolkit.settings import CHARACTER_NETWORK, CPU_PHOTO_NETWORK
@@ -25,7 +25,7 @@ class BECLRSettings(TwoViewSettings):
     learning_rate: PositiveFloat = 0.3
     final_rate: Fraction = 1e-6 / 0.3
     weight_decay: NonNegativeFloat = 1e-4
-    projection_width: PositiveInt = 512
+    projection_width: Width = 512
     teacher_momentum: Fraction = 0.995  # at the start; it rises to 1
     heavy_views: bool = True  # blur, RandAugment and vertical flips
     # torchvision's: magnitude 10 of 30, always. timm's, as the authors have it: 10 of 10, each with chance 0.5.
@@ -45,7 +45,7 @@ class BECLRSettings(TwoViewSettings):
     opta_keep: Fraction = 0.0  # the unmoved prototype's share above one shot; the authors' code has 0.3
 
     def traits(self, declared: Traits, ways: int) -> Traits:
-        return replace(super().traits(declared, ways), transductive=self.opta)
+        return replace(super().traits(declared, ways), transductive=self.opta, assumes_balance=self.opta)
 
     def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
         super().check(ways, image_size, backbone)
@@ -99,4 +99,5 @@ BECLR = MethodSpec(
         "small": {"steps": 1000},
     },
     test_settings=("opta", "opta_keep"),
+    in_prediction={"opta": False},  # which would spread any images evenly over the classes
 )

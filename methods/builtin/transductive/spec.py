@@ -1,14 +1,21 @@
 """The transductive heads' settings and records. The defaults are their authors'."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fsbench.methods.api.settings import Fraction
+from fsbench.methods.api.settings import Fraction, MethodSettings
 from fsbench.methods.api.spec import head_spec
+from fsbench.methods.api.traits import Traits
 from fsbench.methods.toolkit.settings import CentringSettings
+
+
+@dataclass(frozen=True)
+class BDCSPNSettings(CentringSettings):
+    def traits(self, declared: Traits, ways: int) -> Traits:
+        return replace(super().traits(declared, ways), assumes_balance=True)  # it moves their mean to the support's
 
 
 @dataclass(frozen=True)
@@ -18,15 +25,21 @@ class LaplacianShotSettings(CentringSettings):
     rounds: NonNegativeInt = 20
     rectify: bool = True  # start from BD-CSPN's prototypes and shifted queries
 
+    def traits(self, declared: Traits, ways: int) -> Traits:
+        return replace(super().traits(declared, ways), assumes_balance=self.rectify)
+
 
 @dataclass(frozen=True)
-class TIMSettings:
+class TIMSettings(MethodSettings):
     tuning_steps: NonNegativeInt = 1000
     tuning_rate: PositiveFloat = 1e-4
     sharpness: PositiveFloat = 15.0  # τ
     support_weight: NonNegativeFloat = 0.1  # of the cross-entropy
     marginal_weight: NonNegativeFloat = 1.0  # of the entropy of the queries' mean prediction
     conditional_weight: NonNegativeFloat = 0.1  # of the queries' mean entropy
+
+    def traits(self, declared: Traits, ways: int) -> Traits:
+        return replace(declared, assumes_balance=self.marginal_weight > 0)
 
 
 @dataclass(frozen=True)
@@ -35,13 +48,19 @@ class AlphaTIMSettings(TIMSettings):
     conditional_weight: NonNegativeFloat = 1.0
     alpha: Annotated[float, Field(ge=1)] | None = None  # by default 2 at one shot, 7 from five, and 5 between
 
+    def traits(self, declared: Traits, ways: int) -> Traits:
+        return replace(declared, assumes_balance=self.marginal_weight > 0 and self.alpha == 1)  # which is TIM's entropy
+
 
 @dataclass(frozen=True)
-class PTMAPSettings:
+class PTMAPSettings(MethodSettings):
     feature_power: Annotated[float, Field(gt=0, le=1)] = 0.5  # β
     sharpness: PositiveFloat = 10.0  # λ
     rounds: NonNegativeInt = 20
     prototype_step: Fraction = 0.2  # α
+
+    def traits(self, declared: Traits, ways: int) -> Traits:
+        return replace(declared, assumes_balance=True)
 
 
 _transductive = partial(head_spec, transductive=True)
@@ -60,7 +79,7 @@ BD_CSPN = _transductive(
         "It is the version in LaplacianShot's code, which uses every query and divides by each class's count.",
         *_RECTIFYING_DEPARTURES,
     ),
-    Settings=CentringSettings,
+    Settings=BDCSPNSettings,
 )
 
 LAPLACIANSHOT = _transductive(
