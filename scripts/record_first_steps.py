@@ -14,9 +14,11 @@ import first_steps
 if __name__ == "__main__":
     earlier, lines = first_steps.recorded(), []
     for case in sorted(first_steps.CASES):
-        figures, found = earlier.get(case, {}), first_steps.measure(case)
-        if first_steps.changed(found, figures):
+        try:
+            entry = first_steps.entry_for(case, earlier.get(case, {}))
+        except ValueError as error:
+            sys.exit(str(error))
+        if entry != earlier.get(case):
             print(f"Recorded {case}")
-            figures = {name: [float(f"{value:.10g}") for value in values] for name, values in found.items()}
-        lines.append(f"{json.dumps(case)}: {json.dumps(figures, allow_nan=False)}")
+        lines.append(f"{json.dumps(case)}: {json.dumps(entry, allow_nan=False)}")
     first_steps.RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

@@ -1,14 +1,17 @@
 """Every built-in method against its recorded first steps. These show a broken loss, which accuracies may not."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from torch.nn import functional
 
-from first_steps import CASES, changed, measure, recorded
+from first_steps import CASES, changed, entry_for, identity, measure, recorded
+from fsbench.methods.api import registry
+from fsbench.methods.builtin.heads import spec as heads
 from fsbench.methods.toolkit import training
 
-REMEDY = "If that is intended, run scripts/record_first_steps.py."
+REMEDY = "If that is intended, raise the method's version and run scripts/record_first_steps.py."
 
 
 def test_the_record_holds_every_case_and_no_other():
@@ -17,9 +20,22 @@ def test_the_record_holds_every_case_and_no_other():
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_first_steps_are_as_recorded(case):
-    changes = changed(measure(case), recorded().get(case, {}))
+    changes = changed(measure(case), recorded()[case]["figures"])
     listed = ", ".join(f"{name} by {size:.1e}" for name, size in changes.items())
     assert not changes, f"{case} changed: {listed}. {REMEDY}"
+    assert identity(case) == recorded()[case]["identity"], "Run scripts/record_first_steps.py."
+
+
+def test_moved_figures_are_recorded_only_under_a_new_version(monkeypatch):
+    earlier = recorded()["centroid"]
+    assert entry_for("centroid", earlier) == earlier
+    method = registry.find("centroid").load()
+    classify = method.classify
+    monkeypatch.setattr(method, "classify", lambda *episode: 2 * classify(*episode))
+    with pytest.raises(ValueError, match="Raise the version"):
+        entry_for("centroid", earlier)
+    monkeypatch.setattr(heads, "CENTROID", replace(heads.CENTROID, version="next"))
+    assert entry_for("centroid", earlier)["figures"] != earlier["figures"]
 
 
 def test_a_flipped_gradient_shows_though_the_loss_and_the_norm_are_the_same(monkeypatch):
@@ -30,7 +46,7 @@ def test_a_flipped_gradient_shows_though_the_loss_and_the_norm_are_the_same(monk
         return 2 * loss.detach() - loss
 
     monkeypatch.setattr(functional, "cross_entropy", flipped)
-    assert next(iter(changed(measure("caml"), recorded()["caml"]))) == "stage 1 step 1 gradient"
+    assert next(iter(changed(measure("caml"), recorded()["caml"]["figures"]))) == "stage 1 step 1 gradient"
 
 
 def test_dropped_weight_decay_shows(monkeypatch):
@@ -42,7 +58,7 @@ def test_dropped_weight_decay_shows(monkeypatch):
         return optimiser
 
     monkeypatch.setattr(training, "optimiser_for", without_decay)
-    assert "stage 1 update" in changed(measure("simclr"), recorded()["simclr"])
+    assert "stage 1 update" in changed(measure("simclr"), recorded()["simclr"]["figures"])
 
 
 @pytest.mark.parametrize("found", [{}, {"loss": [math.nan]}, {"loss": [1.0], "new": [1.0]}])

@@ -19,6 +19,7 @@ import torch
 from sklearn.cluster import KMeans, MiniBatchKMeans
 from torch import nn
 
+from fsbench.core.cache import digest
 from fsbench.datasets.samplers import FixedSampler
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import setting_names
@@ -110,6 +111,22 @@ CASES = [*ON_ANY_BACKBONE, *(f"{name}/{variant}" for name, variants in _VARIANTS
 
 def recorded():
     return json.loads(RECORD.read_text(encoding="utf-8"))
+
+
+def identity(case):
+    """What keys its stored results. Its figures may move only with this."""
+    model = _model(case)
+    return f"version {model.spec.version}, settings {digest(model.recorded_values)[:8]}"
+
+
+def entry_for(case, earlier):
+    """Its new record. Raises ValueError if stored results would go on answering for code that has changed."""
+    found, figures = measure(case), earlier.get("figures", {})
+    if changed(found, figures):
+        if identity(case) == earlier.get("identity"):
+            raise ValueError(f"{case} has moved, and its version has not. Raise the version in its spec.py.")
+        figures = {name: [float(f"{value:.10g}") for value in values] for name, values in found.items()}
+    return {"identity": identity(case), "figures": figures}
 
 
 def measure(case):
