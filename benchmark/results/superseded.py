@@ -103,7 +103,7 @@ def _version_notes(shown: Sequence[Cell], stored: Sequence[Cell]) -> list[str]:
             )
         elif older:
             notes.append(
-                f"{name} is shown in the newest of {len(older) + 1} versions of its code or inputs. The one before it is "
-                f"{name}:method_version={older[0]}."
+                f"{name} is shown in the newest of {len(older) + 1} versions of its code or inputs. The one before "
+                f"it is {name}:method_version={older[0]}."
             )
     return notes

@@ -5,15 +5,14 @@ A fault is whatever would make the number wrong. docs/adding-a-method.md lists t
 
 import copy
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fsbench.core.cache import cache_path
+from fsbench.core.cache import cache_path, digest
 from fsbench.core.device import deterministic_kernels
 from fsbench.core.errors import InputError, MethodFaultError, first_line
 from fsbench.core.files import write_text
@@ -80,47 +79,50 @@ class Checker:
         self._instance, self._episodes, self._label, self._fixed = instance, episodes, label, fixed
         shown = [batch.with_queries(episodes.query_order(batch)) for batch in islice(episodes.batches(1), 2)]
         self._pair = shown[0], shown[-1]
-        self._rounding, self._tied, self._zero, self._has_tiny = ROUNDING, 0, 0, False
+        self._rounding, self._snapshot = ROUNDING, Snapshot(None)
         self.findings: dict[str, Finding] = {}
 
     def evaluate(self) -> Answers:
-        """As `evaluation.evaluate`, with experiments before and after."""
-        instance, episodes = self._instance, self._episodes
-        with instance.model.running():
-            self._snapshot, is_known = Snapshot(instance.method), self._pass_mark and self._pass_mark.exists()
-            with deterministic_kernels(instance.device):
-                features = self._check_embed() if instance.embeds_its_own_way and not is_known else None
-            self._snapshot.rewind()
-            self._score, batch_size = scoring_function(instance, episodes, self._fixed)
-            if instance.adapts and not self._fixed:
-                self._snapshot.restore()
-            elif instance.embeds_its_own_way:  # classify may need what embed has set up
-                self._snapshot = Snapshot(instance.method)
-            with deterministic_kernels(instance.device):
-                scores = self._check_state()
-                self._check_other_episodes(next(episodes.batches(min(2, batch_size))))
-                self._check_other_queries(scores)
-                self._check_symmetries(scores[0])
-
-            self._snapshot.rewind()
-            answers = answer(episodes, self._count_ties, batch_size, instance.seed, self._label)
-
-            with deterministic_kernels(instance.device):  # state may build up slowly, or count only later
-                moved = change(scores[0], self._scores(self._pair[0]))
-                if features is not None:
-                    moved = max(moved, change(features, self._features(self._images[0]), centre=False))
-            self._judge(_STATE, moved, self._rounding, "scoring all the episodes first")
-            self._judge_ties(len(answers.true))
-            self._snapshot.rewind()
-            if self._pass_mark:
-                write_text(self._pass_mark, "")
+        """As `evaluation.evaluate`, with experiments before and after. A built-in model has them only once."""
+        instance, model = self._instance, self._instance.model
+        choices = model.training_choices, model.values, model.ways, instance.weights, instance.device.type
+        passed = cache_path("checks", digest(*choices, bool(self._fixed))) if model.spec.origin is None else None
+        with model.running():
+            if passed and passed.exists():
+                self._score, batch_size = scoring_function(instance, self._episodes, self._fixed)
+                return self._answer(batch_size)
+            answers = self._experiment()
+        if passed:
+            write_text(passed, "")
         return answers
 
-    @cached_property
-    def _pass_mark(self) -> Path | None:
-        """A built-in method's `embed` is checked once, so that its cached features need no network."""
-        key = self._instance.embeds_its_own_way and not self._instance.model.spec.origin and self._instance.features_key
-        return cache_path("checks", key) if key else None
+    def _experiment(self) -> Answers:
+        instance, episodes = self._instance, self._episodes
+        self._snapshot = Snapshot(instance.method)
+        with deterministic_kernels(instance.device):
+            features = self._check_embed() if instance.embeds_its_own_way else None
+        self._snapshot.rewind()
+        self._score, batch_size = scoring_function(instance, episodes, self._fixed)
+        if instance.adapts and not self._fixed:
+            self._snapshot.restore()
+        elif features is not None:  # classify may need what embed has set up
+            self._snapshot = Snapshot(instance.method)
+        with deterministic_kernels(instance.device):
+            scores = self._check_state()
+            self._check_other_episodes(next(episodes.batches(min(2, batch_size))))
+            self._check_other_queries(scores)
+            self._check_symmetries(scores[0])
+        self._snapshot.rewind()
+
+        answers = self._answer(batch_size)
+
+        with deterministic_kernels(instance.device):  # state may build up slowly, or count only later
+            moved = change(scores[0], self._scores(self._pair[0]))
+            if features is not None:
+                moved = max(moved, change(features, self._features(self._images[0]), centre=False))
+        self._judge(_STATE, moved, self._rounding, "scoring all the episodes first")
+        self._snapshot.rewind()
+        return answers
 
     def _judge(self, name: str, moved: float, limit: float, experiment: str, declared: str = "") -> None:
         evidence = f"{f'a change of {moved:.1%}' if moved > ROUNDING else 'no change'} from {experiment}"
@@ -237,20 +239,22 @@ class Checker:
             self._score(batch)  # its own generators move on too
             return _NOISE_MARGIN * change(scores, self._score(batch))
 
-    def _count_ties(self, batch: EpisodeBatch) -> Tensor:
-        scores = self._score(batch)
-        check_scores(scores, [*batch.query.shape, batch.ways], self._label)
-        by_class = scores.detach().mT.contiguous()  # a short last dimension is slow to reduce
-        best, largest = by_class.amax(dim=1, keepdim=True), (by_class * 1.0).abs().amax(dim=1)
-        self._tied += int(((by_class == best).sum(dim=1) > 1).sum())
-        self._zero += int((largest == 0).sum())
-        self._has_tiny |= bool(((largest > 0) & (largest < _TINY)).any())
-        return scores
+    def _answer(self, batch_size: int) -> Answers:
+        counts = torch.zeros(3, dtype=torch.int64)  # of the queries whose scores tie, are all zero, and are all tiny
 
-    def _judge_ties(self, queries: int) -> None:
-        underflows = self._zero > 0 and self._has_tiny
-        evidence = f"{self._tied} of {queries} queries have tied best scores"
-        self._record(_TIES, FAULT if underflows or 2 * self._tied > queries else PASS, evidence)
+        def counting(batch: EpisodeBatch) -> Tensor:
+            scores = self._score(batch)
+            check_scores(scores, [*batch.query.shape, batch.ways], self._label)
+            by_class = (1.0 * scores.cpu()).mT.contiguous()  # a short last dimension is slow to reduce
+            ties, largest = (by_class == by_class.amax(dim=1, keepdim=True)).sum(dim=1) > 1, by_class.abs().amax(dim=1)
+            counts.add_(torch.stack([ties, largest == 0, (largest > 0) & (largest < _TINY)]).sum(dim=(1, 2)))
+            return scores
+
+        answers = answer(self._episodes, counting, batch_size, self._instance.seed, self._label)
+        (tied, zero, tiny), total = counts.tolist(), len(answers.true)
+        is_fault = 2 * tied > total or (zero > 0 and tiny > 0)  # the second is an underflow
+        self._record(_TIES, FAULT if is_fault else PASS, f"{tied} of {total} queries have tied best scores")
+        return answers
 
 
 def require_own_weights(trained: Instance, untrained: Snapshot) -> None:

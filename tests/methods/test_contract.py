@@ -45,11 +45,12 @@ def scores(method, support, labels, query):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_it_passes_the_checker_and_needs_what_it_declares(name):
+def test_it_passes_the_checker_and_needs_what_it_declares(name, monkeypatch, tmp_path):
     options = {"dataset": "glyphs", "preset": "smoke", "shots": 2, "queries": 2, "episodes": 2, "no_control": True}
     (model,), (trial,) = plan_run(Options.parse(method=name, set=FEW_ROUNDS.get(name), **options))
     instance = load(model, 0, CPU)
     brief(instance, trial.split)
+    monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path))  # which does not know that it has passed
     checker = Checker(instance, trial.episodes, name)
     checker.evaluate()
     outcome = checker.findings["independent of other queries"].outcome
