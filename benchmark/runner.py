@@ -83,7 +83,7 @@ def check(jobs: Sequence[Job]) -> None:
     """Raise for any bad input that can be found before the long work."""
     for job in jobs:
         job.free_path()
-    _replay([job for job in jobs if job.model.spec.inputs and not job.is_due])
+    _replay([job for job in jobs if job.model.spec.watcher and not job.is_due])
     missing = [job for job in jobs if job.stored() is None or job.is_due]
     if missing:
         options = missing[0].options
@@ -103,10 +103,14 @@ def _replay(jobs: Sequence[Job]) -> None:
 
     execution = jobs[0].options.execution
     scorer = Scorer(select_device("cpu" if execution.launcher == SLURM else execution.device))
+    stale: list[str] = []
     for job in jobs:
-        if (inputs := job.model.spec.inputs) and (stored := job.stored()) and not scorer.still_gives(job, stored):
-            inputs.retire()
-            raise StaleResultError(f"{job.label} no longer gives its stored scores. Run the command again.")
+        watcher, stored = job.model.spec.watcher, job.stored()
+        if watcher and stored and job.model.name not in stale and not scorer.still_gives(job, stored):
+            watcher.inputs.retire()
+            stale.append(job.model.name)
+    if stale:
+        raise StaleResultError(f"The stored scores of {', '.join(stale)} are stale. Run the command again.")
 
 
 def complete(jobs: Sequence[Job]) -> Outcome:

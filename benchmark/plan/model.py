@@ -1,7 +1,7 @@
 """A model: a method with every choice made, and where its weights come from."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -139,9 +139,13 @@ class Model:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Its code, and whatever keys its features, must run inside this."""
-        watching = self.spec.inputs.watching(self.values) if self.spec.inputs else nullcontext()
+        watching = self.spec.watcher.watching(self.values) if self.spec.watcher else nullcontext()
         with watching, self.spec.imports, computing_in(self.precision), reporting_no_memory():
             yield
+
+    def tracing(self) -> AbstractContextManager[None]:
+        """Inside `running`, around `build` and `fit`."""
+        return self.spec.watcher.tracing() if self.spec.watcher else nullcontext()
 
     @property
     def checkpoint_digest(self) -> str:

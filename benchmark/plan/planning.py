@@ -50,6 +50,8 @@ def plan_run(
     shared = shared_fixed_sets(models, datasets[0], library, tested) if AZS_2 in protocols else []
     if tested.fixed_from and AZS_2 not in protocols and not options.is_part:
         raise no_effect("--fixed-from", f"without --protocol {AZS_2}")
+    if (tested.fixed_size or tested.fixed_seeds) and set(protocols) == {STANDARD} and not options.is_part:
+        raise no_effect("--fixed-size" if tested.fixed_size else "--fixed-seeds", "without an AZS --protocol")
     trials = [trial for dataset in sets for trial in trials_on(dataset, sets[dataset], protocols, shared, tested)]
     if refuse_empty:
         require_applicable(list(product(models, trials)))

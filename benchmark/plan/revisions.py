@@ -6,6 +6,7 @@ The revision is part of every key, so what was stored under other inputs stays, 
 import copy
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from itertools import chain, count
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from fsbench.results.store import read_result
 
 def revised(spec: MethodSpec, results: Path) -> MethodSpec:
     """In the revision whose inputs, as the cache and the `results` folder record them, are all as they are now."""
-    if spec.inputs is None or spec.revision:
+    if spec.watcher is None or spec.revision:
         return spec
     stored, causes = _stored_inputs(spec, results), list[str]()
     for revision in chain(sorted(stored, reverse=True), count(1)):
@@ -29,16 +30,23 @@ def revised(spec: MethodSpec, results: Path) -> MethodSpec:
         records = [*stored.get(revision, ()), read_ledger(ledger)]
         outputs = {name: None for record in records for name, value in record.items() if value is None}
         distinct = {tuple((record | outputs).items()) for record in records}
-        if not (changed := [name for record in distinct for name in spec.inputs.changed(dict(record))]):
+        if not (changed := [name for record in distinct for name in spec.watcher.inputs.changed(dict(record))]):
             break
         causes = causes or changed
     if causes and not any(records):
-        what = some(sorted({name.split(" ", 1)[-1] for name in causes}))
-        logger.info(f"{spec.name} starts afresh, because of a change in {what}.")
-    inputs = copy.copy(spec.inputs)
+        what = some(sorted(set(causes)))
+        _say_once(ledger, f"{spec.name} starts afresh, because of a change in: {what}.")
+    watcher = copy.copy(spec.watcher)
+    watcher.inputs = inputs = copy.copy(watcher.inputs)
     known = {name: value for record in records for name, value in record.items()}
     inputs.hashes, inputs.ledger = known | inputs.hashes | outputs, ledger
-    return replace(spec, revision=revision, inputs=inputs)
+    return replace(spec, revision=revision, watcher=watcher)
+
+
+@cache
+def _say_once(ledger: Path, message: str) -> None:
+    """A run may be planned more than once."""
+    logger.info(message)
 
 
 def _stored_inputs(spec: MethodSpec, results: Path) -> dict[int, list[Hashes]]:

@@ -16,8 +16,11 @@ from fsbench.core.errors import InputError
 from fsbench.core.log import logger, progress
 from fsbench.datasets.class_names import in_words
 from fsbench.datasets.deep_images import PixelRange
+from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
+from fsbench.datasets.labelled import LabelledImages
+from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.methods.api.checksums import checksum
 from fsbench.methods.toolkit.features import embed_images, embed_in_batches
 from fsbench.methods.toolkit.loading import to_unit_range
@@ -28,14 +31,14 @@ from fsbench.prediction.inputs import Examples, require_any_balance
 from fsbench.prediction.recipes import model_of, recipe_of, require_saveable
 from fsbench.prediction.storage import Description, read_classifier, write_classifier
 from fsbench.scoring.briefing import brief
-from fsbench.scoring.checker import MIXED_ROUNDING, ROUNDING, change
+from fsbench.scoring.checker import MIXED_ROUNDING, ROUNDING, Checker, change
 from fsbench.scoring.evaluation import check_scores, shared_features
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.loading import load
 
 _COLUMNS = ("image", "class", "confidence", "runner_up", "runner_up_confidence")
 _IMAGES_AT_ONCE = 500
-_PATTERNS = 4
+_PATTERNS, _TRIAL_IMAGES = 4, 5
 # Each example that is held out alone costs a whole episode.
 _MOST_HELD_OUT_ALONE = {True: 500, False: 100}  # by whether the method classifies features
 
@@ -56,6 +59,8 @@ class Predictor:
         instance = load(model, model.seeds[0], select_device(options.execution.device), options.execution.workers)
         brief(instance, None)
         fixed = FixedSet.of(data.images, "examples", "", 0)
+        if model.spec.origin and data.sizes.max() > 1:
+            Checker(instance, _trial_episodes(data, model.spec.min_shots), model.name, fixed).evaluate()
         support = shared_features(instance, data.images, np.arange(len(data)), fixed)
         labels = torch.tensor(data.labels, device=support.device)
         tensors = {"support": support, "labels": labels}
@@ -100,7 +105,7 @@ class Predictor:
                 f"Cannot load the classifier {path}: {model.name} has changed since it embedded the examples, so new "
                 "images would get other features. Make the classifier again from the examples."
             )
-        if is_edited:  # its scores may have another scale
+        if is_edited or model.spec.origin:  # its scores may be others by now
             support, labels = (tensors[key].to(instance.device) for key in ("support", "labels"))
             temperature, held_out = _calibrated(instance, description.classes, support, labels)
             return replace(predictor, description=replace(description, temperature=temperature, held_out=held_out))
@@ -190,6 +195,21 @@ class Predictor:
         embed, size, device = partial(instance.embed, self._state), instance.method.image_size, instance.device
         with seeded(instance.seed, "embed"):
             return embed_images(embed, instance.view(images), np.arange(len(images)), size, device, None).to(device)
+
+
+def _trial_episodes(data: LabelledImages, min_shots: int) -> Episodes:
+    """Two episodes of the examples, for the checker. A class gives up to half its examples as queries."""
+    generator, episodes = np.random.default_rng(0), []
+    queries = np.minimum(data.sizes // 2, np.clip(data.sizes - min_shots, 1, _TRIAL_IMAGES))
+    for _ in range(2):
+        members = [start + generator.permutation(size) for start, size in zip(data.starts, data.sizes, strict=True)]
+        parts = [
+            np.split(own[: count + max(min_shots, _TRIAL_IMAGES)], [count])
+            for own, count in zip(members, queries, strict=True)
+        ]
+        query, support = (generator.permutation(np.concatenate(part))[None] for part in zip(*parts, strict=True))
+        episodes.append(EpisodeBatch(len(members), support, data.labels[support], query, data.labels[query]))
+    return Episodes.listed(data, episodes)
 
 
 def _calibrated(

@@ -7,10 +7,13 @@ import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from fsbench.core.cache import cache_path, digest
 from fsbench.core.device import deterministic_kernels
@@ -35,6 +38,8 @@ _NOISE_MARGIN = 2.5  # times the change that a method shows by itself
 _UNRELATED = 1.0  # unrelated scores differ by √2
 _TINY = 1e-20
 _IMAGES = 6
+_SATURATED_SHARE = 0.02
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout)
 
 # Each property, and the cause and remedy of its fault.
 _STATE = "no state between episodes"
@@ -44,6 +49,7 @@ _ORDER = "independent of query order"
 _NUMBERING = "independent of class numbering"
 _RANDOM_EMBED = "embed is not random"
 _BATCH_EMBED = "embed is independent of its batch"
+_DROPOUT = "dropout is off"
 _TIES = "scores do not tie"
 _FAULTS = {
     _STATE: "its answers depend on earlier episodes, or do not repeat ({}). Start each episode from the same state: "
@@ -59,6 +65,8 @@ _FAULTS = {
     "for label n. If it has trained weights for each label, declare `fixed_ways = True`",
     _RANDOM_EMBED: "its embed is random, as when dropout is left on ({}). Call .eval() on its networks. If that is "
     "deliberate, declare `random_features = True`",
+    _DROPOUT: "it scores with dropout left on ({}). Call .eval() on its networks. If that is deliberate, declare "
+    "`random_features = True`",
     _BATCH_EMBED: "its embed depends on the other images of a batch, as batch norm does in training mode ({}). Call "
     ".eval() on its networks. To use an episode's statistics, do so in predict and declare `transductive = True`",
     _TIES: "its best scores are ties, which would go to the lowest label ({}). If they underflow or saturate, return "
@@ -112,6 +120,8 @@ class Checker:
             self._check_other_episodes(next(episodes.batches(min(2, batch_size))))
             self._check_other_queries(scores)
             self._check_symmetries(scores[0])
+            if instance.model.spec.origin:
+                self._check_dropout()
         self._snapshot.rewind()
 
         answers = self._answer(batch_size)
@@ -126,6 +136,7 @@ class Checker:
 
     def _judge(self, name: str, moved: float, limit: float, experiment: str, declared: str = "") -> None:
         evidence = f"{f'a change of {moved:.1%}' if moved > ROUNDING else 'no change'} from {experiment}"
+        evidence += ", which is within its limit" if ROUNDING < moved <= limit else ""
         self._record(name, PASS if moved <= limit else f"declared: {declared}" if declared else FAULT, evidence)
 
     def _record(self, name: str, outcome: str, evidence: str) -> None:
@@ -211,6 +222,13 @@ class Checker:
         declared = "transductive" if self._instance.model.traits.transductive else ""
         self._judge(_OTHER_QUERIES, moved, self._rounding, "replacing the other queries", declared)
 
+    def _check_dropout(self) -> None:
+        with _DropoutWatch() as watch, register_module_forward_pre_hook(watch.see_module):
+            self._scores(self._pair[0])
+        declared = "declared: random_features" if self._instance.model.traits.random_features else FAULT
+        evidence = f"{'a' if watch.is_left_on else 'no'} Dropout in training mode, other than for a gradient step"
+        self._record(_DROPOUT, declared if watch.is_left_on else PASS, evidence)
+
     def _check_symmetries(self, scores: Tensor) -> None:
         """Scores that are computed from the images must go to the right rows and columns.
 
@@ -240,21 +258,37 @@ class Checker:
             return _NOISE_MARGIN * change(scores, self._score(batch))
 
     def _answer(self, batch_size: int) -> Answers:
-        counts = torch.zeros(3, dtype=torch.int64)  # of the queries whose scores tie, are all zero, and are all tiny
+        parts: list[Tensor] = []
 
-        def counting(batch: EpisodeBatch) -> Tensor:
+        def noting(batch: EpisodeBatch) -> Tensor:
             scores = self._score(batch)
             check_scores(scores, [*batch.query.shape, batch.ways], self._label)
             by_class = (1.0 * scores.cpu()).mT.contiguous()  # a short last dimension is slow to reduce
-            ties, largest = (by_class == by_class.amax(dim=1, keepdim=True)).sum(dim=1) > 1, by_class.abs().amax(dim=1)
-            counts.add_(torch.stack([ties, largest == 0, (largest > 0) & (largest < _TINY)]).sum(dim=(1, 2)))
+            best = by_class.amax(dim=1)
+            ties = (by_class == best[:, None]).sum(dim=1) > 1
+            parts.append(torch.stack([ties, best, by_class.abs().amax(dim=1)]).flatten(1))
             return scores
 
-        answers = answer(self._episodes, counting, batch_size, self._instance.seed, self._label)
-        (tied, zero, tiny), total = counts.tolist(), len(answers.true)
-        is_fault = 2 * tied > total or (zero > 0 and tiny > 0)  # the second is an underflow
-        self._record(_TIES, FAULT if is_fault else PASS, f"{tied} of {total} queries have tied best scores")
+        answers = answer(self._episodes, noting, batch_size, self._instance.seed, self._label)
+        ties, best, largest = torch.cat(parts, dim=1)
+        underflows = (largest == 0).any() and ((largest > 0) & (largest < _TINY)).any()
+        saturates = (ties * (best == best.max())).mean() > _SATURATED_SHARE  # votes tie too, but not at their highest
+        outcome = FAULT if underflows or saturates or ties.mean() > 0.5 else PASS
+        self._record(_TIES, outcome, f"{int(ties.sum())} of {len(ties)} queries have tied best scores")
         return answers
+
+
+class _DropoutWatch(TorchFunctionMode):
+    """Dropout that a backward pass follows is part of tuning."""
+
+    is_left_on = False
+
+    def see_module(self, module: nn.Module, inputs: object) -> None:
+        self.is_left_on |= isinstance(module, _DROPOUTS) and module.training and module.p > 0
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        self.is_left_on &= function not in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+        return function(*arguments, **keywords or {})
 
 
 def require_own_weights(trained: Instance, untrained: Snapshot) -> None:
@@ -305,7 +339,7 @@ def require_restored(
         untrained.restore()
     raise MethodFaultError(
         f"{model.name} is refused: its state_dict does not restore what fit learned. After build and load_state_dict, "
-        f"a new instance {cause}. Store everything that fit sets or changes, also in its class or in a global."
+        f"a new instance {cause}. Keep all that fit learns in the instance, and store it in state_dict."
     )
 
 

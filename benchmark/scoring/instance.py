@@ -40,7 +40,7 @@ class Instance:
         """With the weights that it starts from. It shares nothing that it could change with another method."""
         backbone: Any = model.backbone and model.backbone.for_method(device)
         kind = model.spec.load()
-        with model.running(), seeded(seed, "build"):
+        with model.running(), seeded(seed, "build"), model.tracing():
             method = kind()
             method.settings, method.image_size = copy.deepcopy(model.settings), model.image_size
             method.ways, method.device, method.backbone = model.ways, device, backbone

@@ -148,8 +148,8 @@ class Scorer:
         except MethodFaultError as error:
             self._faults[id(model)] = error
             raise
-        if replay and model.spec.inputs:
-            provenance |= {"inputs": model.spec.inputs.read, "replay": asdict(replay)}
+        if replay and model.spec.watcher:
+            provenance |= {"inputs": model.spec.watcher.inputs.read, "replay": asdict(replay)}
         lineage = model.lineage(selected=bool(instance.report and instance.report.selected_on), tested=trial.split)
         verdict = judge(lineage, trial.split)
         provenance["lineage"] = [f"{source.role} on {source.dataset}" for source in lineage]

@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -83,8 +83,7 @@ def fit(instance: Instance, folder: Path, validate_each: Validate, workers: int 
     )
     context.leave_out(left_out)
     if not model.traits.skips_fit:
-        tracing = model.spec.inputs.tracing() if model.spec.inputs else nullcontext()
-        with model.running(), seeded(seed, "fit"), _network_mode(instance, training=True), tracing:
+        with model.running(), seeded(seed, "fit"), _network_mode(instance, training=True), model.tracing():
             instance.method.fit(data, context)
     if isinstance(instance.method, NetworkMethod):
         instance.method.network.eval()  # `fit` may have added to it

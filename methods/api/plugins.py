@@ -14,8 +14,8 @@ from typing import Any
 from fsbench.core.cache import digest
 from fsbench.core.errors import FsbenchError, InputError, first_line
 from fsbench.core.names import suggestion
-from fsbench.methods.api.inputs import Inputs
 from fsbench.methods.api.source_files import SourceFiles, class_files, imported_packages, is_library, is_local
+from fsbench.methods.api.watching import Watcher
 
 _library_modules = {"__main__", "__mp_main__"}  # the names in sys.modules that every plug-in shares
 
@@ -29,7 +29,7 @@ class Plugin:
 
     def __init__(self, path: Path) -> None:
         self.path, self.files = path, SourceFiles(path)
-        self.inputs = Inputs(self.files)
+        self.watcher = Watcher(self.files)
         self._search_path = [str(path.parent), *sys.path]
         self._modules: dict[str, ModuleType] = {}
         self._entered: list[AbstractContextManager[None]] = []
@@ -130,7 +130,7 @@ def load_class(named: str) -> tuple[Any, Plugin]:
     importlib.invalidate_caches()
     plugin = Plugin(path)
     try:
-        with plugin.inputs.watching(), plugin:
+        with plugin.watcher.watching(), plugin, plugin.watcher.tracing():
             module = plugin.run()
     except FsbenchError:
         raise

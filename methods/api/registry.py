@@ -14,12 +14,12 @@ from fsbench.core.errors import FsbenchError, InputError, first_line
 from fsbench.core.log import logger
 from fsbench.core.names import canonical, choose
 from fsbench.methods.api.class_state import class_version, has_version
-from fsbench.methods.api.inputs import Inputs
 from fsbench.methods.api.method import Method, overrides
 from fsbench.methods.api.plugins import Plugin, load_class
 from fsbench.methods.api.settings import MethodSettings, setting_names
 from fsbench.methods.api.source_files import SourceFiles, own_packages
 from fsbench.methods.api.spec import MethodClass, MethodSpec
+from fsbench.methods.api.watching import Watcher
 
 ENTRY_POINT_GROUP = "fsbench.methods"
 CONTROL = "simpleshot"
@@ -77,7 +77,7 @@ def resolve(named: str | type[Method] | MethodSpec) -> list[MethodSpec]:
     if ":" in named or named.endswith(".py"):
         method, plugin = load_class(named)
         source = plugin.digest(_validated(method, named), named.rpartition(":")[2])
-        return [_outside(method, source, origin=named, imports=plugin, inputs=plugin.inputs)]
+        return [_outside(method, source, origin=named, imports=plugin, watcher=plugin.watcher)]
     names = method_names()
     groups = {"all": tuple(names), **_GROUPS}
     name = choose("method", named, [*names, *groups])
@@ -113,8 +113,8 @@ def find(name: str) -> MethodSpec:
     before, package = set(sys.modules), point.module.partition(".")[0]
     try:
         found = find_spec(package)
-        inputs = Inputs(SourceFiles(Path((found and found.origin) or package).resolve()), [package])
-        with inputs.watching():
+        watcher = Watcher(SourceFiles(Path((found and found.origin) or package).resolve()), [package])
+        with watcher.watching(), watcher.tracing():
             method = _validated(point.load(), target)
     except FsbenchError:
         raise
@@ -124,13 +124,13 @@ def find(name: str) -> MethodSpec:
     just_imported = point.module in _imported_here and target not in _loaded_points
     _loaded_points.add(target)
     version, files = class_version(method, just_imported=just_imported)
-    inputs.sources.texts = files.texts
-    return _outside(method, version, name, origin=name, inputs=inputs)
+    watcher.sources.texts = files.texts
+    return _outside(method, version, name, origin=name, watcher=watcher)
 
 
 def _of_class(method: type[Method], name: str | None = None, **route: Any) -> MethodSpec:
     version, files = class_version(method)
-    return _outside(method, version, name, inputs=Inputs(files, own_packages(method)), **route)
+    return _outside(method, version, name, watcher=Watcher(files, own_packages(method)), **route)
 
 
 def _outside(method: type[Method], source: str, name: str | None = None, **route: Any) -> MethodSpec:

@@ -12,10 +12,10 @@ from pydantic import TypeAdapter
 
 from fsbench.datasets.entry import Kind
 from fsbench.datasets.samplers import FixedSampler
-from fsbench.methods.api.inputs import Inputs
 from fsbench.methods.api.method import Method, overrides
 from fsbench.methods.api.settings import MethodSettings, make_settings
 from fsbench.methods.api.traits import Traits
+from fsbench.methods.api.watching import Watcher
 
 MethodClass = TypeVar("MethodClass", bound=type[Method])
 
@@ -66,7 +66,7 @@ class MethodSpec:
 
     origin: str | type[Method] | None = None  # how an outside method was named; None for a built-in one
     imports: AbstractContextManager[Any] = field(default_factory=nullcontext)  # its code must run inside this
-    inputs: Inputs | None = None  # what an outside method reads
+    watcher: Watcher | None = None  # of what an outside method reads
     revision: int = 0  # tells the values of those apart; 0 for a built-in method
 
     @property

@@ -118,6 +118,8 @@ def under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_exactly(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    from torch.nn.parameter import is_lazy
+
     expected = module.state_dict()
     missing = [key for key in expected if key not in state and not key.endswith("num_batches_tracked")]
     if missing:
@@ -126,6 +128,6 @@ def load_exactly(module: nn.Module, state: Mapping[str, Tensor]) -> None:
     if unexpected:
         raise InputError(f"it has the unexpected key {some(unexpected)}")
     for key, value in state.items():
-        if value.shape != expected[key].shape:
+        if not is_lazy(expected[key]) and value.shape != expected[key].shape:
             raise InputError(f"its {key} has shape {list(value.shape)}, not {list(expected[key].shape)}")
     module.load_state_dict({**expected, **state})

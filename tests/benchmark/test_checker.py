@@ -79,6 +79,16 @@ class SometimesVanishing(Vanishing):
     sharpness = 22
 
 
+class Saturating(Pixels):
+    def predict(self, support, labels, query):
+        return (10 * super().predict(support, labels, query) + 60).sigmoid()
+
+
+class DroppingInPredict(Pixels):
+    def predict(self, support, labels, query):
+        return super().predict(support, labels, nn.Dropout(0.2)(query))
+
+
 class Reversing(Pixels):
     def predict(self, support, labels, query):
         return super().predict(support, labels, query.flip(0))
@@ -97,7 +107,7 @@ class Tuning(Pixels):
         optimiser = torch.optim.SGD(head.parameters(), 0.1)
         for _ in range(5):
             optimiser.zero_grad()
-            cross_entropy(head(nn.functional.dropout(support.flatten(1), 0.1)), labels).backward()
+            cross_entropy(head(nn.Dropout(0.1)(support.flatten(1))), labels).backward()
             optimiser.step()
         return head(query.flatten(1))
 
@@ -172,10 +182,10 @@ STATE = "depend on earlier episodes"
 FAULTS = {
     **dict.fromkeys([Centred, Causal, CentredVotes], "transductive = True"),
     **dict.fromkeys([Normalising, AdaptingNormalising], "other images of a batch"),
-    **dict.fromkeys([Vanishing, SometimesVanishing], "logarithms"),
+    **dict.fromkeys([Vanishing, SometimesVanishing, Saturating], "logarithms"),
     **dict.fromkeys([Unseeded, Tuning, Remembering, RememberingLate, WarmStarting], STATE),
     **dict.fromkeys([KeepingTheFirst, KeepingTheFirstGlobally, KeepingTheFirstBatch, KeepingTheFirstSupport], STATE),
-    Dropping: "random_features = True",
+    **dict.fromkeys([Dropping, DroppingInPredict], "random_features = True"),
     Reversing: "do not follow the queries",
     AssumesSorted: "follow the support's labels",
     TuningWithinABatch: "others in the batch",
@@ -271,6 +281,21 @@ def test_a_sound_method_gets_no_alarm_and_its_result_is_reused(method, caplog):
     assert fsbench.run(method, **options).equals(table)
     assert {path: path.stat().st_mtime_ns for path in Path("results").iterdir()} == stamps
     assert fsbench.run(method, results="alone", **RUN | {"shots": 5}).accuracy[0] == table.accuracy[1]
+
+
+@pytest.mark.parametrize("method", [Normalising, Remembering])
+def test_a_classifier_is_checked_too(method, folder):
+    with pytest.raises(fsbench.FsbenchError, match="is refused"):
+        fsbench.Classifier.fit(folder, method)
+
+
+class LazyNetwork(fsbench.NetworkMethod, Lazy):
+    def fit(self, data, context):
+        self.network(torch.rand(1, 3, 8, 8))
+
+
+def test_a_lazy_layer_is_stored_and_restored():
+    assert fsbench.run(LazyNetwork, train_on="glyphs", **RUN).accuracy[0] > 30
 
 
 def test_random_features_are_not_cached(empty_cache):

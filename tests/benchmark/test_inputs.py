@@ -5,6 +5,7 @@ import json
 import shutil
 import sqlite3
 import sys
+import textwrap
 from contextlib import closing
 from pathlib import Path
 
@@ -105,7 +106,8 @@ ROUTES = {
         'return load_file(f"{HERE}/{HERE.name}.tensors")["w"]',
         lambda value, _: save_file({"w": torch.tensor(value)}, "own/own.tensors"),
     ),
-    "unseen": ("return len(os.listdir(HERE)) - 1", lambda value, _: write_marker(value)),
+    "listing": ('return len(list(HERE.glob("mark*")))', lambda value, _: write_marker(value)),
+    "unseen": ('return os.access(HERE / "marker", os.F_OK)', lambda value, _: write_marker(value)),
 }
 
 
@@ -162,7 +164,7 @@ def test_results_know_their_inputs_without_the_cache(method, empty_cache):
         assert (sees("own/mine.py:Trained", train_on="glyphs"), len(Path("fits").read_text())) == (value, fits)
         shutil.rmtree(empty_cache)
     inputs = json.loads(next(Path("results").glob("*.json")).read_text())["provenance"]["inputs"]
-    assert "opened config.json" in inputs and "opened fits" not in inputs
+    assert "file config.json" in inputs and "file fits" not in inputs
 
 
 def test_a_copy_of_the_folder_is_held_to_its_own_files(method):
@@ -196,41 +198,77 @@ def test_a_class_and_other_processes_are_watched_too(method, monkeypatch):
 
 def test_an_interrupted_training_does_not_resume_under_other_inputs(method):
     change = method("json", "fit")
-    Path("own/mine.py").write_text(
-        Path("own/mine.py").read_text()
-        + """
-class Resuming(Trained):
-    def fit(self, data, context):
+    name = with_fit("""
         saved = context.folder / "value"
         if not saved.exists():
             saved.write_text(str(read()))
-        assert not Path("stop").exists()
+        assert not os.access("stop", os.F_OK)
         self.value = float(saved.read_text())
-"""
-    )
+    """)
     change(0), Path("stop").touch()
     with pytest.raises(fsbench.FsbenchError, match="AssertionError"):
-        sees("own/mine.py:Resuming", train_on="glyphs")
+        sees(name, train_on="glyphs")
     change(1), Path("stop").unlink()
-    assert sees("own/mine.py:Resuming", train_on="glyphs") == 1
+    assert sees(name, train_on="glyphs") == 1
 
 
 def test_what_a_method_writes_is_no_input(method):
     method("json", "fit")(1)
-    Path("own/mine.py").write_text(
-        Path("own/mine.py").read_text()
-        + """
-class Saving(Trained):
-    def fit(self, data, context):
+    name = with_fit("""
         super().fit(data, context)
         os.environ.setdefault("SAVING_METHOD", "1")
+        os.makedirs(f"runs/{len(list(Path('runs').glob('*')))}")
         torch.save(torch.rand(3), "best.pt")
         torch.load("best.pt")
-"""
-    )
+    """)
     for seeds in ([0], [0, 1], [0, 1], [0, 1, 2], [0]):
-        fsbench.run("own/mine.py:Saving", train_on="glyphs", seeds=seeds, **RUN)
+        fsbench.run(name, train_on="glyphs", seeds=seeds, **RUN)
     assert (Path("fits").read_text(), stored()) == ("xxx", 3)
+
+
+def with_fit(body):
+    Path("own/mine.py").write_text(
+        f"{Path('own/mine.py').read_text()}\nclass Other(Trained):\n    def fit(self, data, context):\n"
+        + textwrap.indent(textwrap.dedent(body), " " * 8)
+    )
+    return "own/mine.py:Other"
+
+
+def test_a_file_that_appears_where_fit_looked_for_one_counts(method):
+    change, name = method("json", "fit"), with_fit('self.value = read() if os.path.exists("config.json") else 1')
+    assert sees(name, train_on="glyphs") == 1
+    change(0)
+    assert sees(name, train_on="glyphs") == 0
+
+
+def test_what_is_read_natively_at_import_and_used_by_fit_counts(method):
+    change, name = method("native, by a computed name", "import"), with_fit("self.value = AT_IMPORT")
+    for value in (1, 0):
+        change(value)
+        assert sees(name, train_on="glyphs") == value
+
+
+def test_a_file_that_fit_makes_once_counts_when_the_user_replaces_it(method):
+    change = method("torch", "fit")
+    name = with_fit("""
+        if not (HERE / "w.pt").exists():
+            torch.save(torch.tensor(1), HERE / "w.pt")
+        super().fit(data, context)
+    """)
+    assert [sees(name, train_on="glyphs") for _ in range(2)] == [1, 1] and Path("fits").read_text() == "x"
+    change(0)
+    assert sees(name, train_on="glyphs") == 0
+
+
+def test_a_fit_that_would_resume_from_another_seeds_weights_is_refused(method):
+    method("torch", "fit")
+    name = with_fit("""
+        self.value = torch.load("last.pt") if os.path.exists("last.pt") else torch.ones(())
+        torch.save(self.value, "last.pt")
+    """)
+    with pytest.raises(fsbench.FsbenchError, match=r"context\.folder"):
+        fsbench.run(name, train_on="glyphs", seeds=[0, 1], **RUN)
+    assert stored() == 1
 
 
 def test_a_result_that_recorded_no_inputs_is_kept_and_not_served(method):

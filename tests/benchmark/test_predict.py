@@ -70,6 +70,6 @@ def test_examples_are_held_out_in_an_order_that_says_nothing(folder):
         transductive = True
 
         def predict(self, support, labels, query):
-            return torch.eye(6)[: len(query)]
+            return torch.eye(6)[torch.arange(len(query)) % 6]
 
     assert fsbench.Classifier.fit(folder, ByPlace).leave_one_out_accuracy < 40

@@ -83,6 +83,7 @@ def test_the_last_of_a_repeated_flag_wins_with_a_warning(repeated, remedy, colum
         ["--fixed-from", "noise"],
         ["--sampler", "meta-dataset", "--shots", 1],
         ["--max-ways", 7],
+        ["--fixed-size", 3],
     ],
 )
 def test_an_option_with_no_effect_is_refused(option):
