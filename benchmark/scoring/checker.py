@@ -3,7 +3,7 @@
 A fault is whatever would make the number wrong. docs/adding-a-method.md lists the experiments.
 """
 
-import copy
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -17,24 +17,22 @@ from torch.overrides import TorchFunctionMode
 
 from fsbench.core.cache import cache_path, digest
 from fsbench.core.device import deterministic_kernels
-from fsbench.core.errors import InputError, MethodFaultError, first_line
+from fsbench.core.errors import MethodFaultError
 from fsbench.core.files import write_text
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.samplers.base import EpisodeBatch
-from fsbench.datasets.split import Split
 from fsbench.methods.toolkit.features import embed_in_batches
 from fsbench.methods.toolkit.seeding import GeneratorStates, seeded
 from fsbench.results.predictions import Answers
-from fsbench.scoring.briefing import brief
-from fsbench.scoring.evaluation import adapt_to, answer, check_scores, first_scores, scoring_function
+from fsbench.scoring.evaluation import adapt_to, answer, check_scores, scoring_function
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.snapshot import Snapshot
 
 FAULT, PASS = "FAULT", "pass"
 ROUNDING = 1e-3  # a relative change below this is put down to the order of sums
 MIXED_ROUNDING = 0.05  # likewise in bfloat16, between batches of other sizes
-_NOISE_MARGIN = 2.5  # times the change that a method shows by itself
+NOISE_MARGIN = 2.5  # times the change that a method shows by itself
 _UNRELATED = 1.0  # unrelated scores differ by √2
 _TINY = 1e-20
 _IMAGES = 6
@@ -157,10 +155,10 @@ class Checker:
         with seeded(instance.seed, "embed", *other_seed):
             return embed_in_batches(partial(instance.embed, state), images.clone()).reshape(len(images), -1).T
 
-    def _scores(self, batch: EpisodeBatch, *other_seed: int) -> Tensor:
+    def _scores(self, batch: EpisodeBatch) -> Tensor:
         """[E,Q,N]."""
         self._snapshot.rewind()
-        with seeded(self._instance.seed, "check", *other_seed):
+        with seeded(self._instance.seed, "check"):
             scores = self._score(batch).cpu()
             self._draws = GeneratorStates.now()
         return scores
@@ -192,7 +190,7 @@ class Checker:
         check_scores(alone, [*second.query.shape, second.ways], self._label)
         self._snapshot.restore()
         if self._instance.device.type != "cpu":  # where some operations have no deterministic kernel
-            self._rounding = max(ROUNDING, _NOISE_MARGIN * change(alone, self._scores(second)))
+            self._rounding = max(ROUNDING, NOISE_MARGIN * change(alone, self._scores(second)))
             self._snapshot.restore()
         scores = self._scores(first)
         check_scores(scores, [*first.query.shape, first.ways], self._label)
@@ -255,27 +253,45 @@ class Checker:
         """The most that its own sampling may change the scores."""
         with seeded(self._instance.seed, "noise"):
             self._score(batch)  # its own generators move on too
-            return _NOISE_MARGIN * change(scores, self._score(batch))
+            return NOISE_MARGIN * change(scores, self._score(batch))
 
     def _answer(self, batch_size: int) -> Answers:
-        parts: list[Tensor] = []
+        ties = _Ties()
 
-        def noting(batch: EpisodeBatch) -> Tensor:
+        def counted(batch: EpisodeBatch) -> Tensor:
             scores = self._score(batch)
             check_scores(scores, [*batch.query.shape, batch.ways], self._label)
-            by_class = (1.0 * scores.cpu()).mT.contiguous()  # a short last dimension is slow to reduce
-            best = by_class.amax(dim=1)
-            ties = (by_class == best[:, None]).sum(dim=1) > 1
-            parts.append(torch.stack([ties, best, by_class.abs().amax(dim=1)]).flatten(1))
+            ties.add(scores)
             return scores
 
-        answers = answer(self._episodes, noting, batch_size, self._instance.seed, self._label)
-        ties, best, largest = torch.cat(parts, dim=1)
-        underflows = (largest == 0).any() and ((largest > 0) & (largest < _TINY)).any()
-        saturates = (ties * (best == best.max())).mean() > _SATURATED_SHARE  # votes tie too, but not at their highest
-        outcome = FAULT if underflows or saturates or ties.mean() > 0.5 else PASS
-        self._record(_TIES, outcome, f"{int(ties.sum())} of {len(ties)} queries have tied best scores")
+        answers = answer(self._episodes, counted, batch_size, self._instance.seed, self._label)
+        evidence = f"{ties.count} of {len(answers.true)} queries have tied best scores"
+        self._record(_TIES, FAULT if ties.are_a_fault(len(answers.true)) else PASS, evidence)
         return answers
+
+
+@dataclass
+class _Ties:
+    count: int = 0
+    highest: float = -math.inf
+    at_highest: int = 0  # votes tie too, but only saturated scores tie there
+    has_zeros: bool = False  # whether a query's scores are all zero
+    has_tiny: bool = False  # or nearly, which shows that those have underflowed
+
+    def add(self, scores: Tensor) -> None:
+        by_class = (1.0 * scores.cpu()).mT.contiguous()  # a short last dimension is slow to reduce
+        best, largest = by_class.amax(dim=1), by_class.abs().amax(dim=1)
+        tied = (by_class == best[:, None]).sum(dim=1) > 1
+        if float(best.max()) > self.highest:
+            self.highest, self.at_highest = float(best.max()), 0
+        self.count += int(tied.sum())
+        self.at_highest += int((tied & (best == self.highest)).sum())
+        self.has_zeros |= bool((largest == 0).any())
+        self.has_tiny |= bool(((largest > 0) & (largest < _TINY)).any())
+
+    def are_a_fault(self, queries: int) -> bool:
+        saturates = self.at_highest > _SATURATED_SHARE * queries
+        return saturates or (self.has_zeros and self.has_tiny) or self.count > queries / 2
 
 
 class _DropoutWatch(TorchFunctionMode):
@@ -289,81 +305,6 @@ class _DropoutWatch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         self.is_left_on &= function not in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
         return function(*arguments, **keywords or {})
-
-
-def require_own_weights(trained: Instance, untrained: Snapshot) -> None:
-    """`untrained` is of its class, before `fit`."""
-    if untrained.has_tuned_parameter():
-        with trained.model.running():
-            untrained.restore()
-        raise MethodFaultError(
-            f"{trained.model.name} is refused: its fit trains weights that belong to its class or to a global, so the "
-            "next seed or setting would start from them. Create the network in build, or copy.deepcopy it there."
-        )
-
-
-def require_restored(
-    trained: Instance, state: dict[str, Tensor], untrained: Snapshot, tested: tuple[Split, Episodes] | None
-) -> None:
-    """A new instance with `state` must score as `trained` does, on the `tested` episodes or else on made-up ones.
-
-    `untrained` is of its class, before `fit`: a later run would not see what that left in an attribute or a global.
-    """
-    model = trained.model
-    with model.running():
-        after = Snapshot(type(trained.method))
-        split, episodes = tested or _made_up(trained)
-
-        def scores(instance: Instance) -> Tensor:
-            # A network that is left in training mode is another fault, which `Checker` names.
-            for value in vars(instance.method).values():
-                if isinstance(value, nn.Module):
-                    value.eval()
-            brief(instance, split)
-            with deterministic_kernels(instance.device):
-                return first_scores(instance, episodes, 1)
-
-        expected = scores(trained)
-        untrained.restore()
-        try:
-            fresh = Instance.build(model, trained.seed, trained.device)
-            fresh.restore(copy.deepcopy(state))
-            moved = change(expected, scores(fresh))
-            after.restore()
-            # Scores that do not repeat are another fault too.
-            if moved <= ROUNDING or moved <= _NOISE_MARGIN * change(expected, scores(trained)):
-                return
-            cause = "scores differently"
-        except Exception as error:
-            cause = f"fails ({type(error).__name__}: {first_line(error)})"
-        untrained.restore()
-    raise MethodFaultError(
-        f"{model.name} is refused: its state_dict does not restore what fit learned. After build and load_state_dict, "
-        f"a new instance {cause}. Keep all that fit learns in the instance, and store it in state_dict."
-    )
-
-
-def _made_up(instance: Instance) -> tuple[Split, Episodes]:
-    """An episode of training images, with the first number of shots that the method takes."""
-    model, spec = instance.model, instance.model.spec
-    assert model.training
-    split, failure = model.training.splits[0], ""
-    for shots in dict.fromkeys(min(max(count, spec.min_shots), spec.max_shots or count) for count in (2, 1, 5)):
-        positions = np.linspace(0, len(split.data) - 1, model.ways * (shots + 3)).astype(np.int64)
-        labels, order = np.arange(len(positions)) % model.ways, np.random.default_rng(0).permutation(positions)
-        (support, query), (known, true) = (np.split(part[None], [model.ways * shots], 1) for part in (order, labels))
-        episodes = Episodes.listed(split.data, [EpisodeBatch(model.ways, support, known, query, true)])
-        try:
-            brief(instance, split)
-            first_scores(instance, episodes, 1)
-        except Exception as error:
-            failure = failure or f"with {shots} shots ({type(error).__name__}: {first_line(error)})"
-        else:
-            return split, episodes
-    raise InputError(
-        f"{model.name} fails on an episode {failure}, so its state_dict cannot be checked. If it takes only some "
-        "numbers of shots, declare min_shots and max_shots."
-    )
 
 
 def change(first: Tensor, second: Tensor, *, centre: bool = True) -> float:

@@ -21,9 +21,9 @@ from fsbench.methods.api.weights import read_weights
 from fsbench.plan.checkpoints import checkpoint_error
 from fsbench.plan.model import Model
 from fsbench.plan.trials import Trial
-from fsbench.scoring.checker import require_own_weights, require_restored
 from fsbench.scoring.instance import Instance
 from fsbench.scoring.snapshot import Snapshot
+from fsbench.scoring.trained_state import require_own_weights, require_restored
 from fsbench.scoring.training import train
 
 

@@ -67,7 +67,7 @@ def test_film_is_one_for_a_dataset_under_azs_1_and_one_for_all_under_azs_2(monke
 
     monkeypatch.setattr(CNAPs, "embed", watched)
     # Fixed seeds that no other test uses, so that no features come from the cache.
-    for protocol, seed, distinct in (("standard", 0, 6), ("azs-1", 71, 2), ("azs-2", 72, 1)):
+    for protocol, seed, distinct in (("standard", None, 6), ("azs-1", 71, 2), ("azs-2", 72, 1)):
         films.clear()
         fsbench.run("cnaps", preset="smoke", shots=1, episodes=3, protocol=protocol, fixed_seeds=seed, no_control=True)
         assert len(films) == distinct
