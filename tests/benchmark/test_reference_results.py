@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +18,8 @@ from fsbench.results.scopes import paired_difference
 from helpers import REPOSITORY, cli, cli_rows
 
 REFERENCE = REPOSITORY / "results" / "reference"
+# Widths that scale CAMeLU's start values. The command of the DINOv2 row sets the unscaled ones.
+NARROW = {"conv4-mini-imagenet.safetensors": 256}
 VERDICTS = runpy.run_path(str(REPOSITORY / "scripts" / "reference" / "verdicts.py"))
 
 
@@ -26,7 +29,10 @@ def test_they_were_measured_with_todays_versions_and_presets():
         changed = {key: model.settings[key] for key in cell.changed_settings if key in model.settings}
         spec = registry.find(model.method).variant(changed)
         kind = "characters" if model.train_on in [("omniglot",), ("glyphs",)] else "photos"
-        today = spec.to_json(spec.settings(spec.preset_values(model.preset or "small", kind)[0] | changed))
+        preset = spec.preset_values(model.preset or "small", kind)[0]
+        if model.backbone in NARROW and spec.trains:
+            preset |= spec.settings(preset | changed).derived(preset, SimpleNamespace(width=NARROW[model.backbone]))
+        today = spec.to_json(spec.settings(preset | changed))
         unchanged = without_added_defaults(spec.Settings, today)
         assert {
             key: value for key, value in unchanged.items() if key in changed or key not in cell.changed_settings
