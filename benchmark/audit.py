@@ -51,8 +51,8 @@ def _findings(model: Model, trial: Trial, device: str) -> Iterator[tuple[str, Fi
     with empty_cache():
         try:
             instance = trained()
-        except MethodFaultError:
-            yield "state_dict restores it", Finding(FAULT, "a new instance with that state is another model")
+        except MethodFaultError as error:
+            yield "keeps what fit learns", Finding(FAULT, str(error))
             raise
         checker = Checker(instance, trial.episodes, model.name)
         try:

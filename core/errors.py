@@ -21,6 +21,10 @@ class StaleResultError(InputError):
     """A method no longer gives the scores of a result that was about to be served."""
 
 
+class NoMemoryError(InputError):
+    """The chosen sizes do not fit in the memory."""
+
+
 class FullDiskError(FsbenchError):
     """A write found no room."""
 

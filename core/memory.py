@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fsbench.core.errors import InputError
+from fsbench.core.errors import NoMemoryError
 
 _NO_MEMORY = "can't allocate memory|out of memory|size calculation overflowed"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -25,7 +25,7 @@ def reporting_no_memory() -> Iterator[None]:
         if not (isinstance(error, MemoryError) or re.search(_NO_MEMORY, str(error))):
             raise
         asked = re.search(r"(?i)allocate ([\d.]+ \w+)", str(error))
-        raise InputError(
+        raise NoMemoryError(
             f"There is not enough memory{f' for {asked[1]} more' if asked else ''}. Lower a size with --set, such as "
             "a batch's or a network's, or lower --image-size."
         ) from error

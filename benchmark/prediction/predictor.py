@@ -96,10 +96,8 @@ class Predictor:
         brief(instance, None)
         if "training_mean" in tensors:
             instance.training_mean = tensors["training_mean"]
-        predictor, is_edited = (
-            cls(instance, description, tensors),
-            model.spec.version != description.recipe.method_version,
-        )
+        predictor = cls(instance, description, tensors)
+        is_edited = model.spec.version != description.recipe.method_version
         if predictor.embeds_otherwise() if "pattern_features" in tensors else is_edited and instance.embeds_its_own_way:
             raise InputError(
                 f"Cannot load the classifier {path}: {model.name} has changed since it embedded the examples, so new "
@@ -223,9 +221,8 @@ def _calibrated(
 
 
 def _classify(instance: Instance, classes: tuple[str, ...], support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-    order = np.random.default_rng(checksum({"query": query[:1].cpu()})).permutation(
-        len(query)
-    )  # they come sorted by class
+    # The queries come sorted by class.
+    order = np.random.default_rng(checksum({"query": query[:1].cpu()})).permutation(len(query))
     with seeded(instance.seed, "classify"):
         scores = instance.classify(support[None].clone(), labels[None].clone(), query[order][None], [in_words(classes)])
     check_scores(scores, [1, len(query), int(labels.max()) + 1], instance.model.name)

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from fsbench.core.device import deterministic_kernels
-from fsbench.core.errors import InputError, MethodFaultError, first_line
+from fsbench.core.errors import FullDiskError, InputError, MethodFaultError, NoMemoryError, first_line
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.datasets.split import Split
@@ -60,6 +60,8 @@ def require_restored(
             if moved <= ROUNDING or moved <= NOISE_MARGIN * change(expected, scores(trained)):
                 return
             cause = "scores differently"
+        except (NoMemoryError, FullDiskError):  # no fault of the method's, so its training stays to be resumed
+            raise
         except Exception as error:
             cause = f"fails ({type(error).__name__}: {first_line(error)})"
         untrained.restore()

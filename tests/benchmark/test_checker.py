@@ -471,6 +471,21 @@ def test_one_seed_does_not_train_on_from_anothers_weights():
     assert fsbench.run(CopyingANetwork, **options).seeds[0] == 2
 
 
+class TooLargeTwice(Whole):
+    def fit(self, data, context):
+        super().fit(data, context)
+        (context.folder / "progress").touch()
+
+    def load_state_dict(self, state):
+        raise MemoryError
+
+
+def test_too_little_memory_for_the_check_is_no_fault_and_loses_no_training(empty_cache):
+    with pytest.raises(fsbench.FsbenchError, match="not enough memory") as raised:
+        fsbench.run(TooLargeTwice, train_on="glyphs", **RUN)
+    assert "refused" not in str(raised.value) and list(empty_cache.glob("training/*/progress"))
+
+
 def test_training_mode_is_told_apart_from_a_partial_state():
     with pytest.raises(fsbench.FsbenchError, match="embed is random"):
         fsbench.run(LeftTraining, train_on="glyphs", **RUN)

@@ -63,6 +63,7 @@ BECLR = MethodSpec(
     citation="Poulakakis-Daktylidis and Jamali-Rad, BECLR: Batch Enhanced Contrastive Few-Shot Learning (2024), "
     "https://arxiv.org/abs/2402.02444",
     departures=(
+        "`fsbench predict` leaves out OpTA, which would spread any images evenly over the classes.",
         "OpTA and DyCE's assignments and neighbours follow the paper. The authors' code assigns to far clusters and "
         "fetches neighbours from outside the cluster; neither is reproduced.",
         "SGD's momentum and the chance of jitter are the code's (the paper: 0.995 and 0.1).",
@@ -99,5 +100,5 @@ BECLR = MethodSpec(
         "small": {"steps": 1000},
     },
     test_settings=("opta", "opta_keep"),
-    in_prediction={"opta": False},  # which would spread any images evenly over the classes
+    in_prediction={"opta": False},
 )
