@@ -137,7 +137,9 @@ class Watcher:
 
     def _is_fresh(self, path: Path) -> bool:
         """Whether it was written during this stage, as native code does unseen."""
-        return os.path.isfile(path) and path.stat().st_ctime_ns > self._started  # noqa: PTH113
+        # A file's time lags the clock by some milliseconds, so one that was absent a moment ago counts too.
+        was_absent = "sought" in self._touched.get(self.inputs.name_of(FILE, path), ())
+        return os.path.isfile(path) and (was_absent or path.stat().st_ctime_ns > self._started)  # noqa: PTH113
 
     def _name(self, text: object, use: str = "named") -> None:
         """Notes the file that `text` may name, from the working folder or the method's."""
