@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from fsbench.methods.api.context import FitContext, TaskBatch, TaskMaker, Tasks
     from fsbench.methods.api.method import Method, NetworkMethod
     from fsbench.methods.api.registry import register
-    from fsbench.methods.api.settings import MethodSettings, TrainingSettings
-    from fsbench.methods.api.traits import Traits
-    from fsbench.prediction.classifier import Classifier
+    from fsbench.methods.api.settings import MethodSettings, TrainingSettings, Traits
+    from fsbench.predict.classifier import Classifier
 
 _NAMES = {
     "api": ("load_results", "run", "tune"),
@@ -28,9 +27,8 @@ _NAMES = {
     "methods.api.context": ("FitContext", "TaskBatch", "TaskMaker", "Tasks"),
     "methods.api.method": ("Method", "NetworkMethod"),
     "methods.api.registry": ("register",),
-    "methods.api.settings": ("MethodSettings", "TrainingSettings"),
-    "methods.api.traits": ("Traits",),
-    "prediction.classifier": ("Classifier",),
+    "methods.api.settings": ("MethodSettings", "TrainingSettings", "Traits"),
+    "predict.classifier": ("Classifier",),
 }
 __all__ = [
     "Backbone",

@@ -12,10 +12,10 @@ from fsbench import runner, tuning
 from fsbench.core.log import quietly, warning_once
 from fsbench.core.names import choose
 from fsbench.methods.api.method import Method
-from fsbench.options.study import STUDY_OPTIONS, Study
-from fsbench.results.cells import gather
-from fsbench.results.dataframes import cell_frame, class_frame, episode_frame, query_frame
-from fsbench.results.folders import Folders, PathLike
+from fsbench.stats.cells import gather
+from fsbench.stats.frames import cell_frame, class_frame, episode_frame, query_frame
+from fsbench.stats.selection import Folders, PathLike
+from fsbench.study import STUDY_FIELDS, Study
 
 Methods = str | type[Method] | Sequence[str | type[Method]]
 
@@ -43,7 +43,7 @@ def tune(method: Methods | None = None, **options: Any) -> pd.DataFrame:
 def _carry_out(work: Callable[[Study], runner.Outcome], method: Methods | None, given: dict[str, Any]) -> pd.DataFrame:
     with warning_once(), quietly(bool(given.get("quiet"))):
         study = Study.parse(method=method, **given)
-        with quietly(study.options.execution.quiet):
+        with quietly(study.options.quiet):
             outcome = work(study)
     outcome.raise_failures()
     return cell_frame(gather(outcome.results.values()))
@@ -52,8 +52,8 @@ def _carry_out(work: Callable[[Study], runner.Outcome], method: Methods | None, 
 vars(run)["__signature__"] = vars(tune)["__signature__"] = Signature(
     [Parameter("method", Parameter.POSITIONAL_OR_KEYWORD, default=None)]
     + [
-        Parameter(key, Parameter.KEYWORD_ONLY, default=one.default)
-        for key, one in STUDY_OPTIONS.items()
+        Parameter(key, Parameter.KEYWORD_ONLY, default=None if one.default == () else one.default)
+        for key, one in STUDY_FIELDS.items()
         if key != "method"
     ]
 )

@@ -9,13 +9,11 @@ import numpy as np
 
 from fsbench.core.lineage import Lineage, Source
 from fsbench.core.names import folded, some
-from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.copies import find_copies
-from fsbench.datasets.entry import WORDNET
-from fsbench.datasets.looks import THUMBNAIL_SIDE
-from fsbench.datasets.scan import scan
+from fsbench.datasets.catalogue import CATALOGUE, WORDNET
+from fsbench.datasets.class_names import lemmas, plain_name, related_imagenet_classes
+from fsbench.datasets.image_info import THUMBNAIL_SIDE
+from fsbench.datasets.scan import find_copies, scan
 from fsbench.datasets.split import OWN_VOCABULARY, Split, SplitSource
-from fsbench.datasets.wordnet import lemmas, plain_name, related_imagenet_classes
 
 Status = Literal["clean", "overlap", "unknown", "leaked"]
 

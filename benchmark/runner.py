@@ -13,19 +13,16 @@ from fsbench.core.device import select_device
 from fsbench.core.errors import FailedJobsError, InputError, StaleResultError
 from fsbench.core.files import atomic_path, require_free, require_writable
 from fsbench.core.names import by_fact
-from fsbench.methods.api import registry
 from fsbench.methods.api.class_state import keeping_versions
-from fsbench.options.execution import SLURM
-from fsbench.options.groups import Options
-from fsbench.options.study import Study
-from fsbench.plan.jobs import Job
+from fsbench.options import SLURM, Options
+from fsbench.plan.jobs import Failure, Job, distinct, plan_combinations
 from fsbench.plan.planning import plan_training, resolve_methods
 from fsbench.plan.revisions import revised
-from fsbench.plan.studies import distinct, plan_points
-from fsbench.results.failure import Failure
-from fsbench.results.record import Result
-from fsbench.results.side_files import write_side_files
-from fsbench.results.superseded import bring_forward
+from fsbench.rewriting import with_images
+from fsbench.stats.superseded import mark_as_newest
+from fsbench.storage.results import Result, ResultStore
+from fsbench.storage.side_files import write_side_files
+from fsbench.study import Study
 
 
 @dataclass(frozen=True)
@@ -66,42 +63,40 @@ def run(study: Study) -> Outcome:
 
 def plan(study: Study) -> list[Job]:
     study = prepared(study)
-    jobs = distinct(job for point in plan_points(study, study.options.library()) for job in point)
+    jobs = distinct(job for combination in plan_combinations(study, study.options.loader()) for job in combination)
     return sorted(jobs, key=lambda job: job.model.is_control)
 
 
 def prepared(study: Study) -> Study:
-    """With its methods found once for all its points, or named so that other processes find them."""
+    """With its methods found once for all its points."""
     require_writable(cache_root(), "FSBENCH_CACHE")
-    specs = [revised(spec, study.options.execution.results) for spec in resolve_methods(study.options.model.method)]
-    methods = specs if study.options.execution.is_serial else map(registry.portable, specs)
+    store = ResultStore(study.options.results)
+    specs = [revised(spec, store) for spec in resolve_methods(study.options.method)]
     study = study.narrowed_to([spec.name for spec in specs])
-    return replace(study, options=study.options.changed(method=tuple(methods)))
+    return replace(study, options=study.options.changed(method=tuple(specs)))
 
 
 def check(jobs: Sequence[Job]) -> None:
     """Raise for any bad input that can be found before the long work."""
-    for job in jobs:
-        job.free_path()
-    _replay([job for job in jobs if job.model.spec.watcher and not job.is_due])
-    missing = [job for job in jobs if job.stored() is None or job.is_due]
+    _replay([job for job in jobs if job.model.spec.watcher and not job.is_pending])
+    missing = [job for job in jobs if job.stored() is None]
     if missing:
         options = missing[0].options
-        require_writable(options.execution.results, "--results")
-        options.execution.require_launcher()
-        from fsbench.scoring.scorer import check_inputs
+        require_writable(options.results, "--results")
+        options.require_launcher()
+        from fsbench.score import check_inputs
 
-        if options.execution.launcher != SLURM:  # a login node need not have the jobs' device
-            select_device(options.execution.device)
-        check_inputs(missing, select_device(options.execution.device if options.execution.is_serial else "cpu"))
+        if options.launcher != SLURM:  # a login node need not have the jobs' device
+            select_device(options.device)
+        check_inputs(missing, select_device(options.device if options.is_serial else "cpu"))
 
 
 def _replay(jobs: Sequence[Job]) -> None:
     if not jobs:
         return
-    from fsbench.scoring.scorer import Scorer
+    from fsbench.score import Scorer
 
-    execution = jobs[0].options.execution
+    execution = jobs[0].options
     scorer = Scorer(select_device("cpu" if execution.launcher == SLURM else execution.device))
     stale: list[str] = []
     for job in jobs:
@@ -116,31 +111,31 @@ def _replay(jobs: Sequence[Job]) -> None:
 def complete(jobs: Sequence[Job]) -> Outcome:
     """The jobs may be of several runs that have one device and one way of launching."""
     if jobs and distributed.under_torchrun():
-        from fsbench.scoring.loading import train_distributed
+        from fsbench.training import train_distributed
 
         train_distributed(
             [(job.model, job.seed) for job in jobs],
-            [bool(job.checkpoint) and job.is_due for job in jobs],
-            select_device(jobs[0].options.execution.device),
-            jobs[0].options.execution.workers,
+            [bool(job.checkpoint) and job.is_pending for job in jobs],
+            select_device(jobs[0].options.device),
+            jobs[0].options.workers,
         )
-    missing, failures = [job for job in jobs if job.is_due], {}
-    if missing and missing[0].options.execution.is_serial:
-        from fsbench.scoring.scorer import store_results
+    missing, failures = [job for job in jobs if job.is_pending], {}
+    if missing and missing[0].options.is_serial:
+        from fsbench.score import store_results
 
-        failures = store_results(missing, select_device(missing[0].options.execution.device))
+        failures = store_results(missing, select_device(missing[0].options.device))
     elif missing:
         from fsbench.launch.dispatch import dispatch
 
         failures = dispatch(missing)
-    results = {job: result for job in jobs if not job.is_due and (result := job.stored())}
+    results = {job: with_images(result, job.episode_set) for job in jobs if (result := job.stored())}
     for job, result in results.items():
         with suppress(OSError):  # stored results can be read from a folder that cannot be written
-            write_side_files(job.path.parent, result, job.trial.episodes)
-    if distributed.is_main_process():
-        bring_forward(list(results.values()))
+            write_side_files(job.store.folder, result, job.episode_set.episodes)
+    if jobs and distributed.is_main_process():
+        mark_as_newest(list(results.values()), jobs[0].store.folder)
     lost = Failure("Its file is gone from the results folder, or that folder is not shared with the job.")
-    return Outcome(results, {job: failures.get(job.path.name, lost) for job in jobs if job not in results})
+    return Outcome(results, {job: failures.get(job.key, lost) for job in jobs if job not in results})
 
 
 def train(options: Options, output: Path | None, overwrite: bool) -> Path:
@@ -149,12 +144,12 @@ def train(options: Options, output: Path | None, overwrite: bool) -> Path:
     model = plan_training(options)
     if output:
         require_free(output, overwrite)
-    from fsbench.scoring.loading import load, train_distributed
+    from fsbench.training import load, train_distributed
 
-    seed, device = model.seeds[0], select_device(options.execution.device)
+    seed, device = model.seeds[0], select_device(options.device)
     if distributed.under_torchrun():
-        train_distributed([(model, seed)], [True], device, options.execution.workers)
-    stored = load(model, seed, device, options.execution.workers).file
+        train_distributed([(model, seed)], [True], device, options.workers)
+    stored = load(model, seed, device, options.workers).file
     if stored is None:
         raise InputError(f"{model.name}'s state_dict returned nothing to store.")
     if output and distributed.is_main_process():

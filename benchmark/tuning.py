@@ -8,20 +8,19 @@ from statistics import fmean
 from typing import Any, Self
 
 from fsbench import runner
+from fsbench.config import TUNED_BACKBONE, Rank, Tuning
 from fsbench.core.distributed import is_main_process
 from fsbench.core.errors import InputError
-from fsbench.core.grouping import group_by
+from fsbench.core.names import group_by
 from fsbench.datasets.dataset import Dataset
-from fsbench.datasets.loading import Library
+from fsbench.datasets.loading import DatasetLoader
 from fsbench.leakage import SEVERITY, judge
-from fsbench.options.study import Study
-from fsbench.plan.jobs import Job
-from fsbench.plan.studies import distinct, plan_points, varied_settings
-from fsbench.plan.validation import VAL, validation_for
-from fsbench.report.record_table import RecordTable
+from fsbench.plan.jobs import Job, distinct, plan_combinations, varied_settings
+from fsbench.plan.planning import VAL, validation_for
 from fsbench.report.studies import ranking, workload
-from fsbench.results.record import Result, cell_key
-from fsbench.results.tuning import BACKBONE, Rank, Tuning
+from fsbench.report.writing import RecordTable
+from fsbench.storage.results import Result
+from fsbench.study import Study
 
 
 @dataclass(frozen=True)
@@ -34,11 +33,13 @@ class Candidate:
 
     def choices(self, grid: dict[str, list[Any]]) -> dict[str, Any]:
         model = self.test[0].model
-        return {key: model.backbone.name if key == BACKBONE and model.backbone else model.values[key] for key in grid}
+        return {
+            key: model.backbone.name if key == TUNED_BACKBONE and model.backbone else model.values[key] for key in grid
+        }
 
 
 @dataclass(frozen=True)
-class Contest:
+class Search:
     """The candidates for one method, dataset, ways and shots. `grid` is empty if there is nothing to choose."""
 
     candidates: list[Candidate]
@@ -46,18 +47,17 @@ class Contest:
     validation: Dataset
 
     def decide(self, scored: dict[str, Result]) -> Tuning | None:
-        """`scored` is by file name. If a candidate failed there is no winner, since it might have been the best."""
-        if any(job.path.name not in scored for one in self.candidates for job in one.validation):
+        """`scored` is by key. If a candidate failed there is no winner, since it might have been the best."""
+        if any(job.key not in scored for one in self.candidates for job in one.validation):
             return None
         ranks = []
         for candidate in self.candidates:
-            results = [scored[job.path.name] for job in candidate.validation]
-            keys = tuple(dict.fromkeys(cell_key(result.model, result.test) for result in results))
+            results = [scored[job.key] for job in candidate.validation]
             accuracy = fmean(result.episode_accuracies.mean() for result in results)
             leakage = max((result.leakage or "clean" for result in results), key=SEVERITY.index)
-            ranks.append(Rank(candidate.choices(self.grid), round(accuracy, 9), keys, leakage))  # so ties are exact
+            ranks.append(Rank(candidate.choices(self.grid), round(accuracy, 9), leakage))  # so ties are exact
         first = self.candidates[0].test[0]
-        verdict = judge((self.validation.split(VAL).as_source("tuning"),), first.trial.split)
+        verdict = judge((self.validation.split(VAL).as_source("tuning"),), first.episode_set.split)
         return Tuning(
             json.dumps(self.grid, ensure_ascii=False),
             self.validation.name,
@@ -72,54 +72,54 @@ class Contest:
 
 
 @dataclass(frozen=True)
-class Tournament:
+class Searches:
     """All the contests of one `tune`."""
 
-    contests: list[Contest]
+    searches: list[Search]
 
     @classmethod
     def plan(cls, study: Study) -> Self:
         _require_tunable(study)
-        study = runner.prepared(replace(study, options=replace(study.options, tunes=True)))
-        library = study.options.library()
-        tournament = cls(list(_contests(study, library)))
-        if not tournament.validation_jobs:
+        study = runner.prepared(study)
+        loader = study.options.loader()
+        planned = cls(list(_searches(study, loader)))
+        if not planned.validation_jobs:
             raise InputError("There is nothing to choose from: each method has one candidate. Use `fsbench run`.")
-        return tournament
+        return planned
 
     @property
     def validation_jobs(self) -> list[Job]:
         """Those of one model lie together."""
-        contested = [one for contest in self.contests if contest.grid for one in contest.candidates]
-        return _by_model(distinct(job for candidate in contested for job in candidate.validation))
+        candidates = [one for search in self.searches if search.grid for one in search.candidates]
+        return _by_model(distinct(job for candidate in candidates for job in candidate.validation))
 
 
 def dry_run(study: Study) -> RecordTable:
-    tournament = Tournament.plan(study)
-    plain = [job for contest in tournament.contests if not contest.grid for job in contest.candidates[0].test]
-    winners = [contest.candidates[0].test for contest in tournament.contests if contest.grid]
-    listing = workload([*tournament.validation_jobs, *plain])
-    count = sum(len({job.trial for job in jobs}) for jobs in winners)
+    planned = Searches.plan(study)
+    plain = [job for search in planned.searches if not search.grid for job in search.candidates[0].test]
+    winners = [search.candidates[0].test for search in planned.searches if search.grid]
+    listing = workload([*planned.validation_jobs, *plain])
+    count = sum(len({job.episode_set for job in jobs}) for jobs in winners)
     return replace(listing, notes=[*listing.notes, f"Then the winners fill {count} test cells, beside any control."])
 
 
 @runner.afresh_if_stale
 def tune(study: Study) -> runner.Outcome:
     """The outcome has the test results alone, and the failures of both stages."""
-    tournament = Tournament.plan(study)
-    tests = [job for contest in tournament.contests for one in contest.candidates for job in one.test]
-    runner.check(tournament.validation_jobs)
+    planned = Searches.plan(study)
+    tests = [job for search in planned.searches for one in search.candidates for job in one.test]
+    runner.check(planned.validation_jobs)
     runner.check(tests)  # which reads the images, and scores none
-    validated = runner.complete(tournament.validation_jobs)
-    scored = {job.path.name: result for job, result in validated.results.items()}
+    validated = runner.complete(planned.validation_jobs)
+    scored = {job.key: result for job, result in validated.results.items()}
 
     final: list[Job] = []
     controls: list[Job] = []
     decided = []
-    for contest in tournament.contests:
-        tuning = contest.decide(scored) if contest.grid else None
-        if tuning or not contest.grid:
-            winner = contest.winner(tuning) if tuning else contest.candidates[0]
+    for search in planned.searches:
+        tuning = search.decide(scored) if search.grid else None
+        if tuning or not search.grid:
+            winner = search.winner(tuning) if tuning else search.candidates[0]
             final += [replace(job, tuning=tuning) for job in winner.test]
             controls += winner.controls
             decided += [(winner.test[0], tuning)] if tuning else []
@@ -131,66 +131,64 @@ def tune(study: Study) -> runner.Outcome:
 
 
 def _require_tunable(study: Study) -> None:
-    episodes = study.options.episodes
     if all(len(values) == 1 for values in (study.backbones, *study.grid.values())):
         raise InputError("tune needs something to choose from: --grid KEY=A,B, or --backbone A,B.")
-    if episodes.split != "test":
+    if study.options.split != "test":
         raise InputError("tune chooses on the val classes and scores the test classes. Leave out --split.")
-    if episodes.episodes_from:
+    if study.options.episodes_from:
         raise InputError("tune draws validation episodes like the test episodes, so it takes no --episodes-from.")
 
 
-def _contests(study: Study, library: Library) -> Iterator[Contest]:
+def _searches(study: Study, loader: DatasetLoader) -> Iterator[Search]:
     sources = {
-        dataset: validation_for(dataset, study.options, library)
-        for dataset in map(library.open, study.options.episodes.dataset)
+        dataset: validation_for(dataset, study.options, loader) for dataset in map(loader.open, study.options.dataset)
     }
-    test_points = plan_points(study, library)
+    test_points = plan_combinations(study, loader, tunes=True)
     try:
         on_val = replace(study, options=study.options.changed(split=VAL, no_control=True))
-        validation_points = plan_points(on_val, library)
+        validation_points = plan_combinations(on_val, loader, tunes=True)
     except InputError as error:
         raise InputError(f"On the validation classes: {error} For a folder, --class-split sets their share.") from error
 
     entered: dict[tuple[str, Dataset, str], dict[str, Candidate]] = {}
     for tests, validations in zip(test_points, validation_points, strict=True):
-        on_test, on_validation = _by_contest(tests), _by_contest(validations)
+        on_test, on_validation = _by_search(tests), _by_search(validations)
         for (method, dataset, task), jobs in on_test.items():
             if not jobs[0].model.is_control:
                 controls = [job for job in tests if _is_control_of(job, jobs)]
                 candidate = Candidate(jobs, on_validation[method, sources[dataset], task], controls)
-                entered.setdefault((method, dataset, task), {}).setdefault(jobs[0].path.name, candidate)
+                entered.setdefault((method, dataset, task), {}).setdefault(jobs[0].key, candidate)
     for (_, dataset, _), candidates in entered.items():
-        yield _contest(study, list(candidates.values()), sources[dataset])
+        yield _search(study, list(candidates.values()), sources[dataset])
 
 
-def _contest(study: Study, entered: list[Candidate], validation: Dataset) -> Contest:
+def _search(study: Study, entered: list[Candidate], validation: Dataset) -> Search:
     """A candidate that is not applicable cannot win, and a lone one needs no validation."""
     candidates = [one for one in entered if _applicable(one.test)] or entered[:1]
     if len(candidates) == 1:
-        return Contest(candidates, {}, validation)
+        return Search(candidates, {}, validation)
     if job := next((one.validation[0] for one in candidates if not _applicable(one.validation)), None):
-        raise InputError(f"{job.model.name} cannot be tuned on {job.trial.split}: {job.why_not_applicable}.")
+        raise InputError(f"{job.model.name} cannot be tuned on {job.episode_set.split}: {job.why_not_applicable}.")
     models = [one.test[0].model for one in candidates]
     backbones = {model.backbone.features_key: model.backbone.name for model in models if model.backbone}
     if len(set(backbones.values())) < len(backbones):
         raise InputError("Two of the backbones have one name, so a result could not say which won. Rename a file.")
-    grid = ({BACKBONE: list(backbones.values())} if len(backbones) > 1 else {}) | varied_settings(study, models)
-    return Contest([replace(one, validation=_applicable(one.validation)) for one in candidates], grid, validation)
+    grid = ({TUNED_BACKBONE: list(backbones.values())} if len(backbones) > 1 else {}) | varied_settings(study, models)
+    return Search([replace(one, validation=_applicable(one.validation)) for one in candidates], grid, validation)
 
 
 def _applicable(jobs: Sequence[Job]) -> list[Job]:
     return [job for job in jobs if not job.why_not_applicable]
 
 
-def _by_contest(jobs: Sequence[Job]) -> dict[tuple[str, Dataset, str], list[Job]]:
-    return group_by(jobs, lambda job: (job.model.name, job.trial.dataset, job.trial.describe().task))
+def _by_search(jobs: Sequence[Job]) -> dict[tuple[str, Dataset, str], list[Job]]:
+    return group_by(jobs, lambda job: (job.model.name, job.episode_set.dataset, job.episode_set.config.task))
 
 
 def _is_control_of(job: Job, jobs: Sequence[Job]) -> bool:
     own, theirs = job.model.backbone, jobs[0].model.backbone
     is_alike = bool(own and theirs and own.features_key == theirs.features_key)
-    return job.model.is_control and is_alike and any(job.trial is other.trial for other in jobs)
+    return job.model.is_control and is_alike and any(job.episode_set is other.episode_set for other in jobs)
 
 
 def _by_model(jobs: Sequence[Job]) -> list[Job]:

@@ -1,10 +1,14 @@
-"""Forgiving look-up of the names that users type."""
+"""Names as users type them, and lists as messages give them."""
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 from fsbench.core.errors import InputError
+
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
 
 
 def canonical(name: str) -> str:
@@ -59,3 +63,10 @@ def by_fact(named_facts: Iterable[tuple[str, str]], template: str, limit: int | 
     return [
         template.format(names=some(list(sharing), limit or len(sharing)), fact=fact) for fact, sharing in names.items()
     ]
+
+
+def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -1,6 +1,9 @@
-"""Processes and cores."""
+"""This process's cores, memory and signals, and work in several threads."""
 
+import ctypes
 import os
+import platform
+import re
 import signal
 import threading
 import time
@@ -11,13 +14,19 @@ from contextlib import ExitStack, contextmanager
 from multiprocessing import get_context
 from typing import Any, TypeVar
 
+from fsbench.core.errors import NoMemoryError
+
 _PARENT_CHECK_SECONDS = 0.5
 _TASKS_AHEAD = 3  # for each worker
-
 _is_one_of_many = False
-
 _Task = TypeVar("_Task")
 _Value = TypeVar("_Value")
+_NO_MEMORY = "can't allocate memory|out of memory|size calculation overflowed"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 2**29
+# Larger tensors are still mapped, since reusing their space fragments the heap by gigabytes.
+# Older glibc accepts only the second limit.
+_LARGEST_REUSED = (2**27, 2**25)
 
 
 def in_new_process(function: Callable[..., _Value], *arguments: Any) -> _Value:
@@ -91,3 +100,29 @@ def follow_parent(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def reporting_no_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch has a class for this on a GPU alone.
+        if not (isinstance(error, MemoryError) or re.search(_NO_MEMORY, str(error))):
+            raise
+        asked = re.search(r"(?i)allocate ([\d.]+ \w+)", str(error))
+        raise NoMemoryError(
+            f"There is not enough memory{f' for {asked[1]} more' if asked else ''}. Lower a size with --set, such as "
+            "a batch's or a network's, or lower --image-size."
+        ) from error
+
+
+def reuse_freed_memory() -> None:
+    """glibc maps each large tensor afresh, and the page faults cost a third of a training step on a CPU.
+
+    Only fsbench's own processes call this, never a caller's.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        any(libc.mallopt(_M_MMAP_THRESHOLD, size) for size in _LARGEST_REUSED)
+        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)

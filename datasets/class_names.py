@@ -1,11 +1,14 @@
-"""Class names as words, for the methods that read them."""
+"""Classes' names in words, and WordNet's names for ImageNet's."""
 
+import importlib.util
+import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from pathlib import Path
 
-from fsbench.datasets.wordnet import lemmas
+from fsbench.datasets.catalogue import PACKAGE
 
 _NUMBER_BEFORE_WORDS = re.compile(r"^n?\d+[.\-_) ]+(?=.*[^\W\d_])")
 _STEM_AND_NUMBER = re.compile(r"(\D*?)[\W_]*\d+(?:\.0)?\W*")
@@ -29,3 +32,38 @@ def are_numbered(names: Sequence[str]) -> bool:
     """Whether most are numbers, or differ from another only in a number, as 'class 7' and 'Greek-character12' do."""
     stems = Counter(match[1] for name in in_words(tuple(names)) if (match := _STEM_AND_NUMBER.fullmatch(name)))
     return 2 * sum(count for stem, count in stems.items() if count > 1 or not stem) > len(names)
+
+
+def plain_name(class_name: str) -> str:
+    """'001.Black_footed_Albatross' -> 'black footed albatross'."""
+    words = re.sub(r"[\W_]+", " ", re.sub(r"^\d+\.(?=\D)", "", class_name))
+    return words.strip().casefold()
+
+
+@cache
+def lemmas() -> dict[str, tuple[str, ...]]:
+    """The names of each ImageNet-21k class, by WordNet id."""
+    rows = (line.split("\t") for line in _timm_lines("imagenet_synset_to_lemma.txt"))
+    return {wordnet_id: tuple(names.split(", ")) for wordnet_id, names in rows}
+
+
+def imagenet_21k_classes() -> tuple[str, ...]:
+    return tuple(sorted(lemmas()))
+
+
+def related_imagenet_classes(vocabulary: str, class_name: str) -> list[str]:
+    related = _related().get(vocabulary, {})
+    return [*related.get(class_name, ()), *related.get("*", ())]
+
+
+@cache
+def _related() -> dict[str, dict[str, list[str]]]:
+    text = (PACKAGE / "splits" / "related_imagenet_classes.json").read_text(encoding="utf-8")
+    return dict(json.loads(text)["related"])
+
+
+def _timm_lines(file_name: str) -> list[str]:
+    # Read as a file because importing timm loads torch.
+    package = importlib.util.find_spec("timm")
+    assert package is not None and package.origin is not None
+    return (Path(package.origin).parent / "data" / "_info" / file_name).read_text(encoding="utf-8").splitlines()

@@ -1,25 +1,68 @@
 """A dataset: a listing of images, divided by class into splits."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import PlainSerializer
 
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
 from fsbench.core.names import folded, some, some_quoted
-from fsbench.datasets.class_split import ClassSplit
-from fsbench.datasets.entry import WORDNET, Entry, Kind
+from fsbench.core.seeds import derive_seed
+from fsbench.datasets.catalogue import WORDNET, Entry, Kind
 from fsbench.datasets.images import Images, feature_width, rotated_name
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.readers.hints import Hints
-from fsbench.datasets.readers.listing import SPLITS, UNLABELLED, Listing, are_like_splits
+from fsbench.datasets.readers.listing import SPLITS, UNLABELLED, LayoutOptions, Listing, are_like_splits
 from fsbench.datasets.scan import scan, why_unreadable
 from fsbench.datasets.split import OWN_VOCABULARY, Split
+
+PYTHON_OBJECT = "a Python object"  # what a file says in place of one
+Location = Annotated[
+    Any,
+    PlainSerializer(
+        lambda given: (
+            os.fspath(given) if isinstance(given, str | os.PathLike) else None if given is None else PYTHON_OBJECT
+        )
+    ),
+]
+
+
+@dataclass(frozen=True)
+class ClassSplit:
+    shares: tuple[float, ...]  # of train, val and test, in any unit
+    seed: int
+
+    def __str__(self) -> str:
+        return f"classes split {'/'.join(f'{share:g}' for share in self.shares)} with seed {self.seed}"
+
+    def assign(self, class_names: Iterable[str], dataset: str) -> dict[str, str]:
+        """By name, so that adding images moves no class."""
+        names = sorted(set(class_names), key=lambda name: derive_seed("class split", self.seed, name))
+        exact = [len(names) * share / sum(self.shares) for share in self.shares]
+        counts = [int(count) for count in exact]
+        by_remainder = sorted(range(len(exact)), key=lambda place: counts[place] - exact[place])
+        for place in by_remainder[: len(names) - sum(counts)]:
+            counts[place] += 1
+        for split, share, count in zip(SPLITS, self.shares, counts, strict=True):
+            if share and not count:
+                raise InputError(f"--class-split leaves no {split} class among the {len(names)} of {dataset}.")
+        splits = [split for split, count in zip(SPLITS, counts, strict=True) for _ in range(count)]
+        return dict(zip(names, splits, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetSource:
+    """What opens a dataset again."""
+
+    name: str
+    location: Location  # as the user gave it
+    reading: dict[str, Any] = field(default_factory=dict)  # the options that bore on it
 
 
 class Dataset:
@@ -30,7 +73,7 @@ class Dataset:
         entry: Entry | None = None,
         *,
         spec: Any = None,
-        hints: Hints | None = None,
+        hints: LayoutOptions | None = None,
         class_split: ClassSplit | None = None,
         skip_unreadable: bool = False,
     ) -> None:
@@ -51,8 +94,7 @@ class Dataset:
                 "--class-depth 0 reads folders as unlabelled images, and --class-depth 1 takes them for classes."
             )
         self.name, self.entry, self._skip_unreadable = name, entry, skip_unreadable
-        self.spec = spec  # how the user named it
-        self.hints = {key: getattr(hints, key) for key in listing.hints_used}  # and what they said that bore on it
+        self.hints = {key: getattr(hints, key) for key in listing.hints_used}
         self.kind: Kind = entry.kind if entry else "photos"
         self.feature_width = feature_width(listing.images)  # 0 for images
         self.is_labelled = listing.labels[0] != UNLABELLED
@@ -64,6 +106,10 @@ class Dataset:
         self.class_split = class_split if own_splits is None and not entry and self.is_labelled else None
         if self.class_split:
             own_splits = self.class_split.assign(listing.labels, name)
+        reading = self.hints | ({"skip_unreadable": True} if skip_unreadable else {})
+        if self.class_split:
+            reading |= {"class_split": self.class_split.shares, "class_split_seed": self.class_split.seed}
+        self.source = DatasetSource(name, spec, reading)
         self.has_own_split = own_splits is not None
         self._split_of_class = own_splits or dict.fromkeys(listing.labels, "test")
 

@@ -1,14 +1,21 @@
-"""Images of more than 8 bits a channel, whose black and white only their dataset can tell."""
+"""Images of more than 8 bits a channel: reading them, and choosing one black and one white for a dataset."""
 
 import io
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION
+
+_VALUES_SAMPLED = 10_000
+_DEEP_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")
+_LEAST_USED_SHARE = 1 / 4  # of their type's range, for values to be taken as having that range
+_NO_DATA = -9999  # values this low usually mark missing data, as -9999 and -32768 do
+_LEAST_CONTRAST = 1 / 16  # of the range; below it, a typical image keeps under 16 grey levels
 
 
 class PixelRange(NamedTuple):
@@ -22,8 +29,6 @@ class PixelRange(NamedTuple):
 
 
 FLOAT_RANGE, SIXTEEN_BITS = PixelRange(0, 1), PixelRange(0, 65535)
-_VALUES_SAMPLED = 10_000
-_DEEP_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,3 +130,43 @@ def read_tiff(stored: bytes, most_pixels: int) -> tuple[DeepImage, bool]:
             raise Image.DecompressionBombError
         values = page.asarray()
         return DeepImage.of(np.moveaxis(values, 0, -1) if page.axes == "SYX" else values), len(file.pages) > 1
+
+
+@dataclass(frozen=True)
+class Scaling:
+    pixel_range: PixelRange
+    is_usual: bool  # whether it is the whole range of the values' type, so that nothing need be scaled
+    warnings: tuple[str, ...]
+
+
+def choose_scaling(levels: ArrayLike, are_floats: bool, given: PixelRange | None) -> Scaling:
+    """`levels` [N,4] has each image's `DeepImage.levels`."""
+    lows, highs, darks, lights = np.asarray(levels, dtype=np.float64).T
+    usual = FLOAT_RANGE if are_floats else SIXTEEN_BITS
+    chosen = given or _range_for(float(lows.min()), float(highs.max()), usual)
+    spans = lights.clip(*chosen) - darks.clip(*chosen)
+    warnings = []
+    if np.median(spans) < _LEAST_CONTRAST * (chosen.high - chosen.low):
+        typical = PixelRange(float(np.median(darks)), float(np.median(lights)))
+        warnings.append(
+            f"Its pixels are scaled from {chosen}, but a typical image holds {typical}, so it will have little "
+            "contrast. --pixel-range LOW,HIGH sets black and white."
+        )
+    elif not given and chosen.low <= _NO_DATA:
+        warnings.append(
+            f"Its pixels are scaled from {chosen}. If the least of them marks missing data, set black and white with "
+            "--pixel-range LOW,HIGH."
+        )
+    is_usual = chosen == usual and lows.min() >= 0 and highs.max() <= usual.high
+    return Scaling(chosen, bool(is_usual), tuple(warnings))
+
+
+def _range_for(least: float, most: float, usual: PixelRange) -> PixelRange:
+    """A sensor's whole range where that shows, so that a further image seldom changes it."""
+    if least < 0:
+        return PixelRange(least, max(most, 0))
+    if _LEAST_USED_SHARE * usual.high < most <= usual.high or most == 0:
+        return usual
+    if usual == FLOAT_RANGE and most < 128:
+        return PixelRange(0, most)
+    return PixelRange(0, 2 ** math.ceil(most).bit_length() - 1)

@@ -1,4 +1,4 @@
-"""Fetching and unpacking archives. A dataset's folder appears whole or not at all."""
+"""Where each catalogue dataset comes from, and downloading it."""
 
 import hashlib
 import http.client
@@ -10,14 +10,128 @@ import urllib.request
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path, PureWindowsPath
+from urllib.parse import quote, unquote, urlsplit
 
 from fsbench.core.cache import lock
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.log import logger, progress
-from fsbench.datasets.sources import Download
+from fsbench.datasets.catalogue import CATALOGUE
+
+# Entries that read another entry's download.
+_SHARED = {
+    "cifar-fs": "cifar100",
+    "omniglot-md": "omniglot",
+    "aircraft-md": "aircraft",
+    "mscoco-whole": "mscoco",
+    **dict.fromkeys(("cub-chen", "cub-frn", "cub-frn-cropped"), "cub"),
+    **dict.fromkeys(("imagenet-964", "imagenet-md"), "imagenet-1k"),
+}
+
+_IMAGENET_TERMS = "ImageNet's terms allow no automatic download. Register and accept them at https://image-net.org."
+_STEPS = {
+    "imagenet-1k": (
+        _IMAGENET_TERMS,
+        "Download ILSVRC2012_img_train.tar (MD5 1d675b47d978889d74fa0da5fadfb00e).",
+        "Unpack it, and unpack each class's archive, into {folder}/<WordNet id>/. Kaggle's ILSVRC folder works too.",
+    ),
+    "mini-imagenet": (
+        _IMAGENET_TERMS,
+        "miniImageNet has no official archive. Get a copy: Ravi's images/ with train.csv, val.csv and test.csv; "
+        "learn2learn's three mini-imagenet-cache files; or a folder for each WordNet id.",
+        "Put it in {folder}.",
+    ),
+    "tiny-imagenet": (_IMAGENET_TERMS, "Download Tiny ImageNet there, and unpack it into {folder}."),
+    "imagenet-pool": (_IMAGENET_TERMS, "Put any sample of ImageNet-1k in {folder}/<WordNet id>/."),
+    "fungi": (
+        "The terms of FGVCx Fungi 2018 forbid redistribution. Accept them at https://github.com/visipedia/fgvcx_fungi_comp.",
+        "Get fungi_train_val.tgz and train_val_annotations.tgz. The links on that page are dead (they have "
+        "answered 403 since 2025), so ask its organisers, or a colleague who has a copy.",
+        "Unpack both into {folder}, which then holds images/, train.json and val.json.",
+    ),
+    "meta-inat": (
+        "Accept iNaturalist 2017's terms at https://github.com/visipedia/inat_comp, and download "
+        "train_val_images.tar.gz and train_2017_bboxes.zip.",
+        "Make the 84-pixel images with the scripts at https://github.com/Tsingularity/FRN.",
+        "They write meta_iNat/, whose images are relative links into inat2017_84x84/ beside it, so moving it breaks "
+        "them. Leave both where they are, and link to it: ln -s /full/path/to/meta_iNat {folder}",
+    ),
+    "omniglot-runs": (
+        "Download all_runs.zip from python/one-shot-classification at https://github.com/brendenlake/omniglot.",
+        "Unpack it into {folder}, which then holds run01/ to run20/.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    checksum: str | None  # MD5 or SHA-256, told apart by length
+    mirrors: tuple[str, ...] = ()  # further addresses of the same file, tried in turn
+
+    @property
+    def file_name(self) -> str:
+        return unquote(urlsplit(self.url).path.rpartition("/")[2])
+
+
+def source_of(name: str) -> str:
+    """The entry whose folder holds this entry's data."""
+    return _SHARED.get(name, name)
+
+
+def manual_steps(name: str) -> tuple[str, ...]:
+    """Empty for a dataset that can be downloaded. `{folder}` stands for its place."""
+    return _STEPS.get(source_of(name), ())
+
+
+def downloads(name: str) -> list[Download]:
+    name = source_of(name)
+    if name == "cub":
+        url = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz?download=1"
+        return [Download(url, "97eceeb196236b17998738112f37df78")]
+    if name == "traffic-sign":  # torchvision's GTSRB is another archive, with a third fewer images
+        folder = "https://sid.erda.dk/public/archives/daaeac0d7ce1152aea9b61d9f1e19370"
+        return [Download(f"{folder}/GTSRB_Final_Training_Images.zip", None)]
+    if name == "quickdraw":
+        folder = "https://storage.googleapis.com/quickdraw_dataset/full/numpy_bitmap"
+        return [Download(f"{folder}/{quote(drawn)}.npy", None) for drawn in CATALOGUE[name].split_of_class]
+    if name == "mscoco":
+        return [
+            Download(
+                "http://images.cocodataset.org/zips/train2017.zip",
+                "69a8bb58ea5f8f99d24875f21416de2e9ded3178e903f1f7603e283b9e06d929",
+            ),
+            Download(
+                "http://images.cocodataset.org/annotations/annotations_trainval2017.zip",
+                "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268",
+            ),
+        ]
+    return _from_torchvision(name)
+
+
+def _from_torchvision(name: str) -> list[Download]:
+    """Only the addresses and checksums, since torchvision's own downloads do not resume."""
+    from torchvision.datasets import CIFAR10, CIFAR100, DTD, MNIST, FGVCAircraft, Flowers102, Omniglot
+
+    flowers = [Flowers102._file_dict[part] for part in ("image", "label")]
+    return {
+        "cifar10": [Download(CIFAR10.url, CIFAR10.tgz_md5)],
+        "cifar100": [Download(CIFAR100.url, CIFAR100.tgz_md5)],
+        "mnist": [
+            Download(MNIST.mirrors[0] + file, md5, tuple(mirror + file for mirror in MNIST.mirrors[1:]))
+            for file, md5 in MNIST.resources
+            if file.startswith("t10k")
+        ],
+        "omniglot": [
+            Download(f"{Omniglot.download_url_prefix}/{part}.zip", md5) for part, md5 in Omniglot.zips_md5.items()
+        ],
+        "dtd": [Download(DTD._URL, DTD._MD5)],
+        "aircraft": [Download(FGVCAircraft._URL, "d4acdd33327262359767eeaa97a4f732")],
+        "vgg-flower": [Download(Flowers102._download_url_prefix + file, md5) for file, md5 in flowers],
+    }[name]
+
 
 _TRIES_WITHOUT_PROGRESS = 3
 _TIMEOUT_SECONDS = 60

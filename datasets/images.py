@@ -19,7 +19,7 @@ from fsbench.core.processes import pieces, usable_cores
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.decoding import decode
 from fsbench.datasets.deep_images import PixelRange
-from fsbench.datasets.looks import LOOK, Looks
+from fsbench.datasets.image_info import INFO, ImageInfo
 from fsbench.datasets.resizing import SQUASHING, Resizing
 
 # One record per image. `id` names the content; `store` and `row` say where it lies, and `stored_id` what lies
@@ -60,7 +60,7 @@ class FeatureStore:
 
 class _Source(NamedTuple):
     store: Store
-    looks: Looks | None = None  # by row, if its reader took them
+    info: ImageInfo | None = None  # by row, if its reader took them
     pixel_range: PixelRange | None = None
 
 
@@ -204,8 +204,8 @@ def resizing_of(images: Images) -> Resizing:
     return images._resizing
 
 
-def looked_at(store: Store, looks: Looks) -> Images:
-    return replace(Images.from_store(store, looks["id"]), _sources=(_Source(store, looks),))
+def indexed(store: Store, info: ImageInfo) -> Images:
+    return replace(Images.from_store(store, info["id"]), _sources=(_Source(store, info),))
 
 
 def scaled_by(images: Images, pixel_range: PixelRange, is_deep: NDArray[np.bool_]) -> Images:
@@ -216,15 +216,15 @@ def scaled_by(images: Images, pixel_range: PixelRange, is_deep: NDArray[np.bool_
     return replace(images, _sources=sources, _records=records)
 
 
-def known_looks(images: Images) -> tuple[Looks, NDArray[np.bool_]]:
+def known_info(images: Images) -> tuple[ImageInfo, NDArray[np.bool_]]:
     """[len]: what the readers saw of each image, and whether they looked."""
-    looks, is_known = np.zeros(len(images), dtype=LOOK), np.zeros(len(images), dtype=bool)
+    info, is_known = np.zeros(len(images), dtype=INFO), np.zeros(len(images), dtype=bool)
     stores, rows = np.ascontiguousarray(images._records["store"]), images._records["row"]
     for number, source in enumerate(images._sources):
-        if source.looks is not None:
+        if source.info is not None:
             places = np.flatnonzero(stores == number)
-            looks[places], is_known[places] = source.looks[rows[places]], True
-    return looks, is_known
+            info[places], is_known[places] = source.info[rows[places]], True
+    return info, is_known
 
 
 def feature_width(images: Images) -> int:

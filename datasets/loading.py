@@ -7,20 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
 from fsbench.core.names import canonical, some, suggestion
 from fsbench.datasets import hub
-from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.class_split import ClassSplit
-from fsbench.datasets.dataset import Dataset
-from fsbench.datasets.entry import PACKAGE, Entry
+from fsbench.datasets.catalogue import CATALOGUE, PACKAGE, Entry
+from fsbench.datasets.dataset import ClassSplit, Dataset, DatasetSource
 from fsbench.datasets.fixed_set import NOISE, is_noise
 from fsbench.datasets.images import feature_width
 from fsbench.datasets.readers.arrays import LEARN2LEARN_CACHES
 from fsbench.datasets.readers.detection import read_path
-from fsbench.datasets.readers.hints import Hints, UnfitHintError
-from fsbench.datasets.readers.listing import Listing
+from fsbench.datasets.readers.listing import LayoutOptions, Listing, UnfitOptionError
 from fsbench.datasets.readers.objects import read_object
 from fsbench.datasets.readers.pixels import with_pixels_settled
 from fsbench.datasets.readers.walking import printable
@@ -34,7 +33,7 @@ _PURPOSES = {
 }
 
 
-class Library:
+class DatasetLoader:
     """Opens each dataset once. Catalogue names are looked up in `data_folder`.
 
     The `hints` are for the user's own datasets among those `named` for the run, or else for the catalogue's.
@@ -44,20 +43,30 @@ class Library:
         self,
         data_folder: str | os.PathLike[str] | None = None,
         *,
-        class_split: ClassSplit | None = None,
+        class_split: Sequence[float] | None = None,
+        class_split_seed: int = 0,
         skip_unreadable: bool = False,
-        hints: Hints | None = None,
         named: Sequence[Any] = (),
+        **hints: Any,
     ) -> None:
         folder = data_folder or os.environ.get("FSBENCH_DATA")
         self.data_folder = Path(folder).expanduser().absolute() if folder else None
-        self._class_split, self._skip_unreadable = class_split, skip_unreadable
-        self._hints, self._named = hints or Hints(), named
-        self._unfit: dict[str, UnfitHintError] = {}
+        self._class_split = ClassSplit(tuple(class_split), class_split_seed) if class_split else None
+        self._skip_unreadable, self._named = skip_unreadable, named
+        self._hints = (
+            TypeAdapter(LayoutOptions).validate_python(hints)
+            if any(one is not None for one in hints.values())
+            else LayoutOptions()
+        )
+        self._reopened: list[Dataset] = []
+        self._names: dict[str | Path | int, str] = {}
+        self._unfit: dict[str, UnfitOptionError] = {}
         self.opened: dict[str | Path | int, Dataset] = {}
 
     def open(self, spec: Any) -> Dataset:
-        """`spec` is a catalogue name, a path, hf:OWNER/NAME or a Python dataset."""
+        """`spec` is a catalogue name, a path, hf:OWNER/NAME, a Python dataset, or a dataset's `source`."""
+        if isinstance(spec, DatasetSource):
+            return self._reopen(spec)
         key = self._key(spec)
         if key not in self.opened:
             entry = CATALOGUE.get(key) if isinstance(key, str) else None
@@ -67,6 +76,7 @@ class Library:
                 name = f"{type(spec).__name__}-{listing.images.digest[:6]}"  # two of one type must not pass for one
             else:
                 name = key if isinstance(key, str) else self._name(key)
+            name = self._names.get(key) or name
             options: dict[str, Any] = {"class_split": self._class_split, "skip_unreadable": self._skip_unreadable}
             self.opened[key] = dataset = Dataset(
                 name, listing, entry, spec=name if entry else spec, hints=hints, **options
@@ -75,6 +85,26 @@ class Library:
             for warning in dataset.warnings:
                 logger.warning(f"{name}: {warning}")
         return self.opened[key]
+
+    def _reopen(self, source: DatasetSource) -> Dataset:
+        """Under its own name and options, whatever this loader's are."""
+        for dataset in (*self.opened.values(), *self._reopened):
+            if (dataset.name, dataset.source.reading) == (source.name, source.reading):
+                return dataset
+        location = source.location
+        if (
+            isinstance(location, str)
+            and source.name
+            and source.name not in CATALOGUE
+            and not location.startswith(hub.PREFIX)
+        ):
+            location = Path(location)  # it may have a catalogue dataset's name
+        loader = DatasetLoader(self.data_folder, named=[location], **source.reading)
+        loader._names = {loader._key(location): source.name}
+        dataset = loader.open(location)
+        dataset.source = replace(source, name=dataset.name)
+        self._reopened.append(dataset)
+        return dataset
 
     def require_options_used(self, *, class_split: bool = True) -> None:
         for spec in self._named if self._hints.given() else ():
@@ -115,10 +145,10 @@ class Library:
         own = {key for key in keys if key not in CATALOGUE}
         return own or {key for key in keys if not CATALOGUE[str(key)].embedded}
 
-    def _hints_for(self, key: str | Path | int) -> Hints:
+    def _hints_for(self, key: str | Path | int) -> LayoutOptions:
         """A table that lies in one dataset is not for another, whose files may have the same names."""
         if not self._hints.given() or key not in self._hinted:
-            return Hints()
+            return LayoutOptions()
         tables = [Path(name).expanduser().absolute() for name in self._hints.tables if Path(name).expanduser().exists()]
         holders = {root for root in self._hinted if isinstance(root, Path) for table in tables if root in table.parents}
         if holders and key not in holders:
@@ -126,7 +156,7 @@ class Library:
         mine = [str(table) for table in tables if key in table.parents] if len(holders) > 1 else []
         return replace(self._hints, labels=tuple(mine)) if mine else self._hints
 
-    def _read_with_hints(self, spec: Any, key: str | Path | int, hints: Hints) -> Listing:
+    def _read_with_hints(self, spec: Any, key: str | Path | int, hints: LayoutOptions) -> Listing:
         try:
             if isinstance(key, int):
                 listing = read_object(spec, hints)
@@ -134,8 +164,8 @@ class Library:
                 listing = self._read(CATALOGUE[str(key)], hints)
             else:
                 listing = read_path(key if isinstance(key, Path) else hub.fetch(key), hints)
-        except UnfitHintError as error:
-            if not hints.given(error.keyword) or len(self._hinted) < 2:
+        except UnfitOptionError as error:
+            if not hints.given(error.keyword) or (len(self._hinted) < 2 and not self._names):
                 raise
             self._unfit.setdefault(error.keyword, error)
             return self._read_with_hints(spec, key, replace(hints, **{error.keyword: None}))
@@ -165,7 +195,7 @@ class Library:
         choices += ["/".join(path.parts[-depth:]) for depth in range(1, len(path.parts) + 1)]
         return printable(next(name for name in choices if _squeeze(name) not in taken))
 
-    def _read(self, entry: Entry, hints: Hints) -> Listing:
+    def _read(self, entry: Entry, hints: LayoutOptions) -> Listing:
         path = self.locate(entry)
         if path is None:
             where = f"is not in {self.data_folder}" if self.data_folder else "needs a data folder"

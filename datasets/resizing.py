@@ -27,7 +27,7 @@ class Resizing:
 
     @property
     def key_parts(self) -> list[str]:
-        """What it adds to a cache key. Squashing adds nothing, so that release 1's keys still hold."""
+        """What it adds to a hash. Squashing has no parameters."""
         return [] if self.key == SQUASH else [self.key]
 
     def at(self, size: int) -> Transform:

@@ -11,8 +11,7 @@ from fsbench.core.cache import cached_json, digest
 from fsbench.core.errors import UnreadableImageError
 from fsbench.core.lineage import Lineage, Source, pack, pack_image_ids
 from fsbench.core.log import logger
-from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.entry import Kind
+from fsbench.datasets.catalogue import CATALOGUE, Kind
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.scan import scan

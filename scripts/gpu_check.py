@@ -25,24 +25,22 @@ from safetensors.torch import save_file
 from tabulate import tabulate
 from torch import Tensor
 
+from fsbench.checks.checker import change
 from fsbench.core.cache import empty_cache
 from fsbench.core.device import FULL_PRECISION, clock_on, describe_hardware, precision_on, select_device
 from fsbench.core.errors import FsbenchError, first_line
+from fsbench.evaluate import check_scores, configure, score_from_pixels
+from fsbench.loaded import LoadedModel
 from fsbench.methods.api import registry
 from fsbench.methods.api.context import LAST_STAGE
 from fsbench.methods.api.settings import setting_names
 from fsbench.methods.backbones.encoders import Encoder
-from fsbench.methods.toolkit.context import TrainingContext
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.options.groups import Options
+from fsbench.options import Options
+from fsbench.plan.episodes import EpisodeSet
 from fsbench.plan.model import Model
 from fsbench.plan.planning import plan_run
-from fsbench.plan.trials import Trial
-from fsbench.scoring.briefing import brief
-from fsbench.scoring.checker import change
-from fsbench.scoring.evaluation import check_scores, score_from_pixels
-from fsbench.scoring.instance import Instance
-from fsbench.scoring.training import fit
+from fsbench.training import TrainingContext, fit
 
 TOLERANCE = 0.02  # of a loss, and of the scores' spread
 CLASSES, IMAGES_PER_CLASS, PHOTO_SIZE = 64, 32, (500, 375)
@@ -85,10 +83,10 @@ def write_backbone(folder: Path, architecture: str) -> None:
 
 def plan(
     method: str, folder: Path, device: str, preset: str, data: Any, changes: dict[str, Any]
-) -> tuple[Model, Trial]:
+) -> tuple[Model, EpisodeSet]:
     """In the precision that a run on the device would take."""
     spec = registry.find(method)
-    settings = {key: value for key, value in changes.items() if key in setting_names(spec.Settings)}
+    settings = {key: value for key, value in changes.items() if key in setting_names(spec.declared.Settings)}
     traits = spec.paper_traits()
     options = {"dataset": "glyphs", "train_on": data if spec.trains else None, "shots": 2, "episodes": 2}
     options["device"] = device
@@ -96,8 +94,10 @@ def plan(
         at_scale = "resnet18-cnaps" if traits.adapts_backbone else "resnet50"
         options["backbone"] = folder / f"{at_scale if preset == 'paper' else 'resnet18'}.safetensors"
         options["image_size"] = 32 if preset == "smoke" else None
-    (model,), (trial,) = plan_run(Options.parse(method=method, preset=preset, set=settings, no_control=True, **options))
-    return model, trial
+    (model,), (episode_set,) = plan_run(
+        Options.parse(method=method, preset=preset, set=settings, no_control=True, **options)
+    )
+    return model, episode_set
 
 
 @contextmanager
@@ -126,7 +126,7 @@ def noise_from_the_cpu() -> AbstractContextManager[Any]:
     return mock.patch.object(torch, "randn_like", lambda like: torch.randn(like.shape).to(like))
 
 
-def trained(model: Model, device: torch.device) -> tuple[Instance, list[float]]:
+def trained(model: Model, device: torch.device) -> tuple[LoadedModel, list[float]]:
     losses = []
 
     def record(stage: str, loss_of: Callable[[], Tensor]) -> Tensor:
@@ -135,17 +135,17 @@ def trained(model: Model, device: torch.device) -> tuple[Instance, list[float]]:
         return loss
 
     with empty_cache(), tempfile.TemporaryDirectory() as folder, watching(record):
-        instance = Instance.build(model, 0, device)
+        instance = LoadedModel.build(model, 0, device)
         if model.training:
             fit(instance, Path(folder), lambda step, selects: [], workers=0)
     return instance, losses
 
 
-def scores(instance: Instance, trial: Trial) -> Tensor:
-    (batch,) = trial.episodes.batches()
-    brief(instance, None)
+def scores(instance: LoadedModel, episode_set: EpisodeSet) -> Tensor:
+    (batch,) = episode_set.episodes.batches()
+    configure(instance, None)
     with seeded("check"):
-        found = score_from_pixels(instance, instance.pixel_source(trial.split.data.images), batch)
+        found = score_from_pixels(instance, instance.pixel_source(episode_set.split.data.images), batch)
     check_scores(found, [*batch.query.shape, batch.ways], instance.model.name)
     return found.cpu()
 
@@ -153,21 +153,21 @@ def scores(instance: Instance, trial: Trial) -> Tensor:
 def compare(method: str, folder: Path, device_name: str, seconds: float) -> Row:
     """Training's first loss, and the scores of the CPU's trained weights. Later steps may drift apart in rounding."""
     device = select_device(device_name)
-    usual, trial = plan(method, folder, device_name, "smoke", "glyphs", SHORT_START | SHORT_TRAINING)
+    usual, episode_set = plan(method, folder, device_name, "smoke", "glyphs", SHORT_START | SHORT_TRAINING)
     model = replace(usual, asked_precision=FULL_PRECISION)
     with without_tf32(), noise_from_the_cpu():
         (here, expected_losses), (there, losses) = trained(model, torch.device("cpu")), trained(model, device)
         if state := here.state():
             there.restore(state)
-        expected = scores(here, trial)
-        moved = change(expected, scores(there, trial))
+        expected = scores(here, episode_set)
+        moved = change(expected, scores(there, episode_set))
     loss_change = abs(losses[0] / expected_losses[0] - 1) if losses else 0.0
     row = {"first loss, change": loss_change, "scores, change": moved}
     if usual.precision != FULL_PRECISION:
         mixed, _ = trained(usual, device)  # raises if a loss or a weight is not finite
         if state:
             mixed.restore(state)
-        row[f"scores in {usual.precision}, change"] = change(expected, scores(mixed, trial))
+        row[f"scores in {usual.precision}, change"] = change(expected, scores(mixed, episode_set))
     return row | {"outcome": "pass" if max(loss_change, moved) <= TOLERANCE else "DIFFERS"}
 
 
@@ -199,7 +199,7 @@ def time_steps(method: str, folder: Path, device_name: str, seconds: float) -> R
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     with tempfile.TemporaryDirectory() as scratch, watching(note_the_time), suppress(EnoughStepsError):
-        fit(Instance.build(model, 0, device), Path(scratch), lambda step, selects: [])
+        fit(LoadedModel.build(model, 0, device), Path(scratch), lambda step, selects: [])
     step_seconds = (starts[-1] - starts[1]) / (len(starts) - 2)
     row = {
         "steps timed": len(starts) - 2,
@@ -253,7 +253,7 @@ def main() -> int:
     arguments = parser.parse_args()
     started, seconds = time.monotonic(), 60 * arguments.minutes
     try:
-        device = select_device(Options.parse(device=arguments.device).execution.device)
+        device = select_device(Options.parse(device=arguments.device).device)
         methods = [spec.name for name in arguments.method.split(",") for spec in registry.resolve(name)]
     except FsbenchError as error:
         parser.error(str(error))

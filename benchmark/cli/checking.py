@@ -47,12 +47,11 @@ def check_command(
     from fsbench.core.device import check_device_name
     from fsbench.core.files import require_free, require_writable, write_text
     from fsbench.core.log import logger
-    from fsbench.gate import reports
-    from fsbench.gate.rerun import rerun
-    from fsbench.gate.update import update_baseline
-    from fsbench.gate.verdicts import judge_cells, match_cells
-    from fsbench.results.folders import stored_cells
-    from fsbench.results.store import ResultStore
+    from fsbench.regression import reports
+    from fsbench.regression.baseline import rerun, update_baseline
+    from fsbench.regression.verdicts import judge_cells, match_cells
+    from fsbench.stats.selection import stored_cells
+    from fsbench.storage.results import ResultStore
 
     baseline = baseline.expanduser()
     old = stored_cells(baseline, "--baseline")
@@ -114,7 +113,7 @@ def audit_command(format_name: str, **options: Any) -> None:
     the result. Here the defaults are glyphs and the smoke preset.
     """
     from fsbench.audit import audit
-    from fsbench.scoring.checker import FAULT
+    from fsbench.checks.checker import FAULT
 
     preset = None if options["checkpoint"] else "smoke"
     grid = audit(parse(options, dataset="glyphs", preset=preset, shots=2, queries=3, no_control=True))

@@ -1,4 +1,4 @@
-"""`fsbench data`."""
+"""`fsbench data` and `fsbench episodes`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,10 +8,19 @@ from urllib.parse import quote
 
 import click
 
-from fsbench.cli.shared import flags, group_flags, model_options, overwrite_option, parse
+from fsbench.cli.shared import (
+    episode_options,
+    flags,
+    group_flags,
+    model_options,
+    overwrite_option,
+    parse,
+    parse_analysis,
+)
 from fsbench.core.errors import InputError
 from fsbench.core.names import choose
-from fsbench.options.groups import DataOptions
+from fsbench.options import DataOptions
+from fsbench.plan.episodes import asked_episodes
 
 _SHOWN = 10
 _all_option = click.option(
@@ -32,20 +41,20 @@ def get(name: str, data: str | None, mirror: str | None) -> None:
     """Download, check and unpack a catalogue dataset. An interrupted download resumes."""
     from fsbench.core.files import require_writable
     from fsbench.core.log import logger
-    from fsbench.datasets import sources
+    from fsbench.datasets import download
     from fsbench.datasets.catalogue import CATALOGUE
     from fsbench.datasets.download import fetch_dataset
-    from fsbench.datasets.loading import Library
+    from fsbench.datasets.loading import DatasetLoader
 
-    entry, library = CATALOGUE[choose("dataset", name, CATALOGUE)], Library(data)
+    entry, loader = CATALOGUE[choose("dataset", name, CATALOGUE)], DatasetLoader(data)
     if entry.embedded:
         return logger.info(f"{entry.name} comes with fsbench. There is nothing to download.")
-    folder = library.data_folder
-    if folder and folder.exists() and (found := library.locate(entry)):
+    folder = loader.data_folder
+    if folder and folder.exists() and (found := loader.locate(entry)):
         logger.info(f"{entry.name} is there already. `fsbench data inspect {entry.name}` says whether it is whole.")
         return click.echo(found)
-    target = (folder or Path("DATA")) / sources.source_of(entry.name)
-    if steps := sources.manual_steps(entry.name):
+    target = (folder or Path("DATA")) / download.source_of(entry.name)
+    if steps := download.manual_steps(entry.name):
         listed = "\n".join(f"  {number}. {step.format(folder=target)}" for number, step in enumerate(steps, 1))
         raise InputError(f"fsbench does not download {entry.name}. To get it:\n{listed}")
     if folder is None:
@@ -53,7 +62,7 @@ def get(name: str, data: str | None, mirror: str | None) -> None:
     if mirror and not mirror.lower().startswith(("http://", "https://")):
         raise InputError(f"--mirror takes an http or https address, not '{mirror}'.")
     require_writable(folder, "--data")
-    wanted = sources.downloads(entry.name)
+    wanted = download.downloads(entry.name)
     if mirror:
         wanted = [replace(item, url=f"{mirror.rstrip('/')}/{quote(item.file_name)}", mirrors=()) for item in wanted]
     fetch_dataset(wanted, target)
@@ -73,15 +82,15 @@ def inspect(sheet: Path | None, overwrite: bool, show_all: bool, **options: Any)
 
     DATASET is a catalogue name or a path. The exit status is 1 if anything is unreadable or missing.
     """
-    from fsbench.analyses import inspection
-    from fsbench.report.figures import check_figure_path, save_figure
+    from fsbench import inspection
+    from fsbench.report.charts import check_figure_path, save_figure
 
     parsed = parse(options | {"skip_unreadable": True, "dataset": None}).changed(dataset=(options["dataset"],))
     if sheet:
         check_figure_path(sheet, overwrite, "--sheet")
-    library = parsed.library()
-    dataset = library.open(options["dataset"])
-    library.require_options_used(class_split=False)
+    loader = parsed.loader()
+    dataset = loader.open(options["dataset"])
+    loader.require_options_used(class_split=False)
     grid, lists = inspection.inspect(dataset)
     click.echo(grid.render("text"))
     for heading, lines in lists.items():
@@ -103,7 +112,7 @@ def leakage(show_all: bool, **options: Any) -> None:
     Without --method, it judges --train-on, --backbone and --checkpoint together, or else the first
     dataset's own train classes.
     """
-    from fsbench.analyses.leaks import explain
+    from fsbench.inspection import explain
     from fsbench.report.escaping import one_line
 
     for found in explain(parse(options)):
@@ -122,3 +131,44 @@ def _listed(lines: Sequence[str], show_all: bool) -> str:
     shown = list(lines if show_all else lines[:_SHOWN])
     more = [f"and {len(lines) - len(shown)} more; --all lists them"] if len(shown) < len(lines) else []
     return "".join(f"\n    {one_line(line)}" for line in shown + more)
+
+
+@click.group("episodes")
+def episodes_command() -> None:
+    """Share episodes with other code."""
+
+
+@episodes_command.command()
+@episode_options
+@flags("ways")
+@group_flags(DataOptions)
+@click.option("--output", type=click.Path(path_type=Path), metavar="FILE", help="The CSV file.  [default: stdout]")
+@overwrite_option
+def export(output: Path | None, overwrite: bool, **options: Any) -> None:
+    """Write the episodes that `run` would score, as CSV.
+
+    It takes one dataset and one number of shots; here the defaults are glyphs and 5.
+    """
+    from fsbench.core.files import require_free, write_text
+    from fsbench.core.log import logger
+    from fsbench.datasets.scan import require_readable
+    from fsbench.report.writing import write_records
+    from fsbench.storage.episode_files import episode_records
+
+    parsed = parse_analysis(options, dataset="glyphs")
+    parsed.require_sampler_effect()
+    if len(parsed.dataset) > 1 or len(parsed.samplers) > 1:
+        raise InputError("An episode file holds one dataset and one number of shots. Export each by itself.")
+    if output:
+        output = output.expanduser()
+        require_free(output, overwrite)
+    loader = parsed.loader()
+    (episodes,) = asked_episodes(loader.open(parsed.dataset[0]), parsed)
+    loader.require_options_used(class_split=False)
+    require_readable(episodes.data.images)
+    text = write_records(list(episode_records(episodes)), "csv")
+    if output:
+        write_text(output, text + "\n")
+    else:
+        click.echo(text)
+    logger.info(f"Exported {episodes.count} episodes with the fingerprint {episodes.fingerprint}.")

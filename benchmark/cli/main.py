@@ -3,27 +3,45 @@
 import atexit
 import gc
 import io
+import shlex
 import sys
 import warnings
 from typing import Any
 
 import click
 
-from fsbench.cli.analysing import analyse_command
-from fsbench.cli.cache import cache_command
 from fsbench.cli.checking import audit_command, check_command
-from fsbench.cli.data import data_command
-from fsbench.cli.episodes import episodes_command
-from fsbench.cli.listing import list_command
+from fsbench.cli.data import data_command, episodes_command
+from fsbench.cli.listing import cache_command, list_command
+from fsbench.cli.papers import analyse_command, reproduce_command
 from fsbench.cli.plotting import plot_command
-from fsbench.cli.repeats import warn_of_repeats
-from fsbench.cli.reproducing import reproduce_command
 from fsbench.cli.running import predict_command, run_command, strip_command, train_command, tune_command
-from fsbench.cli.tables import compare_command, table_command
+from fsbench.cli.tables import compare_command, table_command, upgrade_command
 from fsbench.core.errors import FailedJobsError, FsbenchError
 from fsbench.core.files import reporting_full_disk
-from fsbench.core.log import log_to_stderr
-from fsbench.core.memory import reuse_freed_memory
+from fsbench.core.log import log_to_stderr, logger
+from fsbench.core.processes import reuse_freed_memory
+
+
+def warn_of_repeats(command: click.Command, arguments: list[str]) -> None:
+    while isinstance(command, click.Group) and arguments and arguments[0] in command.commands:
+        command, arguments = command.commands[arguments[0]], arguments[1:]
+    options = [one for one in command.params if isinstance(one, click.Option)]
+    # click keeps only the last value, so the line is read again by a command that keeps them all.
+    twins: list[click.Parameter] = [
+        click.Option([*one.opts, str(one.name)], is_flag=one.is_flag or None, multiple=not one.is_flag)
+        for one in options
+    ]
+    reader = click.Command(command.name, params=twins, add_help_option=False)
+    lenient = {"resilient_parsing": True, "ignore_unknown_options": True, "allow_extra_args": True}
+    typed = reader.make_context(command.name, list(arguments), None, **lenient).params
+    for option in options:
+        values: list[str] = [] if option.is_flag or option.multiple else list(typed.get(str(option.name)) or ())
+        if len(set(values)) > 1:
+            flag, takes_list = option.opts[0], (option.metavar or "").count(",") == 1 and option.name != "pixel_range"
+            listed = shlex.quote(",".join(dict.fromkeys(values)))
+            remedy = f"For all of them, write {flag} {listed}." if takes_list else "It takes one value here."
+            logger.warning(f"{flag} is given {len(values)} times, and only the last, {values[-1]}, counts. {remedy}")
 
 
 class _BadInput(click.ClickException):
@@ -85,5 +103,6 @@ for command in (
     episodes_command,
     list_command,
     cache_command,
+    upgrade_command,
 ):
     main.add_command(command)

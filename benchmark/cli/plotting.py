@@ -23,7 +23,7 @@ from fsbench.cli.tables import (
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from fsbench.report.figures import Size
+    from fsbench.report.charts import Size
 
 _LEAST_INCHES, _MOST_INCHES = 1, 30
 
@@ -55,7 +55,7 @@ def _saved(draw: Callable[..., "Figure"]) -> Callable[..., None]:
     @overwrite_option
     @wraps(draw)
     def command(output: Path, overwrite: bool, size: tuple[float, float] | None, **options: Any) -> None:
-        from fsbench.report.figures import check_figure_path, drawing, save_figure
+        from fsbench.report.charts import check_figure_path, drawing, save_figure
 
         output = output.expanduser()
         check_figure_path(output, overwrite)
@@ -83,9 +83,8 @@ def shots(over: str | None, size: "Size | None", results: list[str], recursive: 
     from fsbench.report.charts import accuracy_chart
     from fsbench.report.table import Layout
     from fsbench.report.writing import advise
-    from fsbench.results.folders import Folders
-    from fsbench.results.selection import select
-    from fsbench.results.superseded import current
+    from fsbench.stats.selection import Folders, select
+    from fsbench.stats.superseded import current
 
     style, folders = take_style(options), Folders.of(results, recursive)
     chosen = select(folders, **options)
@@ -115,7 +114,7 @@ def differences(size: "Size | None", **options: Any) -> "Figure":
 @_saved
 def confusion(classes: int, **selection: Any) -> "Figure":
     """Which classes are taken for which, in up to four stored cells."""
-    from fsbench.analyses.mistakes import plot_confusion
+    from fsbench.report.mistakes import plot_confusion
 
     return plot_confusion(selected_cells(**selection), classes)
 
@@ -127,7 +126,7 @@ def confusion(classes: int, **selection: Any) -> "Figure":
 @_saved
 def missed(data: str | None, images: int, **selection: Any) -> "Figure":
     """The images of one dataset that the stored results miss most often."""
-    from fsbench.analyses.mistakes import plot_missed
+    from fsbench.report.mistakes import plot_missed
 
     return plot_missed(selected_cells(**selection), data, images)
 
@@ -140,10 +139,10 @@ def missed(data: str | None, images: int, **selection: Any) -> "Figure":
 @_saved
 def episode(number: int, **options: Any) -> "Figure":
     """The images of one episode or pseudo-task. Here the defaults are glyphs and 5 shots."""
-    from fsbench.analyses.one_task import plot_episode, plot_pseudo_task
+    from fsbench.papers.one_task import plot_episode, plot_pseudo_task
 
     parsed = parse_analysis(options, dataset="glyphs")
-    return (plot_pseudo_task if parsed.model.method else plot_episode)(parsed, number)
+    return (plot_pseudo_task if parsed.method else plot_episode)(parsed, number)
 
 
 @plot_command.command()
@@ -152,7 +151,7 @@ def episode(number: int, **options: Any) -> "Figure":
 @_saved
 def tsne(number: int, **options: Any) -> "Figure":
     """One episode before and after the transformer (the CAMeLU paper's Figure 4). Here the default is 5 shots."""
-    from fsbench.analyses.one_task import plot_tsne
+    from fsbench.papers.one_task import plot_tsne
 
     return plot_tsne(parse_analysis(options), number)
 
@@ -166,7 +165,7 @@ def curves(points: int, **options: Any) -> "Figure":
 
     The model is trained once more for this. Here the defaults are glyphs' val split, 5 shots and 100 episodes.
     """
-    from fsbench.analyses.curves import plot_curves
+    from fsbench.papers.curves import plot_curves
 
     return plot_curves(parse_analysis(options, dataset="glyphs", split="val", episodes=100), points)
 
@@ -179,7 +178,7 @@ def set_embeddings(**options: Any) -> "Figure":
 
     Here the defaults are 100 episodes, of 5 shots.
     """
-    from fsbench.analyses.scatter import plot_set_embeddings
+    from fsbench.papers.cmf_analyses import plot_set_embeddings
 
     return plot_set_embeddings(parse_analysis(options, episodes=100))
 
@@ -193,6 +192,6 @@ def features(classes: int, **options: Any) -> "Figure":
 
     It shows the images of the episodes. Here the defaults are azs-2 and 5 shots.
     """
-    from fsbench.analyses.scatter import plot_features
+    from fsbench.papers.cmf_analyses import plot_features
 
     return plot_features(parse_analysis(options, protocol="azs-2"), classes)

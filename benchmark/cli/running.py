@@ -19,8 +19,7 @@ from fsbench.cli.shared import (
     setting_options,
     study_options,
 )
-from fsbench.options.fields import flag
-from fsbench.options.groups import DataOptions
+from fsbench.options import DataOptions, flag
 from fsbench.report.style import Style
 
 if TYPE_CHECKING:
@@ -70,7 +69,7 @@ def tune_command(dry_run: bool, format_name: str, notes: str, **options: Any) ->
 
 def _report(outcome: "Outcome", format_name: str, notes: str) -> None:
     from fsbench.report.formats import render
-    from fsbench.results.cells import gather
+    from fsbench.stats.cells import gather
 
     if outcome.results:
         echo_once(render(gather(outcome.results.values()), format_name, style=Style(notes=notes)))
@@ -106,7 +105,7 @@ def strip_command(output: Path, overwrite: bool, **options: Any) -> None:
 
     Score the file with `fsbench run --checkpoint FILE`.
     """
-    from fsbench.stripping import strip
+    from fsbench.papers.stripping import strip
 
     strip(parse(options), output.expanduser(), overwrite)
     click.echo(output)
@@ -159,7 +158,7 @@ def predict_command(
         raise click.UsageError(
             f"--classifier has its examples and its model, so it takes no {flag(fixed[0]) if fixed else 'EXAMPLES'}."
         )
-    from fsbench.prediction.command import predict_from_examples, predict_from_file
+    from fsbench.predict.classifier import predict_from_examples, predict_from_file
 
     if classifier:
         table = predict_from_file(parse(options, method=None), classifier, Path(examples) if examples else None, reject)

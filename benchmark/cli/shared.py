@@ -1,21 +1,28 @@
 """The flags that several subcommands have, made from the options' declarations."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from typing import Any
 
 import click
 from click.core import ParameterSource
+from pydantic.fields import FieldInfo
 
 from fsbench.core.device import computing_in
 from fsbench.core.distributed import is_main_process
 from fsbench.core.log import quietly
 from fsbench.core.names import canonical
-from fsbench.datasets.samplers import FixedSampler
-from fsbench.options.execution import ExecutionOptions
-from fsbench.options.fields import Option, flag
-from fsbench.options.groups import OPTIONS, DataOptions, EpisodeOptions, ModelOptions, Options
-from fsbench.options.study import STUDY_OPTIONS, Study
+from fsbench.datasets.samplers.fixed import FixedSampler
+from fsbench.options import (
+    DataOptions,
+    EpisodeOptions,
+    ExecutionOptions,
+    ModelOptions,
+    OptionGroup,
+    Options,
+    flag,
+    flag_of,
+)
+from fsbench.study import STUDY_FIELDS, Study
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -25,8 +32,8 @@ def parse(options: dict[str, Any], **defaults: Any) -> Options:
     source = click.get_current_context().get_parameter_source
     unless_typed = {name: value for name, value in defaults.items() if source(name) is ParameterSource.DEFAULT}
     parsed = Options.parse(**(defaults | given(options) | unless_typed))
-    if parsed.model.precision:  # for the analyses that reach into a method's parts
-        click.get_current_context().with_resource(computing_in(parsed.model.precision))
+    if parsed.precision:  # for the analyses that reach into a method's parts
+        click.get_current_context().with_resource(computing_in(parsed.precision))
     return parsed
 
 
@@ -40,7 +47,7 @@ def parse_study(options: dict[str, Any]) -> Study:
     if not typed.keys() & {"method", "config"}:
         raise click.UsageError("Missing option '--method'.")
     study = Study.parse(**typed)
-    context.with_resource(quietly(study.options.execution.quiet))
+    context.with_resource(quietly(study.options.quiet))
     return study
 
 
@@ -69,15 +76,15 @@ def together(*options: Decorator) -> Decorator:
     return decorate
 
 
-def flag_for(keyword: str, among: Mapping[str, Option] = OPTIONS, **changes: Any) -> Decorator:
+def flag_for(keyword: str, among: Mapping[str, FieldInfo] = Options.model_fields, **changes: Any) -> Decorator:
     """`changes` are arguments of `click.option`; `otherwise` is the default that the help shows."""
-    declared = among[keyword]
-    default = changes.pop("otherwise", declared.otherwise if declared.default is None else declared.default)
+    declared, own = flag_of(among[keyword]), None if among[keyword].default == () else among[keyword].default
+    default = changes.pop("otherwise", declared.otherwise if own is None else own)
     if not declared.metavar:
         return click.option(flag(keyword), is_flag=True, help=declared.help, **changes)
     arguments: dict[str, Any] = {"metavar": declared.metavar, "multiple": declared.repeatable}
     arguments["help"] = declared.help + ("" if default is None else f"  [default: {default}]")
-    arguments["default"] = None if declared.repeatable else declared.default
+    arguments["default"] = None if declared.repeatable else own
     return click.option(flag(keyword), **arguments | changes)
 
 
@@ -85,8 +92,8 @@ def flags(*keywords: str) -> Decorator:
     return together(*map(flag_for, keywords))
 
 
-def group_flags(group: type, without: str = "") -> Decorator:
-    return flags(*(field.name for field in fields(group) if field.name not in without.split()))
+def group_flags(group: type[OptionGroup], without: str = "") -> Decorator:
+    return flags(*(keyword for keyword in group.model_fields if keyword not in without.split()))
 
 
 format_option = click.option(
@@ -125,6 +132,6 @@ scoring_options = together(
     quiet_option,
 )
 study_options = together(
-    *(flag_for(keyword, STUDY_OPTIONS) for keyword in dict.fromkeys(["method", "config", "grid", *STUDY_OPTIONS])),
+    *(flag_for(keyword, STUDY_FIELDS) for keyword in dict.fromkeys(["method", "config", "grid", *STUDY_FIELDS])),
     click.option("--dry-run", is_flag=True, help="Count the cells and the trainings, and run nothing."),
 )

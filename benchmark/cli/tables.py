@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fsbench.cli.shared import Decorator, format_option, notes_option, together
+from fsbench.cli.shared import Decorator, flags, format_option, notes_option, together
 from fsbench.core.errors import InputError
 from fsbench.report.style import FOR_PROGRAMS, FULL_WIDTH, Style
 
 if TYPE_CHECKING:
     from fsbench.report.comparisons import Comparison
-    from fsbench.results.cells import Cell
+    from fsbench.stats.cells import Cell
 
 folder_options = together(
     click.option(
@@ -101,13 +101,13 @@ def table_command(
     **options: Any,
 ) -> None:
     """Print the stored results."""
-    from fsbench.results.folders import Folders
+    from fsbench.stats.selection import Folders
 
     style, folders = take_style(options), Folders.of(results, recursive)
     if paper is None:
         from fsbench.report.formats import render
         from fsbench.report.table import Layout
-        from fsbench.results.selection import select
+        from fsbench.stats.selection import select
 
         chosen = select(folders, **options)
         if format_name in FOR_PROGRAMS:
@@ -118,12 +118,32 @@ def table_command(
             "--paper sets the rows and columns, so it goes with no --method, --dataset, --split, --protocol, --shots "
             "or --ranks."
         )
-    from fsbench.suites.catalogue import find_suite
-    from fsbench.suites.layout import paper_table
-    from fsbench.suites.matching import stored_figures
+    from fsbench.papers.catalogue import find_suite
+    from fsbench.papers.layout import paper_table
+    from fsbench.papers.matching import stored_figures
 
     suite = find_suite(paper)
     return click.echo(paper_table(suite, stored_figures(suite, folders), format_name, over, style))
+
+
+@click.command("upgrade")
+@click.argument("folders", nargs=-1, required=True, metavar="DIR...")
+@click.option("--recursive", is_flag=True, help="Their subfolders too.")
+@flags("data")
+@format_option
+def upgrade_command(folders: Sequence[str], recursive: bool, data: str | None, format_name: str) -> None:
+    """Write stored results again in today's format, with their episodes' images and side files.
+
+    Nothing is trained or scored, and no accuracy changes. Run it where the results were made, with the same --data.
+    The exit status is 1 if some still lack their images.
+    """
+    from fsbench.rewriting import rewrite
+    from fsbench.stats.selection import Folders
+
+    outcomes, is_complete = rewrite(Folders.of(folders, recursive), data)
+    click.echo(outcomes.render(format_name))
+    if not is_complete:
+        raise click.exceptions.Exit(1)
 
 
 @click.command("compare")
@@ -149,8 +169,7 @@ def selected_cells(
 ) -> list["Cell"]:
     """For output that has no place for the selection's advice. CSV and JSON keep what is superseded."""
     from fsbench.report.writing import advise
-    from fsbench.results.folders import Folders
-    from fsbench.results.selection import select
+    from fsbench.stats.selection import Folders, select
 
     chosen = select(Folders.of(results, recursive), **facets)
     advise(chosen.elsewhere if format_name in FOR_PROGRAMS else chosen.advice)
@@ -161,9 +180,8 @@ def comparison(
     a: str, b: str, results: Sequence[str], recursive: bool, over: str | None, **options: Any
 ) -> "Comparison":
     from fsbench.report.comparisons import Comparison
-    from fsbench.results.comparison import compare
-    from fsbench.results.folders import Folders
-    from fsbench.results.selection import side
+    from fsbench.stats.comparison import compare
+    from fsbench.stats.selection import Folders, side
 
     style, folders = take_style(options), Folders.of(results, recursive)
     first, second = (side(spec, folders, **options) for spec in (a, b))

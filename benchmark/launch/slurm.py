@@ -18,9 +18,9 @@ from fsbench.core.errors import FullDiskError, InputError
 from fsbench.core.files import write_text
 from fsbench.core.log import logger
 from fsbench.core.processes import usable_cores
-from fsbench.launch.job_groups import JobGroup
-from fsbench.options.execution import ExecutionOptions
-from fsbench.results.failure import Failure, Failures
+from fsbench.launch.groups import JobGroup
+from fsbench.options import ExecutionOptions
+from fsbench.plan.jobs import Failure, Failures
 
 _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
 _USUAL_CPUS = 4

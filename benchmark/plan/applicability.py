@@ -1,18 +1,19 @@
-"""Which methods can take which trials."""
+"""Which methods can take which sets of episodes."""
 
 from collections.abc import Sequence
 from math import inf
 
+from fsbench.config import AZS_2
+from fsbench.core.errors import InputError
 from fsbench.datasets.class_names import are_numbered
+from fsbench.plan.episodes import EpisodeSet
 from fsbench.plan.model import Model
-from fsbench.plan.trials import Trial
-from fsbench.results.record import AZS_2
 
 
-def why_not_applicable(model: Model, trial: Trial) -> str | None:
+def why_not_applicable(model: Model, episode_set: EpisodeSet) -> str | None:
     """Why the cell is not applicable, as a clause about the method."""
-    unreadable = why_no_names(model, trial.split.data.class_names)
-    return unreadable or _sampler_reason(model, trial) or _protocol_reason(model, trial)
+    unreadable = why_no_names(model, episode_set.split.data.class_names)
+    return unreadable or _sampler_reason(model, episode_set) or _protocol_reason(model, episode_set)
 
 
 def why_no_names(model: Model, class_names: Sequence[str]) -> str | None:
@@ -23,22 +24,22 @@ def why_no_names(model: Model, class_names: Sequence[str]) -> str | None:
     return None
 
 
-def _sampler_reason(model: Model, trial: Trial) -> str | None:
-    spec, sampler = model.spec, trial.episodes.sampler
+def _sampler_reason(model: Model, episode_set: EpisodeSet) -> str | None:
+    spec, sampler = model.spec, episode_set.episodes.sampler
     shape = sampler.shape
-    if spec.fixed_ways and not shape.ways:
+    if spec.declared.fixed_ways and not shape.ways:
         return f"a trained model serves a fixed number of ways, and {sampler.title} varies them"
-    if shape.most_ways > (spec.max_ways or inf):
-        return f"it takes at most {spec.max_ways} ways, and {sampler.title} has up to {shape.most_ways}"
-    if shape.fewest_shots < spec.min_shots or shape.most_shots > (spec.max_shots or inf):
+    if shape.most_ways > (spec.declared.max_ways or inf):
+        return f"it takes at most {spec.declared.max_ways} ways, and {sampler.title} has up to {shape.most_ways}"
+    if shape.fewest_shots < spec.declared.min_shots or shape.most_shots > (spec.declared.max_shots or inf):
         return f"it limits the shots, and {sampler.title} has from {shape.fewest_shots} to {shape.most_shots}"
     return None
 
 
-def _protocol_reason(model: Model, trial: Trial) -> str | None:
-    traits, fixed, built_in = model.traits, trial.fixed, model.built_in_set
+def _protocol_reason(model: Model, episode_set: EpisodeSet) -> str | None:
+    traits, fixed, built_in = model.traits, episode_set.fixed, model.built_in_set
     if built_in:
-        if trial.protocol == AZS_2 and fixed and fixed.info == built_in:
+        if episode_set.protocol == AZS_2 and fixed and fixed.info == built_in:
             return None
         return f"it is stripped, and serves only {AZS_2} with its own fixed set, from {built_in.source}"
     if fixed is None:
@@ -46,3 +47,12 @@ def _protocol_reason(model: Model, trial: Trial) -> str | None:
     if traits.adapts and not fixed.is_at_hand:
         return "the stripped model's fixed images are not at hand; name their source with --fixed-from"
     return f"{traits.why_no_fixed_set}, so a fixed set cannot drive it" if traits.why_no_fixed_set else None
+
+
+def require_applicable(cells: Sequence[tuple[Model, EpisodeSet]]) -> None:
+    if all(why_not_applicable(*cell) for cell in cells):
+        firsts = {model.name: (model, episode_set) for model, episode_set in reversed(cells)}
+        reasons = [
+            f"{name}: {why_not_applicable(*firsts[name])}" for name in dict.fromkeys(one.name for one, _ in cells)
+        ]
+        raise InputError(f"No cell is applicable. {'; '.join(reasons)}. Change the method, or what it is given.")

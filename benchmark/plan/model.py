@@ -1,98 +1,92 @@
-"""A model: a method with every choice made, and where its weights come from."""
+"""A model that is ready to be trained or loaded: the parts that its record names, opened."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from fsbench.core.cache import cache_path, digest, file_digest
+from fsbench.config import ModelChoices, ModelConfig
+from fsbench.core.cache import digest, file_digest
 from fsbench.core.device import FULL_PRECISION, computing_in
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage, undeclared
-from fsbench.core.memory import reporting_no_memory
-from fsbench.datasets.entry import Kind
+from fsbench.core.processes import reporting_no_memory
 from fsbench.datasets.fixed_set import FixedSetInfo
 from fsbench.datasets.images import Images, resized_by
 from fsbench.datasets.labelled import LabelledImages, labelled_resized_by
 from fsbench.datasets.resizing import NATIVE, SQUASH, SQUASHING, Resizing
 from fsbench.datasets.split import Split
+from fsbench.methods.api import registry
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.checkpoint import CheckpointInfo, ForeignLayout
-from fsbench.methods.api.settings import MethodSettings, without_added_defaults
-from fsbench.methods.api.spec import MethodSpec
-from fsbench.methods.api.traits import Traits
+from fsbench.methods.api.registry import MethodSpec
+from fsbench.methods.api.settings import MethodSettings, Traits
+from fsbench.methods.api.weights import ForeignLayout
 from fsbench.methods.backbones.networks import Network
 from fsbench.methods.backbones.pretraining import ROLE, declared_lineage
-from fsbench.methods.backbones.sources import RESNET_18, find_backbone
-from fsbench.options.groups import DEFAULT_PRESET, ModelOptions
-from fsbench.plan.centring import Centring
-from fsbench.plan.declarations import Declarations
-from fsbench.plan.training_data import TRAINING_ROLE, TrainingData
-from fsbench.results.record import ModelInfo
+from fsbench.plan.training_data import TRAINING_ROLE, Centring, Declarations, TrainingData
+from fsbench.storage.checkpoints import CheckpointHeader, cached_checkpoint
 
 UNDECLARED = "undeclared"
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Its weights come from `training`, from a `checkpoint`, or from neither."""
+    """`open_model` makes one. Its weights come from `training`, from a `checkpoint`, or from neither."""
 
     spec: MethodSpec
+    asked: ModelChoices
     preset: str
     settings: Any
-    replaced: Mapping[str, Any]  # the preset's own value of each setting that was changed
+    changed: tuple[str, ...]  # the settings that differ from the preset's
     ways: int
     image_size: int
     backbone: Backbone | None
-    seeds: tuple[int, ...]
+    seeds: tuple[int, ...] = (0,)
     training: TrainingData | None = None
-    checkpoint: Path | None = None
-    checkpoint_info: CheckpointInfo | None = None  # of a checkpoint that fsbench wrote
-    checkpoint_layout: ForeignLayout | None = None  # of one from other code
+    training_settings: Any = None  # with the preset's test settings, where those were changed
+    checkpoint_header: CheckpointHeader | None = None  # of a checkpoint that fsbench wrote
+    checkpoint_layout: ForeignLayout | None = None  # of one from other code,
+    checkpoint_network: Network | None = None  # and which part of that
     declarations: Declarations = field(default_factory=Declarations)
-    is_control: bool = False  # whether it was added beside another method
-    checkpoint_network: Network | None = None  # which part of another code's file
-    asked_preprocess: str | None = None  # by the user, or by its authors' checkpoint
-    asked_precision: str | None = None
     centring: Centring | None = None  # if it reads the training mean
-    named: tuple[str, ...] = ()  # the settings that the user gave, changed or not
+    is_control: bool = False  # whether it was added beside another method
 
-    @classmethod
-    def resolve(
-        cls,
-        spec: MethodSpec,
-        options: ModelOptions,
-        ways: int,
-        kind: Kind,
-        overrides: Mapping[str, Any],
-        backbone: Backbone | None = None,
-        *,
-        holds_backbone: bool = False,
-    ) -> Self:
-        """`kind` is the training data's. `holds_backbone` says that a checkpoint has the backbone's weights."""
-        preset = options.preset or DEFAULT_PRESET
-        values, preset_size = spec.preset_values(preset, kind)
-        settings, image_size = spec.settings(values | dict(overrides)), options.image_size or preset_size
-        traits = spec.traits(settings, ways)
-        if traits.adapts_backbone and not holds_backbone:
-            choice = replace(options.backbone_choice, named=RESNET_18 if options.backbone is None else options.backbone)
-            backbone = find_backbone(choice, preset, image_size)
-            if backbone.native != SQUASHING:  # its checkpoints hold the backbone, and would not know the resizing
-                backbone = replace(backbone, preprocess=SQUASH)
-        elif backbone is None and traits.needs_backbone:
-            size = options.image_size if spec.frozen_backbone else None
-            backbone = find_backbone(options.backbone_choice, preset, size)
-        if backbone and spec.frozen_backbone:
-            image_size = backbone.image_size
-        if isinstance(settings, MethodSettings) and (derived := settings.derived(values, backbone)):
-            values |= derived
-            settings = spec.settings(values | dict(overrides))
-        chosen, unchanged = spec.to_json(settings), spec.to_json(spec.settings(values)) if overrides else {}
-        replaced = {key: value for key, value in unchanged.items() if value != chosen[key]}
-        model = cls(spec, preset, settings, replaced, ways, image_size, backbone, options.seeds or (0,))
-        return replace(model, asked_preprocess=options.preprocess)
+    def config(self, tested: Split | None = None) -> ModelConfig:
+        """Its record. Only the mean that it centres on can depend on the `tested` split."""
+        spec, backbone, header, network = self.spec, self.backbone, self.checkpoint_header, self.checkpoint_network
+        held = header.model.backbone if header and self.traits.adapts_backbone else ""
+        declared = self.declarations.describe(self.known_lineage()) if self.declarations.by_role else ("", "")
+        centring: Any = self.centring.describe(tested) if self.centring else {"centred_on": "", "centre_digest": ""}
+        return ModelConfig(
+            method=spec.name,
+            title=spec.title,
+            method_version=spec.full_version,
+            # Where a preset chooses only the backbone, recording it would repeat one score in several rows.
+            preset=self.preset if spec.trains or spec.declared.presets else "",
+            settings=self.values,
+            named=self.asked.named,
+            changed=self.changed,
+            image_size=self.image_size,
+            preprocess=self.preprocess,
+            precision=self.precision,
+            backbone=backbone.name if backbone else held,
+            backbone_digest=backbone.features_key if backbone else "",
+            weights_key=(network and network.key) or (backbone.weights_key if backbone else ""),
+            checkpoint=self.checkpoint.name if self.checkpoint else "",
+            checkpoint_digest=self.checkpoint_digest,
+            train_on=self.train_on,
+            train_digest=self.training.digest if self.training else "",
+            supervised=bool(spec.declared.supervised),
+            transductive=self.traits.transductive,
+            frozen_backbone=bool(spec.declared.frozen_backbone),
+            reads_class_names=self.traits.reads_class_names,
+            declared=declared[0],
+            declared_digest=declared[1],
+            sources=replace(self.asked.sources, method=registry.portable(spec), backbone=backbone and backbone.source),
+            **centring,
+        )
 
     @property
     def name(self) -> str:
@@ -110,19 +104,14 @@ class Model:
     @property
     def named_values(self) -> list[str]:
         """They tell the points of a grid apart in messages."""
-        return [f"{key}={self.values[key]}" for key in self.named]
-
-    @property
-    def recorded_values(self) -> dict[str, Any]:
-        """As results and cache keys have them."""
-        return without_added_defaults(self.spec.Settings, self.values)
+        return [f"{key}={self.values[key]}" for key in self.asked.named if key in self.values]
 
     @property
     def resizing(self) -> Resizing:
         """Of its test images, and on a frozen backbone of its training images too."""
-        if self.backbone and self.spec.frozen_backbone:
+        if self.backbone and self.spec.declared.frozen_backbone:
             return self.backbone.resizing
-        layout, asked = self.checkpoint_layout, self.asked_preprocess
+        layout, asked = self.checkpoint_layout, self.asked.preprocess
         own = self.traits.resizing or (layout.resizing if layout and asked == NATIVE else None)
         return own if own and asked != SQUASH else SQUASHING
 
@@ -134,7 +123,12 @@ class Model:
     @property
     def precision(self) -> str:
         can_mix = self.backbone or self.traits.mixes_precision
-        return self.asked_precision if can_mix and self.asked_precision else FULL_PRECISION
+        return self.asked.precision if can_mix else FULL_PRECISION
+
+    @property
+    def checkpoint(self) -> Path | None:
+        named = self.asked.sources.checkpoint
+        return Path(named).expanduser() if named else None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -152,15 +146,15 @@ class Model:
         if self.checkpoint is None:
             return ""
         network, file = self.checkpoint_network, file_digest(self.checkpoint)
-        if network is None or (network.is_as_in_release_1 and not (network.key and network.prefix)):
-            return file  # release 1's key, so that its results still match
+        if network is None or (network.is_usual and not (network.key and network.prefix)):
+            return file
         return digest(file, network.wrapper, network.prefix)
 
     def training_view(self) -> tuple[Images | LabelledImages, tuple[str, ...]]:
         """What `fit` receives, and the names of the classes that were too small for a task."""
         assert self.training is not None
         data, left_out = self.training.view(self.spec, self.traits)
-        if not self.spec.frozen_backbone:
+        if not self.spec.declared.frozen_backbone:
             return data, left_out
         if isinstance(data, Images):
             return resized_by(data, self.resizing), left_out
@@ -169,24 +163,24 @@ class Model:
     @property
     def built_in_set(self) -> FixedSetInfo | None:
         """The fixed set of a stripped model."""
-        return self.checkpoint_info.fixed_set if self.checkpoint_info else None
+        return self.checkpoint_header.fixed_set if self.checkpoint_header else None
 
     @property
     def train_on(self) -> tuple[str, ...]:
         if self.checkpoint:
-            return self.checkpoint_info.train_on if self.checkpoint_info else (UNDECLARED,)
+            return self.checkpoint_header.model.train_on if self.checkpoint_header else (UNDECLARED,)
         return self.training.names if self.training else ()
 
     def check(self, shots: list[int]) -> None:
         """`shots` is empty where they vary between episodes."""
         spec = self.spec
-        if shots and spec.max_ways is not None and self.ways > spec.max_ways:
-            raise InputError(f"{self.name} takes at most {spec.max_ways} ways, not {self.ways}.")
+        if shots and spec.declared.max_ways is not None and self.ways > spec.declared.max_ways:
+            raise InputError(f"{self.name} takes at most {spec.declared.max_ways} ways, not {self.ways}.")
         for count in shots:
-            if count < spec.min_shots:
-                raise InputError(f"{self.name} needs at least {spec.min_shots} shots, not {count}.")
-            if spec.max_shots is not None and count > spec.max_shots:
-                raise InputError(f"{self.name} takes at most {spec.max_shots} shots, not {count}.")
+            if count < spec.declared.min_shots:
+                raise InputError(f"{self.name} needs at least {spec.declared.min_shots} shots, not {count}.")
+            if spec.declared.max_shots is not None and count > spec.declared.max_shots:
+                raise InputError(f"{self.name} takes at most {spec.declared.max_shots} shots, not {count}.")
         if isinstance(self.settings, MethodSettings):
             try:
                 with spec.imports:
@@ -196,9 +190,10 @@ class Model:
 
     def for_training(self) -> Self:
         """Runs that differ in test settings share a checkpoint, so training and validation get the preset's."""
-        at_test = {key: value for key, value in self.replaced.items() if key in self.spec.test_settings}
-        replaced = {key: value for key, value in self.replaced.items() if key not in at_test}
-        return replace(self, settings=self.spec.settings(self.values | at_test), replaced=replaced) if at_test else self
+        if self.training_settings is None:
+            return self
+        changed = tuple(key for key in self.changed if key not in self.spec.declared.test_settings)
+        return replace(self, settings=self.training_settings, training_settings=None, changed=changed)
 
     @property
     def training_choices(self) -> dict[str, Any]:
@@ -208,23 +203,23 @@ class Model:
             "version": self.spec.full_version,
             "preset": self.preset,
             "settings": {
-                key: value for key, value in self.recorded_values.items() if key not in self.spec.test_settings
+                key: value for key, value in self.values.items() if key not in self.spec.declared.test_settings
             },
             "image_size": self.image_size,
-            "ways": self.ways if self.spec.fixed_ways or self.traits.fit_reads_ways else None,
+            "ways": self.ways if self.spec.declared.fixed_ways or self.traits.fit_reads_ways else None,
             "backbone": self.backbone.features_key if self.backbone else None,
-        } | ({} if self.precision == FULL_PRECISION else {"precision": self.precision})
+            "precision": self.precision,
+        }
 
     def cached_checkpoint(self, seed: int) -> Path:
         assert self.training is not None
-        key = digest(self.training_choices, self.training.names, self.training.digest, seed)
-        return cache_path("checkpoints", f"{key}.safetensors")
+        return cached_checkpoint(self.training_choices, self.training.names, self.training.digest, seed)
 
     def known_lineage(self, selected: bool = False) -> Lineage:
         """Without what the user declared. `selected` says that validation chose the weights."""
-        if self.checkpoint_info:
-            return self.checkpoint_info.lineage
-        lineage = declared_lineage(self.spec.pretrained_on, f"{self.spec.title}'s own weights")
+        if self.checkpoint_header:
+            return self.checkpoint_header.lineage
+        lineage = declared_lineage(self.spec.declared.pretrained_on, f"{self.spec.title}'s own weights")
         lineage += self.backbone.lineage if self.backbone else ()
         if self.checkpoint_layout:
             lineage += (undeclared(ROLE),) if self.checkpoint_layout.is_whole_model else ()
@@ -243,41 +238,3 @@ class Model:
 
     def is_in_domain(self, tested: Split) -> bool:
         return any(map(tested.is_domain_of, self.training_sources))
-
-    def describe(self, tested: Split | None = None) -> ModelInfo:
-        in_domain = None  # it is stored only where the images contradict the datasets' names
-        if tested and (by_images := self.is_in_domain(tested)) != (tested.dataset in self.train_on):
-            in_domain = by_images
-        spec, backbone, checkpoint = self.spec, self.backbone, self.checkpoint
-        backbone_name = backbone.name if backbone else ""
-        if self.checkpoint_info and self.traits.adapts_backbone:
-            backbone_name = self.checkpoint_info.backbone
-        declared = self.declarations.describe(self.known_lineage()) if self.declarations.by_role else ("", "")
-        centring: dict[str, Any] = self.centring.describe(tested) if self.centring else {}
-        return ModelInfo(
-            method=spec.name,
-            title=spec.title,
-            method_version=spec.full_version,
-            # Where a preset chooses only the backbone, recording it would repeat one score in several rows.
-            preset=self.preset if spec.trains or spec.presets else "",
-            settings=self.recorded_values,
-            backbone=backbone_name,
-            backbone_digest=backbone.features_key if backbone else "",
-            image_size=self.image_size,
-            checkpoint=checkpoint.name if checkpoint else "",
-            checkpoint_digest=self.checkpoint_digest,
-            train_on=self.train_on,
-            train_digest=self.training.digest if self.training else "",
-            supervised=bool(spec.supervised),
-            transductive=self.traits.transductive,
-            frozen_backbone=bool(spec.frozen_backbone),
-            declared=declared[0],
-            declared_digest=declared[1],
-            in_domain=in_domain,
-            preprocess=self.preprocess,
-            weights_key=(self.checkpoint_network and self.checkpoint_network.key)
-            or (backbone.weights_key if backbone else ""),
-            precision=self.precision,
-            reads_class_names=self.traits.reads_class_names,
-            **centring,
-        )

@@ -1,95 +1,110 @@
-"""Everything that a run will score: its models and its trials."""
+"""From options to everything that a run will score: its models and its sets of episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from fsbench.config import AZS_2, STANDARD, EpisodeSources, ModelChoices, ModelSources
 from fsbench.core.errors import InputError, no_effect
-from fsbench.core.log import warning_once
-from fsbench.datasets.dataset import Dataset
-from fsbench.datasets.loading import Library
+from fsbench.core.log import logger, warning_once
+from fsbench.core.names import canonical, choose, suggestion
+from fsbench.datasets.dataset import Dataset, DatasetSource
+from fsbench.datasets.fixed_set import NOISE, is_noise
+from fsbench.datasets.loading import DatasetLoader
+from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api import registry
-from fsbench.methods.api.checkpoint import read_info
-from fsbench.methods.api.spec import MethodSpec
-from fsbench.options.groups import ModelOptions, Options
-from fsbench.plan.applicability import why_not_applicable
-from fsbench.plan.centring import Centring
-from fsbench.plan.checkpoints import model_from_checkpoint
-from fsbench.plan.declarations import Declarations
-from fsbench.plan.fixed_sets import shared_fixed_sets
+from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.registry import MethodSpec
+from fsbench.methods.api.settings import MethodSettings, setting_names
+from fsbench.methods.backbones.objects import PRECOMPUTED
+from fsbench.options import EpisodeOptions, ModelOptions, Options, flag
+from fsbench.plan.applicability import require_applicable
+from fsbench.plan.episodes import EpisodeSet, asked_episodes, under_protocols
 from fsbench.plan.model import Model
-from fsbench.plan.overrides import share_overrides
-from fsbench.plan.precomputed import for_features
+from fsbench.plan.resolving import open_model
 from fsbench.plan.revisions import revised
-from fsbench.plan.training_data import TrainingData
-from fsbench.plan.trials import Trial, episode_sets, trials_on
-from fsbench.plan.unused import require_effect
-from fsbench.plan.validation import VAL, validation_for
-from fsbench.results.record import AZS_2, STANDARD
+from fsbench.plan.training_data import TrainingData, declared_sources
+from fsbench.storage.checkpoints import read_header
+from fsbench.storage.results import ResultStore
+
+VAL = "val"
 
 
 def plan_run(
-    options: Options, library: Library | None = None, *, refuse_empty: bool = True
-) -> tuple[list[Model], list[Trial]]:
-    """`refuse_empty` makes it an error that no cell is applicable."""
-    specs, tested = resolve_methods(options.model.method), options.episodes
-    library = library or options.library()
-    datasets = _open(library, tested.dataset)
-    if not options.is_part:
-        tested.require_effect()
-    is_choosing = options.tunes and tested.split == VAL
-    scored = [validation_for(dataset, options, library) for dataset in datasets] if is_choosing else datasets
-    sets = {dataset: episode_sets(dataset, tested) for dataset in dict.fromkeys(scored)}
-    models = resolve_models(specs, options, tested.model_ways, library, datasets)
-    shots = [count for sampler in tested.samplers if (count := sampler.describe().get("shots"))]
+    options: Options,
+    loader: DatasetLoader | None = None,
+    *,
+    refuse_empty: bool = True,
+    is_part: bool = False,
+    tunes: bool = False,
+) -> tuple[list[Model], list[EpisodeSet]]:
+    """`refuse_empty` makes it an error that no cell is applicable.
+
+    If it `is_part` of a larger command, an option may be for the other parts. If it `tunes`, the val split stands for
+    the classes on which each dataset's settings are chosen.
+    """
+    specs, loader = resolve_methods(options.method), loader or options.loader()
+    datasets = _open(loader, options.dataset)
+    if not is_part:
+        options.require_sampler_effect()
+    scored = [validation_for(one, options, loader) for one in datasets] if tunes and options.split == VAL else datasets
+    drawn = {dataset: asked_episodes(dataset, options) for dataset in dict.fromkeys(scored)}
+    models = resolve_models(specs, options, options.ways_to_build, loader, datasets, is_part=is_part, tunes=tunes)
+    shots = [count for sampler in options.samplers if (count := sampler.describe().get("shots"))]
     for model in models:
         model.check(shots)
 
-    protocols = tested.protocol or (AZS_2 if any(model.built_in_set for model in models) else STANDARD,)
-    shared = shared_fixed_sets(models, datasets[0], library, tested) if AZS_2 in protocols else []
-    if tested.fixed_from and AZS_2 not in protocols and not options.is_part:
+    stripped_set = next((model.built_in_set for model in models if model.built_in_set), None)
+    protocols = options.protocol or (AZS_2 if stripped_set else STANDARD,)
+    if options.fixed_from and AZS_2 not in protocols and not is_part:
         raise no_effect("--fixed-from", f"without --protocol {AZS_2}")
-    if (tested.fixed_size or tested.fixed_seeds) and set(protocols) == {STANDARD} and not options.is_part:
-        raise no_effect("--fixed-size" if tested.fixed_size else "--fixed-seeds", "without an AZS --protocol")
-    trials = [trial for dataset in sets for trial in trials_on(dataset, sets[dataset], protocols, shared, tested)]
+    if (options.fixed_size or options.fixed_seeds) and set(protocols) == {STANDARD} and not is_part:
+        raise no_effect("--fixed-size" if options.fixed_size else "--fixed-seeds", "without an AZS --protocol")
+    if options.fixed_from or options.fixed_size or options.fixed_seeds or AZS_2 not in protocols:
+        stripped_set = None
+    fixed_from = fixed_sources(models, datasets[0], loader, options) if AZS_2 in protocols and not stripped_set else ()
+    episode_sets = []
+    for dataset, episodes in ((one, episodes) for one in drawn for episodes in drawn[one]):
+        sources = EpisodeSources(
+            dataset=dataset.source,
+            episode_file=options.episodes_from,
+            sampler={} if options.episodes_from else dict(vars(episodes.sampler)),
+            protocols=protocols,
+            fixed_from=fixed_from,
+            stripped_set=stripped_set,
+            fixed_draws=() if set(protocols) == {STANDARD} else options.fixed_draws,
+        )
+        episode_sets += under_protocols(options.split, episodes, sources, loader)
     if refuse_empty:
-        require_applicable(list(product(models, trials)))
-    return models + ([] if options.model.no_control else _controls(models, options.model)), trials
+        require_applicable(list(product(models, episode_sets)))
+    return models + ([] if options.no_control else _controls(models, loader)), episode_sets
 
 
-def require_applicable(cells: Sequence[tuple[Model, Trial]]) -> None:
-    if all(why_not_applicable(*cell) for cell in cells):
-        firsts = {model.name: (model, trial) for model, trial in reversed(cells)}
-        reasons = [
-            f"{name}: {why_not_applicable(*firsts[name])}" for name in dict.fromkeys(one.name for one, _ in cells)
-        ]
-        raise InputError(f"No cell is applicable. {'; '.join(reasons)}. Change the method, or what it is given.")
-
-
-def plan_models(options: Options, library: Library | None = None, read: Sequence[Dataset] = ()) -> list[Model]:
+def plan_models(options: Options, loader: DatasetLoader | None = None, read: Sequence[Dataset] = ()) -> list[Model]:
     """For a command that needs no episodes. `read` are the datasets that the models get; by default the first one."""
-    specs, library = resolve_methods(options.model.method), library or options.library()
-    read = read or [library.open(options.episodes.dataset[0])]
-    models = resolve_models(specs, options, options.episodes.model_ways, library, read)
+    specs, loader = resolve_methods(options.method), loader or options.loader()
+    read = read or [loader.open(options.dataset[0])]
+    models = resolve_models(specs, options, options.ways_to_build, loader, read)
     for model in models:
         model.check([])
     return models
 
 
-def plan_training(options: Options, library: Library | None = None) -> Model:
-    spec = one_method(options.model.method)
+def plan_training(options: Options, loader: DatasetLoader | None = None) -> Model:
+    spec = one_method(options.method)
     if not (spec.trains and spec.stores):
         raise InputError(f"{spec.name} has no weights to train and store. Score it with `fsbench run`.")
-    library = library or options.library()
-    return plan_models(options.changed(method=(spec,)), library, _open(library, options.model.train_on))[0]
+    loader = loader or options.loader()
+    return plan_models(options.changed(method=(spec,)), loader, _open(loader, options.train_on))[0]
 
 
 def resolve_methods(named: Sequence[Any]) -> list[MethodSpec]:
     by_name: dict[str, MethodSpec] = {}
     for spec in (spec for item in named for spec in registry.resolve(item)):
         earlier = by_name.setdefault(spec.name, spec)
-        if earlier.implementation is not spec.implementation and earlier.version != spec.version:
+        if earlier.declared is not spec.declared and earlier.version != spec.version:
             raise InputError(f"Two methods are both named '{spec.name}'. Give one another `name`.")
     if not by_name:
         raise InputError("Name a method with --method.")
@@ -105,71 +120,221 @@ def one_method(named: Sequence[Any]) -> MethodSpec:
 
 @warning_once()
 def resolve_models(
-    specs: Sequence[MethodSpec], run: Options, ways: int, library: Library, tested: Sequence[Dataset]
+    specs: Sequence[MethodSpec],
+    options: Options,
+    ways: int,
+    loader: DatasetLoader,
+    tested: Sequence[Dataset],
+    *,
+    is_part: bool = False,
+    tunes: bool = False,
 ) -> list[Model]:
     """The first of the `tested` datasets is the default for training."""
-    first, options = tested[0], run.with_precision().model
-    declarations = Declarations.read(options.backbone_trained_on, options.checkpoint_trained_on, library)
-    overrides = share_overrides(options.set, specs)
-    specs = [revised(spec, run.execution.results) for spec in specs]
-    specs = [spec.variant(_stored_settings(options, spec) | overrides[spec.name]) for spec in specs]
-    trained = [spec for spec in specs if spec.trains]
-    named = _open(library, options.train_on)
-    training = TrainingData.choose(named, first) if trained and not options.checkpoint else None
-    kind = training.kind if training else first.kind
-    options = for_features(options, specs, tested, training.datasets if training else named)
-    owners = trained or specs
+    overrides, store = share_overrides(options.set, specs), ResultStore(options.results)
+    specs = [revised(spec, store) for spec in specs]
+    owners = [spec for spec in specs if spec.trains] or specs  # of a checkpoint
     if options.checkpoint and len(owners) > 1:
         raise InputError(f"--checkpoint belongs to one method, not {', '.join(owner.name for owner in owners)}.")
+    named = _open(loader, options.train_on)
+    training = TrainingData.choose(named, tested[0]) if owners[0].trains and not options.checkpoint else None
+    variants = [spec.variant(_stored_settings(options, spec) | overrides[spec.name]) for spec in specs]
+    has_features = _holds_features(options, variants, tested, training.datasets if training else named)
+    sources = ModelSources(
+        backbone=PRECOMPUTED if has_features and options.backbone is None else options.backbone,
+        **declared_options(options, loader),
+    )
 
     models = []
     for spec in specs:
-        if options.checkpoint and spec in owners:
-            model = model_from_checkpoint(options.checkpoint, spec, options, ways, kind, overrides[spec.name])
-        else:
-            model = Model.resolve(spec, options, ways, kind, overrides[spec.name])
-        if training and spec.trains:
-            training.view(spec, model.traits)
+        own = replace(
+            sources,
+            checkpoint=options.checkpoint if spec in owners else None,
+            train_on=tuple(one.source for one in (training.datasets if training and spec.trains else named)),
+        )
+        asked = ModelChoices(
+            preset=options.preset or "",
+            settings=overrides[spec.name],
+            image_size=options.image_size or 0,
+            preprocess=options.preprocess or "",
+            weights_key=options.weights_key or "",
+            precision=options.run_precision,
+            named=(*overrides[spec.name], *(["image_size"] if options.image_size else [])),
+            sources=own,
+        )
+        models.append(model := open_model(spec, asked, ways, loader, tested, options.seeds))
+        if model.training:
+            model.training.view(model.spec, model.traits)
             if model.traits.validates:
-                training.validation(model.traits)
-        if model.traits.reads_training_mean:
-            splits = TrainingData.choose(named, first).splits if named else ()
-            model = replace(model, centring=Centring(tuple(named), splits) if named else Centring.on_their_own(tested))
-        model = replace(model, asked_precision=options.precision, declarations=declarations)
-        models.append(replace(model, training=training if spec.trains else None, named=tuple(overrides[spec.name])))
+                model.training.validation(model.traits)
 
-    require_effect(run, models)
-    library.require_options_used()
+    _require_effect(options, models, is_part, tunes)
+    loader.require_options_used()
     for split in training.splits if training else ():
         split.warn_of_omissions()
-    if declarations.by_role:
-        declarations.require_use([model.known_lineage() for model in models])
+    if models[0].declarations.by_role:
+        models[0].declarations.require_use([model.known_lineage() for model in models])
     return models
+
+
+def declared_options(options: Options, loader: DatasetLoader) -> dict[str, Any]:
+    """As fields of `ModelSources`."""
+    return {
+        key: declared_sources(getattr(options, key), loader) for key in ("backbone_trained_on", "checkpoint_trained_on")
+    }
 
 
 def _stored_settings(options: ModelOptions, spec: MethodSpec) -> dict[str, Any]:
     """Those of a `--checkpoint` of this method, if they can choose a variant of it."""
     path = options.checkpoint
-    info = read_info(path) if spec.variants and path and path.is_file() else None
-    return dict(info.settings) if info and info.method == spec.name else {}
+    info = read_header(path) if spec.variants and path and path.is_file() else None
+    return dict(info.model.settings) if info and info.model.method == spec.name else {}
 
 
-def _open(library: Library, named: Sequence[Any]) -> list[Dataset]:
-    return list(dict.fromkeys(map(library.open, named)))
+def share_overrides(given: Mapping[str, Any], methods: Sequence[MethodSpec]) -> dict[str, dict[str, Any]]:
+    """`key` goes to every method that has it; `method.key` goes to that method, and wins."""
+    shared: dict[str, dict[str, Any]] = {method.name: {} for method in methods}
+    for typed in sorted(given, key=lambda key: "." in key):
+        scope, _, key = typed.rpartition(".")
+        names = [choose("method in --set or --grid", scope, shared)] if scope else list(shared)
+        candidates = [method for method in methods if method.name in names]
+        known = [(method.name, name) for method in candidates for name in setting_names(method.declared.Settings)]
+        takers = [(method, name) for method, name in known if canonical(name) == canonical(key)]
+        if not takers and canonical(key) in map(canonical, Options.model_fields):
+            raise InputError(
+                f"'{key}' is an option, not a setting of {', '.join(names)}. Write {flag(key)}, or in a study file "
+                "put it above [set] and [grid]."
+            )
+        if not takers:
+            keys = list(dict.fromkeys(name for _, name in known))
+            offer = f"Choose from: {', '.join(keys)}." if keys else "There are none to set."
+            raise InputError(f"Unknown setting '{key}' for {', '.join(names)}.{suggestion(key, keys)} {offer}")
+        for method, name in takers:
+            shared[method][name] = given[typed]
+    return shared
 
 
-def _controls(models: Sequence[Model], options: ModelOptions) -> list[Model]:
+def _holds_features(
+    options: ModelOptions, specs: Sequence[MethodSpec], tested: Sequence[Dataset], trained_on: Sequence[Dataset]
+) -> bool:
+    """Whether a dataset holds features, and not images. Raises if the run cannot take them."""
+    datasets = [*tested, *trained_on]
+    first = next((dataset for dataset in datasets if dataset.feature_width), None)
+    if first is None:
+        return False
+    if others := [spec.name for spec in specs if not spec.declared.frozen_backbone]:
+        raise InputError(
+            f"{first.name} holds features, and {', '.join(others)} must see images. Features serve the methods "
+            "with frozen_backbone, such as simpleshot, ridge, tim, caml and camelu."
+        )
+    if len({bool(dataset.feature_width) for dataset in trained_on}) > 1:
+        raise InputError("--train-on takes features or images, but not both.")
+    for dataset in datasets:
+        if dataset.feature_width not in (0, first.feature_width):
+            raise InputError(
+                f"{first.name} has {first.feature_width} features a row, and {dataset.name} has "
+                f"{dataset.feature_width}. One run takes the features of one extractor."
+            )
+    if options.backbone is not None:
+        logger.warning(
+            f"The features in {first.name} are taken to be those of --backbone. Only their width is checked."
+        )
+        return True
+    if images := next((dataset for dataset in datasets if not dataset.feature_width), None):
+        raise InputError(
+            f"{first.name} holds features, and {images.name} images. Name the features' extractor with --backbone, so "
+            "that the images get it too, or run them apart."
+        )
+    if other := next((dataset for dataset in datasets if trained_on and dataset is not trained_on[0]), None):
+        logger.warning(
+            f"{trained_on[0].name} and {other.name} are taken to be of one extractor. Only their width is checked."
+        )
+    if options.image_size or options.preprocess or (options.weights_key and not options.checkpoint):
+        raise InputError(
+            f"{first.name} holds features, so --image-size, --preprocess and --weights-key have no effect."
+        )
+    return True
+
+
+def _require_effect(asked: Options, models: Sequence[Model], is_part: bool, tunes: bool) -> None:
+    """An option that has no effect on any of a run's cells is refused."""
+    names = ", ".join(model.name for model in models)
+    if asked.backbone is not None and not any(model.backbone for model in models):
+        raise no_effect("--backbone", f"on {names}")
+    if asked.weights_key and not any(model.backbone or model.checkpoint_network for model in models):
+        raise no_effect("--weights-key", "without a --backbone or --checkpoint file from other code")
+    if is_part:
+        return
+    if asked.preprocess == NATIVE and all(model.preprocess != NATIVE for model in models):
+        raise no_effect("--preprocess native", f"on {names}, whose images are squashed")
+    if asked.precision and all(model.precision != asked.precision for model in models):
+        raise no_effect("--precision", f"on {names}, whose networks stay in float32")
+    if asked.train_on and not (tunes or any(model.training or model.centring for model in models)):
+        raise no_effect("--train-on", f"on {names}, which {'do' if len(models) > 1 else 'does'} not train")
+    for model in models:
+        unused = model.settings.unused() if isinstance(model.settings, MethodSettings) else {}
+        for key in unused.keys() & set(model.asked.named) & set(model.changed):
+            raise no_effect(f"--set {key}", unused[key])
+
+
+def _open(loader: DatasetLoader, named: Sequence[Any]) -> list[Dataset]:
+    return list(dict.fromkeys(map(loader.open, named)))
+
+
+def _controls(models: Sequence[Model], loader: DatasetLoader) -> list[Model]:
     """A control for each distinct frozen backbone that has none yet."""
-    first_users: dict[str, Model] = {}
+    first_users: dict[str, tuple[Model, Backbone]] = {}
     for model in sorted(models, key=lambda model: model.name != registry.CONTROL):
-        if model.backbone and (model.spec.frozen_backbone or model.traits.adapts_backbone):
-            first_users.setdefault(model.backbone.features_key, model)
+        if model.backbone and (model.spec.declared.frozen_backbone or model.traits.adapts_backbone):
+            first_users.setdefault(model.backbone.features_key, (model, model.backbone))
     control, controls = registry.find(registry.CONTROL), []
-    for user in first_users.values():
+    for user, backbone in first_users.values():
         if user.name != control.name:
-            own = replace(options, preset=user.preset, seeds=user.seeds)
-            model = Model.resolve(control, own, user.ways, "photos", {}, user.backbone)
+            sources = replace(user.asked.sources, checkpoint=None, train_on=())
+            asked = replace(
+                user.asked, preset=user.preset, settings={}, named=(), precision=user.precision, sources=sources
+            )
+            if backbone.source is None:  # it is part of a checkpoint
+                backbone = replace(backbone, source=str(backbone.weights))
             controls.append(
-                replace(model, declarations=user.declarations, asked_precision=user.precision, is_control=True)
+                replace(open_model(control, asked, user.ways, loader, (), user.seeds, backbone), is_control=True)
             )
     return controls
+
+
+def fixed_sources(
+    models: Sequence[Model], first: Dataset, loader: DatasetLoader, options: EpisodeOptions
+) -> tuple[DatasetSource, ...]:
+    """Of AZS-II's fixed sets: `--fixed-from`, or else the first training dataset, or the `first` tested."""
+    named = dict.fromkeys(None if is_noise(one) else loader.open(one) for one in options.fixed_from)
+    datasets = list(named) or [_first_training_dataset(models, loader) or first]
+    return tuple(dataset.source if dataset else DatasetSource(NOISE, NOISE) for dataset in datasets)
+
+
+def _first_training_dataset(models: Sequence[Model], loader: DatasetLoader) -> Dataset | None:
+    for model in models:
+        if model.training:
+            return model.training.datasets[0]
+        if model.checkpoint:
+            name = model.train_on[0]
+            with suppress(InputError):
+                dataset = loader.open(name)
+                if any(map(dataset.split(dataset.split_names[0]).is_domain_of, model.training_sources[:1])):
+                    return dataset
+            raise InputError(
+                f"The fixed set comes from the checkpoint's first training dataset, {name}, which was not found. "
+                f"Name a dataset, or {NOISE}, with --fixed-from."
+            )
+    return None
+
+
+def validation_for(tested: Dataset, options: Options, loader: DatasetLoader) -> Dataset:
+    """For `tune`: the tested dataset, or else the first of the training datasets, that has val classes."""
+    training = options.train_on or options.dataset[:1]
+    candidates = list(dict.fromkeys([tested, *map(loader.open, training)]))
+    for dataset in candidates:
+        if VAL in dataset.split_names:
+            return dataset
+    raise InputError(
+        f"tune chooses on validation classes, and there are none in {' or '.join(one.name for one in candidates)}. "
+        "Divide a folder's classes with --class-split 60,20,20, or name a dataset that has some with --train-on."
+    )

@@ -4,23 +4,20 @@ The revision is part of every key, so what was stored under other inputs stays, 
 """
 
 import copy
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import chain, count
 from pathlib import Path
 
 from fsbench.core.cache import cache_path, digest
-from fsbench.core.errors import InputError
 from fsbench.core.log import logger
 from fsbench.core.names import some
 from fsbench.methods.api.inputs import Hashes, read_ledger
-from fsbench.methods.api.spec import MethodSpec
-from fsbench.results.side_files import file_stem
-from fsbench.results.store import read_result
+from fsbench.methods.api.registry import MethodSpec
+from fsbench.storage.results import ResultStore
 
 
-def revised(spec: MethodSpec, results: Path) -> MethodSpec:
+def revised(spec: MethodSpec, results: ResultStore) -> MethodSpec:
     """In the revision whose inputs, as the cache and the `results` folder record them, are all as they are now."""
     if spec.watcher is None or spec.revision:
         return spec
@@ -49,13 +46,11 @@ def _say_once(ledger: Path, message: str) -> None:
     logger.info(message)
 
 
-def _stored_inputs(spec: MethodSpec, results: Path) -> dict[int, list[Hashes]]:
+def _stored_inputs(spec: MethodSpec, results: ResultStore) -> dict[int, list[Hashes]]:
     """By revision."""
     found: dict[int, list[Hashes]] = {}
-    for path in results.glob(f"{file_stem(spec.name)}_*.json"):
-        with suppress(InputError):  # whoever needs a damaged file will name it
-            result = read_result(path)
-            version, _, revision = result.model.method_version.rpartition(".")
-            if (result.model.method, version) == (spec.name, spec.version) and revision.isdecimal():
-                found.setdefault(int(revision), []).append(result.provenance.get("inputs", {}))
+    for result in results.of_method(spec.name):
+        version, _, revision = result.model.method_version.rpartition(".")
+        if version == spec.version and revision.isdecimal():
+            found.setdefault(int(revision), []).append(result.provenance.get("inputs", {}))
     return found

@@ -1,28 +1,30 @@
-"""What a run trains on, and the view of it that each method may have."""
+"""What a model has seen: its training data, the data that it centres on, and what the user declares."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
+from fsbench.config import MOST_EPISODES, OWN_TRAIN_CLASSES, SUPPORT, ModelSources
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
-from fsbench.core.lineage import Lineage
-from fsbench.core.names import some, some_quoted
-from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.dataset import Dataset
-from fsbench.datasets.entry import Kind
+from fsbench.core.lineage import Lineage, Source
+from fsbench.core.names import canonical, some, some_quoted
+from fsbench.datasets.catalogue import CATALOGUE, Kind
+from fsbench.datasets.dataset import Dataset, DatasetSource
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
+from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.scan import require_readable
 from fsbench.datasets.split import Split
-from fsbench.methods.api.settings import setting_names
-from fsbench.methods.api.spec import MethodSpec
-from fsbench.methods.api.traits import Traits
-from fsbench.results.predictions import MOST_EPISODES
+from fsbench.methods.api.registry import MethodSpec
+from fsbench.methods.api.settings import Traits, setting_names
+from fsbench.methods.backbones.pretraining import ROLE, declared_lineage
 
 TRAINING_ROLE = "training"
+_OPTIONS = {ROLE: "--backbone-trained-on", TRAINING_ROLE: "--checkpoint-trained-on"}
+_NOTHING = "nothing"
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,9 @@ class TrainingData:
                 raise InputError(
                     "Its training tasks are made of images, and these are features. Train on images, with "
                     "--train-on and the features' own --backbone"
-                    + (", or add --set tasks=kmeans." if "tasks" in setting_names(spec.Settings) else ".")
+                    + (", or add --set tasks=kmeans." if "tasks" in setting_names(spec.declared.Settings) else ".")
                 )
-            if not spec.supervised:
+            if not spec.declared.supervised:
                 images = Images.pool([part.images for part in data.parts])
                 for unlabelled in images.parts if traits.draws_by_dataset else [images]:
                     _require(len(unlabelled), traits.least_images, "images", traits)
@@ -140,3 +142,93 @@ def _sizes(data: LabelledImages, least: int, dataset: str) -> str:
 def _require(have: int, need: int, what: str, traits: Traits) -> None:
     if have < need:
         raise InputError(f"The training data has {have} {what}, but {need} are needed for {traits.needed_for}.")
+
+
+@dataclass(frozen=True)
+class Centring:
+    """Whose mean is subtracted: `--train-on`, else the tested dataset's train classes, else the support."""
+
+    named: tuple[Dataset, ...]
+    splits: tuple[Split, ...]  # of the `named`, or else of each tested dataset that has train classes
+
+    @classmethod
+    def on_their_own(cls, tested: Sequence[Dataset]) -> Self:
+        return cls((), tuple(dataset.split("train") for dataset in tested if "train" in dataset.split_names))
+
+    def splits_for(self, tested: Split | None) -> list[Split]:
+        """None stands for images of no dataset."""
+        return [split for split in self.splits if self.named or (tested and split.whole is tested.whole)]
+
+    def describe(self, tested: Split | None) -> dict[str, str]:
+        """As fields of `ModelConfig`."""
+        splits = self.splits_for(tested)
+        if not splits:
+            return {"centred_on": SUPPORT, "centre_digest": ""}
+        names = " + ".join(dataset.name for dataset in self.named)
+        return {"centred_on": names or OWN_TRAIN_CLASSES, "centre_digest": digest([split.digest for split in splits])}
+
+    def lineage(self, tested: Split | None) -> Lineage:
+        return tuple(split.as_source("centring") for split in self.splits_for(tested))
+
+
+@dataclass(frozen=True)
+class Declarations:
+    """They stand in for undeclared data only. What fsbench knows of a model cannot be declared away."""
+
+    by_role: dict[str, Lineage] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, sources: ModelSources, loader: DatasetLoader) -> Self:
+        given = {ROLE: sources.backbone_trained_on, TRAINING_ROLE: sources.checkpoint_trained_on}
+        return cls({role: _sources(specs, f"declared {role}", loader) for role, specs in given.items() if specs})
+
+    def apply(self, lineage: Lineage) -> Lineage:
+        roles = self.roles_in(lineage)
+        known = [source for source in lineage if source.vocabulary or source.role not in roles]
+        return (*known, *(source for role in roles for source in self.by_role[role]))
+
+    def roles_in(self, lineage: Lineage) -> list[str]:
+        """The declared roles that `lineage` has undeclared data for."""
+        return [
+            role for role in self.by_role if any(source.role == role and not source.vocabulary for source in lineage)
+        ]
+
+    def require_use(self, lineages: Sequence[Lineage]) -> None:
+        if unused := self.by_role.keys() - {role for lineage in lineages for role in self.roles_in(lineage)}:
+            raise InputError(
+                f"{_OPTIONS[min(unused)]} has no effect: there are no such weights, or their data is known. "
+                "Leave it out."
+            )
+
+    def describe(self, lineage: Lineage) -> tuple[str, str]:
+        """What is declared for this lineage, in words and as a hash; both empty if nothing is."""
+        declared = {role: self.by_role[role] for role in self.roles_in(lineage)}
+        words = [
+            f"{role} on {' + '.join(source.dataset for source in sources) or _NOTHING}"
+            for role, sources in declared.items()
+        ]
+        contents = [(source.classes, source.packed_images) for sources in declared.values() for source in sources]
+        return "; ".join(words), digest(contents) if declared else ""
+
+
+def declared_sources(named: Sequence[Any], loader: DatasetLoader) -> tuple[DatasetSource, ...]:
+    return tuple(DatasetSource(one, one) if _listed(one, "") is not None else loader.open(one).source for one in named)
+
+
+def _listed(named: Any, role: str) -> Lineage | None:
+    """A name with a published class list needs no data."""
+    if not isinstance(named, str):
+        return None
+    listed = declared_lineage([named], role)
+    return () if canonical(named) == _NOTHING else listed if listed and listed[0].vocabulary else None
+
+
+def _sources(declared: Sequence[DatasetSource], role: str, loader: DatasetLoader) -> Lineage:
+    """Whatever is not listed is opened, and its images are compared too."""
+    sources: list[Source] = []
+    for one in declared:
+        if (listed := _listed(one.location, role)) is None:
+            dataset = loader.open(one)
+            listed = (TrainingData.choose([dataset], dataset).splits[0].as_source(role),)
+        sources += listed
+    return tuple(sources)

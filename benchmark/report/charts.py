@@ -1,39 +1,117 @@
-"""Plots of stored results."""
+"""Plots of stored results, and saving any figure."""
 
+import io
 import math
 import textwrap
+import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
-from matplotlib import rcParams
+import numpy as np
+from matplotlib import rc_context, rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.transforms import ScaledTranslation
+from numpy.typing import NDArray
 
+from fsbench.config import EpisodeConfig
 from fsbench.core.errors import InputError
+from fsbench.core.files import atomic_path, require_free
 from fsbench.core.log import logger
 from fsbench.report.comparisons import Comparison
 from fsbench.report.escaping import plot_text
-from fsbench.report.figures import COLOURS, Size, colour_and_marker
-from fsbench.report.labels import episode_details, model_key, test_facts
-from fsbench.report.naming import Names
+from fsbench.report.labels import DisplayNames, episode_details, model_key, test_facts
 from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, scope_words
 from fsbench.report.style import NONE, Style
 from fsbench.report.table import Layout
-from fsbench.results.cells import Cell
-from fsbench.results.record import TrialInfo
-from fsbench.results.scopes import require_intervals
-from fsbench.results.statistics import CLASSES, EPISODES
+from fsbench.stats.cells import Cell
+from fsbench.stats.comparison import require_intervals
+from fsbench.stats.intervals import CLASSES, EPISODES
 
+Size = tuple[float, float]  # width and height, in inches
+BACKGROUND = 200
+_PRINTED_POINTS = 8.5  # so that small type, at 5/6 of it, has 7
+_PRINTED_DPI = 300
+_SUFFIXES = (".png", ".pdf", ".svg")
+_MARKERS = "os^Dv"
+COLOURS = 10
+_NO_GLYPH = (
+    "The font lacks some of the names' characters, which are drawn as boxes. Name one that has them in a file "
+    "`matplotlibrc` in this folder, as in `font.family: DejaVu Sans, Noto Sans CJK JP`."
+)
 _LINES = ("-", "--", ":", "-.")  # one for each round of the colours
 _PANELS_IN_A_ROW = 3
 _PANEL_INCHES = 4.0, 3.3
 _NARROWEST_PANEL, _LOWEST_PANEL = 1.5, 1.3  # inches, with its title and labels
 _DODGE, _WIDEST_DODGE = 3.5, 0.09  # points between series, and the share of a panel that they all may take
 _EM = 0.56  # a letter's mean width, in font sizes
-
 Panel = dict[str, list[Cell]]  # by label
+
+
+def panels(rows: int, columns: int) -> tuple[Figure, list[list[Axes]]]:
+    figure = Figure(figsize=(4.4 * columns + 1.5, 3.9 * rows + 0.3), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False).tolist()
+
+
+def image_sheet(title: str, labels: Sequence[str], tiles: Sequence[Sequence[NDArray[np.uint8] | None]]) -> Figure:
+    """A labelled row of square images [H,H,3] for each label. None leaves a space."""
+    side = next(len(tile) for row in tiles for tile in row if tile is not None)
+    columns, margin = max(map(len, tiles)), max(1, side // 40)
+    sheet = np.full((len(tiles), side + 2 * margin, columns, side + 2 * margin, 3), BACKGROUND, dtype=np.uint8)
+    for row, images in enumerate(tiles):
+        for column, tile in enumerate(images):
+            if tile is not None:
+                sheet[row, margin:-margin, column, margin:-margin] = tile
+    figure = Figure(figsize=(0.72 * columns + 2.8, 0.72 * len(tiles) + 0.8), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(sheet.reshape(len(tiles) * (side + 2 * margin), -1, 3), extent=(0, columns, len(tiles), 0))
+    axes.set_yticks(np.arange(len(tiles)) + 0.5, [plot_text(label) for label in labels])
+    axes.set(xticks=[], title=plot_text(title))
+    return figure
+
+
+def colour_and_marker(number: int) -> dict[str, Any]:
+    """Both change, so that series stay apart in grey and beyond ten."""
+    return {"color": f"C{number % COLOURS}", "marker": _MARKERS[(number + number // COLOURS) % len(_MARKERS)]}
+
+
+def check_figure_path(path: Path, overwrite: bool, option: str = "--output") -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"{option} must end in {', '.join(_SUFFIXES)}, and {path.name} does not.")
+    require_free(path, overwrite, option)
+
+
+def drawing(size: Size | None) -> AbstractContextManager[None]:
+    """A figure of a given size is for print, so its type is a paper's. Publishers refuse PDF's Type 3 fonts."""
+    printed: dict[Any, Any] = {"font.size": _PRINTED_POINTS, "axes.titlesize": "medium", "figure.titlesize": "medium"}
+    return rc_context({**(printed if size else {}), "pdf.fonttype": 42})
+
+
+def as_svg(figure: Figure) -> bytes:
+    drawn = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"), rc_context({"svg.fonttype": "none"}):  # the browser has the fonts
+        figure.savefig(drawn, format="svg", bbox_inches="tight", metadata={"Date": None})
+    return drawn.getvalue()
+
+
+def save_figure(figure: Figure, path: Path, size: Size | None = None) -> None:
+    if size:
+        figure.set_size_inches(size)
+    with atomic_path(path) as partial, warnings.catch_warnings(record=True, action="always") as caught:
+        sized: dict[str, Any] = {"dpi": _PRINTED_DPI} if size else {"dpi": 130, "bbox_inches": "tight"}
+        figure.savefig(partial, format=path.suffix[1:].lower(), **sized)
+    # matplotlib warns of each character that its font lacks.
+    for message in dict.fromkeys(_in_our_words(str(one.message)) for one in caught):
+        logger.warning(message)
+
+
+def _in_our_words(warning: str) -> str:
+    if "constrained_layout" in warning:
+        return "The figure's parts do not fit. Give a larger --size, or plot fewer rows or datasets."
+    return _NO_GLYPH if "missing from" in warning else warning
 
 
 def accuracy_chart(
@@ -50,7 +128,7 @@ def accuracy_chart(
     if not any(cell.applicable for cell in cells):
         raise InputError("None of these cells has a score to plot.")
     require_intervals(cells, layout.over)
-    names, scope = Names.of(cells, style), layout.over or EPISODES
+    names, scope = DisplayNames.of(cells, style), layout.over or EPISODES
     scored = [(label, cell) for label, cell in zip(names.labels, cells, strict=True) if cell.applicable]
     models = sorted({model_key(cell) for cell in (*among, *cells)})
     models = models if len(models) <= COLOURS else list(dict.fromkeys(model_key(cell) for _, cell in scored))
@@ -144,8 +222,8 @@ def _panels(scored: Sequence[tuple[str, Cell]], datasets: Sequence[str]) -> list
     return [panels[key] for key in sorted(panels)]
 
 
-def _titles(panels: Sequence[Panel], names: Names) -> list[str]:
-    def heading(test: TrialInfo) -> tuple[str, ...]:
+def _titles(panels: Sequence[Panel], names: DisplayNames) -> list[str]:
+    def heading(test: EpisodeConfig) -> tuple[str, ...]:
         shape = f"{test.ways}-way" if test.ways else test.task
         return names.split_of(test), shape, *([test.sampler] if test.has_unequal_queries else [])
 

@@ -6,17 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from fsbench.core.names import some
-from fsbench.report.labels import cell_labels
-from fsbench.report.naming import Names
+from fsbench.report.labels import DisplayNames, cell_labels
 from fsbench.report.notes import leakage_mark, leakage_notes, mark_legend, untestable_notes
-from fsbench.report.record_table import field_of
 from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import FOR_PROGRAMS, Style
-from fsbench.report.writing import advise, write_records, write_sheet
-from fsbench.results.cells import Cell
-from fsbench.results.comparison import Pair
-from fsbench.results.scopes import MEANINGS
-from fsbench.results.statistics import CLASSES, EPISODES, IMAGES
+from fsbench.report.writing import advise, field_of, write_records, write_sheet
+from fsbench.stats.cells import Cell
+from fsbench.stats.comparison import MEANINGS, Pair
+from fsbench.stats.intervals import CLASSES, EPISODES, IMAGES
 
 _METHOD = (
     "A − B is in points, on identical episodes, ± its 95% half-width. p has Holm's correction over these rows, and a "
@@ -43,8 +40,8 @@ class Comparison:
         return _in_twos(self.names.labels)
 
     @cached_property
-    def names(self) -> Names:
-        return Names.of(self.cells, self.style)
+    def names(self) -> DisplayNames:
+        return DisplayNames.of(self.cells, self.style)
 
     @property
     def marks(self) -> list[str]:

@@ -7,8 +7,8 @@ from fsbench.report.sheet import Notes
 from fsbench.report.style import FOR_PROGRAMS, Style
 from fsbench.report.table import Layout, lay_out
 from fsbench.report.writing import advise, write_records, write_sheet
-from fsbench.results.cells import Cell
-from fsbench.results.scopes import require_intervals
+from fsbench.stats.cells import Cell
+from fsbench.stats.comparison import require_intervals
 
 
 def render(
@@ -26,8 +26,7 @@ def render(
         return write_records(rows, format_name, style)
     sheet = lay_out(cells, layout, style, format_name)
     if format_name == "html" and any(cell.applicable for cell in cells):
-        from fsbench.report.charts import accuracy_chart
-        from fsbench.report.figures import as_svg
+        from fsbench.report.charts import accuracy_chart, as_svg
 
         chart = accuracy_chart(cells, layout, style)
         sheet = replace(sheet, plots={"Accuracy on each dataset": as_svg(chart)})

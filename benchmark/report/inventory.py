@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.entry import Kind
-from fsbench.datasets.loading import Library
+from fsbench.datasets.catalogue import CATALOGUE, Kind
+from fsbench.datasets.download import manual_steps
+from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.readers.listing import SPLITS
-from fsbench.datasets.sources import manual_steps
 from fsbench.methods.api import registry
+from fsbench.methods.api.registry import MethodSpec
 from fsbench.methods.api.settings import PRESETS
-from fsbench.methods.api.spec import MethodSpec
-from fsbench.methods.backbones.sources import PRESET_BACKBONES
-from fsbench.methods.backbones.suggested import SCORED_ON, SUGGESTED
+from fsbench.methods.backbones.sources import PRESET_BACKBONES, SCORED_ON, SUGGESTED
 from fsbench.report.sheet import Field, Heading, Line, Sheet
 from fsbench.report.text import as_text, fill
 
@@ -28,7 +26,7 @@ def method_overview() -> str:
     rows = []
     for name in registry.BUILT_IN:
         spec = registry.find(name)
-        training = ("supervised" if spec.supervised else "unsupervised") if spec.trains else "none"
+        training = ("supervised" if spec.declared.supervised else "unsupervised") if spec.trains else "none"
         rows.append([name, training, "yes" if spec.paper_traits().transductive else "no", spec.summary])
     # Loading an outside method would run its imports, torch among them.
     outside = [name for name in registry.method_names() if name not in registry.BUILT_IN]
@@ -44,7 +42,7 @@ def describe_methods(name: str | None) -> str:
 
 
 def datasets(data_folder: str | None) -> str:
-    library = Library(data_folder)
+    loader = DatasetLoader(data_folder)
     rows = []
     for entry in CATALOGUE.values():
         classes = "/".join(str(len(entry.official["classes"][split])) for split in SPLITS) if entry.official else ""
@@ -52,7 +50,7 @@ def datasets(data_folder: str | None) -> str:
             "embedded"
             if entry.embedded
             else "found"
-            if library.locate(entry)
+            if loader.locate(entry)
             else "by hand"
             if manual_steps(entry.name)
             else "data get"
@@ -87,14 +85,14 @@ def backbones() -> str:
 
 
 def _describe(method: MethodSpec, every_setting: bool) -> str:
-    lines = [fill(f"{method.name}: {method.citation or method.summary}")]
-    lines += [fill(f"- {text}", "  ") for text in method.departures]
-    kinds: list[Kind] = ["photos", "characters"] if "characters" in method.presets else ["photos"]
+    lines = [fill(f"{method.name}: {method.declared.citation or method.summary}")]
+    lines += [fill(f"- {text}", "  ") for text in method.declared.departures]
+    kinds: list[Kind] = ["photos", "characters"] if method.declared.character_presets else ["photos"]
     for kind in kinds:
         lines += _preset_table(f"Setting for {kind}" if len(kinds) > 1 else "Setting", method, kind, every_setting)
-    for switch, changes in method.variants.items():
-        if "presets" in changes:
-            lines += _preset_table(f"With {switch}=true", method.variant({switch: True}), "photos", False)
+    for switch, variant in method.variants.items():
+        if variant.declared.presets != method.declared.presets:
+            lines += _preset_table(f"With {switch}=true", variant, "photos", False)
     return "\n".join(lines)
 
 
@@ -111,7 +109,7 @@ def _preset_table(heading: str, method: MethodSpec, kind: Kind, every_setting: b
 def _values(method: MethodSpec, preset: str, kind: Kind) -> dict[str, str]:
     changed, image_size = method.preset_values(preset, kind)
     inputs: dict[str, Any] = {"--image-size": image_size}
-    if method.frozen_backbone:
+    if method.declared.frozen_backbone:
         inputs["--backbone"], inputs["--image-size"] = PRESET_BACKBONES[preset]
     if method.paper_traits().adapts_backbone:
         inputs["--backbone"] = PRESET_BACKBONES[preset][0] if preset != "paper" else "the authors' ResNet-18"

@@ -1,19 +1,24 @@
-"""The fewest words that tell similar rows, or similar columns, apart."""
+"""What rows and datasets are called: the words that tell models apart, and the user's new names."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import count, product
+from string import ascii_uppercase
+from typing import Any, Self
 
-from fsbench.core.grouping import group_by
-from fsbench.results.cells import Cell
-from fsbench.results.record import AZS_1, AZS_2, OWN_TRAIN_CLASSES, STANDARD, SUPPORT, TrialInfo
-from fsbench.results.selection import short_backbone
-from fsbench.results.tuning import BACKBONE
+from fsbench.config import AZS_1, AZS_2, OWN_TRAIN_CLASSES, STANDARD, SUPPORT, TUNED_BACKBONE, EpisodeConfig
+from fsbench.core.errors import InputError
+from fsbench.core.names import group_by
+from fsbench.report.style import Style
+from fsbench.stats.cells import Cell
+from fsbench.stats.selection import short_backbone
 
 _OF_THE_BACKBONE = ("backbone", "weights key", "image size", "preprocess", "backbone weights")
 # These are named wherever a table has several, even if no one method has.
 ACROSS_METHODS = ("trained on", "preset", "backbone")
+_LONGEST_DETAILS = 48
 
 
 @dataclass(frozen=True)
@@ -39,15 +44,15 @@ class Label:
 
 
 def setting_text(key: str, value: Any) -> str:
-    return str(value) if key == BACKBONE else f"{key}={value}"
+    return str(value) if key == TUNED_BACKBONE else f"{key}={value}"
 
 
 def model_facts(cell: Cell) -> Facts:
     """What `tune` chose is left out, so that its winners share a row. So is what each dataset supplies by itself."""
     model, test, tuned = cell.model, cell.test, cell.tuned_keys
     is_centre_named = model.centred_on not in ("", OWN_TRAIN_CLASSES, SUPPORT)
-    settings = {key: setting_text(key, value) for key, value in cell.settings.items() if key not in tuned}
-    given = {*cell.changed_settings, *cell.named_settings}
+    settings = {key: setting_text(key, value) for key, value in cell.model.settings.items() if key not in tuned}
+    given = {*cell.model.changed, *cell.named_settings}
     chosen = {
         "trained on": " + ".join(model.train_on),
         "centred on": f"centred on {model.centred_on}" if is_centre_named else "",
@@ -76,7 +81,7 @@ def model_facts(cell: Cell) -> Facts:
         "declared data": f"declared data {model.declared_digest[:6]}",
         "fixed set": f"fixed set {test.fixed_digest[:6]}" if test.protocol == AZS_2 else "",
     }
-    open_facts = _OF_THE_BACKBONE if BACKBONE in tuned else ()
+    open_facts = _OF_THE_BACKBONE if TUNED_BACKBONE in tuned else ()
     return Facts(*({key: text for key, text in facts.items() if key not in open_facts} for facts in (chosen, others)))
 
 
@@ -85,7 +90,7 @@ def model_key(cell: Cell) -> tuple[str, str]:
     return cell.model.method, model_facts(cell).key
 
 
-def test_facts(test: TrialInfo) -> Facts:
+def test_facts(test: EpisodeConfig) -> Facts:
     chosen = {
         "split": test.split,
         "sampler": f"{test.sampler} sampler",
@@ -119,9 +124,11 @@ def distinguish(items: Sequence[Facts], always: Sequence[str] = ()) -> list[list
     return words
 
 
-def episode_details(tests: Iterable[TrialInfo], heading: Callable[[TrialInfo], Hashable]) -> dict[TrialInfo, list[str]]:
+def episode_details(
+    tests: Iterable[EpisodeConfig], heading: Callable[[EpisodeConfig], Hashable]
+) -> dict[EpisodeConfig, list[str]]:
     """For each set of episodes, the words that tell it from the others under the same heading."""
-    details: dict[TrialInfo, list[str]] = {}
+    details: dict[EpisodeConfig, list[str]] = {}
     for alike in group_by(dict.fromkeys(tests), heading).values():
         details.update(zip(alike, distinguish([test_facts(test) for test in alike]), strict=True))
     return details
@@ -172,3 +179,90 @@ def _short_names(backbones: set[str]) -> dict[str, str]:
 def _varying(items: Sequence[Mapping[str, str]]) -> set[str]:
     counts = Counter(key for key, _ in {pair for facts in items for pair in facts.items()})
     return {key for key, count in counts.items() if count > 1}
+
+
+@dataclass(frozen=True)
+class DisplayNames:
+    labels: list[str]  # one for each cell
+    datasets: dict[str, str]
+    titles: dict[str, str]  # of the methods that are renamed
+    variants: dict[str, str]  # by label: the details that were too long for it
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{label}: {details}." for label, details in self.variants.items()]
+
+    def split_of(self, test: EpisodeConfig) -> str:
+        """The dataset's name, with the split unless that is the test classes."""
+        return self.datasets[test.dataset] + ("" if test.split == "test" else f" ({test.split})")
+
+    def shown(self, cell: Cell) -> Cell:
+        """A copy for the notes, which speak of it by the new names. It cannot find its side files."""
+
+        def name(old: str) -> str:
+            return self.datasets.get(old, old)
+
+        model, test = cell.model, cell.test
+        changed = [old for old in _datasets_of(cell) if name(old) != old]
+        if not changed and model.title not in self.titles:
+            return cell
+
+        def said(text: str) -> str:
+            """Reasons name a dataset after 'on', and `selected_on` before ':val'."""
+            names = "|".join(map(re.escape, sorted(changed, key=len, reverse=True))) or "(?!)"
+            pattern = rf"(?<= on )({names})(?= includes| has| shares|,|;|$)|(?<![^,])({names})(?=:val)"
+            return re.sub(pattern, lambda found: name(found[0]), text)
+
+        title, train_on = self.titles.get(model.title, model.title), tuple(map(name, model.train_on))
+        model = replace(
+            model, title=title, train_on=train_on, tuned_on=name(model.tuned_on), centred_on=name(model.centred_on)
+        )
+        test = replace(test, dataset=name(test.dataset))
+        return Cell(
+            tuple(
+                replace(
+                    run,
+                    model=model,
+                    test=test,
+                    selected_on=said(run.selected_on),
+                    leakage_reason=said(run.leakage_reason),
+                )
+                for run in cell.runs
+            )
+        )
+
+    @classmethod
+    def of(cls, cells: Sequence[Cell], style: Style) -> Self:
+        """A new name for a label replaces all of it. One for a method keeps the words in brackets."""
+        whole = label_models(cells)
+        letters = ("".join(word) for length in count(1) for word in product(ascii_uppercase, repeat=length))
+        long = [label for label in dict.fromkeys(whole) if len(", ".join(label.details)) > _LONGEST_DETAILS]
+        short = {label: replace(label, details=(f"variant {next(letters)}",)) for label in long}
+        labels = [short.get(label, label) for label in whole]
+        methods = [name for cell in cells for name in (cell.model.method, cell.model.title)]
+        old_datasets = list(dict.fromkeys(name for cell in cells for name in _datasets_of(cell)))
+        new = style.new_names([*map(str, labels), *methods, *old_datasets])
+        datasets = {name: new.get(name, name) for name in old_datasets}
+        titles = {
+            cell.model.title: title
+            for cell in cells
+            if (title := new.get(cell.model.title) or new.get(cell.model.method))
+        }
+
+        def renamed(label: Label, cell: Cell) -> str:
+            if str(label) != label.title and str(label) in new:
+                return new[str(label)]
+            sources = {" + ".join(cell.model.train_on): " + ".join(map(datasets.__getitem__, cell.model.train_on))}
+            details = tuple(sources.get(detail, detail) for detail in label.details)
+            return str(replace(label, title=titles.get(label.title, label.title), details=details))
+
+        names = {label: renamed(shown, cell) for label, shown, cell in zip(whole, labels, cells, strict=True)}
+        for given in (list(names.values()), list(datasets.values())):
+            if new and (repeated := [name for name in given if given.count(name) > 1]):
+                raise InputError(f"--rename leaves two rows or datasets named '{repeated[0]}'. Give each its own name.")
+        variants = {names[label]: ", ".join(label.details) for label in long}
+        return cls([names[label] for label in whole], datasets, titles, variants)
+
+
+def _datasets_of(cell: Cell) -> list[str]:
+    return list(filter(None, [cell.test.dataset, *cell.model.train_on, cell.model.tuned_on]))

@@ -75,7 +75,7 @@ def _width(text: str) -> float:
 
 
 def _field_width(field: Field) -> float:
-    return _width(field.text) * (_BOLD if field.standing == BEST else 1)
+    return _width(field.text) * (_BOLD if field.emphasis == BEST else 1)
 
 
 def _marks_width(sheet: Sheet, column: int) -> int:
@@ -106,7 +106,7 @@ def _boxed(text: str, width: float, alignment: str = r"\raggedright", anchor: st
 def _cell(field: Field, width: float) -> Piece:
     text, lines = (latex(re.sub("^-", "−", field.text)), 1) if field.is_number else _boxed(field.text, width)
     styled = {BEST: rf"\textbf{{{text}}}", CLOSE: rf"\underline{{\smash{{{text}}}}}"}  # smashed, to clear the next row
-    return styled.get(field.standing, text) + (field.marks and rf"\rlap{{{latex(field.marks)}}}"), lines
+    return styled.get(field.emphasis, text) + (field.marks and rf"\rlap{{{latex(field.marks)}}}"), lines
 
 
 def _row(cells: Sequence[Piece]) -> Piece:

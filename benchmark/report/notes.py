@@ -2,17 +2,23 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from fsbench.config import AZS_1, AZS_2, OWN_TRAIN_CLASSES, SUPPORT, EpisodeConfig
 from fsbench.core.names import by_fact
-from fsbench.datasets.samplers import AnyWaySampler
+from fsbench.datasets.samplers.fixed import AnyWaySampler
 from fsbench.methods.api.registry import CONTROL
-from fsbench.report.conditions import LabelledCells, condition_summary, conditions, tuning_notes
-from fsbench.report.episode_notes import episode_facts, episode_summary
-from fsbench.report.naming import Names
+from fsbench.report.conditions import (
+    LabelledCells,
+    condition_summary,
+    conditions,
+    episode_facts,
+    episode_summary,
+    tuning_notes,
+)
+from fsbench.report.labels import DisplayNames
 from fsbench.report.sheet import Notes
-from fsbench.results.cells import Cell
-from fsbench.results.record import AZS_1, AZS_2, OWN_TRAIN_CLASSES, SUPPORT, TrialInfo
-from fsbench.results.scopes import MEANINGS
-from fsbench.results.statistics import CLASSES, EPISODES
+from fsbench.stats.cells import Cell
+from fsbench.stats.comparison import MEANINGS
+from fsbench.stats.intervals import CLASSES, EPISODES
 
 LEAKAGE_MARKS = {"leaked": "†", "overlap": "‡", "unknown": "?", "clean": "", "": ""}
 IN_DOMAIN_MARK = "°"
@@ -21,7 +27,7 @@ NO_CLASS_INTERVAL = "Where every episode holds the same classes, there is no int
 
 _SAME_CLASSES = "every episode holds the same classes."
 _NO_IMAGES = (
-    "some results there are in format 1, or lack their side file. --over images names the command that fixes that, and "
+    "some results there do not know their images. `fsbench upgrade` adds those, and "
     "--over episodes tests for these same images alone."
 )
 _CLASS_NAMES = (
@@ -45,7 +51,7 @@ def notes_for(
     cells: LabelledCells,
     scope: str | None,
     own: Notes = Notes(),
-    names: Names | None = None,
+    names: DisplayNames | None = None,
 ) -> Notes:
     """`scope` is that of the intervals, or None for deviations over seeds.
 
@@ -122,15 +128,15 @@ def scope_words(scope: str) -> str:
     return scope if scope == EPISODES else f"{scope} (for {MEANINGS[scope]})"
 
 
-def untestable_notes(contests: Sequence[Sequence[Cell]], subject: str) -> list[str]:
-    """Why the cells of each of `contests` cannot be tested against each other."""
+def untestable_notes(searches: Sequence[Sequence[Cell]], subject: str) -> list[str]:
+    """Why the cells of each of `searches` cannot be tested against each other."""
 
     def cause(cells: Sequence[Cell]) -> str:
         if cells[0].test.episodes == 1:
             return "one episode gives no interval."
         return _NO_IMAGES if any(cell.draws is None for cell in cells) else _SAME_CLASSES
 
-    causes = [(f"{cells[0].test.dataset} {cells[0].test.task}", cause(cells)) for cells in contests]
+    causes = [(f"{cells[0].test.dataset} {cells[0].test.task}", cause(cells)) for cells in searches]
     return by_fact(dict.fromkeys(causes), subject + " on {names}: not testable, since {fact}", _FEW_NAMES)
 
 
@@ -148,7 +154,7 @@ def _centring(cells: LabelledCells) -> list[str]:
 
 
 def _normalised(cells: LabelledCells, datasets: Mapping[str, str]) -> list[str]:
-    scores: dict[TrialInfo, list[str]] = {}
+    scores: dict[EpisodeConfig, list[str]] = {}
     for label, cell in cells:
         if cell.test.sampler == AnyWaySampler.name:
             score, interval = cell.normalised
@@ -189,7 +195,7 @@ def _control_wins(cells: LabelledCells) -> list[str]:
     def conditions(cell: Cell) -> object:
         return cell.model.backbone_digest, cell.model.precision, cell.test
 
-    controls = {conditions(cell): cell for _, cell in cells if cell.model.method == CONTROL and not cell.model.settings}
+    controls = {conditions(cell): cell for _, cell in cells if cell.model.method == CONTROL and not cell.model.changed}
     outcomes: dict[str, list[bool]] = {}
     for label, cell in cells:
         control = controls.get(conditions(cell))

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Self
 
 from fsbench.report.style import ALL, FEW
-from fsbench.results.cells import Cell
+from fsbench.stats.cells import Cell
 
 BEST, CLOSE = "best", "close"
 
@@ -15,7 +15,7 @@ BEST, CLOSE = "best", "close"
 class Field:
     text: str
     marks: str = ""  # such as † for a leak
-    standing: str = ""  # BEST or CLOSE
+    emphasis: str = ""  # BEST or CLOSE
     is_number: bool = False  # so it is never broken over lines
     cell: Cell | None = None  # behind a score
 

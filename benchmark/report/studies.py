@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from fsbench.core.grouping import group_by
+from fsbench.config import Tuning
+from fsbench.core.names import group_by
 from fsbench.plan.jobs import Job
 from fsbench.report.labels import setting_text
 from fsbench.report.notes import LEAKAGE_MARKS, leakage_legend
-from fsbench.report.record_table import RecordTable, field_of
 from fsbench.report.sheet import Field, Heading, Line, Sheet
 from fsbench.report.text import as_text
-from fsbench.results.tuning import Tuning
+from fsbench.report.writing import RecordTable, field_of
 
 
 def workload(jobs: Sequence[Job]) -> RecordTable:
@@ -28,7 +28,7 @@ def _counts(jobs: Sequence[Job]) -> dict[str, int]:
     cells: dict[object, bool] = {}
     trainings: dict[object, bool] = {}
     for job in jobs:
-        cell, is_stored = job.path.name.rpartition("_seed")[0], not job.is_due
+        cell, is_stored = job.key.rpartition("_seed")[0], not job.is_pending
         cells[cell] = cells.get(cell, True) and is_stored
         if job.model.training and not job.why_not_applicable:
             key = job.checkpoint or (id(job.model), job.seed)
@@ -44,11 +44,13 @@ def _counts(jobs: Sequence[Job]) -> dict[str, int]:
 
 def ranking(decided: Sequence[tuple[Job, Tuning]]) -> str:
     """Each job is one of a winner's. Datasets that share their validation classes share a ranking."""
-    contests = group_by(decided, lambda pair: pair[1].ranking[0].cells)
+    searches = group_by(
+        decided, lambda pair: (pair[0].model.name, pair[0].episode_set.config.task, pair[1].dataset, pair[1].digest)
+    )
     lines = []
-    for alike in contests.values():
-        (job, tuning), datasets = alike[0], ", ".join(job.trial.dataset.name for job, _ in alike)
-        group = f"{job.model.name}, {job.trial.describe().task}, on {tuning.dataset}:val"
+    for alike in searches.values():
+        (job, tuning), datasets = alike[0], ", ".join(job.episode_set.dataset.name for job, _ in alike)
+        group = f"{job.model.name}, {job.episode_set.config.task}, on {tuning.dataset}:val"
         group += "" if datasets == tuning.dataset else f", for {datasets}"
         for place, rank in enumerate(tuning.ranking, 1):
             candidate = ", ".join(setting_text(*choice) for choice in rank.choices.items())

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from itertools import compress, takewhile
 from statistics import fmean
 
-from fsbench.core.grouping import group_by
-from fsbench.report.labels import distinguish, model_key, test_facts, with_details
-from fsbench.report.naming import Names
+from fsbench.config import EpisodeConfig
+from fsbench.core.names import group_by
+from fsbench.report.labels import DisplayNames, distinguish, model_key, test_facts, with_details
 from fsbench.report.notes import IN_DOMAIN_MARK, deviation, leakage_mark, notes_for, scope_words, untestable_notes
 from fsbench.report.sheet import BEST, CLOSE, EMPTY, Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
-from fsbench.results.cells import Cell
-from fsbench.results.record import TrialInfo
-from fsbench.results.scopes import paired_difference, scope_for
-from fsbench.results.statistics import EPISODES, significant, tied_ranks
+from fsbench.stats.cells import Cell
+from fsbench.stats.comparison import paired_difference, scope_for
+from fsbench.stats.intervals import EPISODES, significant, tied_ranks
 
 _MARKS = {"text": ("*", "~"), "markdown": ("Bold", "~")}
 _RANK_NOTE = (
@@ -40,15 +39,15 @@ def score_text(cell: Cell, scope: str, std: bool = False) -> str:
 
 def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: str = "text") -> Sheet:
     """Cells share a column only if they share their episodes, and a row only if they share their model."""
-    names, over = Names.of(cells, style), layout.over
+    names, over = DisplayNames.of(cells, style), layout.over
     label_of = dict(zip(map(id, cells), names.labels, strict=True))
     columns, rows = _columns(cells, layout.datasets, names), _rows(cells)
     grid = [list(map({_column_key(cell): cell for cell in row}.get, columns)) for row in rows]
-    contests = [rivals for column in zip(*grid, strict=True) if (rivals := _rivals(column))]
-    scope = scope_for([cell for rivals in contests if len(rivals) > 1 for cell in rivals], over)
-    tested = [(rivals, _close(rivals, scope)) for rivals in contests if len(rivals) > 1]
+    searches = [rivals for column in zip(*grid, strict=True) if (rivals := _rivals(column))]
+    scope = scope_for([cell for rivals in searches if len(rivals) > 1 for cell in rivals], over)
+    tested = [(rivals, _close(rivals, scope)) for rivals in searches if len(rivals) > 1]
     standings = {id(cell): CLOSE for _, close in tested for cell in close or ()}
-    standings |= {id(cell): BEST for rivals in contests for cell in rivals if _ties(cell, rivals[0])}
+    standings |= {id(cell): BEST for rivals in searches for cell in rivals if _ties(cell, rivals[0])}
     ranks = _average_ranks(grid) if layout.ranks or all(cell.test.ways is None for cell in cells) else {}
 
     def score(cell: Cell) -> Field:
@@ -139,7 +138,7 @@ def _column_key(cell: Cell) -> tuple[str, ...]:
     return test.dataset, test.dataset_digest, test.sampler, test.fingerprint, test.unscored_digest
 
 
-def _columns(cells: Sequence[Cell], order: Sequence[str], names: Names) -> dict[tuple[str, ...], Heading]:
+def _columns(cells: Sequence[Cell], order: Sequence[str], names: DisplayNames) -> dict[tuple[str, ...], Heading]:
     tests = {_column_key(cell): cell.test for cell in cells}
     columns = {}
     for dataset in dict.fromkeys([*order, *(test.dataset for test in tests.values())]):
@@ -152,7 +151,7 @@ def _columns(cells: Sequence[Cell], order: Sequence[str], names: Names) -> dict[
     return columns
 
 
-def _column_order(test: TrialInfo) -> tuple[object, ...]:
+def _column_order(test: EpisodeConfig) -> tuple[object, ...]:
     return test.split, test.has_unequal_queries, test.ways or 0, test.shots or 0
 
 

@@ -39,8 +39,8 @@ def as_text(sheet: Sheet, notes: Sequence[str], caption: str | None = None, inde
 
 def as_markdown(sheet: Sheet, notes: Sequence[str], caption: str | None = None) -> str:
     def show(field: Field) -> str:
-        text = f"**{markdown(field.text)}**" if field.standing == BEST else markdown(field.text)
-        return " ".join(filter(None, [text, field.marks, markdown(SIGNS[CLOSE]) if field.standing == CLOSE else ""]))
+        text = f"**{markdown(field.text)}**" if field.emphasis == BEST else markdown(field.text)
+        return " ".join(filter(None, [text, field.marks, markdown(SIGNS[CLOSE]) if field.emphasis == CLOSE else ""]))
 
     rows = []
     for name, lines in sheet.groups(range(len(sheet.headings))):
@@ -52,7 +52,7 @@ def as_markdown(sheet: Sheet, notes: Sequence[str], caption: str | None = None) 
 
 
 def _shown(field: Field) -> str:
-    return one_line(field.text) + field.marks + SIGNS[field.standing]
+    return one_line(field.text) + field.marks + SIGNS[field.emphasis]
 
 
 def _widths(sheet: Sheet, column: int) -> tuple[int, int]:

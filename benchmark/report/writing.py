@@ -1,16 +1,19 @@
-"""Writing a sheet for people, or records for programs, in the format that was asked for."""
+"""Writing a sheet, or a table of plain records, in any format."""
 
 import csv
 import io
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fsbench.core.log import logger
 from fsbench.report.escaping import csv_value
-from fsbench.report.sheet import Sheet
-from fsbench.report.style import ALL, NONE, Style
+from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
+from fsbench.report.style import ALL, FOR_PROGRAMS, NONE, Style
 from fsbench.report.text import as_markdown, as_text
+
+_MOST_KEYS = 4
 
 
 def write_sheet(sheet: Sheet, format_name: str, style: Style) -> str:
@@ -48,3 +51,38 @@ def advise(advice: Sequence[str]) -> None:
     """Where the output has no place for it."""
     for line in advice:
         logger.info(line)
+
+
+@dataclass(frozen=True)
+class RecordTable:
+    """All records have the same keys, which head the columns."""
+
+    records: list[dict[str, Any]]
+    notes: list[str]
+
+    @property
+    def keys(self) -> int:
+        """How many of the first columns it takes to tell the records apart."""
+        rows = [list(map(str, record.values())) for record in self.records]
+        counts = range(1, min(_MOST_KEYS, len(rows[0]) - 1) + 1)
+        return max(counts, key=lambda count: len({tuple(row[:count]) for row in rows}), default=1)
+
+    @property
+    def sheet(self) -> Sheet:
+        lines = [Line([field_of(key, value) for key, value in record.items()]) for record in self.records]
+        return Sheet(list(map(Heading, self.records[0])), lines, Notes.of(self.notes), self.keys)
+
+    def render(self, format_name: str) -> str:
+        if format_name in FOR_PROGRAMS:
+            return write_records(self.records, format_name)
+        return write_sheet(self.sheet, format_name, Style())
+
+
+def field_of(key: str, value: Any) -> Field:
+    if isinstance(value, bool):
+        return Field("yes" if value else "no")
+    if not isinstance(value, int | float):
+        return Field("-" if value is None else str(value))
+    if key == "p":
+        return Field("<0.0001" if value < 0.0001 else f"{value:.4f}", is_number=True)
+    return Field(f"{value:,}" if isinstance(value, int) else f"{value:.2f}", is_number=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fsbench.core.errors import InputError, first_line
 from fsbench.datasets.delimited import read_text
-from fsbench.datasets.looks import Box
+from fsbench.datasets.image_info import Box
 from fsbench.datasets.readers.crops import list_crops
 from fsbench.datasets.readers.files import File, list_files
 from fsbench.datasets.readers.folder import characters_of, classes_in, read_classes

@@ -18,8 +18,8 @@ from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import atomic_path
 from fsbench.datasets.decoding import as_ppm, to_rgb
 from fsbench.datasets.deep_images import DeepImage, PixelRange
+from fsbench.datasets.image_info import content_id
 from fsbench.datasets.images import Images
-from fsbench.datasets.looks import content_id
 from fsbench.datasets.readers.columns import SEVERAL, as_text
 from fsbench.datasets.readers.pickles import read_pickle
 

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import some
+from fsbench.datasets.deep_images import choose_scaling
 from fsbench.datasets.images import Images
-from fsbench.datasets.pixel_range import choose_scaling
 from fsbench.datasets.readers import tables
 from fsbench.datasets.readers.array_files import SUFFIXES, ImageArray, Unpacked, images_of, unpack
 from fsbench.datasets.readers.columns import LABEL_HEADINGS, Labels, choose_labels, find_heading, split_heading
-from fsbench.datasets.readers.hints import Hints
-from fsbench.datasets.readers.listing import Listing, split_named, split_within, splits_in, words_of
+from fsbench.datasets.readers.listing import LayoutOptions, Listing, split_named, split_within, splits_in, words_of
 from fsbench.datasets.readers.walking import list_folder
 
 LEARN2LEARN_CACHES = "*-cache-*.pkl"
@@ -39,7 +38,7 @@ def is_label_file(name: str) -> bool:
     return name.lower().endswith((*SUFFIXES, *tables.SUFFIXES)) and not _LABEL_WORDS.isdisjoint(words_of(name))
 
 
-def read_array_file(path: Path, hints: Hints, label_files: Sequence[Path] = ()) -> Listing:
+def read_array_file(path: Path, hints: LayoutOptions, label_files: Sequence[Path] = ()) -> Listing:
     unpacked = unpack(path)
     has_labels = any(len(cells) == array.count for cells in unpacked.lists.values() for array in unpacked.images)
     if not (label_files or has_labels):
@@ -49,7 +48,7 @@ def read_array_file(path: Path, hints: Hints, label_files: Sequence[Path] = ()) 
 
 
 def read_arrays(
-    paths: Sequence[Path], hints: Hints, label_files: Sequence[Path] = (), only: Unpacked | None = None
+    paths: Sequence[Path], hints: LayoutOptions, label_files: Sequence[Path] = (), only: Unpacked | None = None
 ) -> Listing:
     """With `only`, the images in other files are not wanted."""
     where = only.path if only else min((path.parent for path in paths), key=lambda folder: len(folder.parts))
@@ -141,7 +140,7 @@ def _heading_among(path: Path, key: str, keys: Sequence[str]) -> str:
     return key if sum(_heading(path, other) == heading for other in keys) > 1 else heading
 
 
-def _part(array: ImageArray, arrays: Sequence[ImageArray], files: Sequence[Unpacked], hints: Hints) -> _Part:
+def _part(array: ImageArray, arrays: Sequence[ImageArray], files: Sequence[Unpacked], hints: LayoutOptions) -> _Part:
     split, where = _split_of(array.source, array.key), array.source
     lists = [
         (file, key, cells)

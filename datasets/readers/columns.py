@@ -9,8 +9,7 @@ from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import some, squeezed, suggestion
-from fsbench.datasets.readers.hints import UnfitHintError
-from fsbench.datasets.readers.listing import split_named, words_of
+from fsbench.datasets.readers.listing import UnfitOptionError, split_named, words_of
 
 Columns = Mapping[str, Sequence[str]]
 Ranks = Sequence[Sequence[str]]  # headings without spaces or case, from the surest down; equals lie together
@@ -72,7 +71,7 @@ def find_heading(headings: Sequence[str], wanted: str, keyword: str, where: obje
         name for name in headings if squeezed(name) == squeezed(wanted)
     ]
     if len(matches) != 1:
-        raise UnfitHintError(
+        raise UnfitOptionError(
             keyword,
             f"{where} has no column '{wanted}' for --{keyword.replace('_', '-')}.{suggestion(wanted, headings)} "
             f"It has {some(headings, 12)}.",
@@ -128,10 +127,7 @@ def choose_labels(columns: Columns, wanted: str | None, where: object, ranks: Ra
             f"{where} has several columns that could be the class: {some([best[0], *rivals], 12)}. "
             "Choose one with --label-column."
         )
-    # Of equivalent columns, names beat numbers. But in the ranks that release 1 knew it took the first, so that stays.
-    chosen = (
-        best[0] if _rank(best[0], ranks) < len(ranks) - 1 else min(best, key=lambda name: _are_numbers(columns[name]))
-    )
+    chosen = min(best, key=lambda name: _are_numbers(columns[name]))  # of equivalent columns, names beat numbers
     labels = _single(columns, chosen, is_usual=chosen in usual)
     passed = [name for name in candidates if not are_alike(columns[chosen], columns[name])]
     if passed or not (labels.is_usual or len(best) > 1):

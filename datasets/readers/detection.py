@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from fsbench.core.errors import InputError
-from fsbench.datasets.readers import archives, array_archives, array_files, arrays, coco, features, parquet, tables
+from fsbench.datasets.readers import archives, array_archives, array_files, arrays, crops, features, parquet, tables
 from fsbench.datasets.readers.discovery import read_with_tables, tables_in
 from fsbench.datasets.readers.folder import walk_folder
-from fsbench.datasets.readers.hints import Hints, UnfitHintError
 from fsbench.datasets.readers.image_lists import require_image_list
 from fsbench.datasets.readers.listed import read_lists
-from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, Listing, split_named
+from fsbench.datasets.readers.listing import SPLIT_SPELLINGS, LayoutOptions, Listing, UnfitOptionError, split_named
 from fsbench.datasets.readers.locating import Locator
 from fsbench.datasets.readers.walking import has_images, list_folder
 
@@ -23,7 +22,7 @@ Reader = Callable[[Path], Listing | None]  # None if the markers misled
 _DEEPEST_WRAPPING = 4
 
 
-def read_path(path: Path, hints: Hints, cropped: bool = False) -> Listing:
+def read_path(path: Path, hints: LayoutOptions, cropped: bool = False) -> Listing:
     """`cropped` asks for the images' boxes, where the layout has them."""
     try:
         return _read_folder(path, hints, cropped) if path.is_dir() else _read_file(path, hints)
@@ -31,7 +30,7 @@ def read_path(path: Path, hints: Hints, cropped: bool = False) -> Listing:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
-def _read_file(path: Path, hints: Hints) -> Listing:
+def _read_file(path: Path, hints: LayoutOptions) -> Listing:
     suffix = path.suffix.lower()
     if suffix in array_files.SUFFIXES and (suffix != ".npz" or _has_image_array(path)):
         return arrays.read_array_file(path, hints, _named_tables(path.parent, hints))
@@ -50,7 +49,7 @@ def _read_file(path: Path, hints: Hints) -> Listing:
     )
 
 
-def _read_folder(path: Path, hints: Hints, cropped: bool) -> Listing:
+def _read_folder(path: Path, hints: LayoutOptions, cropped: bool) -> Listing:
     roots = list(_unwrapped(path))
     if hints.tables:
         named = _named_tables(path, hints)
@@ -66,7 +65,7 @@ def _read_folder(path: Path, hints: Hints, cropped: bool) -> Listing:
     return listing or read_with_tables(roots, walk_folder(roots[-1]), hints)
 
 
-def _read_known(root: Path, hints: Hints, cropped: bool) -> Listing | None:
+def _read_known(root: Path, hints: LayoutOptions, cropped: bool) -> Listing | None:
     for markers, read in _archives(cropped):
         is_marked = all(any(found.is_dir() == name.endswith("/") for found in root.glob(name)) for name in markers)
         if is_marked and (listing := read(root)):
@@ -88,33 +87,38 @@ def _read_known(root: Path, hints: Hints, cropped: bool) -> Listing | None:
         try:
             return _read_tables(root, sorted({*lists, *others}), hints, keeps_lone_split=True)
         except InputError as error:
-            if isinstance(error, UnfitHintError) and error.keyword != "labels":
+            if isinstance(error, UnfitOptionError) and error.keyword != "labels":
                 raise
             raise InputError(f"{error} To ignore the tables, add --labels none.") from error
     return parquet.read_parquet(shards, hints) if (shards := parquet.find_shards(root)) else None
 
 
 def _read_tables(
-    root: Path, paths: Sequence[Path], hints: Hints, *, infers_split: bool = True, keeps_lone_split: bool = False
+    root: Path,
+    paths: Sequence[Path],
+    hints: LayoutOptions,
+    *,
+    infers_split: bool = True,
+    keeps_lone_split: bool = False,
 ) -> Listing:
     locator = Locator(root)
     lists = [require_image_list(path, locator, hints, infers_split=infers_split) for path in paths]
     return read_lists(lists, locator, hints, keeps_lone_split=keeps_lone_split)
 
 
-def _read_at_depth(roots: Sequence[Path], hints: Hints) -> Listing:
+def _read_at_depth(roots: Sequence[Path], hints: LayoutOptions) -> Listing:
     """The depth counts from inside any wrappers. If the tree is too shallow for that, the last was a level of it."""
     try:
         return replace(
             walk_folder(roots[-1], hints.class_depth).listing(), hints_used=hints.given("class_depth", "labels")
         )
-    except UnfitHintError:
+    except UnfitOptionError:
         if len(roots) == 1:
             raise
         return _read_at_depth(roots[:-1], hints)
 
 
-def _named_tables(root: Path, hints: Hints) -> list[Path]:
+def _named_tables(root: Path, hints: LayoutOptions) -> list[Path]:
     """Each of `--labels` is a file or a folder of them: from here, from the dataset, or in each of its folders."""
     found: list[Path] = []
     for name in hints.tables:
@@ -123,7 +127,7 @@ def _named_tables(root: Path, hints: Hints) -> list[Path]:
         paths = paths or [path for folder in list_folder(root)[0] if (path := root / folder / typed).exists()]
         files = [file for path in paths for file in (tables_in(path) if path.is_dir() else [path])]
         if not files:
-            raise UnfitHintError("labels", f"--labels names {name}, and there is no such table here or in {root}.")
+            raise UnfitOptionError("labels", f"--labels names {name}, and there is no such table here or in {root}.")
         found += files
     return list(dict.fromkeys(found))
 
@@ -175,8 +179,8 @@ def _archives(cropped: bool) -> list[tuple[tuple[str, ...], Reader]]:
         (("wnids.txt", "train/"), folders("Tiny ImageNet's archive", "train")),
         (("ILSVRC/Data/CLS-LOC/train/",), folders("Kaggle's ImageNet", "ILSVRC/Data/CLS-LOC/train")),
         (("Data/CLS-LOC/train/",), folders("Kaggle's ImageNet", "Data/CLS-LOC/train")),
-        *(((file,), partial(coco.read_coco, file=file, cropped=cropped)) for file in coco.COCO_ANNOTATIONS),
-        (("train.json", "val.json", "images/"), coco.read_fungi),
+        *(((file,), partial(crops.read_coco, file=file, cropped=cropped)) for file in crops.COCO_ANNOTATIONS),
+        (("train.json", "val.json", "images/"), crops.read_fungi),
         (("batches.meta",), array_archives.read_cifar),
         (("meta", "train", "test"), array_archives.read_cifar),
         (("t10k-images?idx3-ubyte*",), array_archives.read_mnist),

@@ -11,7 +11,6 @@ from fsbench.datasets.readers import tables
 from fsbench.datasets.readers.columns import NoLabelsError, are_alike, has_label_heading, is_measure
 from fsbench.datasets.readers.files import File
 from fsbench.datasets.readers.folder import Tree
-from fsbench.datasets.readers.hints import Hints, UnfitHintError
 from fsbench.datasets.readers.image_lists import ImageList, SeveralImageColumnsError, find_image_list
 from fsbench.datasets.readers.listed import (
     Rows,
@@ -23,7 +22,14 @@ from fsbench.datasets.readers.listed import (
     read_lists,
     rows_of,
 )
-from fsbench.datasets.readers.listing import Listing, are_like_splits, split_within, words_of
+from fsbench.datasets.readers.listing import (
+    LayoutOptions,
+    Listing,
+    UnfitOptionError,
+    are_like_splits,
+    split_within,
+    words_of,
+)
 from fsbench.datasets.readers.locating import Locator, is_container
 from fsbench.datasets.readers.walking import is_image, list_folder
 
@@ -33,7 +39,7 @@ _MOST_TABLES = 24  # more in a folder are one for each image, or for each run of
 _TABLE_FOLDERS = frozenset({"split", "splits", "label", "labels", "annotations", "meta", "metadata", "lists", "csv"})
 
 
-def read_with_tables(roots: Sequence[Path], tree: Tree, hints: Hints) -> Listing:
+def read_with_tables(roots: Sequence[Path], tree: Tree, hints: LayoutOptions) -> Listing:
     """`roots` lead from the folder that was named, through any wrappers, to that of the `tree`."""
     found = {root: tables_in(root) for root in roots[:-1]} | {roots[-1]: list(_tables_below(roots[-1]))}
     root = next((root for root, paths in found.items() if paths), roots[-1])
@@ -46,7 +52,7 @@ def read_with_tables(roots: Sequence[Path], tree: Tree, hints: Hints) -> Listing
             listing = _against_folders(lists, locator, tree)
         else:
             listing = read_lists(lists, locator, hints, keeps_lone_split=False) if lists else None
-    except UnfitHintError:
+    except UnfitOptionError:
         raise
     except InputError as error:
         raise InputError(f"{error} To ignore the tables, add --labels none.") from error
@@ -98,13 +104,13 @@ def _tables_below(root: Path) -> Iterator[Path]:
 
 
 def _image_lists(
-    paths: Sequence[Path], locator: Locator, hints: Hints, tree: Tree, has_classes: bool
+    paths: Sequence[Path], locator: Locator, hints: LayoutOptions, tree: Tree, has_classes: bool
 ) -> list[ImageList]:
     lists, others, failures, unfit = [], [], {}, None
     for path in paths:
         try:
             listed = find_image_list(path, locator, hints)
-        except UnfitHintError as error:
+        except UnfitOptionError as error:
             unfit = unfit or error
         except InputError as error:
             failures[path] = error
@@ -144,7 +150,7 @@ def _against_folders(lists: Sequence[ImageList], locator: Locator, tree: Tree) -
     rows = merged(parts)
     pairs = [(file, by_name[file.name]) for file in rows.files if file.name in by_name]
     if not pairs:
-        return listing_of(rows, locator.root, Hints()) if rows.files else None
+        return listing_of(rows, locator.root, LayoutOptions()) if rows.files else None
     listed, in_folders = ([file.label for file in side] for side in zip(*pairs, strict=True))
     if not are_alike(listed, in_folders):
         if set(map(squeezed, set(listed))) & set(map(squeezed, set(in_folders))):
@@ -162,7 +168,7 @@ def _against_folders(lists: Sequence[ImageList], locator: Locator, tree: Tree) -
         if len({file.name for file, _ in pairs}) < len(tree.files):
             tree.warnings.append(_part_warning(rows))
         return None
-    return listing_of(rows, locator.root, Hints())
+    return listing_of(rows, locator.root, LayoutOptions())
 
 
 def _rows_beside_folders(
@@ -170,7 +176,7 @@ def _rows_beside_folders(
 ) -> Rows | None:
     """Beside class folders, a column is the class only if its heading says so or the folders bear it out."""
     try:
-        labels, failure = labels_of(group, Hints()), None
+        labels, failure = labels_of(group, LayoutOptions()), None
     except InputError as error:
         labels, failure = None, error
     try:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from fsbench.core.errors import InputError, first_line
+from fsbench.datasets.image_info import content_id
 from fsbench.datasets.images import FeatureStore, Images
-from fsbench.datasets.looks import content_id
 from fsbench.datasets.readers.listing import Listing, splits_in
 
 SUFFIXES = (".npz", ".safetensors")

@@ -14,9 +14,9 @@ import numpy as np
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
 from fsbench.core.processes import pieces
-from fsbench.datasets.images import looked_at
-from fsbench.datasets.looks import FILES_PER_TASK, LOOK, Box, Looks, cached_looks, joined, look, looks_key
-from fsbench.datasets.readers.listing import Gap, Listing
+from fsbench.datasets.image_info import FILES_PER_TASK, INFO, Box, ImageInfo, cached_info, info_key, joined, read_info
+from fsbench.datasets.images import indexed
+from fsbench.datasets.readers.listing import Listing, MissingFile
 from fsbench.datasets.readers.walking import composed, printable
 
 _FILES_PER_INDEX = 2048
@@ -48,32 +48,32 @@ class FileStore:
 
 
 def list_files(
-    layout: str, root: Path, files: Sequence[File], gaps: Sequence[Gap] = (), warnings: Sequence[str] = ()
+    layout: str, root: Path, files: Sequence[File], gaps: Sequence[MissingFile] = (), warnings: Sequence[str] = ()
 ) -> Listing:
-    present, looks, missing = look_at_files(root, files)
-    images = looked_at(FileStore(root, [file.name for file in present]), looks)
+    present, info, missing = info_of_files(root, files)
+    images = indexed(FileStore(root, [file.name for file in present]), info)
     labels, splits = [file.label for file in present], [file.split for file in present if file.split]
     return Listing(layout, images, labels, splits or None, gaps=[*gaps, *missing], warnings=warnings)
 
 
-def look_at_files(root: Path, files: Sequence[File]) -> tuple[list[File], Looks, list[Gap]]:
+def info_of_files(root: Path, files: Sequence[File]) -> tuple[list[File], ImageInfo, list[MissingFile]]:
     """The files that exist, the looks at them or at their boxes, and a gap for each of the others.
 
     A file is read again only if it, or one listed near it, has changed.
     """
-    gaps: list[Gap] = []
+    gaps: list[MissingFile] = []
     batches = [_stamp(root, batch, gaps) for batch in progress(list(_batches(files)), f"Listing {root.name}", "parts")]
     shards = {stamp: (len(batch), pieces(batch, FILES_PER_TASK)) for batch, stamp in batches}
-    looks = cached_looks("files", f"Indexing {root.name}", partial(_look_at, str(root)), shards)
-    return [file for batch, _ in batches for file in batch], joined(looks[stamp] for _, stamp in batches), gaps
+    info = cached_info("files", f"Indexing {root.name}", partial(_info_of, str(root)), shards)
+    return [file for batch, _ in batches for file in batch], joined(info[stamp] for _, stamp in batches), gaps
 
 
-def _look_at(root: str, files: Sequence[File]) -> Looks:
-    looks = []
+def _info_of(root: str, files: Sequence[File]) -> ImageInfo:
+    info = []
     for file in files:
         with open(f"{root}/{file.name}", "rb", buffering=0) as stream:  # noqa: PTH123
-            looks += look(stream.read(), file.boxes)
-    return np.array(looks, dtype=LOOK)
+            info += read_info(stream.read(), file.boxes)
+    return np.array(info, dtype=INFO)
 
 
 def _batches(files: Sequence[File]) -> Iterator[Sequence[File]]:
@@ -86,9 +86,9 @@ def _batches(files: Sequence[File]) -> Iterator[Sequence[File]]:
             start = end
 
 
-def _stamp(root: Path, files: Sequence[File], gaps: list[Gap]) -> tuple[list[File], str]:
+def _stamp(root: Path, files: Sequence[File], gaps: list[MissingFile]) -> tuple[list[File], str]:
     """The files that exist, and a name for their state. The change time catches edits that restore size and mtime."""
-    found, lines, prefix = [], [f"{root} {looks_key()}"], f"{root}/"
+    found, lines, prefix = [], [f"{root} {info_key()}"], f"{root}/"
     for file in files:
         try:
             status = os.stat(prefix + file.name)  # noqa: PTH116
@@ -98,5 +98,5 @@ def _stamp(root: Path, files: Sequence[File], gaps: list[Gap]) -> tuple[list[Fil
             found.append(file)
             lines.append(f"{file.name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {file.boxes}")
         else:
-            gaps.append(Gap(file.label, f"{printable(prefix + file.name)} is listed or linked, but missing."))
+            gaps.append(MissingFile(file.label, f"{printable(prefix + file.name)} is listed or linked, but missing."))
     return found, hashlib.sha256(os.fsencode("\0".join(lines))).hexdigest()[:32]

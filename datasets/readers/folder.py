@@ -8,12 +8,12 @@ from pathlib import Path
 from fsbench.core.errors import InputError
 from fsbench.core.names import some
 from fsbench.datasets.readers.files import File, list_files
-from fsbench.datasets.readers.hints import UnfitHintError
 from fsbench.datasets.readers.listing import (
     SPLIT_SPELLINGS,
     UNLABELLED,
-    Gap,
     Listing,
+    MissingFile,
+    UnfitOptionError,
     are_like_splits,
     split_named,
     split_within,
@@ -61,7 +61,9 @@ class Tree:
                 "that lists them with --labels FILE. If the files are archives, unpack them."
             )
         gaps = [
-            Gap(folder.label, f"Class folder {printable(str(self.root / folder.name))} has no images.{_IF_NO_CLASS}")
+            MissingFile(
+                folder.label, f"Class folder {printable(str(self.root / folder.name))} has no images.{_IF_NO_CLASS}"
+            )
             for folder in self.empty
             if folder.name not in not_classes
         ]
@@ -88,10 +90,10 @@ def walk_folder(root: Path, class_depth: int | None = None) -> Tree:
         loose += [f"{part.name}/{name}" for part in classes if part.name for name in _images_in(root / part.name)]
         classes = _subfolders(root, classes, "/")
     if not classes:
-        raise UnfitHintError("class_depth", f"{root} has no folders at --class-depth {class_depth}. Lower it.")
+        raise UnfitOptionError("class_depth", f"{root} has no folders at --class-depth {class_depth}. Lower it.")
     tree.ignore(loose, "in no class folder")
     if class_depth is None:
-        classes = _look_deeper(tree, classes)
+        classes = _read_deeper(tree, classes)
     elif class_depth > 1:
         tree.layout += f" at depth {class_depth}"
         tree.warnings += _repeated_names(classes)
@@ -156,7 +158,7 @@ def _masks(files: Sequence[File]) -> list[str]:
     ]
 
 
-def _look_deeper(tree: Tree, classes: list[File]) -> list[File]:
+def _read_deeper(tree: Tree, classes: list[File]) -> list[File]:
     groups = [folder for folder in classes if not has_images(tree.root / folder.name)]
     inner = _subfolders(tree.root, groups, "/")
     names = [folder.name.rpartition("/")[2] for folder in inner]

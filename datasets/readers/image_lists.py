@@ -9,8 +9,16 @@ from pathlib import Path
 from fsbench.core.errors import InputError
 from fsbench.core.names import some, squeezed
 from fsbench.datasets.readers.columns import IMAGE_HEADINGS, find_heading, split_heading
-from fsbench.datasets.readers.hints import Hints, UnfitHintError
-from fsbench.datasets.readers.listing import SPLIT_REMEDY, UNLABELLED, Gap, split_named, split_within, words_of
+from fsbench.datasets.readers.listing import (
+    SPLIT_REMEDY,
+    UNLABELLED,
+    LayoutOptions,
+    MissingFile,
+    UnfitOptionError,
+    split_named,
+    split_within,
+    words_of,
+)
 from fsbench.datasets.readers.locating import Locator, sample_of
 from fsbench.datasets.readers.tables import Table, read_table
 from fsbench.datasets.readers.walking import files_below, is_image
@@ -30,7 +38,7 @@ class ImageList:
     name: str  # the table's path from the root
     infers_split: bool = True  # from its name and its folders, where it has no column for that
     is_of_folders: bool = False  # whether its rows were class folders
-    gaps: Sequence[Gap] = ()
+    gaps: Sequence[MissingFile] = ()
 
     @property
     def folder(self) -> str:
@@ -82,7 +90,7 @@ class ImageList:
             )
 
 
-def require_image_list(path: Path, locator: Locator, hints: Hints, *, infers_split: bool = True) -> ImageList:
+def require_image_list(path: Path, locator: Locator, hints: LayoutOptions, *, infers_split: bool = True) -> ImageList:
     table = read_table(path, _named_columns(hints))
     if not len(table):
         raise InputError(f"{path} has no rows.")
@@ -94,14 +102,14 @@ def require_image_list(path: Path, locator: Locator, hints: Hints, *, infers_spl
         cause = f"The images that {path} lists are missing: '{table.columns[heading][0]}' is not in {locator.root}."
     else:
         cause = f"No column of {path} names images in {locator.root}: it has {some(list(table.columns), 12)}."
-    raise UnfitHintError(
+    raise UnfitOptionError(
         "labels",
         f"{cause} Give the images' folder as the --dataset and the table with --labels, or name the column with "
         "--image-column.",
     )
 
 
-def find_image_list(path: Path, locator: Locator, hints: Hints) -> ImageList | None:
+def find_image_list(path: Path, locator: Locator, hints: LayoutOptions) -> ImageList | None:
     """None for a table of something else."""
     table = read_table(path, _named_columns(hints))
     return _as_list(table, locator, hints, True) if len(table) else None
@@ -111,11 +119,11 @@ def _holds_rows(cell: str, image: str) -> bool:
     return is_image(image) and Path(image).suffix in cell.partition("\n")[2]
 
 
-def _named_columns(hints: Hints) -> list[str]:
+def _named_columns(hints: LayoutOptions) -> list[str]:
     return [name for name in (hints.image_column, hints.label_column) if name]
 
 
-def _as_list(table: Table, locator: Locator, hints: Hints, infers_split: bool) -> ImageList | None:
+def _as_list(table: Table, locator: Locator, hints: LayoutOptions, infers_split: bool) -> ImageList | None:
     name = Path(os.path.relpath(table.path, locator.root)).as_posix()
     folder = name.rpartition("/")[0]
     if hints.image_column:
@@ -196,6 +204,8 @@ def _expanded(
         images = list(filter(is_image, files_below(locator.root, folder))) if folder else []
         rows += [(image, names[row] if names else Path(folder or "").name, splits[row]) for image in images]
         if not images:
-            gaps.append(Gap(UNLABELLED, f"{table.place(row)} names the class folder '{cell}', which has no images."))
+            gaps.append(
+                MissingFile(UNLABELLED, f"{table.place(row)} names the class folder '{cell}', which has no images.")
+            )
     columns = dict(zip(("image", "label", "split"), map(list, zip(*rows, strict=True)), strict=False))
     return ImageList(Table(table.path, columns), "image", name, is_of_folders=True, gaps=gaps) if rows else None

@@ -8,9 +8,15 @@ from fsbench.core.errors import InputError
 from fsbench.core.names import some
 from fsbench.datasets.readers.columns import Labels, NoLabelsError, are_alike, choose_labels
 from fsbench.datasets.readers.files import File, list_files
-from fsbench.datasets.readers.hints import Hints, UnfitHintError
 from fsbench.datasets.readers.image_lists import ImageList
-from fsbench.datasets.readers.listing import UNLABELLED, Gap, Listing, split_named
+from fsbench.datasets.readers.listing import (
+    UNLABELLED,
+    LayoutOptions,
+    Listing,
+    MissingFile,
+    UnfitOptionError,
+    split_named,
+)
 from fsbench.datasets.readers.locating import Locator, Named
 from fsbench.datasets.readers.walking import composed, printable
 
@@ -22,7 +28,7 @@ class Rows:
     files: list[File] = field(default_factory=list)
     lists: list[ImageList] = field(default_factory=list)  # where each file is listed
     sources: list[str] = field(default_factory=list)  # of the labels
-    gaps: list[Gap] = field(default_factory=list)
+    gaps: list[MissingFile] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -30,7 +36,9 @@ class Rows:
         return printable(some([listed.name for listed in dict.fromkeys(self.lists)]))
 
 
-def read_lists(lists: Sequence[ImageList], locator: Locator, hints: Hints, *, keeps_lone_split: bool) -> Listing:
+def read_lists(
+    lists: Sequence[ImageList], locator: Locator, hints: LayoutOptions, *, keeps_lone_split: bool
+) -> Listing:
     """Beside a table of labels, one that has none is passed over. So is one of other facts about the same images."""
     chosen: list[tuple[list[ImageList], Labels | InputError]] = []
     for group in grouped(lists):
@@ -43,7 +51,7 @@ def read_lists(lists: Sequence[ImageList], locator: Locator, hints: Hints, *, ke
     parts, passed = [], []
     for group, labels in chosen:
         is_about_them = group not in sure and len(_names_in(group) & labelled) > len(_names_in(group)) / 2
-        has_none = isinstance(labels, NoLabelsError | UnfitHintError) and any(
+        has_none = isinstance(labels, NoLabelsError | UnfitOptionError) and any(
             isinstance(found, Labels) for _, found in chosen
         )
         if is_about_them or has_none:
@@ -76,7 +84,7 @@ def columns_of(group: Sequence[ImageList]) -> dict[str, list[str]]:
     return {name: [cell for listed in group for cell in listed.table.columns[name]] for name in group[0].others}
 
 
-def labels_of(group: Sequence[ImageList], hints: Hints) -> Labels:
+def labels_of(group: Sequence[ImageList], hints: LayoutOptions) -> Labels:
     wanted = None if group[0].is_of_folders else hints.label_column
     return choose_labels(columns_of(group), wanted, group[0].table.path)
 
@@ -99,7 +107,9 @@ def rows_of(group: Sequence[ImageList], labels: Labels | None, locator: Locator)
                 named.append(Named(name, label, split or table.path.stem))
                 splits.append(split_named(split) if split else listed.named_split)
             elif label is not None:
-                rows.gaps.append(Gap(UNLABELLED, f"{table.place(row)} has no {'label' if name else 'file name'}."))
+                rows.gaps.append(
+                    MissingFile(UNLABELLED, f"{table.place(row)} has no {'label' if name else 'file name'}.")
+                )
         names = locator.files(named, listed.folder, table.path) if named else []
         rows.files += [
             File(*parts) for parts in zip(names, (composed(row.label) for row in named), splits, strict=True)
@@ -134,7 +144,7 @@ def merged(parts: Sequence[Rows]) -> Rows:
     return whole
 
 
-def listing_of(rows: Rows, root: Path, hints: Hints, *, keeps_lone_split: bool = False) -> Listing:
+def listing_of(rows: Rows, root: Path, hints: LayoutOptions, *, keeps_lone_split: bool = False) -> Listing:
     """Exports call their only part "train", so the tables' names mean splits only where they differ."""
     files = rows.files
     if not files:

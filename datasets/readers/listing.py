@@ -1,4 +1,4 @@
-"""What every reader returns."""
+"""What every reader gives, and what the user may tell it of the layout."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import squeezed
+from fsbench.datasets.deep_images import PixelRange, Scaling
 from fsbench.datasets.images import Images
-from fsbench.datasets.pixel_range import Scaling
 
 UNLABELLED = ""  # the class of every image in a flat folder
 SPLITS = ("train", "val", "test")
@@ -25,10 +25,11 @@ _FEW_SHOT_SPELLINGS = {"base": "train", "novel": "test"} | {
     f"meta{key}": value for key, value in SPLIT_SPELLINGS.items()
 }
 SPLIT_REMEDY = "Use train, val or test; base, novel and meta-train and so on are read too."
+NO_LABELS = "none"
 
 
 @dataclass(frozen=True)
-class Gap:
+class MissingFile:
     """A class or an image that the layout promises and the disk lacks."""
 
     label: str
@@ -47,10 +48,10 @@ class Listing:
     labels: Sequence[str]
     splits: Sequence[str] | None = None
     partitions: Sequence[str] | None = None
-    gaps: Sequence[Gap] = ()
+    gaps: Sequence[MissingFile] = ()
     is_cropped: bool = False  # to the boxes that came with the images
     warnings: Sequence[str] = ()  # where it could be read in another way; results record them
-    hints_used: Collection[str] = ()  # the fields of `Hints` that bore on it
+    hints_used: Collection[str] = ()  # the fields of `LayoutOptions` that bore on it
     scaling: Scaling | None = None  # of images that have more than 8 bits
 
 
@@ -82,3 +83,34 @@ def splits_in(texts: list[str], path: Path) -> list[str]:
     if unknown := [text for text, split in known.items() if not split]:
         raise InputError(f"{path} has the split '{min(unknown)}'. Use train, val and test, or 0, 1 and 2 for them.")
     return [known[text] for text in texts]
+
+
+@dataclass(frozen=True)
+class LayoutOptions:
+    """Each field is the option of its name."""
+
+    labels: tuple[str, ...] | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    class_depth: int | None = None
+    pixel_range: PixelRange | None = None
+
+    @property
+    def ignores_tables(self) -> bool:
+        return self.labels == (NO_LABELS,)
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        return () if self.ignores_tables else self.labels or ()
+
+    def given(self, *keywords: str) -> frozenset[str]:
+        """The options that the user set: among `keywords`, or with none among all."""
+        return frozenset(key for key in keywords or vars(self) if getattr(self, key) is not None)
+
+
+class UnfitOptionError(InputError):
+    """A hint does not suit this dataset. It may be meant for another of the run's."""
+
+    def __init__(self, keyword: str, message: str) -> None:
+        super().__init__(message)
+        self.keyword = keyword

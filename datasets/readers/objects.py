@@ -14,14 +14,12 @@ from fsbench.core.log import progress
 from fsbench.core.names import some, squeezed
 from fsbench.core.processes import pieces
 from fsbench.datasets.decoding import as_ppm, to_rgb
-from fsbench.datasets.deep_images import DeepImage, PixelRange, from_pillow
-from fsbench.datasets.images import Images, looked_at
-from fsbench.datasets.looks import FILES_PER_TASK, content_id, joined, look_at_bytes, on_all_cores
-from fsbench.datasets.pixel_range import Scaling, choose_scaling
+from fsbench.datasets.deep_images import DeepImage, PixelRange, Scaling, choose_scaling, from_pillow
+from fsbench.datasets.image_info import FILES_PER_TASK, content_id, info_of_bytes, joined, on_all_cores
+from fsbench.datasets.images import Images, indexed
 from fsbench.datasets.readers.arrow import HUB_LABEL_HEADINGS, holds_files, image_heading, text_columns
 from fsbench.datasets.readers.columns import IMAGE_HEADINGS, WITHHELD, as_text, choose_labels, find_heading
-from fsbench.datasets.readers.hints import Hints
-from fsbench.datasets.readers.listing import SPLIT_REMEDY, Listing, split_named
+from fsbench.datasets.readers.listing import SPLIT_REMEDY, LayoutOptions, Listing, split_named
 from fsbench.datasets.readers.walking import is_image
 
 _NO_TRANSFORM = "Pass the dataset with no transform."
@@ -47,7 +45,7 @@ class ObjectStore:
         return f"Item {row} of the {self.kind}"
 
 
-def read_object(dataset: Any, hints: Hints) -> Listing:
+def read_object(dataset: Any, hints: LayoutOptions) -> Listing:
     kind = type(dataset).__name__
     if hasattr(dataset, "iterrows"):  # a DataFrame
         dataset = dataset.to_dict("records")
@@ -98,18 +96,18 @@ def images_from(
         return _encode(image, None)
 
     tasks = (list(map(first_read, rows)) for rows in pieces(range(count), FILES_PER_TASK))
-    found = on_all_cores(look_at_bytes, tasks, count)
-    looks, scaling = joined(progress(found, "Indexing", "parts")), None
+    found = on_all_cores(info_of_bytes, tasks, count)
+    info, scaling = joined(progress(found, "Indexing", "parts")), None
     if deep:
         levels, are_floats = zip(*deep.values(), strict=True)
         scaling = choose_scaling(levels, all(are_floats), pixel_range)
         store = replace(store, pixel_range=scaling.pixel_range)
         for row in deep:
-            looks["id"][row] = content_id(_encode(_take(image_at(row), store.describe(row)), scaling.pixel_range))
-    store.ids.extend(looks["id"].tolist())
+            info["id"][row] = content_id(_encode(_take(image_at(row), store.describe(row)), scaling.pixel_range))
+    store.ids.extend(info["id"].tolist())
     if count:
         store.read(0)
-    return looked_at(store, looks), scaling
+    return indexed(store, info), scaling
 
 
 def _is_arrow(dataset: Any) -> bool:
@@ -121,7 +119,7 @@ def _is_by_split(dataset: Any) -> bool:
     return isinstance(dataset, Mapping) and bool(dataset) and all(map(_is_arrow, dataset.values()))
 
 
-def _read_records(parts: Sequence[Any], names: Sequence[str], kind: str, hints: Hints) -> Listing:
+def _read_records(parts: Sequence[Any], names: Sequence[str], kind: str, hints: LayoutOptions) -> Listing:
     read = [(_from_arrow if _is_arrow(part) else _from_dicts)(part, f"The {kind}", hints) for part in parts]
     places = [(image_at, row) for part, (image_at, _) in zip(parts, read, strict=True) for row in range(len(part))]
     blanks = [[""] * len(part) for part in parts]
@@ -154,7 +152,7 @@ def _read_records(parts: Sequence[Any], names: Sequence[str], kind: str, hints: 
     )
 
 
-def _from_arrow(dataset: Any, where: str, hints: Hints) -> tuple[Callable[[int], Any], dict[str, list[str]]]:
+def _from_arrow(dataset: Any, where: str, hints: LayoutOptions) -> tuple[Callable[[int], Any], dict[str, list[str]]]:
     """In Arrow's form its images are still files, and no transform is applied."""
     raw, schema = dataset.with_format("arrow"), dataset.features.arrow_schema
     if any(map(holds_files, schema.types)):
@@ -166,7 +164,7 @@ def _from_arrow(dataset: Any, where: str, hints: Hints) -> tuple[Callable[[int],
     return lambda row: images[row].column(0)[0].as_py(), columns
 
 
-def _from_dicts(dataset: Any, where: str, hints: Hints) -> tuple[Callable[[int], Any], dict[str, list[str]]]:
+def _from_dicts(dataset: Any, where: str, hints: LayoutOptions) -> tuple[Callable[[int], Any], dict[str, list[str]]]:
     heading = _image_key(dataset[0], hints, where)
     columns: dict[str, list[str]] = {}
     for row in range(len(dataset)):
@@ -180,7 +178,7 @@ def _from_dicts(dataset: Any, where: str, hints: Hints) -> tuple[Callable[[int],
     return lambda row: dataset[row][heading], columns
 
 
-def _image_key(item: Mapping[str, Any], hints: Hints, where: str) -> str:
+def _image_key(item: Mapping[str, Any], hints: LayoutOptions, where: str) -> str:
     if hints.image_column:
         return find_heading(list(item), hints.image_column, "image_column", where)
     paths = [key for key, value in item.items() if isinstance(value, str | os.PathLike) and is_image(os.fspath(value))]

@@ -18,12 +18,11 @@ import pyarrow.parquet as pq
 from fsbench.core.cache import cached_json, digest, file_stamp
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.names import some, squeezed
-from fsbench.datasets.images import Images, looked_at
-from fsbench.datasets.looks import FILES_PER_TASK, Looks, cached_looks, look_at_bytes, looks_key
+from fsbench.datasets.image_info import FILES_PER_TASK, ImageInfo, cached_info, info_key, info_of_bytes
+from fsbench.datasets.images import Images, indexed
 from fsbench.datasets.readers.arrow import HUB_LABEL_HEADINGS, holds_files, image_heading, text_columns
 from fsbench.datasets.readers.columns import Labels, NoLabelsError, choose_labels
-from fsbench.datasets.readers.hints import Hints
-from fsbench.datasets.readers.listing import SPLIT_REMEDY, Listing, split_named, split_within
+from fsbench.datasets.readers.listing import SPLIT_REMEDY, LayoutOptions, Listing, split_named, split_within
 from fsbench.datasets.readers.walking import list_folder
 
 _DEEPEST_SHARDS = 3
@@ -81,13 +80,13 @@ def find_shards(path: Path) -> list[Path]:
 def holds_images(path: Path) -> bool:
     """And not only their paths, which makes it a label table."""
 
-    def look() -> bool:
+    def read_info() -> bool:
         with _opened(path) as file:
             columns = [field.name for field in file.schema_arrow if holds_files(field.type)]
             first = next(file.iter_batches(batch_size=1, columns=columns), None) if columns else None
             return bool(columns) and (first is None or any(_image_bytes(cell[0].as_py()) for cell in first.columns))
 
-    return bool(cached_json("parquet", digest("holds images", file_stamp(path)), look))
+    return bool(cached_json("parquet", digest("holds images", file_stamp(path)), read_info))
 
 
 def read_columns(path: Path, without: str | None = None) -> dict[str, list[str]]:
@@ -95,7 +94,7 @@ def read_columns(path: Path, without: str | None = None) -> dict[str, list[str]]
         return text_columns(file.schema_arrow, lambda name: file.read(columns=[name]).column(0), path, without)
 
 
-def read_parquet(shards: list[Path], hints: Hints) -> Listing:
+def read_parquet(shards: list[Path], hints: LayoutOptions) -> Listing:
     stores = {shard: _store(shard, hints) for shard in shards}
     columns = {shard: read_columns(shard, store.column) for shard, store in stores.items()}
     stated = {name: {shard: _take(columns[shard], name) for shard in shards} for name in ("split", "sourcesplit")}
@@ -112,8 +111,8 @@ def read_parquet(shards: list[Path], hints: Hints) -> Listing:
         )
     _refuse_configurations({shard: set(filter(None, labels[shard])) for shard in shards})
 
-    looks = _looks([stores[shard] for shard in shards])
-    images = Images.join([looked_at(stores[shard], looks[shard]).select(kept[shard]) for shard in shards])
+    info = _info([stores[shard] for shard in shards])
+    images = Images.join([indexed(stores[shard], info[shard]).select(kept[shard]) for shard in shards])
     splits: list[Any] = []
     partitions: list[Any] = []
     # Hugging Face calls a dataset's only part "train", so names mean a split only if they differ.
@@ -153,7 +152,7 @@ def _take(columns: dict[str, list[str]], plain: str) -> list[str] | None:
 
 
 def _labels(
-    columns: dict[Path, dict[str, list[str]]], hints: Hints
+    columns: dict[Path, dict[str, list[str]]], hints: LayoutOptions
 ) -> tuple[dict[Path, list[str | None]], list[Labels]]:
     """Shards with the same headings get the same label column, since one of them may hold a single class."""
     labels: dict[Path, list[str | None]] = {}
@@ -228,23 +227,23 @@ def _split(value: str, shard: Path) -> str:
     return split
 
 
-def _store(shard: Path, hints: Hints) -> ParquetStore:
+def _store(shard: Path, hints: LayoutOptions) -> ParquetStore:
     stamp = digest(_INDEX_VERSION, file_stamp(shard), hints.image_column)
     return ParquetStore(shard, stamp, **cached_json("parquet", stamp, partial(_index, shard, hints)))
 
 
-def _index(shard: Path, hints: Hints) -> dict[str, Any]:
+def _index(shard: Path, hints: LayoutOptions) -> dict[str, Any]:
     with _opened(shard) as file:
         column = image_heading(file.schema_arrow, hints.image_column, shard)
         counts = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
         return {"column": column, "group_starts": [0, *accumulate(counts)], "paths": _paths(file, column)}
 
 
-def _looks(stores: Sequence[ParquetStore]) -> dict[Path, Looks]:
-    keys = {store.path: digest(store.stamp, looks_key()) for store in stores}
+def _info(stores: Sequence[ParquetStore]) -> dict[Path, ImageInfo]:
+    keys = {store.path: digest(store.stamp, info_key()) for store in stores}
     shards = {keys[store.path]: (store.group_starts[-1], _tasks(store)) for store in stores}
-    looks = cached_looks("parquet", "Indexing", look_at_bytes, shards)
-    return {path: looks[key] for path, key in keys.items()}
+    info = cached_info("parquet", "Indexing", info_of_bytes, shards)
+    return {path: info[key] for path, key in keys.items()}
 
 
 def _tasks(store: ParquetStore) -> Iterator[list[bytes]]:

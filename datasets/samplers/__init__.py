@@ -1,9 +1,7 @@
 """The samplers that `--sampler` can name."""
 
-from fsbench.datasets.samplers.any_way import AnyWaySampler
 from fsbench.datasets.samplers.base import Sampler
-from fsbench.datasets.samplers.dirichlet import DirichletSampler
-from fsbench.datasets.samplers.fixed import FixedSampler
+from fsbench.datasets.samplers.fixed import AnyWaySampler, DirichletSampler, FixedSampler
 from fsbench.datasets.samplers.meta_dataset import MetaDatasetSampler
 
 _ALL = FixedSampler, MetaDatasetSampler, DirichletSampler, AnyWaySampler

@@ -46,6 +46,7 @@ class Backbone:
     prefix: str = ""
     device: torch.device | str = "cpu"
     _: KW_ONLY
+    source: Any = field(default=None, repr=False, compare=False)  # the `--backbone` that finds it
     wrapper: str = ""
     weights_key: str = ""  # which of a file's networks it is, if there are several
     takes_weights_key: bool = False
@@ -78,7 +79,7 @@ class Backbone:
     @property
     def width(self) -> int:
         """The length of its features."""
-        return int(facts_of(self)["width"])
+        return int(backbone_info(self)["width"])
 
     def embed(self, images: Tensor) -> Tensor:
         """images [B,3,H,W] in 0..1 -> features [B,width], on the device. Precomputed features [B,width] pass."""
@@ -117,12 +118,12 @@ class Backbone:
     def for_method(self, device: torch.device) -> Self:
         own = replace(self, device=device)
         object.__setattr__(own, "_shared", self._shared)
-        facts_of(own)  # bad weights are reported before any training
+        backbone_info(own)  # bad weights are reported before any training
         return own
 
     def _loaded(self, device: torch.device | str) -> Any:
         if str(device) not in self._shared:
-            from fsbench.methods.api.folding import folded
+            from fsbench.methods.api.extractor import folded
 
             with computing_in(FULL_PRECISION):
                 self._shared[str(device)] = folded(self._frozen(), self.image_size).to(device)
@@ -135,7 +136,7 @@ class Backbone:
         return freeze(lambda: self.load(self), self.image_size, f"{self.name} as {self.architecture}")
 
 
-def facts_of(backbone: Backbone) -> dict[str, Any]:
+def backbone_info(backbone: Backbone) -> dict[str, Any]:
     """Its `width`, and its `preprocessing` as results record it. Cached, so that stored features need no network."""
 
     def look() -> dict[str, Any]:

@@ -96,9 +96,8 @@ class _State:
                 pending += [*parts, len(parts), type(value).__name__]
 
     def _is_own(self, value: Any, module: str) -> bool:
-        file = local_file(value) or local_file(sys.modules.get(module))
-        self.files.update([file] if file else [])
-        return bool(file) or module.partition(".")[0] in self._packages
+        self.files.update(filter(None, [own_file(value, module)]))
+        return is_own(value, module, self._packages)
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, ModuleType):
@@ -127,6 +126,15 @@ class _State:
             yield from value
         else:
             yield from _contents(value)
+
+
+def own_file(value: object, module: str) -> Path | None:
+    return local_file(value) or local_file(sys.modules.get(module))
+
+
+def is_own(value: object, module: str, packages: set[str]) -> bool:
+    """Whether it is part of a method's code, and not of a library's."""
+    return module.partition(".")[0] in packages or bool(own_file(value, module))
 
 
 def names_used(code: CodeType) -> Iterator[str]:

@@ -1,14 +1,18 @@
-"""A backbone's network as a frozen module."""
+"""A backbone's network as a frozen module, with its batch norms folded into its convolutions."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.optimization import fuse
 
 from fsbench.core.device import in_mixed_precision
 from fsbench.core.errors import InputError, first_line
 from fsbench.datasets.resizing import Resizing
+
+_TOLERANCE = 1e-4  # of the features' length; rounding is about a hundredth of it
 
 
 class Standardise(nn.Module):
@@ -73,3 +77,17 @@ def freeze(load: Callable[[], nn.Module], image_size: int, label: str) -> Frozen
             raise InputError(
                 f"{label} cannot take {image_size}-pixel images ({first_line(error)}). Change --image-size."
             ) from error
+
+
+@torch.no_grad()
+def folded(extractor: FrozenExtractor, image_size: int) -> FrozenExtractor:
+    """A faster copy that gives the same features, up to rounding; or else the extractor itself."""
+    if not any(type(module) is nn.BatchNorm2d for module in extractor.modules()):
+        return extractor
+    probe = torch.rand(2, 3, image_size, image_size, generator=torch.Generator().manual_seed(0))
+    # A user's module may do anything with its layers, so the copy has to prove itself.
+    with suppress(Exception):
+        expected, faster = extractor(probe), FrozenExtractor(fuse(extractor.network), image_size)
+        if (faster(probe) - expected).norm() <= _TOLERANCE * expected.norm():
+            return faster
+    return extractor

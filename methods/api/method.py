@@ -1,12 +1,8 @@
-"""What a method is to the harness.
-
-Never add an attribute to `Method`, since it could clash with a helper in someone's subclass. Add to `NetworkMethod` or
-`MethodSettings`.
-"""
+"""What a method is to the harness. Built-in and outside methods are declared alike, by these attributes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from fsbench.methods.api.settings import MethodSettings, TrainingSettings
@@ -51,11 +47,25 @@ class Method:
     max_ways: ClassVar[int | None] = None
     min_shots: ClassVar[int] = 1
     max_shots: ClassVar[int | None] = None
+    reads_class_names: ClassVar[bool] = False
+    """Whether it reads `class_names`. It then gets one episode at a time, and tables mark it."""
+    needs_text_tower: ClassVar[bool] = False
+    reads_training_mean: ClassVar[bool] = False
+    random_features: ClassVar[bool] = False
+    """Whether `embed` samples on purpose."""
+    assumes_balance: ClassVar[bool] = False
+    """Whether it spreads the queries evenly over the classes, so that `fsbench predict` refuses it."""
 
     Settings: ClassVar[type] = MethodSettings
     """A dataclass whose fields `--set` can change. Its defaults are the `paper` preset."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """For each preset, the settings (and `image_size`) that differ from the defaults."""
+    character_presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """What differs from `presets` when it trains on written characters."""
+    setting_variants: ClassVar[Mapping[str, Callable[[], type[Method]]]] = {}
+    """For a switch among its settings, the class that takes its place when that is on. It is not inherited."""
+    prediction_settings: ClassVar[Mapping[str, Any]] = {}
+    """The settings that `fsbench predict` starts from."""
     test_settings: ClassVar[Sequence[str]] = ()
     """Settings that `fit` does not read, so that changing them needs no new training."""
     departures: ClassVar[Sequence[str]] = ()
@@ -67,6 +77,12 @@ class Method:
     device: torch.device
     backbone: Backbone
     """None unless the method declares that it needs one."""
+    class_names: tuple[str, ...]
+    """The episode's, by label, if it `reads_class_names`."""
+    training_mean: Tensor | None = None
+    """[D]: the training images' mean feature, if it `reads_training_mean` and there are any."""
+    cross_domain: bool = False
+    """Whether it is tested on another dataset than it trained on, if its traits say that it `reads_domain`."""
 
     def build(self) -> None:
         """Create networks. Global random generators are seeded before the call."""

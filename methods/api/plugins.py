@@ -1,4 +1,4 @@
-"""Loading a method from a user's file, with local modules of its own."""
+"""Loading a method from a user's file, with local modules of its own, and the hash that names its files."""
 
 import importlib.util
 import inspect
@@ -14,8 +14,8 @@ from typing import Any
 from fsbench.core.cache import digest
 from fsbench.core.errors import FsbenchError, InputError, first_line
 from fsbench.core.names import suggestion
+from fsbench.methods.api.inputs import Watcher
 from fsbench.methods.api.source_files import SourceFiles, class_files, imported_packages, is_library, is_local
-from fsbench.methods.api.watching import Watcher
 
 _library_modules = {"__main__", "__mp_main__"}  # the names in sys.modules that every plug-in shares
 

@@ -1,53 +1,162 @@
 """Methods by name: the built-in ones, registered classes and installed packages' entry points."""
 
-import dataclasses
 import inspect
 import pkgutil
 import re
 import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import lru_cache
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
+
+from pydantic import TypeAdapter
 
 from fsbench.core.errors import FsbenchError, InputError, first_line
 from fsbench.core.log import logger
 from fsbench.core.names import canonical, choose
+from fsbench.datasets.catalogue import Kind
+from fsbench.datasets.samplers.fixed import FixedSampler
 from fsbench.methods.api.class_state import class_version, has_version
+from fsbench.methods.api.inputs import Watcher
 from fsbench.methods.api.method import Method, overrides
+from fsbench.methods.api.outline import BUILT_IN_PACKAGE, SUFFIX, outline
 from fsbench.methods.api.plugins import Plugin, load_class
-from fsbench.methods.api.settings import MethodSettings, setting_names
+from fsbench.methods.api.settings import MethodSettings, Traits, make_settings, setting_names
 from fsbench.methods.api.source_files import SourceFiles, own_packages
-from fsbench.methods.api.spec import MethodClass, MethodSpec
-from fsbench.methods.api.watching import Watcher
 
 ENTRY_POINT_GROUP = "fsbench.methods"
 CONTROL = "simpleshot"
 
-# Each record's folder in `methods/builtin`. Its spec.py has the record, under the name in capitals.
+# Each method's module in `methods/builtin`, and its class.
 BUILT_IN = {
-    **dict.fromkeys(("camelu", "caml"), "in_context"),
-    "camelu-maml": "maml",
-    "camelu-ridge": "camelu_ridge",
-    "psco": "psco",
-    "umtra": "maml",
-    **dict.fromkeys(("cactus-maml", "cactus-protonet"), "cactus"),
-    **dict.fromkeys(("cnaps", "cnap-cmf"), "cnaps"),
-    "meta-gmvae": "meta_gmvae",
-    "beclr": "beclr",
-    **dict.fromkeys(("simclr", "swav"), "contrastive"),
-    **{name: name for name in ("maml", "protonet", "matchingnet", "supervised")},
-    **dict.fromkeys(
-        ("centroid", "simpleshot", "linear-probe", "finetune", "ridge", "logistic", "mahalanobis"), "heads"
-    ),
-    **dict.fromkeys(("bd-cspn", "laplacianshot", "tim", "alpha-tim", "pt-map"), "transductive"),
-    "zero-shot": "zero_shot",
+    "camelu": "camelu:CAMeLU",
+    "caml": "caml:CAML",
+    "camelu-maml": "maml:CAMeLUMAML",
+    "camelu-ridge": "camelu_ridge:CAMeLURidge",
+    "psco": "psco:PsCo",
+    "umtra": "umtra:UMTRA",
+    "cactus-maml": "cactus:CactusMAML",
+    "cactus-protonet": "cactus:CactusProtoNet",
+    "cnaps": "cnaps:CNAPs",
+    "cnap-cmf": "cnaps:CNAPCMF",
+    "meta-gmvae": "meta_gmvae:MetaGMVAE",
+    "beclr": "beclr:BECLR",
+    "simclr": "contrastive:SimCLR",
+    "swav": "contrastive:SwAV",
+    "maml": "maml:MAML",
+    "protonet": "supervised:ProtoNet",
+    "matchingnet": "supervised:MatchingNet",
+    "supervised": "supervised:Supervised",
+    "centroid": "heads:Centroid",
+    "simpleshot": "heads:SimpleShot",
+    "linear-probe": "heads:LinearProbe",
+    "finetune": "heads:Finetune",
+    "ridge": "heads:Ridge",
+    "logistic": "heads:Logistic",
+    "mahalanobis": "heads:Mahalanobis",
+    "bd-cspn": "transductive:BDCSPN",
+    "laplacianshot": "transductive:LaplacianShot",
+    "tim": "transductive:TIM",
+    "alpha-tim": "transductive:AlphaTIM",
+    "pt-map": "transductive:PTMAP",
+    "zero-shot": "zero_shot:ZeroShot",
 }
 _GROUPS = {"cactus": ("cactus-maml", "cactus-protonet")}
 
 _registered: dict[str, type[Method]] = {}
 _imported_here: set[str] = set()  # the modules of entry points, where the user had not imported them
 _loaded_points: set[str] = set()
+
+MethodClass = TypeVar("MethodClass", bound=type[Method])
+_adapter = lru_cache(TypeAdapter)  # slow to build
+
+
+@dataclass(frozen=True, eq=False)
+class MethodSpec:
+    """A method's class, with its name and where it came from."""
+
+    declared: type[Method]  # for a built-in method, its outline; `load` gives the class that can run
+    name: str
+    version: str  # changes whenever its scores can: it keys checkpoints and results
+    origin: str | type[Method] | None = None  # how an outside method was named; None for a built-in one
+    imports: AbstractContextManager[Any] = field(default_factory=nullcontext)  # its code must run inside this
+    watcher: Watcher | None = None  # of what an outside method reads
+    revision: int = 0  # tells the values of those apart; 0 for a built-in method
+
+    @property
+    def full_version(self) -> str:
+        """As results and the cache have it."""
+        return f"{self.version}.{self.revision}" if self.revision else self.version
+
+    @property
+    def title(self) -> str:
+        return str(vars(self.declared).get("title") or self.name)
+
+    @property
+    def summary(self) -> str:
+        return inspect.cleandoc(self.declared.__doc__ or "").partition("\n")[0]
+
+    @property
+    def trains(self) -> bool:
+        return overrides(self.declared, "fit")
+
+    @property
+    def stores(self) -> bool:
+        return overrides(self.declared, "state_dict")
+
+    @property
+    def variants(self) -> dict[str, Self]:
+        """By their switches."""
+        found = vars(self.declared).get("setting_variants", {})
+        return {switch: replace(self, declared=variant()) for switch, variant in found.items()}
+
+    def load(self) -> type[Method]:
+        if self.origin:
+            return self.declared
+        return pkgutil.resolve_name(f"{self.declared.__module__.removesuffix(SUFFIX)}:{self.declared.__name__}")
+
+    def variant(self, values: Mapping[str, Any]) -> Self:
+        """The one that serves these settings, which may still be text."""
+        for switch, variant in self.variants.items():
+            if switch in values and getattr(self.settings({switch: values[switch]}), switch):
+                return variant
+        return self
+
+    def preset_values(self, preset: str, kind: Kind) -> tuple[dict[str, Any], int]:
+        """The settings that a preset changes for training data of this `kind`, and its image size."""
+        values = dict(self.declared.presets.get(preset, {}))
+        values |= self.declared.character_presets.get(preset, {}) if kind == "characters" else {}
+        return values, values.pop("image_size", self.declared.image_size)
+
+    def settings(self, values: Mapping[str, Any]) -> Any:
+        with self.imports:
+            return make_settings(self.declared.Settings, self.name, values)
+
+    def to_json(self, settings: Any) -> dict[str, Any]:
+        with self.imports:
+            return dict(_adapter(self.declared.Settings).dump_python(settings, mode="json"))
+
+    def traits(self, settings: Any, ways: int = FixedSampler.ways) -> Traits:
+        method = self.declared
+        same: dict[str, Any] = {
+            one.name: bool(getattr(method, one.name)) for one in fields(Traits) if hasattr(Method, one.name)
+        }
+        declared = Traits(
+            adapts=overrides(method, "adapt"),
+            why_no_fixed_set="its adaptation needs the support's labels" if method.adapts_with_labels else "",
+            needs_backbone=bool(method.frozen_backbone),
+            validation_sampler=FixedSampler(ways, method.min_shots),
+            **same,
+        )
+        with self.imports:
+            return settings.traits(declared, ways) if isinstance(settings, MethodSettings) else declared
+
+    def paper_traits(self) -> Traits:
+        return self.traits(self.settings(self.preset_values("paper", "photos")[0]))
 
 
 def register(method: MethodClass) -> MethodClass:
@@ -103,7 +212,9 @@ def require_same_class(named: object) -> None:
 
 def find(name: str) -> MethodSpec:
     if name in BUILT_IN:
-        return pkgutil.resolve_name(f"fsbench.methods.builtin.{BUILT_IN[name]}.spec:{name.upper().replace('-', '_')}")
+        module, _, class_name = BUILT_IN[name].partition(":")
+        method = getattr(outline(f"{BUILT_IN_PACKAGE}.{module}"), class_name)
+        return MethodSpec(method, name, str(method.version))
     points = {point.value: point for point in entry_points(group=ENTRY_POINT_GROUP) if canonical(point.name) == name}
     if not points:
         return _of_class(_registered[name], name, origin=_registered[name])
@@ -134,9 +245,7 @@ def _of_class(method: type[Method], name: str | None = None, **route: Any) -> Me
 
 
 def _outside(method: type[Method], source: str, name: str | None = None, **route: Any) -> MethodSpec:
-    name = name or _name_outside_method(method)
-    title = vars(method).get("title") or name
-    return MethodSpec.of(method, name=name, title=title, version=f"{method.version}+{source}", **route)
+    return MethodSpec(method, name or _name_outside_method(method), f"{method.version}+{source}", **route)
 
 
 def _name_outside_method(method: type[Method]) -> str:
@@ -154,7 +263,7 @@ def _validated(method: Any, origin: str) -> type[Method]:
         raise InputError(f"{origin} defines neither predict nor classify.")
     if overrides(method, "state_dict") != overrides(method, "load_state_dict"):
         raise InputError(f"{origin} must define both state_dict and load_state_dict, or neither.")
-    if not dataclasses.is_dataclass(method.Settings):
+    if not is_dataclass(method.Settings):
         raise InputError(f"The Settings of {origin} must be a dataclass.")
     for kind in method.Settings.__mro__ if issubclass(method.Settings, MethodSettings) else ():
         # Python would keep the inherited default, and say nothing.

@@ -1,6 +1,7 @@
-"""A method's settings: the classes that they may extend, and reading their values."""
+"""A method's settings: the classes that they may extend, what follows from them, and reading their values."""
 
 import dataclasses
+import math
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,16 +10,51 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, TypeAdapter, ValidationError
 
 from fsbench.core.errors import InputError
+from fsbench.datasets.resizing import Resizing
+from fsbench.datasets.samplers.base import Sampler
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.traits import Traits
 
 PRESETS = ("smoke", "quick", "small", "paper")
-_ADDED = "added after release 1"
-
 Fraction = Annotated[float, Field(ge=0, le=1)]
 # Beyond these, building a network would fill the memory before any error could be given.
 Width = Annotated[int, Field(ge=1, le=2**16)]
 Depth = Annotated[int, Field(ge=1, le=2**8)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """It starts from the method's declarations, and `MethodSettings.traits` may change any field."""
+
+    transductive: bool
+    adapts: bool  # whether `adapt` is called
+    why_no_fixed_set: str  # why the AZS protocols do not apply; empty if they do
+    needs_backbone: bool
+    adapts_backbone: bool = False  # whether `embed` is a modulated ResNet-18, which calls for a control
+    reads_domain: bool = False  # whether to set the method's `cross_domain` before each dataset is scored
+    reads_training_mean: bool = False  # likewise its `training_mean`: the training images' mean feature, or None
+    reads_class_names: bool = False  # whether to set its `class_names`, by label, before each episode; tables mark it
+    needs_text_tower: bool = False
+    assumes_balance: bool = False  # whether it spreads the queries over the classes, so that `predict` refuses it
+    random_features: bool = False  # whether `embed` samples on purpose
+    mixes_precision: bool = False  # whether its own network may run in bfloat16, as backbones do
+    encoder: str | None = None  # the architecture of the weights under `encoder.`, if they can be a `--backbone`
+    resizing: Resizing | None = None  # of test images, where it has no backbone and does not squash them
+
+    makes_views: bool = False  # whether training needs images, even on a frozen backbone
+    skips_fit: bool = False
+    fit_reads_ways: bool = True  # if not, one trained model serves every `--ways`
+    draws_by_dataset: bool = False  # whether each task comes from one training dataset, which must fill it
+    images_per_class: int = 1  # smaller training classes are left out
+    least_classes: int = 0
+    least_images: int = 0
+    needed_for: str = "a task"  # what the two above are for, to say in an error
+    training_sampler: Sampler | None = None  # one that each training dataset must suit
+
+    validates: bool = False  # whether training is known to need validation classes
+    selects: bool = False  # whether they will choose the weights
+    validation_sampler: Sampler
+    validation_episodes: int = 300
+    datasets_vote: bool = False  # validate on every training dataset, and keep weights that improve on most
 
 
 @dataclass(frozen=True)
@@ -51,6 +87,13 @@ class TrainingSettings(MethodSettings):
     validate_every: NonNegativeInt = 0  # steps between points of the validation curve; 0 for no curve
     keep_best: bool = False  # end on the weights of the curve's best point, not the last
 
+    def rate_share(self, step: int) -> float:
+        """Of the peak rate: a linear warm-up, then a cosine that reaches `final_rate` on the last step."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        done = (step - self.warmup_steps) / max(1, self.steps - 1 - self.warmup_steps)
+        return self.final_rate + (1 - self.final_rate) * ((1 + math.cos(math.pi * done)) / 2)
+
     def traits(self, declared: Traits, ways: int) -> Traits:
         return replace(super().traits(declared, ways), validates=self.validate_every > 0, selects=self.keep_best)
 
@@ -64,20 +107,6 @@ class TrainingSettings(MethodSettings):
             raise InputError("keep_best needs validation points. Add --set validate_every=N.")
 
 
-def added(default: Any) -> Any:
-    """A setting that release 1 lacked, whose default does as release 1 did. Stored results then keep their keys."""
-    return dataclasses.field(default=default, metadata={_ADDED: True})
-
-
-def added_defaults(kind: type) -> dict[str, Any]:
-    return {field.name: field.default for field in dataclasses.fields(kind) if _ADDED in field.metadata}
-
-
-def without_added_defaults(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    unchanged = [key for key, default in added_defaults(kind).items() if values.get(key) == default]
-    return {key: value for key, value in values.items() if key not in unchanged}
-
-
 def setting_names(kind: type) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
@@ -85,10 +114,12 @@ def setting_names(kind: type) -> list[str]:
 def make_settings(kind: type, label: str, values: Mapping[str, Any]) -> Any:
     """An instance of the dataclass `kind`; text such as "1e-4" or "1,5" becomes the field's type."""
     types = typing.get_type_hints(kind, include_extras=True)
-    converted = {}
+    defaults, converted = {field.name: field.default for field in dataclasses.fields(kind)}, {}
     for key, value in values.items():
         if key not in setting_names(kind):
             raise InputError(f"{label} has no setting '{key}'. It has: {', '.join(setting_names(kind))}.")
+        if type(value) is type(defaults[key]) and value == defaults[key]:  # which need not be of the declared type
+            continue
         try:
             converted[key] = _convert(value, types[key])
         except ValidationError as error:

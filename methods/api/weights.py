@@ -7,39 +7,51 @@ import collections
 import pathlib
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from fsbench.core.cache import cached_json, digest, file_digest
-from fsbench.core.errors import InputError, first_line
+from fsbench.core.errors import InputError
 from fsbench.core.names import some
+from fsbench.datasets.resizing import Resizing
+from fsbench.storage.tensors import is_safetensors
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 Shapes = dict[str, list[int]]
-
 _DEEPEST_WRAPPER = 3
 _NOT_A_NETWORK = re.compile(r"optim|^opt$|sched|scaler", re.IGNORECASE)
 
 
-def is_safetensors(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(9)[8:] == b"{"
+@dataclass(frozen=True)
+class ForeignLayout:
+    """How to read a state dict that fsbench did not write.
 
+    Keys under `prefix` are the method's, with `rename` in its place; they imply `settings` and `ways`.
+    """
 
-def read_metadata(path: Path) -> dict[str, str]:
-    if not is_safetensors(path):
-        return {}
-    try:
-        with safe_open(path, "numpy") as file:
-            return dict(file.metadata() or {})
-    except SafetensorError as error:
-        raise InputError(f"{path} is damaged or incomplete: {first_line(error)}") from error
+    prefix: str = ""
+    rename: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    ways: int | None = None
+    image_size: int | None = None
+    backbone_prefix: str | None = None
+    ignored: tuple[str, ...] = ()
+    translate: Callable[[str], str | None] = str  # a further renaming; None drops the key
+    is_whole_model: bool = False  # so that no backbone is needed
+    absent: tuple[str, ...] = ()  # prefixes of the method's keys that the file need not have
+    backbone: str | None = None  # the one that it was published for, if it holds none
+    is_native: bool = False  # whether its authors tested with `--preprocess native`, which is then the default
+    resizing: Resizing | None = None  # the authors' resizing, for a method with no backbone
+
+    def own_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        own = {key: value for key, value in under(self.prefix, state).items() if not key.startswith(self.ignored)}
+        return {name: value for key, value in own.items() if (name := self.translate(self.rename + key))}
 
 
 def read_weights(path: Path, wrapper: str = "") -> dict[str, Tensor]:

@@ -9,8 +9,8 @@ from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.weights import load_exactly, read_weights
 from fsbench.methods.backbones import repositories, timm_models
-from fsbench.methods.backbones.choice import Choice
 from fsbench.methods.backbones.hub import download
+from fsbench.methods.backbones.networks import Choice
 from fsbench.methods.backbones.pretraining import lineage_of_repository
 
 IMAGE_SIZE = 224

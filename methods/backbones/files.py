@@ -1,7 +1,7 @@
 """A user's file of weights, and telling which network it is for."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +11,11 @@ from fsbench.core.errors import InputError
 from fsbench.core.log import logger
 from fsbench.datasets.resizing import NATIVE, centre_crop
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.checkpoint import read_info
-from fsbench.methods.api.weights import load_exactly, read_weights, under
+from fsbench.methods.api.weights import load_exactly, read_weights, under, wrappers
 from fsbench.methods.backbones import dinov2, hub, repositories, timm_models
-from fsbench.methods.backbones.choice import Choice
-from fsbench.methods.backbones.networks import Network, Prefixes, choose_network
+from fsbench.methods.backbones.networks import Choice, Network, Prefixes, choose_network
 from fsbench.methods.backbones.pretraining import ROLE, undeclared_pretraining
+from fsbench.storage.checkpoints import read_header
 
 CNAPS_RESNET = "resnet18-cnaps"  # a 5×5 stem with no pooling, on images in -1..1
 SIMPLE_CNAPS_RESNET = "resnet18-cnaps-unit"  # the same, on images in 0..1
@@ -33,9 +32,7 @@ _FIRST_BLOCK = "layer1.0.conv1.weight"
 
 
 def find(choice: Choice) -> Backbone | None:
-    prefix, _, rest = choice.named.partition(":")
-    architecture = prefix if len(prefix) > 1 and rest and not Path(choice.named).exists() else None
-    path = Path(rest if architecture else choice.named).expanduser()
+    architecture, path = _parts(choice.named)
     if architecture and architecture.lower() in ("hf", "hf-hub", "hf_hub", "https"):
         return None
     if path.is_dir() and (architecture or not _is_described(path)) and (path / "model.safetensors").is_file():
@@ -64,34 +61,53 @@ def _is_described(folder: Path) -> bool:
 
 
 def _in_folder(folder: Path, name: str, choice: Choice, weights: Path | None = None) -> Backbone:
-    """What release 1 read rightly is read as it was, so that its stored results and checkpoints still answer."""
+    """A DINOv2 of a published size needs no transformers."""
     weights = weights or hub.weights_in(folder)
     config = hub.read_config(folder / "config.json")
-    if weights and weights.name in ("model.safetensors", "pytorch_model.bin") and choice.preprocess != NATIVE:
-        if config.get("model_type") == "dinov2" and dinov2.is_published_size(config):
-            with suppress(InputError):
-                return replace(backbone_in_file(weights, choice), name=name)
-        if "architecture" in config and (choice.as_release_1 or timm_models.is_as_registered(config)):
-            return replace(backbone_in_file(weights, choice, timm_models.name_in(config), tell=False), name=name)
+    is_dinov2 = config.get("model_type") == "dinov2" and dinov2.is_published_size(config)
+    if weights and is_dinov2 and choice.preprocess != NATIVE:
+        with suppress(InputError):
+            return replace(backbone_in_file(weights, choice), name=name)
     return repositories.in_folder(folder, name, weights)
 
 
+def plain_readings(choice: Choice) -> Iterator[Backbone]:
+    """Each state dict in a local file or folder, as it is when nothing but its architecture is known."""
+    architecture, path = _parts(choice.named)
+    weights = hub.weights_in(path) if path.is_dir() else path
+    if not (weights and weights.is_file()):
+        return
+    with suppress(InputError):
+        config = hub.read_config(weights.with_name("config.json"))
+        architecture = architecture or (timm_models.name_in(config) if "architecture" in config else None)
+    for wrapper in wrappers(weights):
+        with suppress(InputError):
+            yield replace(backbone_in_file(weights, choice, architecture, only=wrapper), name=path.absolute().name)
+
+
+def _parts(named: str) -> tuple[str | None, Path]:
+    """Of ARCHITECTURE:FILE, or of a path alone."""
+    prefix, _, rest = named.partition(":")
+    architecture = prefix if len(prefix) > 1 and rest and not Path(named).exists() else None
+    return architecture, Path(rest if architecture else named).expanduser()
+
+
 def backbone_in_file(
-    path: Path, choice: Choice, architecture: str | None = None, within: str = "", tell: bool = True
+    path: Path, choice: Choice, architecture: str | None = None, within: str = "", only: str | None = None
 ) -> Backbone:
-    """Without `architecture`, the keys must show it. With `tell`, an uncertain normalisation is warned of."""
-    info = read_info(path)
+    """Without `architecture`, the keys must show it. `only` names the one wrapper to read."""
+    info = read_header(path)
     if info is not None:
         if info.encoder is None:
-            raise InputError(f"{path} is a {info.method} model and holds no backbone. Pass it to --checkpoint.")
+            raise InputError(f"{path} is a {info.model.method} model and holds no backbone. Pass it to --checkpoint.")
         lineage = tuple(replace(source, role=ROLE) for source in info.lineage)
-        return Backbone(path.name, info.encoder, _load_encoder, path, info.image_size, lineage, "encoder.")
+        return Backbone(path.name, info.encoder, _load_encoder, path, info.model.image_size, lineage, "encoder.")
 
     def network_with(prefixes: Prefixes) -> Network | None:
         def inside(shapes: Mapping[str, Sequence[int]]) -> list[str]:
             return [prefix for prefix in prefixes(shapes) if prefix.startswith(within)]
 
-        return choose_network(path, choice.weights_key, inside, choice.as_release_1)
+        return choose_network(path, choice.weights_key, inside, only)
 
     if network := network_with(dinov2.prefixes):
         found = _file_backbone(path, network, dinov2.architecture_of(network.shapes), dinov2.load, dinov2.IMAGE_SIZE)
@@ -102,18 +118,18 @@ def backbone_in_file(
     if architecture is None:
         raise _unknown_architecture(path)
 
-    known = timm_models.facts(architecture, pretrained=False)
+    known = timm_models.model_info(architecture, pretrained=False)
     network = resnet or network_with(lambda shapes: timm_models.prefixes(known, shapes))
     if network is None:
         raise InputError(
             f"{path} holds no {architecture}: no network in it has the keys {' and '.join(known['ends'])}."
         )
-    if tell and not choice.as_release_1:
+    if only is None:
         architecture = timm_models.with_normalisation(architecture, path, network)
-    # Release 1 left the loader to find a lone network's prefix, and its hashes stay.
+    # The loader finds a lone network's prefix.
     network = network if resnet or network.key else replace(network, prefix=within)
     found = _file_backbone(path, network, architecture, timm_models.load_state_dict, known["size"])
-    return replace(found, native=timm_models.resizing(timm_models.facts(architecture, pretrained=False)))
+    return replace(found, native=timm_models.resizing(timm_models.model_info(architecture, pretrained=False)))
 
 
 def _resnet(path: Path, network: Network, choice: Choice) -> Backbone:
@@ -140,7 +156,7 @@ def _resnet(path: Path, network: Network, choice: Choice) -> Backbone:
         network,
         architecture,
         timm_models.load_state_dict,
-        timm_models.facts(architecture, pretrained=False)["size"],
+        timm_models.model_info(architecture, pretrained=False)["size"],
     )
     return replace(found, native=centre_crop(0.875, "bilinear"))
 
@@ -157,7 +173,7 @@ def _file_backbone(path: Path, network: Network, architecture: str, load: Any, s
         wrapper=network.wrapper,
         weights_key=network.key,
         takes_weights_key=True,
-        identity=() if network.is_as_in_release_1 else (network.wrapper,),
+        identity=() if network.is_usual else (network.wrapper,),
     )
 
 
@@ -188,7 +204,7 @@ def _load_encoder(backbone: Backbone) -> Any:
     assert backbone.weights
     encoder = Encoder(backbone.architecture, backbone.image_size)
     state = under(backbone.prefix, read_weights(backbone.weights, backbone.wrapper))
-    if read_info(backbone.weights) is None:
+    if read_header(backbone.weights) is None:
         state = {f"body.{key}": value for key, value in state.items() if not key.startswith("fc.")}
     load_exactly(encoder, state)
     return encoder

@@ -1,17 +1,18 @@
-"""Choosing among the networks in a training script's file."""
+"""What a user asks of a source of weights, and choosing among the networks in a training script's file."""
 
+import importlib.util
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
 from fsbench.methods.api.weights import Shapes, under, wrappers
 
 Prefixes = Callable[[Mapping[str, Sequence[int]]], list[str]]  # those under which a state dict has the network sought
-
 # What authors evaluate, by priority: DINO's teacher, EMA weights, I-JEPA's target, MoCo's and BYOL's online encoder.
 _EVALUATED = (
     r"teacher(_\w+)?",
@@ -20,7 +21,22 @@ _EVALUATED = (
     r"encoder_q|base_encoder|online(_\w+)?",
 )
 _ONLY_FOR_TRAINING = r"\w*momentum\w*|ema_\w+|target\w*|\w+_k"
-_RELEASE_1_WRAPPERS = ("state_dict", "model", "model_state_dict", "student")
+_USUAL_WRAPPERS = ("state_dict", "model", "model_state_dict", "student")
+
+
+@dataclass(frozen=True)
+class Choice:
+    named: Any  # text, or a Python object
+    preprocess: str | None = None
+    weights_key: str | None = None
+
+
+def require_extra(module: str, extra: str, name: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f"The backbone {name} needs the {module} library. Install it with: pip install {extra}. In a clone of "
+            f"fsbench, `pip install '.[{module.replace('_', '-')}]'` does the same."
+        )
 
 
 @dataclass(frozen=True)
@@ -29,7 +45,7 @@ class Network:
     prefix: str
     shapes: Shapes  # of the whole wrapper
     key: str = ""  # its `--weights-key`, if the file has other networks
-    is_as_in_release_1: bool = True  # whether that release read this wrapper, and so named it by the file alone
+    is_usual: bool = True  # whether it is where a file's weights usually are, so that the file's hash names it
 
     @property
     def path(self) -> list[str]:
@@ -40,17 +56,15 @@ def whole(shapes: Mapping[str, Sequence[int]]) -> list[str]:
     return [""]
 
 
-def choose_network(
-    path: Path, key: str | None, prefixes: Prefixes = whole, as_release_1: bool = False
-) -> Network | None:
-    """The one that `key` names, or that its authors evaluate. None if `prefixes` finds none."""
+def choose_network(path: Path, key: str | None, prefixes: Prefixes = whole, only: str | None = None) -> Network | None:
+    """The one that `key` names, or that its authors evaluate. None if `prefixes` finds none, in `only` that wrapper."""
     states = wrappers(path)
-    released, largest = _release_1_wrapper(states), max(map(_size, states.values()))
+    usual, largest = _usual_wrapper(states), max(map(_size, states.values()))
     networks = [
-        Network(wrapper, prefix, shapes, "", wrapper == released)
+        Network(wrapper, prefix, shapes, "", wrapper == usual)
         for wrapper, shapes in states.items()
         # The small ones hold a head, a loss's centre or a generator's state.
-        if (wrapper == released if as_release_1 else prefixes is not whole or 2 * _size(shapes) > largest)
+        if (wrapper == only if only is not None else prefixes is not whole or 2 * _size(shapes) > largest)
         for prefix in prefixes(shapes)
     ]
     if not networks:
@@ -100,9 +114,9 @@ def _shortest_keys(networks: list[Network]) -> list[str]:
     return keys
 
 
-def _release_1_wrapper(states: Mapping[str, Shapes]) -> str:
+def _usual_wrapper(states: Mapping[str, Shapes]) -> str:
     path: list[str] = []
-    for key in _RELEASE_1_WRAPPERS:
+    for key in _USUAL_WRAPPERS:
         if any(f"{wrapper}.".startswith(".".join([*path, key, ""])) for wrapper in states):
             path.append(key)
     return ".".join(path)

@@ -11,7 +11,7 @@ from fsbench.datasets.resizing import NATIVE, Resizing, centre_crop
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.class_state import memory_of
 from fsbench.methods.backbones import timm_models, transformers_models
-from fsbench.methods.backbones.choice import Choice
+from fsbench.methods.backbones.networks import Choice
 from fsbench.methods.backbones.pretraining import undeclared_pretraining
 
 PRECOMPUTED = "precomputed features"
@@ -26,7 +26,7 @@ def precomputed(width: int) -> Backbone:
         return NoNetwork(width)
 
     lineage = undeclared_pretraining(f"the extractor of the {PRECOMPUTED}")
-    return Backbone(PRECOMPUTED, f"{width} features", load, None, 0, lineage)
+    return Backbone(PRECOMPUTED, f"{width} features", load, None, 0, lineage, source=PRECOMPUTED)
 
 
 def find(choice: Choice) -> Backbone | None:

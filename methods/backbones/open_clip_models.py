@@ -15,7 +15,7 @@ from fsbench.core.names import choose, suggestion
 from fsbench.datasets.resizing import NATIVE, Resizing, Transform, torchvision_steps
 from fsbench.methods.api.backbone import Backbone, TextTower
 from fsbench.methods.backbones import hub
-from fsbench.methods.backbones.choice import Choice, require_extra
+from fsbench.methods.backbones.networks import Choice, require_extra
 from fsbench.methods.backbones.pretraining import ROLE
 
 _WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
@@ -124,7 +124,7 @@ def _load(name: str, preprocessing: dict[str, Any], quick_gelu: bool, backbone: 
 def _text_tower(name: str, quick_gelu: bool, backbone: Backbone, projects: bool = False) -> TextTower:
     import open_clip
 
-    from fsbench.methods.backbones.text_towers import OpenClipTower
+    from fsbench.methods.backbones.wrappers import OpenClipTower
 
     model = _both_towers(name, quick_gelu, backbone)
     with _loading():

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from fsbench.core.lineage import Lineage, Source, undeclared
 from fsbench.core.names import canonical
-from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.entry import WORDNET
-from fsbench.datasets.wordnet import imagenet_21k_classes
+from fsbench.datasets.catalogue import CATALOGUE, WORDNET
+from fsbench.datasets.class_names import imagenet_21k_classes
 
 ROLE = "backbone pretraining"
 

@@ -11,7 +11,7 @@ from fsbench.core.errors import InputError
 from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.backbones import hub, open_clip_models, timm_models, transformers_models
-from fsbench.methods.backbones.choice import Choice
+from fsbench.methods.backbones.networks import Choice
 from fsbench.methods.backbones.pretraining import lineage_of_repository, undeclared_pretraining
 
 _REPOSITORY = re.compile(r"(?:hf[-_]hub:|hf:|https://huggingface\.co/)?([\w.-]+/[\w.-]+)/?", re.IGNORECASE)

@@ -10,13 +10,13 @@ from fsbench.core.cache import cached_json, digest
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.log import logger
 from fsbench.core.names import suggestion
-from fsbench.datasets.resizing import NATIVE, SQUASH, Resizing, Transform, torchvision_steps
+from fsbench.datasets.resizing import NATIVE, Resizing, Transform, torchvision_steps
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.weights import is_safetensors, load_exactly, read_weights, under
+from fsbench.methods.api.weights import load_exactly, read_weights, under
 from fsbench.methods.backbones import hub, open_clip_models
-from fsbench.methods.backbones.choice import Choice
-from fsbench.methods.backbones.networks import Network, choose_network
+from fsbench.methods.backbones.networks import Choice, Network, choose_network
 from fsbench.methods.backbones.pretraining import lineage_of_timm_model
+from fsbench.storage.tensors import is_safetensors
 
 _FACTS_VERSION = 3  # raise it whenever `_ask_timm` answers differently, or caches keep the old answer
 _GEOMETRY = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"}  # with timm's defaults
@@ -24,11 +24,10 @@ _TAGS_FOR_ANY_VIT = (
     "dino",
     "mae",
 )  # a ViT of any size may be trained in these ways, which take ImageNet's normalisation
-_NOT_IN_FEATURES = ("num_classes", "drop_rate", "drop_path_rate")
 
 
 def find(choice: Choice) -> Backbone:
-    known = facts(choice.named.strip().lower().removeprefix("timm/").removeprefix("timm:"), pretrained=True)
+    known = model_info(choice.named.strip().lower().removeprefix("timm/").removeprefix("timm:"), pretrained=True)
     name = known["name"]
     weights = hub.download(known["repository"], name, list(dict.fromkeys([*hub.WEIGHTS, *known["files"]])))
     has_text = name.startswith("vit_") and name.endswith(".openai") and weights.name.startswith("open_clip")
@@ -40,7 +39,7 @@ def find(choice: Choice) -> Backbone:
         known["size"],
         lineage_of_timm_model(name),
         native=resizing(known),
-        preprocess=SQUASH if weights.name == "model.safetensors" else NATIVE,  # release 1 read only that file
+        preprocess=NATIVE,
         load_text_tower=partial(open_clip_models.text_tower_beside, known["repository"]) if has_text else None,
     )
 
@@ -49,7 +48,7 @@ def in_folder(name: str, weights: Path) -> Backbone:
     """With the config.json beside it, which may give the architecture other sizes and another normalisation."""
     config = hub.read_config(weights.with_name("config.json"))
     own = config.get("pretrained_cfg", config)
-    known = facts(config["architecture"], pretrained=False) | own
+    known = model_info(config["architecture"], pretrained=False) | own
     size = own["input_size"][-1] if "input_size" in own else known["size"]
     return Backbone(name, config["architecture"], _load_configured, weights, size, (), native=resizing(known))
 
@@ -59,20 +58,7 @@ def name_in(config: Mapping[str, Any]) -> str:
     return f"{config['architecture']}.{tag}" if tag else str(config["architecture"])
 
 
-def is_as_registered(config: Mapping[str, Any]) -> bool:
-    """Whether its name alone gives the network and the normalisation that `config` describes."""
-    try:
-        known, own = facts(name_in(config), pretrained=False), config.get("pretrained_cfg", config)
-    except InputError:
-        return False
-    same_inputs = all(list(own.get(key, known[key])) == known[key] for key in ("mean", "std"))
-    usual = {"in_chans": 3, "global_pool": known["global_pool"]}
-    built = usual | ({"global_pool": config["global_pool"]} if usual["global_pool"] and "global_pool" in config else {})
-    built |= {key: value for key, value in (config.get("model_args") or {}).items() if key not in _NOT_IN_FEATURES}
-    return same_inputs and built == usual
-
-
-def facts(name: str, *, pretrained: bool) -> dict[str, Any]:
+def model_info(name: str, *, pretrained: bool) -> dict[str, Any]:
     """Cached, so that torch loads only the first time that a name is seen."""
     return dict(
         cached_json("backbones", digest(_FACTS_VERSION, name, pretrained), partial(_ask_timm, name, pretrained))
@@ -86,7 +72,7 @@ def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
     known = {*timm.list_models(include_tags=True), *timm.list_models()}
     spelled = name if name in known else name.replace("-", "_")
     if not pretrained and (plain := _architecture_of_unpublished_tag(spelled)) in known:
-        return facts(plain, pretrained=False) | {"name": spelled} | _imagenet_inputs()
+        return model_info(plain, pretrained=False) | {"name": spelled} | _imagenet_inputs()
     if spelled not in known:
         raise InputError(
             f"Unknown backbone '{name}': it is not a timm model, a repository (OWNER/NAME) or a file."
@@ -112,9 +98,8 @@ def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
     if not pretrained:
         with torch.random.fork_rng(devices=[]):
             model = timm.create_model(spelled, num_classes=0)
-        keys, pool = [key for key, _ in model.named_parameters()], getattr(model, "global_pool", None)
-        pool = getattr(pool, "pool_type", pool)
-        found |= {"ends": [keys[0], keys[-1]], "global_pool": pool if isinstance(pool, str) else None}
+        keys = [key for key, _ in model.named_parameters()]
+        found |= {"ends": [keys[0], keys[-1]]}
     return found
 
 
@@ -144,13 +129,13 @@ def prefixes(known: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> l
 
 def with_normalisation(architecture: str, path: Path, network: Network) -> str:
     """Its name with the tag that gives the file's normalisation. Weights do not show that, so any doubt is said."""
-    known = facts(architecture, pretrained=False)
+    known = model_info(architecture, pretrained=False)
     others = {tag: mean for tag, mean in known["means_by_tag"].items() if mean != known["mean"]}
     if "." in architecture or not others:
         return architecture
     words = re.findall(r"[a-z]+", " ".join([path.name.lower(), *network.path]).replace("teacher", "dino"))
     shown = next((tag for tag in others if tag.partition(".")[2] in words), None)
-    taken = facts(shown, pretrained=False) if shown else known
+    taken = model_info(shown, pretrained=False) if shown else known
     other = known["name"] if shown else min(others, key=lambda tag: (not tag.endswith((".dino", ".mae")), tag))
     logger.warning(
         f"{path} is normalised as {taken['name']} is, with mean {taken['mean']} and deviation {taken['std']}. If it "

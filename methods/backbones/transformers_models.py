@@ -14,8 +14,8 @@ from fsbench.core.errors import InputError, first_line
 from fsbench.core.names import some
 from fsbench.datasets.resizing import Resizing, Transform
 from fsbench.methods.api.backbone import Backbone, TextTower
-from fsbench.methods.backbones.choice import require_extra
 from fsbench.methods.backbones.hub import download, read_config
+from fsbench.methods.backbones.networks import require_extra
 
 CLIP = "clip"
 _VOCABULARY = ("vocab.json", "merges.txt")
@@ -46,7 +46,7 @@ def in_folder(name: str, weights: Path) -> Backbone:
 
 def text_tower(backbone: Backbone, repository: str | None = None) -> TextTower:
     """A `repository`'s vocabulary is fetched only now, since few runs need it."""
-    from fsbench.methods.backbones.text_towers import TransformersTower
+    from fsbench.methods.backbones.wrappers import TransformersTower
 
     assert backbone.weights
     vocabulary = backbone.weights
@@ -83,8 +83,8 @@ def transform(processor: Any, own_size: int, size: int) -> Transform:
         if key in settings
     }
     described = settings | sizes | {"resample": Image.Resampling(settings.get("resample", 2)).name.lower()}
-    facts = ", ".join(f"{key}={value}" for key, value in described.items())
-    description = f"{type(processor).__name__}({facts})"
+    model_info = ", ".join(f"{key}={value}" for key, value in described.items())
+    description = f"{type(processor).__name__}({model_info})"
     # Most resize bytes, but DINOv3's resizes floats, and rounding those would move its features.
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(47, 59, 3), dtype=np.uint8))
     levels = 255 * _resized(processor, sizes, noise)

@@ -1,9 +1,12 @@
-"""The feature cache: each distinct image is embedded once."""
+"""The feature cache, in which each distinct image is embedded once, and getting pixels onto the device for it."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,15 +24,17 @@ from fsbench.core.log import logger, progress
 from fsbench.core.processes import pieces
 from fsbench.datasets.images import Images, feature_width, inputs_of, resized_by, storage_order
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.checksums import checksum
-from fsbench.methods.toolkit.loading import batch_size, one_ahead, to_unit_range
+from fsbench.methods.toolkit.parallel import completed
+from fsbench.storage.tensors import checksum
 
 Embed = Callable[[Tensor], Tensor]
-
 _SHARD_IMAGES = 2048
 _CPU_BATCHES_DECODED_TOGETHER = 8
 _SCATTERED_BYTES = 256 * 2**20
-_CACHE_VERSION = 3  # earlier shards have no checksums
+_CACHE_VERSION = 3
+# Small batches stay in a CPU's cache, which is faster; a GPU needs large ones.
+_BATCH_PIXELS = {"cpu": 64 * 96 * 96, "other": 128 * 224 * 224}
+_Item = TypeVar("_Item")
 
 
 @torch.no_grad()
@@ -134,9 +139,7 @@ def _read_verified(path: Path, name: str) -> Tensor | None:
     try:
         with suppress(SafetensorError), safe_open(path, "pt") as file:
             tensor, checksums = file.get_tensor(name), file.metadata()
-            if not checksums:  # from a release that stored none
-                return None
-            if checksums.get(name) == str(checksum({name: tensor})):
+            if checksums and checksums.get(name) == str(checksum({name: tensor})):
                 return tensor
     except FileNotFoundError:
         return None
@@ -176,3 +179,39 @@ def _store(folder: Path, ids: NDArray[np.uint64], features: Tensor) -> None:
     name = hashlib.sha256(ids.tobytes()).hexdigest()[:32]
     tensors = {"ids": torch.from_numpy(ids.view(np.int64)), "features": features.contiguous()}
     _write_verifiable(folder / f"{name}.safetensors", tensors)
+
+
+def batch_size(image_size: int, device: torch.device) -> int:
+    return max(4, _BATCH_PIXELS.get(device.type, _BATCH_PIXELS["other"]) // max(image_size, 1) ** 2)
+
+
+def to_unit_range(pixels: NDArray[np.uint8] | NDArray[np.float32] | Tensor, device: torch.device) -> Tensor:
+    """Bytes become floats once they are on the device. Floats stay as they are."""
+    values = moved(torch.as_tensor(pixels), device)
+    return values if values.is_floating_point() else values.float().div_(255)
+
+
+def from_shares(pixels: Tensor, device: torch.device) -> Tensor:
+    """The same, of images of which each of torchrun's processes has made its share."""
+    return to_unit_range(completed(moved(pixels, device)), device)
+
+
+def moved(values: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a GPU's copy does not hold up the host."""
+    if device.type == "cuda" and values.is_cpu:
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
+def one_ahead(items: Iterable[_Item]) -> Iterator[_Item]:
+    """The same items, each made in another thread while the one before it is in use."""
+    source = iter(items)
+
+    def next_or_empty() -> list[_Item]:
+        return list(islice(source, 1))
+
+    with ThreadPoolExecutor(1) as loader:
+        coming = loader.submit(next_or_empty)
+        while ready := coming.result():
+            coming = loader.submit(next_or_empty)
+            yield ready[0]

@@ -5,11 +5,9 @@ and the optimiser. So a run that resumes from a snapshot ends with the weights o
 """
 
 import copy
-import math
 import statistics
 import time
 import zipfile
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -28,32 +26,13 @@ from fsbench.methods.api.context import LAST_STAGE, FitContext
 from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.toolkit.parallel import shared_steps
 from fsbench.methods.toolkit.settings import OptimiserSettings
-from fsbench.methods.toolkit.workers import Supply
+from fsbench.methods.toolkit.workers import TaskLoader
 
 # The step, and whether the result will choose the weights -> each validation set's accuracy.
 Validate = Callable[[int, bool], list[float]]
 
 SNAPSHOT_SECONDS = 30.0
 _SNAPSHOT_TIME_SHARE = 0.05
-
-
-class OwnSchedule(ABC):
-    """Settings that extend this replace the warm-up and the cosine."""
-
-    @abstractmethod
-    def rate_share(self, step: int) -> float:
-        """The share of the peak rate at this step."""
-
-
-def learning_rate_at(step: int, settings: TrainingSettings, peak: float) -> float:
-    """A linear warm-up to `peak`, then a cosine that reaches `final_rate` of it on the last step."""
-    if isinstance(settings, OwnSchedule):
-        return peak * settings.rate_share(step)
-    if step < settings.warmup_steps:
-        return peak * (step + 1) / settings.warmup_steps
-    done = (step - settings.warmup_steps) / max(1, settings.steps - 1 - settings.warmup_steps)
-    cosine = (1 + math.cos(math.pi * done)) / 2
-    return peak * (settings.final_rate + (1 - settings.final_rate) * cosine)
 
 
 def optimiser_for(network: nn.Module, settings: TrainingSettings) -> torch.optim.Optimizer:
@@ -83,13 +62,13 @@ def train(
     loss_at = shared_steps(network, loss_at)
     steps = range(first_step, settings.steps)
     bar = progress(steps, stage, "steps", initial=first_step, total=settings.steps)
-    with closing(Supply(context.seed, stage, steps, workers)) as supply:
+    with closing(TaskLoader(context.seed, stage, steps, workers)) as task_loader:
         for step in bar:
             network.train()
             for group, peak in zip(optimiser.param_groups, peaks, strict=True):
-                group["lr"] = learning_rate_at(step, settings, peak)
+                group["lr"] = peak * settings.rate_share(step)
             with flushing_denormals():
-                with supply.step(step):
+                with task_loader.step(step):
                     loss = loss_at(step)
                     _require_finite(loss.detach(), "The loss", step)
                     loss.backward()

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fsbench.methods.toolkit.image_ops import grey, on_device_of, on_some
 from fsbench.methods.toolkit.policies import colour_jitter, with_chance
-from fsbench.methods.toolkit.view_settings import ViewSettings
+from fsbench.methods.toolkit.settings import ViewSettings
 
 _MAX_ASPECT = 4 / 3
 # At distortion 1: radians, shear, and shares of half the image's side.

@@ -1,6 +1,6 @@
 """Making a training step's images ahead of time, in worker processes.
 
-The workers assume that later steps repeat the first step's calls of `ahead`. Any other call is served on the spot.
+The workers assume that later steps repeat the first step's calls of `prefetch`. Any other call is served on the spot.
 Either way a call has the same random numbers, so the weights do not depend on the number of workers.
 """
 
@@ -26,16 +26,16 @@ from fsbench.methods.toolkit.seeding import GeneratorStates, seeded
 _MOST_BY_DEFAULT = 8
 
 _Value = TypeVar("_Value")
-_supply: "ContextVar[Supply | None]" = ContextVar("supply", default=None)
+_active: "ContextVar[TaskLoader | None]" = ContextVar("supply", default=None)
 
 
-def ahead(make: Callable[..., _Value], *arguments: int) -> _Value:
+def prefetch(make: Callable[..., _Value], *arguments: int) -> _Value:
     """`make(*arguments)`, which within a training step a worker may have called already.
 
     `make` must stay on the CPU, and read nothing that changes, other than the global random generators.
     """
-    supply = _supply.get()
-    return make(*arguments) if supply is None else supply.take(make, arguments)
+    task_loader = _active.get()
+    return make(*arguments) if task_loader is None else task_loader.take(make, arguments)
 
 
 def worker_count(asked: int | None, device: torch.device) -> int:
@@ -59,7 +59,7 @@ class _Call:
     divides: bool
 
     def run(self, step_seed: tuple[int, str, int]) -> Any:
-        with _supplying(None), dividing(self.divides):  # noqa: SIM117
+        with _loading(None), dividing(self.divides):  # noqa: SIM117
             with nullcontext() if self.opens_step else seeded(*step_seed, self.number):
                 return self.make(*self.arguments)
 
@@ -79,7 +79,7 @@ class _Steps(Dataset[Any]):
         return made
 
 
-class Supply:
+class TaskLoader:
     """Serves the `steps` of one stage, which must be taken in order. `close` ends the workers."""
 
     def __init__(self, seed: int, stage: str, steps: range, workers: int) -> None:
@@ -92,7 +92,7 @@ class Supply:
         """Seeds the global generators, too."""
         self._step_seed, self._calls = (self._seed, self._stage, step), list[_Call]()
         self._made = next(self._loader) if self._loader is not None else {}
-        with seeded(*self._step_seed), _supplying(self):
+        with seeded(*self._step_seed), _loading(self):
             self._untouched = GeneratorStates.now()
             yield
         if step == self._steps[0] and self._calls and self._workers and len(self._steps) > 1:
@@ -131,12 +131,12 @@ class Supply:
 
 
 @contextmanager
-def _supplying(supply: Supply | None) -> Iterator[None]:
-    token = _supply.set(supply)
+def _loading(task_loader: TaskLoader | None) -> Iterator[None]:
+    token = _active.set(task_loader)
     try:
         yield
     finally:
-        _supply.reset(token)
+        _active.reset(token)
 
 
 def _become_worker(parent: int, number: int) -> None:

@@ -23,14 +23,14 @@ import fsbench
 from fsbench.core.cache import empty_cache
 from fsbench.core.device import FULL_PRECISION, PRECISIONS
 from fsbench.datasets.episodes import Episodes
-from fsbench.datasets.loading import Library
+from fsbench.datasets.loading import DatasetLoader
+from fsbench.evaluate import evaluate, shared_features
+from fsbench.loaded import LoadedModel
 from fsbench.methods.backbones.encoders import IMAGENET_MEAN, IMAGENET_STD
-from fsbench.methods.toolkit.loading import batch_size, to_unit_range
-from fsbench.options.groups import Options
+from fsbench.methods.toolkit.features import batch_size, to_unit_range
+from fsbench.options import Options
 from fsbench.plan.jobs import plan_jobs
-from fsbench.scoring.evaluation import evaluate, shared_features
-from fsbench.scoring.instance import Instance
-from fsbench.scoring.loading import load
+from fsbench.training import load
 
 CPU = torch.device("cpu")
 WAYS, QUERIES = 5, 15
@@ -71,7 +71,7 @@ def from_files(data: str, work: Path) -> list[Race]:
     images = datasets.ImageFolder(folder, transforms.Compose(steps))
     images.get_labels = lambda: images.targets
     peer = PrototypicalNetworks(timm.create_model(BACKBONE, pretrained=True, num_classes=0))
-    keywords = {"dataset": folder, "shots": (1, 5), "queries": QUERIES, "backbone": BACKBONE, "image_size": SIZE}
+    keywords = {"dataset": folder, "shots": (1, 5), "queries": QUERIES, "backbone": BACKBONE, "preprocess": "squash", "image_size": SIZE}
 
     def ours() -> None:
         shutil.rmtree(work / "results", ignore_errors=True)
@@ -89,8 +89,8 @@ def from_files(data: str, work: Path) -> list[Race]:
     rows = {str(Path(path).relative_to(folder)): row for row, (path, _) in enumerate(images.samples)}
     same = []
     for job in plan_jobs(Options.parse(method="centroid", no_control=True, episodes=SAMPLE, **keywords)):
-        names = job.trial.split.data.images.names(np.arange(len(job.trial.split.data)))
-        same.append(_score_these(peer, images, job.trial.episodes, np.array([rows[name] for name in names])))
+        names = job.episode_set.split.data.images.names(np.arange(len(job.episode_set.split.data)))
+        same.append(_score_these(peer, images, job.episode_set.episodes, np.array([rows[name] for name in names])))
     accuracies = our_accuracy, float(np.mean(same))
     return [Race("1 and 5 shots from files", seconds, accuracies, bool(np.ptp(accuracies) < 0.1))]
 
@@ -104,7 +104,7 @@ def embedding(data: str, work: Path) -> list[Race]:
     return races
 
 
-def _embedding_race(instance: Instance, episodes: Episodes) -> Race:
+def _embedding_race(instance: LoadedModel, episodes: Episodes) -> Race:
     images, everything = episodes.data.images, np.arange(len(episodes.data))
     ready = to_unit_range(images.pixels(everything, SIZE), CPU).contiguous(memory_format=torch.channels_last)
     module = instance.backbone.for_method(CPU).extractor()
@@ -143,14 +143,14 @@ def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int,
     return Race(f"{method}, {count} episodes", seconds, accuracies, bool(agrees))
 
 
-def _prepared(method: str, dataset: Any, data: str, count: int, **keywords: Any) -> tuple[Instance, Episodes]:
-    keywords |= {"shots": 5, "queries": QUERIES, "episodes": count, "backbone": BACKBONE, "image_size": SIZE}
+def _prepared(method: str, dataset: Any, data: str, count: int, **keywords: Any) -> tuple[LoadedModel, Episodes]:
+    keywords |= {"shots": 5, "queries": QUERIES, "episodes": count, "backbone": BACKBONE, "preprocess": "squash", "image_size": SIZE}
     (job,) = plan_jobs(Options.parse(method=method, dataset=dataset, data=data, no_control=True, **keywords))
-    return load(job.model, 0, CPU), job.trial.episodes
+    return load(job.model, 0, CPU), job.episode_set.episodes
 
 
 def _cub_as_files(data: str, work: Path, per_class: int | None = None) -> Path:
-    split = Library(data).open("cub").split("test").data
+    split = DatasetLoader(data).open("cub").split("test").data
     for name, start, size in zip(split.class_names, split.starts, split.sizes, strict=True):
         (work / "birds" / name).mkdir(parents=True)
         for position in range(start, start + min(size, per_class or size)):

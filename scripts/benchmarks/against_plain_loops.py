@@ -12,17 +12,17 @@ from timing import Race, in_turns
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fsbench.evaluate import shared_features
+from fsbench.loaded import LoadedModel
 from fsbench.methods.api.context import TaskBatch
-from fsbench.methods.builtin.maml.adaptation import Adaptation
+from fsbench.methods.builtin.maml import Adaptation
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.methods.toolkit.tasks.labelled import LabelledTasks
+from fsbench.methods.toolkit.tasks.drawn import LabelledTasks
 from fsbench.methods.toolkit.training import optimiser_for
-from fsbench.options.groups import Options
+from fsbench.options import Options
 from fsbench.plan.jobs import plan_jobs
-from fsbench.scoring.evaluation import shared_features
-from fsbench.scoring.instance import Instance
-from fsbench.scoring.loading import load
+from fsbench.training import load
 
 CPU = torch.device("cpu")
 WAYS = 5
@@ -36,7 +36,7 @@ def maml(data: str, work: Path) -> list[Race]:
     """
     keywords = {"dataset": "omniglot", "data": data, "preset": "paper", "set": ["adapt_norms=true", "head_init=xavier"]}
     model = plan_jobs(Options.parse(method="maml", **keywords))[0].model
-    method, labelled = Instance.build(model, 0, CPU).method, model.training.view(model.spec, model.traits)[0]
+    method, labelled = LoadedModel.build(model, 0, CPU).method, model.training.view(model.spec, model.traits)[0]
     settings, pixels = method.settings, PixelSource.for_training(labelled.images, model.image_size, CPU)
     tasks = LabelledTasks(labelled.sizes, lambda positions: method.prepare(pixels(positions)))
     shape = WAYS, settings.train_shots, WAYS * settings.train_queries
@@ -98,10 +98,10 @@ def camelu(data: str, work: Path) -> list[Race]:
     jobs = plan_jobs(Options.parse(method="camelu", no_control=True, set=["steps=100", "bank_images=100"], **keywords))
     with torch.enable_grad():
         instance = load(jobs[0].model, 0, CPU)
-    return [_camelu_on(instance, job.trial.episodes) for job in jobs]
+    return [_camelu_on(instance, job.episode_set.episodes) for job in jobs]
 
 
-def _camelu_on(instance: Instance, episodes: Any) -> Race:
+def _camelu_on(instance: LoadedModel, episodes: Any) -> Race:
     (batch,), used = episodes.batches(), episodes.used_images
     features = shared_features(instance, episodes.data.images, used)
     support, query = (features[np.searchsorted(used, positions)] for positions in (batch.support, batch.query))

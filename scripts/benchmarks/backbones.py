@@ -9,10 +9,9 @@ from functools import partial
 
 import torch
 
-from fsbench.core.memory import reuse_freed_memory
-from fsbench.methods.backbones.choice import Choice
-from fsbench.methods.backbones.sources import find_backbone
-from fsbench.methods.backbones.suggested import SUGGESTED
+from fsbench.core.processes import reuse_freed_memory
+from fsbench.methods.backbones.networks import Choice
+from fsbench.methods.backbones.sources import SUGGESTED, find_backbone
 from fsbench.methods.toolkit.features import embed_in_batches
 
 IMAGES = 32

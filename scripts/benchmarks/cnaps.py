@@ -17,13 +17,14 @@ from torch import nn
 from torchvision.models import resnet18
 
 import fsbench
-from fsbench import runner, stripping
-from fsbench.core.memory import reuse_freed_memory
+from fsbench import runner
+from fsbench.core.processes import reuse_freed_memory
 from fsbench.methods.api.context import TaskBatch
-from fsbench.methods.builtin.cnaps.method import task_loss
-from fsbench.options.groups import Options
+from fsbench.methods.builtin.cnaps import task_loss
+from fsbench.options import Options
+from fsbench.papers import stripping
 from fsbench.plan.planning import plan_training
-from fsbench.scoring.loading import load
+from fsbench.training import load
 
 MEMORY_VARIANTS = ("norm=basic", "norm=task-norm", "autoregressive=true")
 UNTRAINED = ["steps=0", "validate_every=0", "keep_best=false"]

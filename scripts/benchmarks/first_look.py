@@ -13,10 +13,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from fsbench.datasets.loading import Library
+from fsbench.datasets.loading import DatasetLoader
 
 COPIES, ROUNDS = 10, 3
-LOOK = """
+INFO = """
 import sys
 from fsbench.datasets.loading import Library
 from fsbench.datasets.scan import require_readable
@@ -26,7 +26,7 @@ print(open("/proc/self/io").read().split()[1])  # it counts the workers that hav
 
 
 def write_photos(root: Path) -> int:
-    images, total = Library(sys.argv[1]).open("imagenet-pool").listing.images, 0
+    images, total = DatasetLoader(sys.argv[1]).open("imagenet-pool").listing.images, 0
     for position in range(len(images)):
         stored, folder = io.BytesIO(), root / str(position % 20)
         images.open(position).resize((500, 375)).save(stored, "JPEG", quality=96, subsampling=0)
@@ -41,7 +41,7 @@ def measure(root: Path, total: int, package: str) -> str:
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"FSBENCH_CACHE": cache, "PYTHONPATH": package, "TQDM_DISABLE": "1"}
         before, started = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), time.perf_counter()
-        read = subprocess.run([sys.executable, "-c", LOOK, root], env=environment, check=True, capture_output=True)
+        read = subprocess.run([sys.executable, "-c", INFO, root], env=environment, check=True, capture_output=True)
         seconds, used = time.perf_counter() - started, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
     return f"{seconds:.1f} s, {used:.1f} CPU s, {used / seconds:.2f} cores, {int(read.stdout) / total:.2f} reads"
 

@@ -16,9 +16,10 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
 
 from fresh_sets import UNEQUAL, gaussian, rates
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.loading import Library
-from fsbench.datasets.samplers import FixedSampler, MetaDatasetSampler
-from fsbench.results.statistics import CLASSES, IMAGES
+from fsbench.datasets.loading import DatasetLoader
+from fsbench.datasets.samplers.fixed import FixedSampler
+from fsbench.datasets.samplers.meta_dataset import MetaDatasetSampler
+from fsbench.stats.intervals import CLASSES, IMAGES
 
 Draw = Callable[[np.random.Generator], np.ndarray]  # -> both halves' features [2,images,W]
 
@@ -69,7 +70,7 @@ def report(source: str, draw: Draw, scope: str, sizes: list[int], options: dict[
 
 
 if __name__ == "__main__":
-    data, sets = Library(sys.argv[1]).open("cifar-fs").split("test").data, int((sys.argv[2:] or [1000])[0])
+    data, sets = DatasetLoader(sys.argv[1]).open("cifar-fs").split("test").data, int((sys.argv[2:] or [1000])[0])
     pixels = data.images.pixels(np.arange(len(data)), SIDE).astype(np.float32) / 255
     print("data | over | classes × images | shots | episodes | seeds | false verdicts | coverage | both over episodes")
     for scope, sizes, options in REAL:

@@ -16,8 +16,8 @@ import torch
 from timing import Race
 
 from fsbench.core.device import describe_hardware
-from fsbench.core.memory import reuse_freed_memory
-from fsbench.report.record_table import RecordTable
+from fsbench.core.processes import reuse_freed_memory
+from fsbench.report.writing import RecordTable
 
 RACES = {
     "centroid": against_easyfsl.centroid,

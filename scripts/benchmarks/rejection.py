@@ -11,7 +11,7 @@ import numpy as np
 
 import fsbench
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.loading import Library
+from fsbench.datasets.loading import DatasetLoader
 
 DRAWS, WAYS, SHOTS, SHARE = 10, 5, 10, 0.05
 CHOSEN_ON = {"mini-imagenet": "val", "tiny-imagenet": "val", "cifar-fs": "val", "dtd": "val", "aircraft": "train"}
@@ -35,7 +35,7 @@ def refused(known: LabelledImages, foreign: Sequence[LabelledImages]) -> str:
 
 
 if __name__ == "__main__":
-    library = Library(sys.argv[1])
+    library = DatasetLoader(sys.argv[1])
     flowers, aircraft = (library.open(name).split("test").data for name in ("vgg-flower", "aircraft"))
     print(f"vgg-flower against aircraft: {refused(flowers, [aircraft])}")
     splits = {name: library.open(name).split(split).data for name, split in CHOSEN_ON.items()}

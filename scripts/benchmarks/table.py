@@ -18,9 +18,9 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
 
-from fsbench.datasets.samplers import FixedSampler
-from fsbench.results.predictions import Answers, Predictions
-from fsbench.results.store import ResultStore
+from fsbench.datasets.samplers.fixed import FixedSampler
+from fsbench.storage.predictions import Answers, Predictions
+from fsbench.storage.results import ResultStore
 from made_up import drawn
 
 REFERENCE = Path(__file__).parents[2] / "results" / "reference"

@@ -7,13 +7,13 @@ import numpy as np
 from stored import cells_of, evidence, figures_of, markdown, signed
 from verdicts import UNTESTABLE, Effect, of_a_gain, of_no_loss
 
-from fsbench.analyses.phases import Logistic
-from fsbench.analyses.protocols import protocol_losses
-from fsbench.results.cells import Cell
-from fsbench.results.record import AZS_1, AZS_2, STANDARD
-from fsbench.results.scopes import paired_difference
-from fsbench.results.statistics import IMAGES, Difference, significant
-from fsbench.suites.catalogue import STAND_INS, Suite, find_suite
+from fsbench.config import AZS_1, AZS_2, STANDARD
+from fsbench.papers.azs import protocol_losses
+from fsbench.papers.catalogue import STAND_INS, Suite, find_suite
+from fsbench.papers.curves import Logistic
+from fsbench.stats.cells import Cell
+from fsbench.stats.comparison import paired_difference
+from fsbench.stats.intervals import IMAGES, Difference, significant
 
 HEADINGS = ("Claim", "Where", "Paper", "Here", "Runs", "Verdict")
 NOT_RUN = "Not run"

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from fsbench.analyses.scatter import relative_spread, set_embeddings
-from fsbench.analyses.subjects import subjects
+from fsbench.evaluate import evaluate
+from fsbench.loaded import LoadedModel
 from fsbench.methods.toolkit.heads import nearest_unit_centroid
-from fsbench.options.groups import Options
-from fsbench.plan.trials import Trial
-from fsbench.scoring.evaluation import evaluate
-from fsbench.scoring.instance import Instance
+from fsbench.options import Options
+from fsbench.papers.cmf_analyses import relative_spread, set_embeddings
+from fsbench.papers.subjects import subjects
+from fsbench.plan.episodes import EpisodeSet
 
 _LIMITS = {"sampler": "meta-dataset", "max_ways": 10, "max_support": 50, "max_queries": 5}
 
 
-def loaded(**options: Any) -> Iterator[tuple[Instance, Trial]]:
+def loaded(**options: Any) -> Iterator[tuple[LoadedModel, EpisodeSet]]:
     return subjects(Options.parse(preset="small", no_control=True, **_LIMITS, **options), lambda *_: None)
 
 
@@ -33,9 +33,9 @@ if __name__ == "__main__":
     across = relative_spread(np.stack([own.mean(axis=0) for own in points]))
 
     # With one fixed set, both classifiers read the same features.
-    ((instance, trial),) = loaded(dataset="vgg-flower", episodes=200, protocol="azs-2", **model)
-    own = evaluate(instance, trial.episodes, method, trial.fixed).accuracy
+    ((instance, episode_set),) = loaded(dataset="vgg-flower", episodes=200, protocol="azs-2", **model)
+    own = evaluate(instance, episode_set.episodes, method, episode_set.fixed).accuracy
     vars(instance.method)["classify"] = nearest_unit_centroid
-    nearest = evaluate(instance, trial.episodes, method, trial.fixed).accuracy
+    nearest = evaluate(instance, episode_set.episodes, method, episode_set.fixed).accuracy
     print("within,across,own classifier,nearest mean")
     print(f"{within:.5f},{across:.5f},{own:.2f},{nearest:.2f}")

@@ -10,14 +10,14 @@ from click.testing import CliRunner
 from stored import REFERENCE, cells_of, evidence, figures_of, markdown, signed
 
 from fsbench.cli.main import main
+from fsbench.config import AZS_2, STANDARD
+from fsbench.papers.catalogue import all_suites, find_suite
 from fsbench.report.notes import IN_DOMAIN_MARK, leakage_mark
 from fsbench.report.table import score_text
-from fsbench.results.cells import Cell
-from fsbench.results.folders import stored_cells
-from fsbench.results.record import AZS_2, STANDARD
-from fsbench.results.scopes import paired_difference
-from fsbench.results.statistics import EPISODES
-from fsbench.suites.catalogue import all_suites, find_suite
+from fsbench.stats.cells import Cell
+from fsbench.stats.comparison import paired_difference
+from fsbench.stats.intervals import EPISODES
+from fsbench.stats.selection import stored_cells
 
 # The name, the folder of its test results, the method and its changed settings.
 READINGS: list[tuple[str, str, str, dict[str, Any]]] = [

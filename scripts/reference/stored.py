@@ -8,11 +8,11 @@ from typing import Any
 
 from tabulate import tabulate
 
-from fsbench.results.cells import Cell
-from fsbench.results.folders import Folders, stored_cells
-from fsbench.suites.catalogue import find_suite
-from fsbench.suites.figures import Figures
-from fsbench.suites.matching import stored_figures
+from fsbench.papers.catalogue import find_suite
+from fsbench.papers.figures import Figures
+from fsbench.papers.matching import stored_figures
+from fsbench.stats.cells import Cell
+from fsbench.stats.selection import Folders, stored_cells
 
 REFERENCE = Path(__file__).parents[2] / "results" / "reference"
 _EVERYTHING = Folders((REFERENCE,), recursive=True)
@@ -29,7 +29,7 @@ def cells_of(folder: str, method: str, changed: dict[str, Any] | None = None, **
         cell
         for cell in _cells_in(folder)
         if cell.model.method == method
-        and {key: cell.settings[key] for key in cell.changed_settings} == (changed or {})
+        and {key: cell.model.settings[key] for key in cell.model.changed} == (changed or {})
         and all(getattr(cell.test, key) == value for key, value in test.items())
     ]
 

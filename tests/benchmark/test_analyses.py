@@ -7,12 +7,11 @@ from PIL import Image
 from scipy.spatial.distance import mahalanobis
 
 import fsbench
-from fsbench.analyses.curves import follow
-from fsbench.analyses.distances import inner_and_inter, whiten
-from fsbench.analyses.scatter import plot_features, plot_set_embeddings
-from fsbench.options.groups import Options
+from fsbench.options import Options
+from fsbench.papers.cmf_analyses import inner_and_inter, plot_features, plot_set_embeddings, whiten
+from fsbench.papers.curves import follow
 from fsbench.plan.planning import plan_run
-from fsbench.results.statistics import difference
+from fsbench.stats.intervals import difference
 from helpers import Pixels, cli, cli_rows, write_folder
 
 SMOKE = ["--preset", "smoke", "--dataset", "glyphs"]
@@ -91,8 +90,8 @@ def test_a_curve_ends_on_the_runs_own_score_where_a_fixed_set_holds_queries(fold
     options = {"method": "cnaps", "preset": "smoke", "train_on": "glyphs", "dataset": folder, "shots": 1, "episodes": 4}
     options |= {"protocol": "azs-1", "set": {"steps": 2}, "no_control": True}
     (row,) = fsbench.run(**options).itertuples()
-    (model,), trials = plan_run(Options.parse(**options))
-    ((_, [(accuracy, _)]),) = follow(model, trials, "cpu", 1)
+    (model,), episode_sets = plan_run(Options.parse(**options))
+    ((_, [(accuracy, _)]),) = follow(model, episode_sets, "cpu", 1)
     assert row.unscored_queries and accuracy == pytest.approx(row.accuracy)
 
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import fsbench
+from fsbench.evaluate import configure
 from fsbench.methods.toolkit.features import backbone_features
-from fsbench.options.groups import Options
+from fsbench.options import Options
 from fsbench.plan.planning import plan_run
-from fsbench.scoring.briefing import brief
-from fsbench.scoring.loading import load
+from fsbench.training import load
 from helpers import CPU, cli, split_of, write_folder
 
 QUICK = {"preset": "smoke", "shots": 1, "episodes": 20, "no_control": True}
@@ -27,9 +27,11 @@ def divided():
 
 
 def means_given(**options):
-    (model,), trials = plan_run(Options.parse(method="bd-cspn", **QUICK, **options))
+    (model,), episode_sets = plan_run(Options.parse(method="bd-cspn", **QUICK, **options))
     instance = load(model, 0, CPU)
-    return [brief(instance, trial.split) or instance.method.training_mean for trial in trials], instance.backbone
+    return [
+        configure(instance, episode_set.split) or instance.method.training_mean for episode_set in episode_sets
+    ], instance.backbone
 
 
 def test_each_dataset_gives_its_own_train_classes_unless_train_on_is_named(folder, divided):

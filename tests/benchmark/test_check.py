@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import fsbench
-from fsbench.gate.verdicts import judge_cells
-from fsbench.methods.builtin.heads import method as controls
+from fsbench.methods.builtin import heads as builtin_heads
 from fsbench.methods.toolkit import heads
-from fsbench.methods.toolkit.context import TrainingContext
-from fsbench.results.cells import Cell, gather
-from fsbench.results.store import ResultStore
+from fsbench.regression.verdicts import judge_cells
+from fsbench.stats.cells import Cell, gather
+from fsbench.storage.results import ResultStore
+from fsbench.training import TrainingContext
 from helpers import ON_ANY_BACKBONE, PIXELS_SOURCE, REPOSITORY, Pixels, cli, write_catalogue_folders, write_folder
 from made_up import HOSTILE, drawn, result, with_hits
 
@@ -57,7 +57,7 @@ def test_a_request_spells_out_its_fixed_sets_and_omits_a_switch_that_is_off():
 def test_damaged_logits_fail_even_though_no_version_changed(monkeypatch):
     fsbench.run("centroid", preset="smoke", dataset="digits", shots=1, episodes=40, results="baseline")
     intact = heads.nearest_centroid
-    for module in (controls, heads):  # Centroid's, and SimpleShot's
+    for module in (builtin_heads, heads):
         monkeypatch.setattr(module, "nearest_centroid", lambda *episode: intact(*episode).roll(1, dims=2))
     checked = cli(*CHECK, "--junit", "out/junit.xml", "--markdown", "out/report.md")
     assert checked.exit_code == 1 and "FAIL: dropped" in Path("out/report.md").read_text()

@@ -315,13 +315,11 @@ class CentredFeatures(Centred, OnFeatures):
     pass
 
 
-@pytest.mark.usefixtures("light_backbone")
 def test_the_command_exits_with_2_and_stores_no_control():
     result = cli("run", "--method", f"{__file__}:CentredFeatures", "--dataset", "digits", "--episodes", 5)
     assert result.exit_code == 2 and "Traceback" not in result.stderr and not Path("results").exists()
 
 
-@pytest.mark.usefixtures("light_backbone")
 def test_a_built_in_method_is_checked_too(monkeypatch):
     method = registry.find("centroid").load()
     classify = method.classify

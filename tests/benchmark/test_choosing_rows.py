@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fsbench
-from fsbench.results.store import ResultStore
+from fsbench.storage.results import ResultStore
 from helpers import REPOSITORY, cli, cli_rows
 from made_up import result
 

@@ -15,7 +15,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_score
 from sklearn.neighbors import NearestCentroid
 
 import fsbench
-from fsbench.prediction.held_out import hold_out, likeness
+from fsbench.predict.held_out import hold_out, likeness
 from helpers import FIXTURES, PIXELS_SOURCE, Pixels, cli, cli_rows, encode, picture, python, write_folder
 from layouts import photo, write
 

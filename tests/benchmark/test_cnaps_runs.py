@@ -13,13 +13,13 @@ from torchvision.models import resnet18
 import fsbench
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.loading import Library
-from fsbench.datasets.samplers import MetaDatasetSampler
+from fsbench.datasets.loading import DatasetLoader
+from fsbench.datasets.samplers.meta_dataset import MetaDatasetSampler
+from fsbench.evaluate import adapt_to
 from fsbench.methods.api.settings import TrainingSettings
-from fsbench.methods.builtin.cnaps.method import CNAPs
-from fsbench.methods.toolkit.tasks.variable import VariableTasks
-from fsbench.scoring.evaluation import adapt_to
-from fsbench.scoring.loading import load
+from fsbench.methods.builtin.cnaps import CNAPs
+from fsbench.methods.toolkit.tasks.drawn import VariableTasks
+from fsbench.training import load
 from helpers import (
     CPU,
     built,
@@ -82,7 +82,7 @@ def test_the_stripped_model_gives_the_same_logits(name, settings):
     assert {key.split(".")[0] for key in load_file("s.st")} == {"backbone", "classifier", "film"}
     instance = load(model_of(name, set=settings), 0, CPU)
     whole, stripped = instance.method, trained(name, checkpoint="s.st")
-    state = adapt_to(instance, FixedSet.draw(Library().open("glyphs"), 25, 3))
+    state = adapt_to(instance, FixedSet.draw(DatasetLoader().open("glyphs"), 25, 3))
     expected = logits(whole, state, [0, 1, 2, 0])
     assert torch.equal(logits(stripped, None, [0, 1, 2, 0]), expected)
     assert not torch.allclose(logits(whole, None, [0, 1, 2, 0]), expected)

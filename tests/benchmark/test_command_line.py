@@ -7,7 +7,6 @@ from torchvision import models as torchvision_models
 
 import fsbench
 from fsbench.cli.running import run_command
-from fsbench.scoring import training
 from helpers import cli, cli_rows, python, write_folder
 
 SMOKE = ["run", "--method", "camelu", "--preset", "smoke", "--episodes", 5]
@@ -82,7 +81,7 @@ def test_bad_input_exits_2_before_any_training(arguments, message, tmp_path, mon
     write_folder(write_folder(tmp_path / "uneven"), names=["rare"], per_class=7, first_label=9)
     (write_folder(tmp_path / "corrupt") / "class0" / "broken.png").write_text("<html>")
     Path("a-file").touch()
-    monkeypatch.setattr(training, "seeded", lambda *parts: pytest.fail("training began"))
+    monkeypatch.setattr("fsbench.training.seeded", lambda *parts: pytest.fail("training began"))
     result = cli("run", "--method", "camelu", "--preset", "smoke", "--seeds", 77, *arguments)
     assert result.exit_code == 2 and message in result.stderr and not result.stdout
 

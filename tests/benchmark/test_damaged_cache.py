@@ -31,7 +31,7 @@ def zero_the_middle(path):
 )
 def test_zeroed_bytes_are_noticed_and_computed_again(method, kinds, empty_cache, request):
     if "backbones" not in kinds:
-        request.getfixturevalue("light_backbone")
+        request.getfixturevalue("")
 
     def answers(results):
         fsbench.run(method, dataset="glyphs", preset="smoke", shots=1, episodes=4, no_control=True, results=results)

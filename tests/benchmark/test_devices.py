@@ -12,7 +12,7 @@ from fake_device import fake_device, on_device
 from fsbench.audit import audit
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import setting_names
-from fsbench.options.groups import Options
+from fsbench.options import Options
 from helpers import ON_ANY_BACKBONE, REPOSITORY, Pixels, cli, write_folder
 
 FEW_STEPS = {"steps": 2, "embedding_steps": 1, "simclr_steps": 1, "tuning_steps": 2, "tasks_per_step": 1}
@@ -35,10 +35,9 @@ def shapes(tmp_path_factory):
     return root
 
 
-@pytest.mark.usefixtures("light_backbone")
 @pytest.mark.parametrize("method", ON_ANY_BACKBONE)
 def test_a_method_trains_and_scores_on_each_device_as_on_the_cpu(method, shapes, monkeypatch):
-    known = setting_names(registry.find(method).Settings)
+    known = setting_names(registry.find(method).declared.Settings)
     settings = {key: value for key, value in (FEW_STEPS | FEW_IMAGES).items() if key in known} | OWN.get(method, {})
 
     def confidences(device):

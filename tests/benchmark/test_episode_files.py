@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fsbench
-from fsbench.datasets.episode_file import EpisodeFile
+from fsbench.storage.episode_files import EpisodeFile
 from helpers import FIXTURES, Pixels, cli, split_of, write_folder
 
 

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import save_file
 
 import fsbench
-from fsbench.methods.api import watching
+from fsbench.methods.api import inputs
 from helpers import cli, cli_rows, write_folder
 
 RUN = {"dataset": "digits", "shots": 1, "episodes": 20}
@@ -252,7 +252,7 @@ def test_what_is_read_natively_at_import_and_used_by_fit_counts(method):
 
 
 def test_a_file_that_fit_makes_once_counts_when_the_user_replaces_it(method, monkeypatch):
-    monkeypatch.setattr(watching, "time", SimpleNamespace(time_ns=lambda: time.time_ns() + 10**9))  # file times lag
+    monkeypatch.setattr(inputs, "time", SimpleNamespace(time_ns=lambda: time.time_ns() + 10**9))  # file times lag
     change = method("torch", "fit")
     name = with_fit("""
         if not (HERE / "w.pt").exists():

@@ -13,12 +13,12 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix, recall_score
 
 import fsbench
-from fsbench.analyses.mistakes import plot_confusion, plot_missed
 from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.results.folders import stored_cells
-from fsbench.results.store import read_result
+from fsbench.report.mistakes import plot_confusion, plot_missed
+from fsbench.stats.selection import stored_cells
+from fsbench.storage.results import read_result
 from helpers import PIXELS_SOURCE, Pixels, cli, cli_rows, picture, split_of, write_folder
-from made_up import HOSTILE, in_format_1
+from made_up import HOSTILE, without_images
 
 DIGITS = {"dataset": "digits", "episodes": 30}
 KINDS = {
@@ -89,7 +89,7 @@ def test_episodes_within_groups_of_classes_are_drawn_again():
 def test_a_result_is_at_most_twice_as_large_as_in_format_1(options):
     fsbench.run(Pixels, dataset="digits", **options)
     (path,) = Path("results").glob("*.json")
-    assert path.stat().st_size <= 2 * len(in_format_1(read_result(path)).to_json().encode())
+    assert path.stat().st_size <= 2 * len(without_images(read_result(path)).to_json().encode())
 
 
 def test_infinite_scores_have_a_confidence():

@@ -6,9 +6,9 @@ import torch
 
 import fsbench
 from fsbench.core.device import devices_in_turn
-from fsbench.launch.job_groups import group_jobs
+from fsbench.launch.groups import group_jobs
 from fsbench.launch.slurm import SlurmLauncher
-from fsbench.options.groups import Options
+from fsbench.options import Options
 from fsbench.plan.jobs import plan_jobs
 from helpers import PIXELS_SOURCE, cli
 from staged import Learner, events, predictions_in, run_of, serial_predictions

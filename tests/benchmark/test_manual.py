@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 import fsbench
 from fsbench.cli.main import main
-from fsbench.options.study import Study
+from fsbench.study import Study
 from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, write_catalogue_folders, write_folder
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -75,12 +75,10 @@ def run_commands(page):
 def test_the_commands_run(page, users_files, request):
     if any("cache clear" in line for line in commands(page)):
         request.getfixturevalue("empty_cache")  # other workers are using the shared one
-    if not any("--backbone" in line for line in commands(page)):
-        request.getfixturevalue("light_backbone")
     run_commands(page)
 
 
-def test_the_tutorial_goes_from_a_grid_to_a_table_and_a_figure(users_files, light_backbone):
+def test_the_tutorial_goes_from_a_grid_to_a_table_and_a_figure(users_files):
     Path("study.toml").write_text(blocks(TUTORIAL, "toml")[0].replace("[100, 300]", "[1, 3]"))
     run_commands(TUTORIAL)
     tested, validated = (cli_rows("table", "--split", split) for split in ("test", "val"))
@@ -93,10 +91,10 @@ def test_the_tutorial_goes_from_a_grid_to_a_table_and_a_figure(users_files, ligh
 
 def test_the_example_study_file_is_valid():
     Path("study.toml").write_text(*blocks(REPOSITORY / "docs" / "studies.md", "toml"))
-    assert len(list(Study.parse(config="study.toml").points())) == 4
+    assert len(list(Study.parse(config="study.toml").combinations())) == 4
 
 
-def test_the_python_example_runs(light_backbone):
+def test_the_python_example_runs():
     (source,) = blocks(REPOSITORY / "docs" / "python.md", "python")
     names = {}
     exec(source.replace('fsbench.run("camelu",', 'fsbench.run("camelu", preset="smoke", episodes=2,'), names)

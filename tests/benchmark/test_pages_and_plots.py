@@ -10,13 +10,13 @@ import pytest
 from PIL import Image
 from skimage.metrics import structural_similarity
 
-from fsbench.analyses.phases import Logistic
-from fsbench.analyses.similarity import ssim
+from fsbench.papers.camelu_analyses import ssim
+from fsbench.papers.curves import Logistic
 from fsbench.report.charts import accuracy_chart, difference_chart
 from fsbench.report.comparisons import Comparison
-from fsbench.results.cells import gather
-from fsbench.results.comparison import compare
-from fsbench.results.store import ResultStore
+from fsbench.stats.cells import gather
+from fsbench.stats.comparison import compare
+from fsbench.storage.results import ResultStore
 from helpers import REPOSITORY, cli, cli_rows
 from layouts import photo
 from made_up import HOSTILE, result

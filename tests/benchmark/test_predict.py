@@ -6,7 +6,7 @@ import torch
 
 import fsbench
 from fsbench.methods.toolkit.heads import nearest_centroid
-from fsbench.prediction.held_out import fit_temperature
+from fsbench.predict.held_out import fit_temperature
 from helpers import PIXELS_SOURCE, cli, cli_rows, encode, picture
 from layouts import write
 
@@ -58,7 +58,6 @@ def test_bad_input_is_named():
     assert "one class" in cli(*predict).stderr
 
 
-@pytest.mark.usefixtures("light_backbone")
 @pytest.mark.parametrize("method", ["tim", "pt-map", "bd-cspn", "laplacianshot"])
 def test_a_head_that_assumes_balance_is_refused(method, folder):
     result = cli("predict", folder, folder / "class0", "--method", method)

@@ -10,10 +10,10 @@ import torch
 
 import fsbench
 from fsbench.datasets.fixed_set import FixedSet
-from fsbench.datasets.loading import Library
-from fsbench.options.groups import Options
+from fsbench.datasets.loading import DatasetLoader
+from fsbench.options import Options
 from fsbench.plan.planning import plan_run
-from fsbench.results.statistics import tied_ranks
+from fsbench.stats.intervals import tied_ranks
 from helpers import PIXELS_SOURCE, Pixels, cli, cli_rows, write_folder
 
 ALL = "standard,azs-1,azs-2"
@@ -78,7 +78,7 @@ def test_cached_features_belong_to_one_fixed_set(tmp_path, monkeypatch):
 
 
 def test_a_fixed_set_is_seeded_and_avoids_test_classes_where_it_can():
-    glyphs, digits = Library().open("glyphs"), Library().open("digits")
+    glyphs, digits = DatasetLoader().open("glyphs"), DatasetLoader().open("digits")
     first, again, other = (FixedSet.draw(glyphs, 25, seed).info for seed in (0, 0, 1))
     assert first == again and first.digest != other.digest and len(set(first.image_ids)) == 25
     assert first.digest == "deb75b833769cdb6"
@@ -96,9 +96,9 @@ def test_fixed_images_are_left_out_of_the_scores_under_every_protocol(folder):
         for path in Path("results").glob("*.json")
         for i in (json.loads(path.read_text())["provenance"]["fixed_set"] or {"image_ids": []})["image_ids"]
     }
-    trial = plan_run(Options.parse(method=Guessing, **options))[1][0]
-    (batch,) = trial.episodes.batches()
-    counts = np.array([f"{i:016x}" not in fixed for i in trial.split.data.images.ids.tolist()])[batch.query]
+    episode_set = plan_run(Options.parse(method=Guessing, **options))[1][0]
+    (batch,) = episode_set.episodes.batches()
+    counts = np.array([f"{i:016x}" not in fixed for i in episode_set.split.data.images.ids.tolist()])[batch.query]
     expected = 100 * np.mean(((batch.query_labels == 0) & counts).sum(1) / counts.sum(1))
     assert expected != pytest.approx(20) and table.accuracy.tolist() == pytest.approx([expected] * 5)
     assert set(table.unscored_queries) == {(~counts).sum()} and table.fingerprint.nunique() == 1

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 import fsbench
-from fsbench.core import memory
-from fsbench.methods.api.checkpoint import read_info
+from fsbench.core import processes
+from fsbench.storage.checkpoints import read_header
 from helpers import REPOSITORY, Pixels, cli, cli_rows, python, same_weights
 from staged import events, start, wait_until
 
@@ -32,7 +32,7 @@ def test_the_manuals_head_beats_its_untrained_self_and_passes_audit(request):
     trained, untrained = (cli_rows("run", *OPTIONS, "--shots", 1, *more)[0] for more in ([], ["--set", "steps=0"]))
     assert float(trained["accuracy"]) - float(trained["ci95"]) > float(untrained["accuracy"]) + float(untrained["ci95"])
     assert (trained["selected_on"], trained["note"]) == ("", "")
-    request.getfixturevalue("light_backbone")  # an audit embeds the training images twice more
+    request.getfixturevalue("")  # an audit embeds the training images twice more
     result = cli("audit", "--method", "head.py:Head", "--set", "steps=3")
     assert result.exit_code == 0 and "not tested" not in result.stdout
 
@@ -74,7 +74,7 @@ def test_two_processes_train_it_to_the_weights_of_one():
     subprocess.run([sys.executable, *torchrun, "-m", "fsbench", *command, "two.safetensors"], check=True)
     # The bias cancels in every distance, so Adam moves it by rounding alone.
     one, two = (load_file(f"{name}.safetensors")["weight"] for name in ("one", "two"))
-    assert read_info(Path("two.safetensors")).report.processes == 2
+    assert read_header(Path("two.safetensors")).report.processes == 2
     assert (one - two).norm() < 1e-3 * one.norm()
     (row, _) = cli_rows("run", *OPTIONS, "--checkpoint", "two.safetensors", "--shots", 1, "--episodes", 2)
     assert row["method"] == "head"
@@ -101,7 +101,7 @@ def test_tasks_have_the_shape_that_was_asked_for_and_labels_that_hold(supervised
     assert (batch.support_labels.gather(1, nearest) == batch.query_labels).float().mean() > 0.4  # chance is a third
 
 
-def test_messages_go_through_logging_and_can_be_silenced(caplog, capfd, empty_cache, light_backbone):
+def test_messages_go_through_logging_and_can_be_silenced(caplog, capfd, empty_cache):
     options = {"dataset": "glyphs", "preset": "smoke", "shots": 1, "episodes": 2}
     with caplog.at_level(logging.INFO):
         fsbench.run("head.py:Head", set={"steps": 2}, quiet=True, **options)
@@ -120,7 +120,7 @@ def test_the_callers_allocator_is_left_alone():
         import fsbench
         fsbench.run("protonet", dataset="glyphs", preset="smoke", episodes=2, set={{"steps": 1}})
         print("mallopt" in calls)
-        from {memory.__name__} import reuse_freed_memory
+        from {processes.__name__} import reuse_freed_memory
         reuse_freed_memory()
         print("mallopt" in calls or sys.platform != "linux")
     """

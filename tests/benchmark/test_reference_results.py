@@ -11,10 +11,9 @@ import pytest
 
 import fsbench
 from fsbench.methods.api import registry
-from fsbench.methods.api.settings import without_added_defaults
-from fsbench.methods.backbones.suggested import SCORED_ON, SUGGESTED
-from fsbench.results.folders import Folders, stored_cells
-from fsbench.results.scopes import paired_difference
+from fsbench.methods.backbones.sources import SCORED_ON, SUGGESTED
+from fsbench.stats.comparison import paired_difference
+from fsbench.stats.selection import Folders, stored_cells
 from helpers import REPOSITORY, cli, cli_rows
 
 REFERENCE = REPOSITORY / "results" / "reference"
@@ -26,17 +25,13 @@ VERDICTS = runpy.run_path(str(REPOSITORY / "scripts" / "reference" / "verdicts.p
 def test_they_were_measured_with_todays_versions_and_presets():
     for cell in Folders((REFERENCE,), recursive=True).cells:
         model = cell.model
-        changed = {key: model.settings[key] for key in cell.changed_settings if key in model.settings}
+        changed = {key: model.settings[key] for key in cell.model.changed if key in model.settings}
         spec = registry.find(model.method).variant(changed)
         kind = "characters" if model.train_on in [("omniglot",), ("glyphs",)] else "photos"
         preset = spec.preset_values(model.preset or "small", kind)[0]
         if model.backbone in NARROW and spec.trains:
             preset |= spec.settings(preset | changed).derived(preset, SimpleNamespace(width=NARROW[model.backbone]))
-        today = spec.to_json(spec.settings(preset | changed))
-        unchanged = without_added_defaults(spec.Settings, today)
-        assert {
-            key: value for key, value in unchanged.items() if key in changed or key not in cell.changed_settings
-        } == model.settings, cell.runs[0].file
+        assert spec.to_json(spec.settings(preset | changed)) == model.settings, cell.runs[0].file
         assert model.method_version == spec.version
 
 

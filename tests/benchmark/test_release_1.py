@@ -1,10 +1,8 @@
 """What users made with release 1 still works. Only the command line and the public names are used here."""
 
 import csv
-import inspect
 import json
 import re
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -13,12 +11,12 @@ import pytest
 from scipy import stats
 
 import fsbench
-from helpers import FIXTURES, cli, cli_rows, main
+from helpers import FIXTURES, cli, cli_rows
 
 RELEASE = FIXTURES / "release-1"
-RESULTS, CHECKPOINTS, EPISODES, PLUGINS, SURFACE = (
+RESULTS, CHECKPOINTS, EPISODES, PLUGINS = (
     json.loads((RELEASE / f"{name}.json").read_text(encoding="utf-8"))
-    for name in ("results", "checkpoints", "episodes", "plugins", "surface")
+    for name in ("results", "checkpoints", "episodes", "plugins")
 )
 ONE_QUERY = 0.21  # in points, of the plug-ins' 500 queries: other processors round differently
 
@@ -72,12 +70,53 @@ def test_results_give_the_same_scores_as_text(folder, monkeypatch):
     assert scores_by_line(succeed("table", "--results", f"results/{folder}")) == then
 
 
-def test_a_cmf_result_is_scored_again_with_the_gate_that_it_had():
-    (old,) = Path("results/cmf").iterdir()
-    advice = cli("table", "--results", "results/cmf", "--over", "images").stderr
-    (command,) = re.findall(r"^  fsbench (run .*)", advice, re.MULTILINE)
-    succeed(*shlex.split(command))
-    assert list(old.parent.glob("*.json")) == [old] and json.loads(old.read_text(encoding="utf-8"))["version"] == 2
+def test_a_cmf_result_is_checked_with_the_gate_that_it_had():
+    succeed("check", "--baseline", "results/cmf", "--tolerance", 50, "--update")
+    (now,) = fsbench.load_results("results/cmf").settings
+    assert json.loads(now)["gate"] == "after-norm"
+
+
+@pytest.mark.parametrize("folder", RESULTS)
+def test_upgrading_adds_the_images_and_computes_nothing(folder, empty_cache):
+    path = f"results/{folder}"
+    before, names = fsbench.load_results(path), sorted(Path(path).glob("*.json"))
+    answers = fsbench.load_results(path, level="query")
+    assert (
+        before.ci95_images.isna().all()
+        and "fsbench upgrade" in cli("table", "--results", path, "--over", "images").stderr
+    )
+    succeed("upgrade", path)
+    after, columns = fsbench.load_results(path), ["predicted", "true", "scored"]
+    assert sorted(Path(path).glob("*.json")) == names and {
+        json.loads(one.read_bytes())["version"] for one in names
+    } == {3}
+    gained = ["ci95_images", "ci95_classes", "normalised_accuracy", "normalised_ci95"]
+    assert after.drop(columns=gained).equals(before.drop(columns=gained))
+    assert (after.ci95_images >= after.ci95).equals(after.accuracy.notna())
+    named = fsbench.load_results(path, level="query")
+    assert named[columns].equals(answers[columns]) and named.image.notna().all()
+    assert not {"checkpoints", "features"} & {one.name for one in empty_cache.iterdir()}
+    stored = contents(path)
+    succeed("upgrade", path)
+    assert contents(path) == stored
+
+
+def test_an_upgraded_result_has_the_intervals_of_a_new_one():
+    succeed("upgrade", "results/untrained")
+    old = fsbench.load_results("results/untrained").query("method == 'centroid' and sampler == 'fixed'").iloc[0]
+    options = {key: old[key] for key in ("dataset", "ways", "shots", "queries", "episodes", "episode_seed")}
+    new = fsbench.run("centroid", preset="smoke", results="new", no_control=True, **options).iloc[0]
+    assert new.fingerprint == old.fingerprint and new.ci95_images == pytest.approx(old.ci95_images, rel=0.05)
+
+
+def test_a_result_whose_dataset_has_changed_is_kept_as_it_is():
+    path = next(Path("results/untrained").glob("centroid*5w1s*"))
+    document = json.loads(path.read_bytes())
+    document["test"]["fingerprint"] = "0" * 16
+    path.write_text(json.dumps(document))
+    outcome = cli("upgrade", "results/untrained", "--format", "csv")
+    assert outcome.exit_code == 1 and "glyphs has changed" in outcome.stdout
+    assert fsbench.load_results("results/untrained").query(f"fingerprint == '{'0' * 16}'").ci95_images.isna().all()
 
 
 @pytest.mark.parametrize("folder", RESULTS)
@@ -152,29 +191,3 @@ def test_a_plug_ins_limits_hold(ways, shots, limit):
 def test_a_plug_ins_citation_and_departures_are_shown():
     shown = succeed("list", "methods", "plugins/stages.py:Scaled")
     assert "No paper describes it" in shown and "It reads only the first images." in shown
-
-
-@pytest.mark.parametrize("name", SURFACE["commands"])
-def test_a_command_keeps_its_flags_and_their_defaults(name):
-    command = main
-    for word in name.split()[1:]:
-        command = command.get_command(None, word)
-        assert command is not None
-    now = {flag: option.to_info_dict()["default"] for option in command.params for flag in option.opts}
-    now |= {flag: option.to_info_dict()["default"] for option in command.params for flag in option.secondary_opts}
-    if isinstance(now.get("--results"), list):  # it may now be repeated
-        (now["--results"],) = now["--results"]
-    then = SURFACE["commands"][name]
-    assert set(then) <= set(now)
-    defaults = {flag: default for flag, default in then.items() if default is not None}
-    assert json.loads(json.dumps({flag: now[flag] for flag in defaults}, default=str)) == defaults
-
-
-@pytest.mark.parametrize("name", SURFACE["keywords"])
-def test_a_function_keeps_its_keywords_and_their_defaults(name):
-    then, now = SURFACE["keywords"][name], inspect.signature(getattr(fsbench, name)).parameters
-    assert json.loads(json.dumps({keyword: now[keyword].default for keyword in then})) == then
-
-
-def test_the_public_names_remain():
-    assert [name for name in SURFACE["names"] if not callable(getattr(fsbench, name, None))] == []

@@ -11,11 +11,12 @@ from scipy import stats
 
 import fsbench
 from fresh_sets import UNEQUAL, gaussian, rates
-from fsbench.datasets.samplers import FixedSampler, MetaDatasetSampler
-from fsbench.results.cells import gather
-from fsbench.results.store import ResultStore, read_result
+from fsbench.datasets.samplers.fixed import FixedSampler
+from fsbench.datasets.samplers.meta_dataset import MetaDatasetSampler
+from fsbench.stats.cells import gather
+from fsbench.storage.results import ResultStore, read_result
 from helpers import FIXTURES, PIXELS_SOURCE, SHARED_DATA, cli, cli_rows, needs_shared_data, write_folder
-from made_up import drawn, in_format_1, result, with_hits
+from made_up import drawn, result, with_hits, without_images
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_a_tables_marks_follow_the_scope_and_its_intervals_only_when_asked(lucky
 
 
 def as_format_1(path):
-    path.write_text(in_format_1(read_result(path)).to_json())
+    path.write_text(without_images(read_result(path)).to_json())
 
 
 def test_format_1_is_not_testable_until_the_named_command_scores_it_again():

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fsbench.gate.verdicts import judge_cells
-from fsbench.results.cells import gather
-from fsbench.results.comparison import compare
-from fsbench.results.statistics import difference, holm, matched_difference, significant
-from fsbench.results.store import ResultStore
+from fsbench.regression.verdicts import judge_cells
+from fsbench.stats.cells import gather
+from fsbench.stats.comparison import compare
+from fsbench.stats.intervals import difference, holm, matched_difference, significant
+from fsbench.storage.results import ResultStore
 from helpers import cli, cli_rows
 from made_up import result
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import fsbench
-from fsbench.results.packing import pack_as
+from fsbench.storage.predictions import pack
 from helpers import FIXTURES, cli, cli_rows, python
 
 RESULT, CHECKPOINT = FIXTURES / "result-v1.json", FIXTURES / "checkpoint-v1.safetensors"
@@ -83,7 +83,7 @@ def flip_a_prediction(text):
         (flip_a_prediction, "is damaged"),
         (lambda text: text.replace('"episodes": 20', '"episodes": 21'), "number of episodes"),
         (lambda text: text.replace('"shots"', '"shoots"'), "test.shots"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "newer fsbench"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "newer fsbench"),
     ],
 )
 def test_an_unreadable_result_is_named(damage, message, stored):
@@ -101,7 +101,7 @@ def bomb(size):
 
 def test_hostile_results_are_refused_by_name_under_a_memory_cap():
     old, new = (json.loads(path.read_text()) for path in (RESULT, RESULTS_2 / "sampled.json"))
-    huge, many = bomb(2**31), {"queries_per_episode": pack_as([65535] * 16384)}
+    huge, many = bomb(2**31), {"queries_per_episode": pack([65535] * 16384).removeprefix("u2:")}
     texts = [
         "[" * 10**6,
         json.dumps(old).replace('"provenance": {', '"provenance": {"a": ' + "[" * 900 + "]" * 900 + ","),
@@ -131,7 +131,7 @@ def test_hostile_results_are_refused_by_name_under_a_memory_cap():
 def test_a_newer_or_truncated_checkpoint_is_named():
     with safe_open(CHECKPOINT, "pt") as file:
         description = json.loads(file.metadata()["fsbench"])
-    save_file(load_file(CHECKPOINT), "newer.safetensors", {"fsbench": json.dumps(description | {"version": 3})})
+    save_file(load_file(CHECKPOINT), "newer.safetensors", {"fsbench": json.dumps(description | {"version": 4})})
     Path("cut.safetensors").write_bytes(CHECKPOINT.read_bytes()[:-10])
     assert "newer fsbench" in cli("run", "--method", "maml", "--checkpoint", "newer.safetensors").stderr
     assert "cut.safetensors is damaged" in cli("run", "--method", "maml", "--checkpoint", "cut.safetensors").stderr

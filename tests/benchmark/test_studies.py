@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fsbench
-from fsbench.options.study import Study
+from fsbench.study import Study
 from helpers import KNOB_SOURCE, cli, cli_rows, write_folder
 
 SMALL = ("--dataset", "digits", "--shots", 1, "--episodes", 4)

@@ -12,8 +12,8 @@ from torchvision import models
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import PRESETS
-from fsbench.results.store import ResultStore
-from fsbench.suites.catalogue import WEIGHTS, all_suites, find_suite
+from fsbench.papers.catalogue import WEIGHTS, all_suites, find_suite
+from fsbench.storage.results import ResultStore
 from helpers import (
     FIXTURES,
     SHARED_DATA,
@@ -79,7 +79,7 @@ def test_garbled_figures_are_left_out():
     assert matrix.count("") == 5 and min(float(figure) for figure in matrix if figure) == 19
 
 
-def test_reproduce_runs_what_it_can_marks_the_rest_and_repeats_nothing(light_backbone):
+def test_reproduce_runs_what_it_can_marks_the_rest_and_repeats_nothing():
     run = ["reproduce", "camelu-7", *made_up_data("mini-imagenet", "cub", per_class=16), "--set", "steps=2"]
     listed = cli(*run, "--dry-run")
     assert "8 to run, 0 stored, 32 gap" in listed.stdout and "`fsbench data get cifar-fs` downloads it" in listed.stdout

@@ -17,7 +17,7 @@ from fsbench import FsbenchError
 from fsbench.report.formats import render
 from fsbench.report.style import Style
 from fsbench.report.table import Layout, lay_out
-from fsbench.results.cells import gather
+from fsbench.stats.cells import gather
 from made_up import HOSTILE, result
 
 
@@ -108,7 +108,7 @@ def test_other_episodes_get_another_column():
     results = [result("a", "d", [5, 5]), result("b", "d", [9, 9], test={"episode_seed": 1, "fingerprint": "other"})]
     table = lay_out(gather(results), Layout(), Style())
     assert [heading.name for heading in table.headings[1:]] == ["5w1s (episode seed 0)", "5w1s (episode seed 1)"]
-    assert [[field.standing for field in line.fields[1:]] for line in table.lines] == [["best", ""], ["", "best"]]
+    assert [[field.emphasis for field in line.fields[1:]] for line in table.lines] == [["best", ""], ["", "best"]]
 
 
 def test_transductive_methods_are_marked_in_every_format():
@@ -130,7 +130,7 @@ def test_a_users_names_stay_text():
 
 
 def highlighted(*results, mark="best"):
-    return [fields[0].text for fields in lines_of(*results) if fields[1].standing == mark]
+    return [fields[0].text for fields in lines_of(*results) if fields[1].emphasis == mark]
 
 
 def test_the_best_alone_is_bold_and_no_mark_lies_below_a_significantly_worse_cell():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fsbench
-from fsbench.scoring import scorer
+from fsbench import score
 from helpers import KNOB_SOURCE, cli, cli_rows, write_folder
 
 KNOB = ("--method", "knob.py:Knob", "--episodes", 6)
@@ -20,14 +20,14 @@ def knob(in_scratch_folder):
 @pytest.fixture
 def scored(monkeypatch):
     """The dataset, split, shots and settings of every evaluation, whether or not it is stored."""
-    seen, answer = [], scorer.Scorer._answer
+    seen, answer = [], score.Scorer._answer
 
     def spy(self, job, *arguments):
-        test = job.trial.describe()
+        test = job.episode_set.config
         seen.append((test.dataset, test.split, test.shots, job.model.values))
         return answer(self, job, *arguments)
 
-    monkeypatch.setattr(scorer.Scorer, "_answer", spy)
+    monkeypatch.setattr(score.Scorer, "_answer", spy)
     return seen
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import fsbench
-from fsbench.core.housekeeping import KINDS
+from fsbench.core.cache import KINDS
 from helpers import REPOSITORY, cli, cli_rows
 from staged import Learner, events
 

@@ -11,7 +11,7 @@ from torchvision import datasets
 import layouts
 from fsbench.core.errors import InputError
 from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.loading import Library
+from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.readers.pickles import read_pickle
 from helpers import split_of
 
@@ -106,9 +106,9 @@ def test_variants_with_a_slash_are_found_in_the_archive_and_in_folders(tmp_path)
     names = ["F-16A/B", "F/A-18", "Cessna 172"]
     layouts.aircraft(tmp_path / "a", names)
     layouts.class_folders(tmp_path / "b" / "aircraft", names, lambda name: name.replace("/", "_"))
-    assert all(set(Library(tmp_path / data).open("aircraft").listing.labels) == set(names) for data in "ab")
+    assert all(set(DatasetLoader(tmp_path / data).open("aircraft").listing.labels) == set(names) for data in "ab")
     with pytest.raises(InputError, match="cropped to boxes"):
-        Library(tmp_path / "b").open("aircraft-md")
+        DatasetLoader(tmp_path / "b").open("aircraft-md")
 
 
 def test_layouts_with_the_same_files_give_the_same_episodes(tmp_path):
@@ -165,7 +165,7 @@ class Hostile:
 )
 def test_a_bad_pickle_is_named_and_runs_nothing(content, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        Library().open(layouts.write(tmp_path / "x-cache-test.pkl", content))
+        DatasetLoader().open(layouts.write(tmp_path / "x-cache-test.pkl", content))
     assert not (tmp_path / "ran").exists()
 
 

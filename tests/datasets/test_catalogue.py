@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 
 from fsbench.core.errors import InputError
 from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.loading import Library
+from fsbench.datasets.loading import DatasetLoader
 from helpers import SHARED_DATA, needs_shared_data, split_of, write_folder
 
 
@@ -58,7 +58,7 @@ def test_a_catalogue_name_finds_a_folder_and_imposes_its_split(tmp_path):
     assert sorted(test.data.class_names) == ["baby", "bed"] and test.subset
     write_folder(tmp_path / "cub", names=["cat"])
     with pytest.raises(InputError, match="classes that cub does not: cat"):
-        Library(tmp_path).open("cub")
+        DatasetLoader(tmp_path).open("cub")
 
 
 @needs_shared_data

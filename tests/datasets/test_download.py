@@ -12,9 +12,9 @@ import pytest
 from torchvision.datasets import MNIST
 
 import layouts
-from fsbench.datasets import sources
+from fsbench.datasets import download
 from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.sources import Download
+from fsbench.datasets.download import Download
 from helpers import cli, split_of
 
 
@@ -45,7 +45,7 @@ def server(monkeypatch):
 
         def offer(body, name="dtd.tar.gz", checksum=None):
             server.body = body
-            monkeypatch.setattr(sources, "downloads", lambda _: [Download(f"{server.url}/{name}", checksum)])
+            monkeypatch.setattr(download, "downloads", lambda _: [Download(f"{server.url}/{name}", checksum)])
 
         server.offer = offer
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -133,14 +133,14 @@ def test_a_mirror_is_held_to_the_official_checksum(server, archive):
 def test_each_mirror_is_tried_in_turn(server, archive, monkeypatch):
     server.body = archive
     urls = [f"{server.url}/{place}/dtd.tar.gz" for place in ("gone", "also-gone", "here")]
-    monkeypatch.setattr(sources, "downloads", lambda _: [Download(urls[0], None, tuple(urls[1:]))])
+    monkeypatch.setattr(download, "downloads", lambda _: [Download(urls[0], None, tuple(urls[1:]))])
     result = get()
     assert result.exit_code == 0 and result.stderr.count("answered 404") == 2 and visible() == ["dtd"]
 
 
 def test_mnist_has_all_of_torchvisions_mirrors():
-    for download in sources.downloads("mnist"):
-        assert [download.url, *download.mirrors] == [mirror + download.file_name for mirror in MNIST.mirrors]
+    for one in download.downloads("mnist"):
+        assert [one.url, *one.mirrors] == [mirror + one.file_name for mirror in MNIST.mirrors]
 
 
 def test_the_advice_for_meta_inat_keeps_its_relative_links(tmp_path):
@@ -164,9 +164,9 @@ def test_every_dataset_has_downloads_or_steps():
         "omniglot-md": ["68d2efa1b9178cc56df9314c21c6e718", "6b91aef0f799c5bb55b94e3f2daec811"],
         "vgg-flower": ["52808999861908f626f3c1f4e79d11fa", "e0620be6f572b9609742df49c70aed4d"],
     }
-    assert {name: [item.checksum for item in sources.downloads(name)] for name in published} == published
+    assert {name: [item.checksum for item in download.downloads(name)] for name in published} == published
     for name, entry in CATALOGUE.items():
-        assert entry.embedded or sources.manual_steps(name) or all(item.file_name for item in sources.downloads(name))
-        assert sources.source_of(name) in (name, *entry.stored_as), "the download would not be found"
+        assert entry.embedded or download.manual_steps(name) or all(item.file_name for item in download.downloads(name))
+        assert download.source_of(name) in (name, *entry.stored_as), "the download would not be found"
     steps = cli("data", "get", "imagenet-964", "--data", "data")
     assert steps.exit_code == 2 and "image-net.org" in steps.stderr and "imagenet-1k/<WordNet id>" in steps.stderr

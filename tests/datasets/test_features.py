@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from sklearn.neighbors import NearestCentroid
 
 import fsbench
-from fsbench.scoring.evaluation import shared_features
+from fsbench.evaluate import shared_features
 from helpers import OnFeatures, cli, cli_rows, instance_of, split_of
 
 LABELS = np.arange(18).repeat(30)

@@ -7,20 +7,20 @@ import pytest
 
 import layouts
 from fsbench.core import processes
-from fsbench.datasets import looks
+from fsbench.datasets import image_info
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.scan import scan
 from helpers import python, split_of
 
 COUNT_READS = """
     import collections, sys
-    from fsbench.datasets.loading import Library
+    from fsbench.datasets.loading import DatasetLoader
     from fsbench.datasets.scan import require_readable
     from fsbench.datasets.split import for_storing
 
     reads = collections.Counter()
     sys.addaudithook(lambda event, about: event == "open" and reads.update([str(about[0])]))
-    split = Library(".").open(sys.argv[1]).split("test")
+    split = DatasetLoader(".").open(sys.argv[1]).split("test")
     require_readable(split.data.images)
     for_storing((split.as_source("training"),))
     print(sorted(collections.Counter(n for name, n in reads.items() if name.endswith((".png", ".jpg"))).items()))
@@ -36,7 +36,7 @@ def test_each_file_is_read_once_and_then_only_if_it_changes(folder, tmp_path):
 
 def test_processes_see_what_one_thread_sees(folder, tmp_path, monkeypatch):
     found = []
-    monkeypatch.setattr(looks, "_LEAST_FOR_PROCESSES", 1)
+    monkeypatch.setattr(image_info, "_LEAST_FOR_PROCESSES", 1)
     for cores in (1, 2):
         monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / f"cache{cores}"))
         monkeypatch.setattr(processes, "usable_cores", lambda cores=cores: cores)

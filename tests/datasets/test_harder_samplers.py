@@ -8,7 +8,7 @@ from sklearn.metrics import balanced_accuracy_score
 import fsbench
 from fsbench.core.errors import InputError
 from fsbench.datasets.episodes import Episodes
-from fsbench.datasets.samplers import AnyWaySampler, DirichletSampler, FixedSampler
+from fsbench.datasets.samplers.fixed import AnyWaySampler, DirichletSampler, FixedSampler
 from helpers import classes_of, cli, cli_rows, split_of
 
 

@@ -7,7 +7,7 @@ from torchvision import datasets, transforms
 
 import fsbench
 from fsbench.core.errors import InputError
-from fsbench.datasets.loading import Library
+from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.scan import require_readable
 from helpers import Pixels, picture, split_of, write_folder
 from layouts import parquet_rows, write_parquet
@@ -87,18 +87,18 @@ def test_opening_decodes_nothing(folder):
 )
 def test_a_bad_parquet_file_is_explained(rows, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        Library().open(write_parquet(tmp_path / "bad.parquet", rows))
+        DatasetLoader().open(write_parquet(tmp_path / "bad.parquet", rows))
 
 
 def test_other_bad_data_is_explained(folder, tmp_path):
     (tmp_path / "page.parquet").write_text("<html>")
     with pytest.raises(InputError, match=r"page\.parquet as parquet"):
-        Library().open("page.parquet")
+        DatasetLoader().open("page.parquet")
     with pytest.raises(InputError, match="no class folders"):
         fsbench.run(Pixels, dataset=folder / "class0")
     (folder / "empty").mkdir()
     with pytest.raises(InputError, match="empty has no images"):
-        Library().open(folder)
+        DatasetLoader().open(folder)
 
 
 @pytest.mark.parametrize("transform", [None, transforms.ToTensor(), transforms.PILToTensor(), np.asarray])
@@ -129,5 +129,5 @@ def test_run_takes_learn2learn_and_torchvision_datasets(folder):
 def test_a_path_never_takes_the_name_of_another_dataset(tmp_path):
     paths = [write_folder(tmp_path / name, classes=1) for name in ("a/images", "b/images", "a/cub")]
     paths += [write_parquet(tmp_path / name, parquet_rows([0])) for name in ("mine.parquet", "omniglot.parquet")]
-    library = Library()
+    library = DatasetLoader()
     assert [library.open(path).name for path in paths] == ["images", "b/images", "a/cub", "mine", "omniglot.parquet"]

@@ -12,8 +12,8 @@ from PIL import Image
 
 import fsbench
 from fsbench.core.errors import InputError
-from fsbench.datasets.class_split import ClassSplit
-from fsbench.datasets.loading import Library
+from fsbench.datasets.dataset import ClassSplit
+from fsbench.datasets.loading import DatasetLoader
 from helpers import Pixels, cli, cli_rows, encode, picture, split_of, write_folder
 from layouts import photo, photo_folders, write
 
@@ -99,7 +99,7 @@ def test_lists_as_people_save_them_give_the_same_dataset(change, folder, tmp_pat
 )
 def test_a_bad_list_is_explained(text, message, folder):
     with pytest.raises(InputError, match=message):
-        Library().open(write(folder / "list.csv", text))
+        DatasetLoader().open(write(folder / "list.csv", text))
 
 
 def test_a_list_finds_files_whose_accents_are_spelled_another_way(tmp_path):

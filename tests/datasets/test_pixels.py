@@ -12,7 +12,7 @@ from PIL import Image
 
 import fsbench
 from fsbench.core.errors import InputError
-from fsbench.datasets import decoding, looks
+from fsbench.datasets import decoding, image_info
 from helpers import Pixels, cli, encode, opened, picture, split_of
 from layouts import photo, write
 
@@ -94,7 +94,7 @@ def test_a_range_is_recorded_and_no_result_or_feature_of_another_answers_for_it(
 
 def test_the_whole_sixteen_bits_keep_the_files_own_ids():
     dataset = opened(write_set("deep", FORMS["16 bits"][0]))
-    assert dataset.listing.images.ids[0] == looks.content_id(Path("deep/c0/0.tif").read_bytes())
+    assert dataset.listing.images.ids[0] == image_info.content_id(Path("deep/c0/0.tif").read_bytes())
     assert not dataset.split("test").variant
 
 
@@ -144,7 +144,7 @@ def test_heic_is_read_through_its_extra(with_heic):
 
 def test_without_the_extra_heic_counts_as_unreadable(with_heic, monkeypatch):
     opened(with_heic)
-    for module in (decoding, looks):
+    for module in (decoding, image_info):
         monkeypatch.setattr(module, "reads_heif", lambda: False)
     with pytest.raises(InputError, match=r"phone\.HEIC .* pillow-heif"):
         fsbench.run(Pixels, dataset=with_heic)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fsbench.datasets.episodes import Episodes
-from fsbench.datasets.samplers import FixedSampler
+from fsbench.datasets.samplers.fixed import FixedSampler
 from helpers import SHARED_DATA, needs_shared_data, split_of
 
 

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsbench.analyses.spread import redraw_support
 from fsbench.core.errors import InputError
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.labelled import ClassGroups
-from fsbench.datasets.samplers import MetaDatasetSampler
+from fsbench.datasets.samplers.meta_dataset import MetaDatasetSampler
+from fsbench.papers.cmf_analyses import redraw_support
 from helpers import SHARED_DATA, classes_of, needs_shared_data, split_of
 
 SPLITS = SHARED_DATA.parent / "splits"

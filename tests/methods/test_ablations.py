@@ -5,11 +5,10 @@ import pytest
 import torch
 from scipy import stats
 
-from fsbench.methods.toolkit.context import TrainingContext
+from fsbench.methods.builtin.camelu import MixedTasks, Mixer
 from fsbench.methods.toolkit.features import backbone_features
-from fsbench.methods.toolkit.task_settings import MixSettings
-from fsbench.methods.toolkit.tasks.mixed import MixedTasks, Mixer
-from fsbench.scoring.training import fit
+from fsbench.methods.toolkit.settings import MixSettings
+from fsbench.training import TrainingContext, fit
 from helpers import built, images_of, instance_of, picture, random_episode, write_folder
 
 

@@ -14,13 +14,12 @@ from torch.nn import functional
 from torchvision.transforms import v2
 
 from fake_device import fake_device
-from fsbench.methods.builtin.beclr import rand_augment as beclr_augment
-from fsbench.methods.builtin.beclr.method import BECLRLearner
-from fsbench.methods.builtin.beclr.spec import BECLRSettings
-from fsbench.methods.builtin.maml import umtra_views
+from fsbench.methods.builtin import umtra
+from fsbench.methods.builtin.beclr import BECLRLearner, BECLRSettings
 from fsbench.methods.toolkit import image_ops, policies
+from fsbench.methods.toolkit.policies import rand_augment as beclr_augment
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.methods.toolkit.view_settings import NO_COLOUR, ViewSettings
+from fsbench.methods.toolkit.settings import ViewSettings
 from fsbench.methods.toolkit.views import shift, strong_view, weak_view
 
 TIMM = timm_augment.rand_augment_transform("rand-n2-p0.5-m10-mstd0.5", {"img_mean": (124, 116, 104)})
@@ -118,7 +117,7 @@ def test_a_shift_cuts_each_image_from_its_padded_self():
 
 
 def test_without_colour_a_strong_view_draws_only_its_two_chances():
-    images, settings = pictures(), ViewSettings(**NO_COLOUR)
+    images, settings = pictures(), ViewSettings(jitter_chance=0, grey_chance=0)
     with seeded(1):
         expected = weak_view(images, settings), [torch.rand(4) for _ in range(3)][-1]
     with seeded(1):
@@ -137,7 +136,7 @@ def test_crop_boxes_are_drawn_as_torchvision_draws_them():
     crop, image = v2.RandomResizedCrop(32, scale=(0.64, 1.0)), torch.zeros(3, 32, 32)
     boxes = [crop.make_params([image]) for _ in range(2000)]
     expected = torch.tensor([[box[key] for key in ("left", "top", "width", "height")] for box in boxes])
-    assert agreement(torch.cat(umtra_views._crop_boxes(8000, 32), dim=1), expected) > 0.001
+    assert agreement(torch.cat(umtra._crop_boxes(8000, 32), dim=1), expected) > 0.001
 
 
 def beclr_views(images, **changes):
@@ -181,7 +180,7 @@ PIPELINES = {
     "AutoAugment": (policies.auto_augment, one_by_one(v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10))),
     "timm": (beclr_augment.timm_rand_augment, one_by_one(timm_one)),
     "beclr": (partial(beclr_views, rand_augment="timm"), plain_beclr(timm_one)),
-    "umtra": (partial(umtra_views.auto_augment_and_shift, shift_share=0.05), plain_umtra),
+    "umtra": (partial(umtra.auto_augment_and_shift, shift_share=0.05), plain_umtra),
 }
 
 
@@ -240,7 +239,7 @@ ON_DEVICE = {
     "beclr": beclr_views,
     "beclr-timm": PIPELINES["beclr"][0],
     "umtra": PIPELINES["umtra"][0],
-    "ink": partial(umtra_views.drop_and_shift, drop_chance=0.5, shift_share=0.2),
+    "ink": partial(umtra.drop_and_shift, drop_chance=0.5, shift_share=0.2),
 }
 
 

@@ -10,11 +10,9 @@ from torch.nn import functional
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.samplers import MetaDatasetSampler
-from fsbench.methods.builtin.beclr.method import beclr_loss
-from fsbench.methods.builtin.beclr.opta import transport
-from fsbench.methods.builtin.meta_gmvae import mixture
-from fsbench.methods.builtin.psco import method as psco
+from fsbench.datasets.samplers.meta_dataset import MetaDatasetSampler
+from fsbench.methods.builtin import meta_gmvae, psco
+from fsbench.methods.builtin.beclr import beclr_loss, transport
 from golden import assert_within, golden, noise, pictures, scores, weights
 from helpers import built
 
@@ -93,7 +91,7 @@ def test_meta_gmvaes_posterior():
 
 def test_meta_gmvaes_semi_supervised_em():
     case, labels = golden("meta_gmvae"), torch.arange(20)[None] % 5
-    means, variances = mixture.semi_supervised_em(
+    means, variances = meta_gmvae.semi_supervised_em(
         noise("support", [1, 20, 32]), labels, noise("query", [1, 30, 32]), 10
     )
     assert_within(1e-5, means[0], case["semi_supervised_means"])
@@ -101,8 +99,8 @@ def test_meta_gmvaes_semi_supervised_em():
 
 
 def test_meta_gmvaes_unsupervised_em(monkeypatch):
-    monkeypatch.setattr(mixture, "distinct_rows", lambda *_: torch.arange(5)[None])
-    means, _ = mixture.fit_mixture(noise("query", [1, 30, 32]), components=5, rounds=10)
+    monkeypatch.setattr(meta_gmvae, "distinct_rows", lambda *_: torch.arange(5)[None])
+    means, _ = meta_gmvae.fit_mixture(noise("query", [1, 30, 32]), components=5, rounds=10)
     assert_within(1e-5, means[0], golden("meta_gmvae")["unsupervised_means"])
 
 

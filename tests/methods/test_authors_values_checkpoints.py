@@ -8,9 +8,8 @@ import torch
 from PIL import Image
 
 from fsbench.methods.api.context import TaskBatch
-from fsbench.methods.builtin.cnaps.method import task_loss
-from fsbench.methods.builtin.in_context.transformer import ContextTransformer
-from fsbench.methods.toolkit.training import learning_rate_at
+from fsbench.methods.builtin.camelu import ContextTransformer
+from fsbench.methods.builtin.cnaps import task_loss
 from golden import assert_within, golden, noise, picture, pictures, scores, weight, weights
 from helpers import built, images_of, model_of, trained
 
@@ -98,7 +97,7 @@ def test_camelus_features_and_logits(saved):
 def test_camelus_schedule_is_the_paper_preset_with_a_final_rate_of_zero():
     case = golden("camelu_schedule")
     settings = model_of("camelu", preset="paper", backbone="resnet18.a1_in1k", set={"final_rate": 0}).settings
-    rates = [learning_rate_at(step, settings, settings.learning_rate) for step in case["steps"]]
+    rates = [settings.learning_rate * settings.rate_share(step) for step in case["steps"]]
     assert_within(1e-8, rates, case["rate"])
 
 

@@ -11,7 +11,7 @@ from torchvision import models
 
 import fsbench
 from fsbench.core.errors import InputError
-from fsbench.methods.backbones.choice import Choice
+from fsbench.methods.backbones.networks import Choice
 from fsbench.methods.backbones.pretraining import lineage_of_timm_model
 from fsbench.methods.backbones.sources import find_backbone
 from fsbench.methods.toolkit.features import embed_images

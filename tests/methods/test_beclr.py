@@ -8,11 +8,10 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import avg_pool2d, normalize
 
 from fsbench.core.errors import InputError
-from fsbench.methods.builtin.beclr import method as beclr
-from fsbench.methods.builtin.beclr import opta, spec
-from fsbench.methods.builtin.beclr.dyce import ClusteredMemory
-from fsbench.methods.builtin.beclr.rand_augment import timm_rand_augment
+from fsbench.methods.builtin import beclr
+from fsbench.methods.builtin.beclr import ClusteredMemory
 from fsbench.methods.toolkit import training
+from fsbench.methods.toolkit.policies import timm_rand_augment
 from fsbench.methods.toolkit.seeding import seeded
 from helpers import built, context_in, model_of, random_episode, same_weights, snapshot
 
@@ -36,14 +35,14 @@ def memory():
 
 
 def test_the_plan_has_uniform_marginals():
-    plan = opta.transport_plan(torch.randn(5, 8), torch.randn(30, 8))
+    plan = beclr.transport_plan(torch.randn(5, 8), torch.randn(30, 8))
     torch.testing.assert_close(plan.sum(dim=1), torch.full((5,), 1 / 5))
     torch.testing.assert_close(plan.sum(dim=0), torch.full((30,), 1 / 30), atol=1e-4, rtol=0)
 
 
 def test_transported_prototypes_are_convex_combinations_of_their_nearest_queries():
     """With one-hot queries, a prototype's coordinates are its weights."""
-    weights = opta.transport(torch.eye(3).repeat_interleave(2, dim=1), torch.eye(6), 1)
+    weights = beclr.transport(torch.eye(3).repeat_interleave(2, dim=1), torch.eye(6), 1)
     assert (weights >= 0).all()
     torch.testing.assert_close(weights, torch.eye(3).repeat_interleave(2, dim=1) / 2, atol=1e-3, rtol=0)
 
@@ -51,7 +50,7 @@ def test_transported_prototypes_are_convex_combinations_of_their_nearest_queries
 def test_the_regression_in_the_prototypes_span_is_the_full_one():
     prototypes, query = torch.randn(5, 40), torch.randn(9, 40)
     full = LogisticRegression(C=1.0, tol=1e-10, max_iter=1000).fit(prototypes.double(), np.arange(5))
-    assert opta.logistic_scores(prototypes, query).numpy() == pytest.approx(
+    assert beclr.logistic_scores(prototypes, query).numpy() == pytest.approx(
         full.predict_proba(query.double()), abs=1e-4
     )
 
@@ -99,7 +98,7 @@ def test_the_loss_has_its_closed_form():
 def paper_learner(**changes):
     """`paper`'s settings for photos, with a small network and memory."""
     small = {"network": "conv4", "projection_width": 8, "memory_size": 16, "clusters": 2}
-    settings = spec.BECLR.settings(spec.BECLR.preset_values("paper", "photos")[0] | small | changes)
+    settings = beclr.BECLRSettings(**small | changes)
     return beclr.BECLRLearner(built("beclr", set={"network": "conv4"}).encoder, settings)
 
 

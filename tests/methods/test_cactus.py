@@ -6,9 +6,9 @@ from sklearn.metrics import adjusted_rand_score
 
 import fsbench
 from fsbench.core.errors import InputError
-from fsbench.methods.builtin.cactus.method import whiten
+from fsbench.methods.builtin.cactus import whiten
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.methods.toolkit.tasks.clustered import clustered_tasks, partition
+from fsbench.methods.toolkit.tasks.drawn import clustered_tasks, partition
 from helpers import model_of, write_folder
 
 POINTS = np.random.default_rng(0).normal(size=(300, 6)).astype(np.float32)

@@ -6,8 +6,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import KernelCenterer
 
 import fsbench
-from fsbench.methods.builtin.camelu_ridge.method import MetricRidge
-from fsbench.methods.builtin.camelu_ridge.spec import CAMeLURidgeSettings
+from fsbench.methods.builtin.camelu_ridge import CAMeLURidgeSettings, MetricRidge
 from helpers import random_episode, trained
 from plain_heads import unit
 

@@ -8,18 +8,22 @@ from scipy.spatial.distance import mahalanobis
 from torch import nn
 from torch.nn import functional
 
-from fsbench.analyses.scatter import relative_spread
 from fsbench.core.errors import InputError
 from fsbench.methods.api.context import TaskBatch
-from fsbench.methods.builtin.cnaps import recompute
-from fsbench.methods.builtin.cnaps.generators import PlainGenerator
-from fsbench.methods.builtin.cnaps.method import task_loss
-from fsbench.methods.builtin.cnaps.network import AdaptedLinear, CNAPsNetwork, Mahalanobis, StrippedNetwork
-from fsbench.methods.builtin.cnaps.resnet import NO_MOMENTS, FilmBlock
-from fsbench.methods.builtin.cnaps.set_encoder import SetEncoder
-from fsbench.methods.builtin.cnaps.spec import CMFSettings, CNAPsSettings
-from fsbench.methods.builtin.cnaps.task_norm import FrozenNorm, TaskNorm
-from fsbench.methods.toolkit.tasks.variable import VariableTasks
+from fsbench.methods.builtin.cnaps import (
+    AdaptedLinear,
+    CMFSettings,
+    CNAPsNetwork,
+    CNAPsSettings,
+    PlainGenerator,
+    SetEncoder,
+    StrippedNetwork,
+    task_loss,
+)
+from fsbench.methods.builtin.heads import Mahalanobis
+from fsbench.methods.toolkit.film_resnet import NO_MOMENTS, FilmBlock, FrozenNorm, TaskNorm
+from fsbench.methods.toolkit.tasks.drawn import VariableTasks
+from fsbench.papers.cmf_analyses import relative_spread
 from helpers import built, fit_on, instance_of, model_of
 
 VARIANTS = {"basic": {}, "task-norm": {"norm": "task-norm"}, "auto-regressive": {"autoregressive": True}}
@@ -218,7 +222,7 @@ def test_recomputing_large_tasks_changes_no_gradient(variant, monkeypatch):
     network, batch, gradients = network_with(**VARIANTS[variant], gate="after-norm"), task(), []
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     for limit in (10**9, 0):
-        monkeypatch.setattr(recompute, "_MOST_PIXELS_KEPT", limit)
+        monkeypatch.setattr("fsbench.methods.toolkit.film_resnet._MOST_PIXELS_KEPT", limit)
         gradients.append(torch.autograd.grad(task_loss(network, batch, CNAPsSettings()), trained))
     assert all(torch.allclose(*pair, atol=1e-6) for pair in zip(*gradients, strict=True))
 

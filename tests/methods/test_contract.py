@@ -1,27 +1,28 @@
 """What every registered method must do. Installed packages' methods are enrolled too."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
-from fsbench.datasets.samplers import FixedSampler
+from fsbench.checks.checker import Checker
+from fsbench.datasets.samplers.fixed import FixedSampler
+from fsbench.evaluate import configure
 from fsbench.methods.api import registry
+from fsbench.methods.api.method import Method
 from fsbench.methods.api.settings import PRESETS, MethodSettings
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.options.groups import Options
+from fsbench.options import Options
 from fsbench.plan.planning import plan_run
-from fsbench.scoring.briefing import brief
-from fsbench.scoring.checker import Checker
-from fsbench.scoring.loading import load
+from fsbench.training import load
 from helpers import CPU, FEW_ROUNDS, built, same_weights, snapshot, split_of, trained, write_folder
 
-pytestmark = pytest.mark.usefixtures("light_backbone")
 METHODS = [name for name in registry.method_names() if name != "zero-shot"]  # it needs a CLIP, and has its own tests
 TRAINED = [name for name in METHODS if registry.find(name).stores]
-UNSUPERVISED = [name for name in TRAINED if not registry.find(name).supervised]
+UNSUPERVISED = [name for name in TRAINED if not registry.find(name).declared.supervised]
 
 
 @cache
@@ -47,17 +48,17 @@ def scores(method, support, labels, query):
 @pytest.mark.parametrize("name", METHODS)
 def test_it_passes_the_checker_and_needs_what_it_declares(name, monkeypatch, tmp_path):
     options = {"dataset": "glyphs", "preset": "smoke", "shots": 2, "queries": 2, "episodes": 2, "no_control": True}
-    (model,), (trial,) = plan_run(Options.parse(method=name, set=FEW_ROUNDS.get(name), **options))
+    (model,), (episode_set,) = plan_run(Options.parse(method=name, set=FEW_ROUNDS.get(name), **options))
     instance = load(model, 0, CPU)
-    brief(instance, trial.split)
+    configure(instance, episode_set.split)
     monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path))  # which does not know that it has passed
-    checker = Checker(instance, trial.episodes, name)
+    checker = Checker(instance, episode_set.episodes, name)
     checker.evaluate()
     outcome = checker.findings["independent of other queries"].outcome
     assert outcome == ("declared: transductive" if model.traits.transductive else "pass")
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if not registry.find(name).fixed_ways])
+@pytest.mark.parametrize("name", [name for name in METHODS if not registry.find(name).declared.fixed_ways])
 def test_it_takes_any_number_of_ways_with_unequal_shots(name):
     method, labels = trained(name, set=FEW_ROUNDS.get(name)), torch.tensor([0, 1, 2, 3, 4, 5, 6, 0, 0, 3])
     support, _, query = episode(method)
@@ -87,8 +88,23 @@ def test_every_preset_is_valid(name, preset, kind):
     if isinstance(settings, MethodSettings):
         settings.check(5, image_size, None)
     assert spec.settings(spec.to_json(settings)) == settings
-    layers = {"characters", "photos", "cpu", *PRESETS}
-    assert all(set(layer.split("/")) <= layers for layer in spec.presets), "a misspelt layer would be ignored"
+    assert {*spec.declared.presets, *spec.declared.character_presets} <= set(PRESETS), "a misspelt one would be ignored"
+    assert (preset, kind) != ("paper", "photos") or not values, "the defaults are the paper's"
+
+
+@pytest.mark.parametrize("name", registry.BUILT_IN)
+def test_a_built_in_methods_outline_is_as_its_class(name):
+    for spec in (registry.find(name), *registry.find(name).variants.values()):
+        real = replace(spec, declared=spec.load())
+        plain = [
+            key
+            for key in Method.__annotations__
+            if hasattr(Method, key) and key not in ("Settings", "setting_variants")
+        ]
+        assert real.declared is not spec.declared and real.declared.pretrained_on == ()
+        assert [getattr(real.declared, key) for key in plain] == [getattr(spec.declared, key) for key in plain]
+        assert (real.trains, real.stores, real.paper_traits()) == (spec.trains, spec.stores, spec.paper_traits())
+        assert real.to_json(real.settings({})) == spec.to_json(spec.settings({}))
 
 
 @pytest.mark.parametrize("name", TRAINED)

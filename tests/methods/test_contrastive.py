@@ -9,11 +9,11 @@ from torch.nn.functional import normalize
 from torchvision import models
 
 import fsbench
-from fsbench.methods.builtin.contrastive.method import SwAVLearner, nt_xent
-from fsbench.methods.builtin.psco.method import PsCoHeads, PsCoLearner, pseudo_task_loss
+from fsbench.methods.builtin.contrastive import SwAVLearner, nt_xent
+from fsbench.methods.builtin.from_scratch import sinkhorn
+from fsbench.methods.builtin.psco import PsCoHeads, PsCoLearner, pseudo_task_loss
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.methods.toolkit.sinkhorn import sinkhorn
-from fsbench.methods.toolkit.view_settings import ViewSettings
+from fsbench.methods.toolkit.settings import ViewSettings
 from fsbench.methods.toolkit.views import mask_patches, weak_view
 from helpers import built, random_episode, same_weights, snapshot, trained
 

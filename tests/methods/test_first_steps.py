@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from first_steps import CASES, changed, entry_for, identity, measure, recorded
 from fsbench.methods.api import registry
-from fsbench.methods.builtin.heads import spec as heads
+from fsbench.methods.builtin import heads
 from fsbench.methods.toolkit import training
 
 REMEDY = "If that is intended, raise the method's version and run scripts/record_first_steps.py."

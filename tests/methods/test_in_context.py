@@ -9,12 +9,17 @@ from torch.nn import functional
 from torchvision import models
 
 import fsbench
-from fsbench.methods.builtin.in_context.method import principal_axes
-from fsbench.methods.builtin.in_context.spec import CAMeLUSettings
-from fsbench.methods.builtin.in_context.transformer import ContextTransformer, elmes_table
+from fsbench.methods.builtin.camelu import (
+    CAMeLUSettings,
+    ContextTransformer,
+    MixedBank,
+    MixedTasks,
+    Mixer,
+    elmes_table,
+    paper_augmentations,
+    principal_axes,
+)
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.methods.toolkit.tasks.augmentations import paper_augmentations
-from fsbench.methods.toolkit.tasks.mixed import MixedBank, MixedTasks, Mixer
 from helpers import (
     built,
     cli,
@@ -265,7 +270,7 @@ def test_the_principal_axes_are_scikit_learns():
 @pytest.mark.parametrize("method", ["camelu", "caml"])
 def test_learn_attention_is_one_changed_setting_that_starts_attention_at_random(method):
     model = model_of(method, set={"learn_attention": "true"})
-    assert list(model.replaced) == ["learn_attention"] and model.settings.components
+    assert list(model.changed) == ["learn_attention"] and model.settings.components
     learned = built(method, set={"learn_attention": True, "attention_gain": 1}).network
     for network, is_random in ((learned, True), (built(method).network, False)):
         asks, keys, _ = network.encoder.layers["encoder_layer_0"].self_attention.in_proj_weight.chunk(3)

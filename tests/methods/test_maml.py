@@ -5,12 +5,8 @@ import torch
 from torch import nn
 
 from fsbench.methods.api.context import TaskBatch
-from fsbench.methods.builtin.maml.adaptation import Adaptation
-from fsbench.methods.builtin.maml.method import MAML
-from fsbench.methods.builtin.maml.network import MAMLNetwork, ShiftNorm, as_ink
-from fsbench.methods.builtin.maml.spec import MAMLSettings
-from fsbench.methods.builtin.maml.umtra_tasks import AugmentedTasks
-from fsbench.methods.builtin.maml.umtra_views import drop_and_shift
+from fsbench.methods.builtin.maml import MAML, Adaptation, MAMLNetwork, MAMLSettings, ShiftNorm, as_ink
+from fsbench.methods.builtin.umtra import AugmentedTasks, drop_and_shift
 from fsbench.methods.toolkit.seeding import distinct_rows, seeded
 from helpers import built, model_of, random_episode
 

@@ -5,9 +5,8 @@ import torch
 from torch.distributions import Normal
 
 from fsbench.core.errors import InputError
-from fsbench.methods.builtin.meta_gmvae import mixture, spec
-from fsbench.methods.builtin.meta_gmvae.method import MetaGMVAE
-from fsbench.methods.builtin.meta_gmvae.network import SetAttention, set_posterior
+from fsbench.methods.builtin import meta_gmvae
+from fsbench.methods.builtin.meta_gmvae import MetaGMVAE, SetAttention, set_posterior
 from fsbench.methods.toolkit import training
 from fsbench.methods.toolkit.heads import nearest_centroid
 from fsbench.methods.toolkit.seeding import seeded
@@ -41,14 +40,14 @@ def test_training_em_never_lowers_the_likelihood():
     for rounds in range(11):
         with seeded(1):
             likelihoods.append(
-                mixture.log_joint(latents, *mixture.fit_mixture(latents, 5, rounds)).logsumexp(-1).mean(-1)
+                meta_gmvae.log_joint(latents, *meta_gmvae.fit_mixture(latents, 5, rounds)).logsumexp(-1).mean(-1)
             )
     assert all((later > earlier).all() for earlier, later in pairwise(likelihoods))
 
 
 def test_densities_agree_with_torchs_distributions():
     posterior = torch.randn(2, 3, 8)
-    latents, log_density = mixture.sample_latents(posterior, 1)
+    latents, log_density = meta_gmvae.sample_latents(posterior, 1)
     torch.testing.assert_close(
         log_density, Normal(posterior[..., :4], (posterior[..., 4:] / 2).exp()).log_prob(latents).sum(-1)
     )
@@ -56,19 +55,19 @@ def test_densities_agree_with_torchs_distributions():
     unit, scaled = (
         Normal(means[:, None], s).log_prob(latents[:, :, None]).sum(-1) for s in (1.0, variances[:, None].sqrt())
     )
-    torch.testing.assert_close(mixture.log_joint(latents, means, torch.zeros(2, 1, 5)), unit)
-    torch.testing.assert_close(mixture.class_posteriors(latents, means, variances), scaled.softmax(-1))
+    torch.testing.assert_close(meta_gmvae.log_joint(latents, means, torch.zeros(2, 1, 5)), unit)
+    torch.testing.assert_close(meta_gmvae.class_posteriors(latents, means, variances), scaled.softmax(-1))
 
 
 def test_zero_test_rounds_give_nearest_prototype_posteriors():
     support, labels, query = random_episode([4])
-    posteriors = mixture.class_posteriors(query, *mixture.semi_supervised_em(support, labels, query, 0))
+    posteriors = meta_gmvae.class_posteriors(query, *meta_gmvae.semi_supervised_em(support, labels, query, 0))
     torch.testing.assert_close(posteriors, (nearest_centroid(support, labels, query) / 2).softmax(dim=-1))
 
 
 def test_queries_move_the_means_and_supports_keep_their_labels():
     support, labels = torch.tensor([[[0.0], [100.0]]]), torch.tensor([[0, 1]])
-    means, variances = mixture.semi_supervised_em(support, labels, torch.tensor([[[2.0], [4.0], [96.0]]]), 10)
+    means, variances = meta_gmvae.semi_supervised_em(support, labels, torch.tensor([[[2.0], [4.0], [96.0]]]), 10)
     assert means.flatten().tolist() == pytest.approx([2, 98])
     assert variances.flatten().tolist() == pytest.approx([8 / 3, 4], rel=1e-3)
 
@@ -86,11 +85,11 @@ def test_simclrs_rate_in_the_paper_preset_is_torchs_cosine_advanced_once_an_epoc
 
     def note_rates(network, loss, optimiser, clip, settings, *_):
         peak = optimiser.param_groups[0]["lr"]
-        stages.append([training.learning_rate_at(step, settings, peak) for step in range(settings.steps)])
+        stages.append([peak * settings.rate_share(step) for step in range(settings.steps)])
         return []
 
     monkeypatch.setattr(training, "train", note_rates)
-    on_photos = vars(spec.META_GMVAE.settings(spec.META_GMVAE.preset_values("paper", "photos")[0]))
+    on_photos = vars(meta_gmvae.MetaGMVAESettings())
     instance = instance_of("meta-gmvae", preset="paper", image_size=32, set=on_photos)
     fit_on(instance, split_of("glyphs").data.images.select(range(8)), tmp_path)
     assert stages[0] == pytest.approx(expected, abs=1e-12)

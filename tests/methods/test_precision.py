@@ -11,12 +11,12 @@ from torch import nn
 
 import fsbench
 from fake_device import fake_device
-from fsbench.gate.rerun import rerun
-from fsbench.methods.api.folding import folded
-from fsbench.methods.toolkit.loading import one_ahead
-from fsbench.options.groups import Options
+from fsbench.methods.api.extractor import folded
+from fsbench.methods.toolkit.features import one_ahead
+from fsbench.options import Options
 from fsbench.plan.jobs import plan_jobs
-from fsbench.results.folders import stored_cells
+from fsbench.regression.baseline import rerun
+from fsbench.stats.selection import stored_cells
 from helpers import built, cli, cli_rows, python
 
 

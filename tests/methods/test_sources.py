@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 from torchvision import models, transforms
 
 import fsbench
+from fsbench.evaluate import shared_features
 from fsbench.methods.backbones.pretraining import lineage_of_repository
-from fsbench.scoring.evaluation import shared_features
 from golden import golden, picture, weights
 from helpers import OnFeatures, cli, cli_rows, instance_of, model_of, split_of
 

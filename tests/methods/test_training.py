@@ -12,7 +12,6 @@ from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.toolkit import training
 from helpers import cli, context_in, fit_on, images_of, instance_of, picture, same_weights, snapshot, trained
 
-pytestmark = pytest.mark.usefixtures("light_backbone")
 LOOP_USERS = [name for name in registry.BUILT_IN if registry.find(name).trains]
 
 
@@ -25,7 +24,7 @@ def test_the_rate_warms_up_then_follows_torchs_cosine():
         expected += cosine.get_last_lr()
         optimiser.step()
         cosine.step()
-    assert [training.learning_rate_at(step, settings, 1e-5) for step in range(111)] == pytest.approx(expected)
+    assert [1e-5 * settings.rate_share(step) for step in range(111)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", LOOP_USERS)
@@ -122,7 +121,7 @@ def test_the_paper_presets_take_real_steps(name, kind, folder, tmp_path):
         settings |= {"train_queries": 1, "train_ways": 5, "embedding_batch_size": 4}
     elif name == "meta-gmvae":
         settings["simclr_batch_size"] = 4
-    elif "batch_size" in vars(registry.find(name).Settings()):
+    elif "batch_size" in vars(registry.find(name).declared.Settings()):
         settings["batch_size"] = 2
     instance = instance_of(name, preset="paper", set=settings, train_on=folder if kind == "photos" else "glyphs")
     method = instance.method

@@ -17,10 +17,10 @@ import fsbench
 from fsbench.core.cache import digest, file_digest
 from fsbench.core.errors import InputError
 from fsbench.datasets.images import resized_by
-from fsbench.methods.api.checkpoint import read_info, write_checkpoint
 from fsbench.methods.api.weights import read_weights
 from fsbench.methods.backbones.encoders import IMAGENET_MEAN, IMAGENET_STD, Encoder
-from fsbench.scoring.loading import load
+from fsbench.storage.checkpoints import read_header, write_checkpoint
+from fsbench.training import load
 from golden import assert_within, golden, picture, pictures, scores, weights
 from helpers import CPU, built, cli, cli_rows, images_of, model_of, trained
 
@@ -132,7 +132,7 @@ def test_a_release_1_checkpoint_keeps_the_student_that_it_was_trained_on():
     file = saved({"student": state(1, "module.backbone."), "teacher": state(0, "backbone.")})
     options = ["--method", "caml", "--backbone", file, "--image-size", 32, "--preset", "smoke", "--set", "steps=1"]
     cli("train", *options, "--weights-key", "student", "--output", "new.safetensors")
-    info = read_info(Path("new.safetensors"))
+    info = read_header(Path("new.safetensors"))
     assert info.backbone_digest == digest("resnet18", "module.backbone.", file_digest(Path(file))), (
         "as release 1 had it"
     )

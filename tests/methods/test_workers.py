@@ -18,10 +18,10 @@ from fsbench.datasets.images import Images
 from fsbench.datasets.resizing import SQUASHING
 from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.toolkit import pixels, training
+from fsbench.methods.toolkit.pil_ops import blurred, brightened, contrasted, hue_turned, squashed
 from fsbench.methods.toolkit.pixels import PixelSource
-from fsbench.methods.toolkit.tasks.augmentations import blurred, brightened, contrasted, hue_turned, squashed
-from fsbench.methods.toolkit.workers import ahead
-from fsbench.scoring.training import fit
+from fsbench.methods.toolkit.workers import prefetch
+from fsbench.training import fit
 from helpers import CPU, cli, context_in, images_of, instance_of, picture, same_weights, snapshot
 
 PARENT = os.getpid()
@@ -85,7 +85,7 @@ def train(folder, workers, calls_of, steps=6):
 
     def loss(step):
         for call in calls_of(step):
-            process, value = ahead(*call) if call else numbers(1)
+            process, value = prefetch(*call) if call else numbers(1)
             drawn.append(value)
             here.extend([process == PARENT] if call else [])
         return network.weight.sum()

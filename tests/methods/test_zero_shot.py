@@ -16,7 +16,7 @@ from fake_device import fake_device
 from fsbench.audit import audit
 from fsbench.datasets.class_names import are_numbered, in_words
 from fsbench.methods.backbones import timm_models
-from fsbench.options.groups import Options
+from fsbench.options import Options
 from helpers import Pixels, cli, cli_rows, tiny_clip, write_folder
 
 NAMES = ["sea_lion", "oak", "tulip", "fire truck", "moon"]

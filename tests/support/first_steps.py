@@ -20,14 +20,14 @@ from sklearn.cluster import KMeans, MiniBatchKMeans
 from torch import nn
 
 from fsbench.core.cache import digest
-from fsbench.datasets.samplers import FixedSampler
+from fsbench.datasets.samplers.fixed import FixedSampler
+from fsbench.loaded import LoadedModel
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import setting_names
 from fsbench.methods.toolkit import training
-from fsbench.methods.toolkit.context import TrainingContext
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.scoring.instance import Instance
+from fsbench.training import TrainingContext
 from golden import noise, scores
 from helpers import CPU, FIXTURES, ON_ANY_BACKBONE, fit_on, model_of, split_of
 
@@ -116,7 +116,7 @@ def recorded():
 def identity(case):
     """What keys its stored results. Its figures may move only with this."""
     model = _model(case)
-    return f"version {model.spec.version}, settings {digest(model.recorded_values)[:8]}"
+    return f"version {model.spec.version}, settings {digest(model.values)[:8]}"
 
 
 def entry_for(case, earlier):
@@ -133,12 +133,14 @@ def measure(case):
     """Figures by name: each step's loss, gradient and update, then the scores of a 1-shot and a 2-shot episode."""
     model, figures = _model(case), {}
     with tempfile.TemporaryDirectory() as folder, _portable(Path(folder)), _recording(figures):
-        instance = Instance.build(model, 0, CPU)
+        instance = LoadedModel.build(model, 0, CPU)
         if model.spec.trains:
             data, _ = model.training.view(model.spec, model.traits)
             with seeded("fit"):
                 fit_on(
-                    instance, data if model.spec.supervised else data.select(range(_UNLABELLED_IMAGES)), Path(folder)
+                    instance,
+                    data if model.spec.declared.supervised else data.select(range(_UNLABELLED_IMAGES)),
+                    Path(folder),
                 )
             instance.method.network.eval()
         for shots in (1, 2):
@@ -165,7 +167,7 @@ def differences(found, expected):
 
 def _model(case):
     name, _, variant = case.partition("/")
-    known = setting_names(registry.find(name).Settings)
+    known = setting_names(registry.find(name).declared.Settings)
     values = {key: value for key, value in _SHARED.items() if key in known} | _OWN.get(name, {})
     model = model_of(name, set=values | (_VARIANTS[name][variant] if variant else {}))
     # No published weights bear on the figures. Without a backbone, CNAPs' ResNet keeps its random start.

@@ -8,13 +8,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from fsbench.datasets.samplers import FixedSampler
-from fsbench.results.draws import Draws
-from fsbench.results.jackknife import variances
-from fsbench.results.packing import pack
-from fsbench.results.predictions import episode_means
-from fsbench.results.sampling import Sampling
-from fsbench.results.statistics import ALPHA, IMAGES, difference, half_width, interval
+from fsbench.datasets.samplers.fixed import FixedSampler
+from fsbench.stats.intervals import ALPHA, IMAGES, difference, half_width, interval
+from fsbench.stats.jackknife import variances
+from fsbench.storage.predictions import episode_means, pack
+from fsbench.storage.sampling import Draws, Sampling
 
 UNEQUAL = [12, 14, 16, 20, 25, 30, 40, 60, 100, 200] * 2  # the sizes of 20 classes
 

@@ -19,17 +19,16 @@ from safetensors.torch import save_file
 import fsbench
 from fsbench.cli.main import main
 from fsbench.datasets.catalogue import CATALOGUE
+from fsbench.datasets.image_info import content_id
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.loading import Library
-from fsbench.datasets.looks import content_id
+from fsbench.datasets.loading import DatasetLoader
+from fsbench.loaded import LoadedModel
 from fsbench.methods.api import registry
-from fsbench.methods.toolkit.context import TrainingContext
 from fsbench.methods.toolkit.seeding import seeded
-from fsbench.options.groups import Options
+from fsbench.options import Options
 from fsbench.plan.planning import plan_run
-from fsbench.scoring.instance import Instance
-from fsbench.scoring.loading import load
+from fsbench.training import TrainingContext, load
 
 CPU = torch.device("cpu")
 REPOSITORY = Path(__file__).parents[2]
@@ -165,12 +164,12 @@ def tiny_clip(folder):
 
 
 def split_of(spec, name="test", data=None):
-    return Library(data).open(spec).split(name)
+    return DatasetLoader(data).open(spec).split(name)
 
 
 def opened(spec, **options):
     """With `fsbench.run`'s options for data."""
-    return Options.parse(dataset=[spec], **options).library().open(spec)
+    return Options.parse(dataset=[spec], **options).loader().open(spec)
 
 
 def cli(*arguments):
@@ -198,7 +197,7 @@ def model_of(method, **options):
 
 def instance_of(method, **options):
     """Before any training."""
-    return Instance.build(model_of(method, **options), 0, CPU)
+    return LoadedModel.build(model_of(method, **options), 0, CPU)
 
 
 def built(method, **options):
@@ -230,7 +229,7 @@ def fit_on(instance, data, folder):
         preset=model.preset,
         ways=model.ways,
         image_size=model.image_size,
-        frozen_backbone=instance.backbone if model.spec.frozen_backbone else None,
+        frozen_backbone=instance.backbone if model.spec.declared.frozen_backbone else None,
         draws_by_dataset=model.traits.draws_by_dataset,
     )
     instance.method.fit(data, context)

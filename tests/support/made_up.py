@@ -4,34 +4,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from fsbench.datasets.samplers import FixedSampler
-from fsbench.results.cells import Cell
-from fsbench.results.draws import Draws
-from fsbench.results.packing import pack, pack_as
-from fsbench.results.predictions import Answers, Predictions
-from fsbench.results.queries import labels_of
-from fsbench.results.record import parse_result
-from fsbench.results.sampling import Sampling
+from fsbench.datasets.samplers.fixed import FixedSampler
+from fsbench.stats.cells import Cell
+from fsbench.stats.frames import labels_of
+from fsbench.storage.predictions import Answers, Predictions, pack
+from fsbench.storage.results import read_result
+from fsbench.storage.sampling import Draws, Sampling
 from helpers import FIXTURES
 
-SAMPLE = parse_result((FIXTURES / "result-v1.json").read_bytes(), None)
+SAMPLE = replace(read_result(FIXTURES / "result-v1.json"), file=None)
 HOSTILE = "=a_b & <i>50%| *[x](y)* `\\z` #{$^~}"
 
 
 def result(method, dataset, correct, train_on=(), shots=1, seed=0, leakage="clean", test=None, queries=10, **model):
-    """In format 1: episodes of `queries` queries, with `correct` right answers in each."""
-    predicted = (np.arange(queries) >= np.array(correct)[:, None]).astype(np.uint16)
+    """5-way episodes of `queries` queries, with `correct` right answers in each."""
     model = {"settings": {}, "supervised": False, "transductive": False, "frozen_backbone": True} | model
     test = {"fingerprint": f"{dataset}{shots}", "episodes": len(correct), "queries": 2} | (test or {})
-    return replace(
+    made = replace(
         SAMPLE,
         model=replace(SAMPLE.model, method=method, title=method, train_on=train_on, **model),
-        test=replace(SAMPLE.test, dataset=dataset, shots=shots, **test),
+        test=replace(SAMPLE.test, dataset=dataset, shots=shots, **test | {"episodes": SAMPLE.test.episodes}),
         seed=seed,
+        in_domain=dataset in train_on,
         leakage=leakage,
         leakage_reason="it saw them",
-        predictions=Predictions(*map(pack_as, ([queries] * len(predicted), predicted, np.zeros_like(predicted)))),
     )
+    sampling, draws = drawn((1000,) * 20, len(correct), FixedSampler(5, shots or 1, queries // 5))
+    return with_hits(made, sampling, draws, (np.arange(queries) < np.array(correct)[:, None]).ravel())
 
 
 def drawn(sizes, episodes=500, sampler=None):
@@ -42,15 +41,16 @@ def drawn(sizes, episodes=500, sampler=None):
 
 
 def with_hits(made, sampling, draws, hits):
-    """`made` in format 2, right at the queries that `hits` [total] marks."""
+    """`made`, right at the queries that `hits` [total] marks."""
     counts, true = np.bincount(draws.query_episodes), draws.query_labels
     predicted = np.where(hits, true, (true + 1) % draws.ways[draws.query_episodes])
     confidence = np.random.default_rng(0).uniform(0.2, 1, len(true))
-    predictions = Predictions.of(Answers(counts, predicted, true, confidence), None, False, 1000)
+    predictions = Predictions.of(Answers(counts, predicted, true, confidence), None, False)
     return replace(made, test=replace(made.test, episodes=len(counts)), predictions=predictions, sampling=sampling)
 
 
-def in_format_1(run):
-    """The same answers, as release 1 stored them."""
-    arrays = run.predictions.counts(run.test.episodes), *labels_of(run, Cell((run,)).draws)
-    return replace(run, predictions=Predictions(*map(pack_as, arrays)), sampling=None)
+def without_images(run):
+    """The same answers, as a result of release 1 is read."""
+    true = pack(labels_of(run, Cell((run,)).draws)[1])
+    kept = Predictions(run.predictions.queries_per_episode, run.predictions.mistakes, true)
+    return replace(run, predictions=kept, sampling=None)

@@ -115,7 +115,7 @@ def start(*arguments):
 
 
 def predictions_in(folder):
-    from fsbench.results.store import ResultStore
+    from fsbench.storage.results import ResultStore
 
     return {result.file.name: result.predictions.mistakes for result in ResultStore(Path(folder)).read_all()}
 

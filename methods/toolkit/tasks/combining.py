@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.context import TaskBatch, TaskMaker
-from fsbench.methods.toolkit.loading import from_shares
+from fsbench.methods.toolkit.features import from_shares
 from fsbench.methods.toolkit.parallel import divided
-from fsbench.methods.toolkit.workers import ahead
+from fsbench.methods.toolkit.workers import prefetch
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class MadeAhead:
     device: torch.device
 
     def draw(self, count: int, ways: int, shots: int, queries: int) -> TaskBatch:
-        return ahead(self.tasks.draw, count, ways, shots, queries).changed(partial(from_shares, device=self.device))
+        return prefetch(self.tasks.draw, count, ways, shots, queries).changed(partial(from_shares, device=self.device))
 
 
 @dataclass(frozen=True)

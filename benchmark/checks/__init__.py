@@ -1,0 +1,1 @@
+"""The experiments that a method passes before its score is believed, or served again."""

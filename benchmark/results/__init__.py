@@ -1,1 +1,0 @@
-"""Result files, and the table rows that they add up to."""

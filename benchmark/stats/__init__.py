@@ -1,0 +1,1 @@
+"""From stored results to cells, intervals and paired differences."""

@@ -1,0 +1,122 @@
+"""Episodes as CSV, so that other code can be scored on them. docs/formats.md describes the format."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fsbench.core.errors import InputError
+from fsbench.core.seeds import counter_hash
+from fsbench.datasets.delimited import read_rows
+from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.readers.walking import composed
+from fsbench.datasets.samplers.base import EpisodeBatch
+from fsbench.datasets.split import Split
+
+_ROLES = ("support", "query")
+
+
+class Row(NamedTuple):
+    number: int
+    role: str
+    class_name: str
+    image: str
+    label: str | None
+
+
+def episode_records(episodes: Episodes) -> Iterator[dict[str, int | str]]:
+    data = episodes.data
+    for number, episode in enumerate(episodes.batches(1)):
+        roles = ((episode.support[0], episode.support_labels[0]), (episode.query[0], episode.query_labels[0]))
+        for role, (positions, labels) in zip(_ROLES, roles, strict=True):
+            for position, name, label in zip(positions, data.images.names(positions), labels.tolist(), strict=True):
+                class_name = data.class_names[data.labels[position]]
+                yield {"episode": number, "role": role, "class": class_name, "image": name, "label": label}
+
+
+@dataclass(frozen=True)
+class EpisodeFile:
+    path: Path
+    episodes: dict[str, list[Row]]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        episodes: dict[str, list[Row]] = {}
+        columns = {name: (name,) for name in ("episode", "role", "class", "image")}
+        for number, row in read_rows(path, columns, {"label": ("label",)}):
+            if row["role"].lower() not in _ROLES:
+                raise InputError(f"Row {number} of {path} has the role '{row['role']}'. Use support or query.")
+            image = composed(row["image"]).replace("\\", "/").removeprefix("./")
+            line = Row(number, row["role"].lower(), row["class"], image, row.get("label"))
+            episodes.setdefault(row["episode"], []).append(line)
+        # Shorter first, which puts 2 before 10.
+        return cls(path, {name: episodes[name] for name in sorted(episodes, key=lambda name: (len(name), name))})
+
+    @property
+    def ways(self) -> set[int]:
+        return {len({line.class_name for line in lines}) for lines in self.episodes.values()}
+
+    @property
+    def shape(self) -> dict[str, set[int]]:
+        """The numbers of episodes, ways, shots and queries a class that occur."""
+        counts = Counter((name, line.role, line.class_name) for name, lines in self.episodes.items() for line in lines)
+        shots, queries = ({count for key, count in counts.items() if key[1] == role} for role in _ROLES)
+        return {"episodes": {len(self.episodes)}, "ways": self.ways, "shots": shots, "queries": queries}
+
+    def on(self, split: Split) -> Episodes:
+        positions = _positions_by_name(split)
+        drawn = [
+            self._episode(name, self._locate(lines, positions, split), split) for name, lines in self.episodes.items()
+        ]
+        return Episodes.listed(split.data, drawn)
+
+    def _locate(self, lines: list[Row], positions: dict[str, int | None], split: Split) -> dict[int, Row]:
+        located: dict[int, Row] = {}
+        for line in lines:
+            position = positions.get(line.image, positions.get(f"*/{PurePosixPath(line.image).name}"))
+            where = f"Row {line.number} of {self.path}"
+            if position is None:
+                raise InputError(
+                    f"{where} names '{line.image}', which is not one image of {split}. Its images have names like "
+                    f"'{split.data.images.names([0])[0]}', and exact copies are left out. Check --dataset and --split."
+                )
+            if position in located:
+                raise InputError(f"{where} repeats the image of line {located[position].number} within an episode.")
+            located[position] = line
+        return located
+
+    def _episode(self, name: str, lines: dict[int, Row], split: Split) -> EpisodeBatch:
+        where, data = f"Episode {name} of {self.path}", split.data
+        positions = np.array(list(lines))
+        classes, in_support = data.labels[positions], np.array([line.role == "support" for line in lines.values()])
+        distinct = np.unique(classes)
+        groupings = [(line.class_name, line.label, true) for line, true in zip(lines.values(), classes, strict=True)]
+        if not len(set(groupings)) == len({grouping[0] for grouping in groupings}) == len(distinct):
+            raise InputError(f"{where} groups its images into other classes than {split.dataset} does.")
+        if len(distinct) < 2 or in_support.all() or set(classes[in_support]) != set(distinct):
+            raise InputError(f"{where} needs two classes or more, a query, and a support image for each class.")
+
+        given = [line.label for line in lines.values() if line.label]
+        if given:
+            if set(given) != set(map(str, range(len(distinct)))):
+                raise InputError(f"{where} must number its {len(distinct)} classes from 0 in the label column.")
+            order, labels = np.arange(len(positions)), np.array(list(map(int, given)))
+        else:  # Shuffled by content, so that a sorted file tells a method nothing.
+            seed = np.bitwise_xor.reduce(data.images.ids[positions])
+            order = counter_hash(seed, data.images.ids[positions]).argsort()
+            labels = counter_hash(seed, distinct).argsort()[np.searchsorted(distinct, classes)]
+        support, query = order[in_support[order]], order[~in_support[order]]
+        parts = (positions[support], labels[support], positions[query], labels[query])
+        return EpisodeBatch(len(distinct), *(part[None] for part in parts))
+
+
+def _positions_by_name(split: Split) -> dict[str, int | None]:
+    """By path, and by `*/` and the file's name alone, which serves another layout. None where a name is not unique."""
+    positions: dict[str, int | None] = {}
+    for position, name in enumerate(split.data.images.names(np.arange(len(split.data)))):
+        for key in (name, f"*/{name.rpartition('/')[2]}"):
+            positions[key] = None if key in positions else position
+    return positions

@@ -1,1 +1,0 @@
-"""CACTUs: clustered tasks with the MAML learner, or with the ProtoNet learner."""

@@ -1,1 +1,0 @@
-"""A metric learned on CAMeLU's pseudo-tasks, with a closed-form classifier."""

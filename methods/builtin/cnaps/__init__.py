@@ -1,1 +1,0 @@
-"""CNAPs and CNAP-CMF."""

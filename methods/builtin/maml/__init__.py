@@ -1,1 +1,0 @@
-"""MAML, and its two unsupervised forms: UMTRA, and MAML on CAMeLU's pseudo-tasks."""

@@ -1,1 +1,0 @@
-"""Prototypical networks."""

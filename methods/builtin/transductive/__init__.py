@@ -1,1 +1,0 @@
-"""Classifiers on a frozen backbone that read all of an episode's queries together."""

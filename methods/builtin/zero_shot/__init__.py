@@ -1,1 +1,0 @@
-"""Classification by the classes' names alone."""
