@@ -381,7 +381,7 @@ class ExecutionOptions(OptionGroup, frozen=True):
         if self.launcher == SLURM and not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
             raise InputError("--launcher slurm needs sbatch, squeue and srun on the PATH. Here, use --jobs N.")
 
-    def _check_launch(self) -> None:
+    def require_consistent_launch(self) -> None:
         if self.slurm and self.launcher != SLURM:
             raise InputError("--slurm has no effect without --launcher slurm.")
         if distributed.under_torchrun() and not self.is_serial:
@@ -400,7 +400,7 @@ class Options(ExecutionOptions, ModelOptions, EpisodeOptions, DataOptions, froze
     def parse(cls, **given: Any) -> Self:
         chosen_precision(), decoded_limit()  # a misspelt variable is refused now
         options = cls.read(given)
-        options._check_launch()
+        options.require_consistent_launch()
         if options.episodes_from and len(options.dataset) > 1:
             raise InputError("--episodes-from needs the one --dataset that its images are in.")
         if not (options.is_serial or isinstance(options.backbone, str | None)):

@@ -128,13 +128,14 @@ def complete(jobs: Sequence[Job]) -> Outcome:
         from fsbench.launch.dispatch import dispatch
 
         failures = dispatch(missing)
-    results = {job: with_images(result, job.episode_set) for job in jobs if (result := job.stored())}
+    results = {job: result for job in jobs if (result := job.stored())}
     for job, result in results.items():
         with suppress(OSError):  # stored results can be read from a folder that cannot be written
             write_side_files(job.store.folder, result, job.episode_set.episodes)
     if jobs and distributed.is_main_process():
         mark_as_newest(list(results.values()), jobs[0].store.folder)
     lost = Failure("Its file is gone from the results folder, or that folder is not shared with the job.")
+    results = {job: with_images(result, job.episode_set) for job, result in results.items()}
     return Outcome(results, {job: failures.get(job.key, lost) for job in jobs if job not in results})
 
 

@@ -154,7 +154,7 @@ def compare(method: str, folder: Path, device_name: str, seconds: float) -> Row:
     """Training's first loss, and the scores of the CPU's trained weights. Later steps may drift apart in rounding."""
     device = select_device(device_name)
     usual, episode_set = plan(method, folder, device_name, "smoke", "glyphs", SHORT_START | SHORT_TRAINING)
-    model = replace(usual, asked_precision=FULL_PRECISION)
+    model = replace(usual, asked=replace(usual.asked, precision=FULL_PRECISION))
     with without_tf32(), noise_from_the_cpu():
         (here, expected_losses), (there, losses) = trained(model, torch.device("cpu")), trained(model, device)
         if state := here.state():

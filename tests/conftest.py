@@ -1,9 +1,12 @@
 import gc
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
 
+import fsbench
+from fsbench.core import cache
 from helpers import write_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -40,10 +43,22 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="session")
+def indexed_cache(tmp_path_factory):
+    """A cache in which the embedded datasets and the presets' backbone have been read once."""
+    root = tmp_path_factory.mktemp("indexed")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FSBENCH_CACHE", str(root / "cache"))
+        fsbench.run("centroid", preset="smoke", shots=1, episodes=1, results=root / "results", quiet=True)
+        cache.clear(set(cache.KINDS) - {"indexes"})
+    return root / "cache"
+
+
 @pytest.fixture
-def empty_cache(tmp_path, monkeypatch):
+def empty_cache(indexed_cache, tmp_path, monkeypatch):
+    """With no model and no features."""
     monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
+    return shutil.copytree(indexed_cache, tmp_path / "cache")
 
 
 @pytest.fixture

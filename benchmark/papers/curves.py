@@ -118,7 +118,7 @@ def plot_curves(options: Options, points: int) -> Figure:
 
 
 def follow(model: Model, episode_sets: list[EpisodeSet], device: str, points: int) -> list[tuple[int, list[Score]]]:
-    """Trains the model once more. Each row is a step, and each trial's score at it."""
+    """Trains the model once more. Each row is a step, and each set's score at it."""
     assert model.training is not None
     model.training.require_readable(model.traits)
     settings = replace(model.settings, validate_every=math.ceil(model.settings.steps / points), keep_best=False)

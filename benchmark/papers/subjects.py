@@ -40,7 +40,7 @@ def subjects(
 
 
 def episode_features(instance: LoadedModel, episode_set: EpisodeSet) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Features [P,D] and class numbers [P] of the images in the trial's episodes."""
+    """Features [P,D] and class numbers [P] of the images in the set's episodes."""
     data, used = episode_set.split.data, episode_set.episodes.used_images
     features = shared_features(instance, data.images, used, episode_set.fixed)
     return features.flatten(1).cpu().double().numpy(), data.labels[used]

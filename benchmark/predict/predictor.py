@@ -248,7 +248,12 @@ def _portable(model: Model) -> ModelConfig:
     config = model.config()
     backbone = _absolute(named) if isinstance(named := config.sources.backbone, str) else named
     method = getattr(model.spec.origin, "__qualname__", model.spec.origin or model.name)
-    return replace(config, method_version=model.spec.version, sources=ModelSources(method=method, backbone=backbone))
+    return replace(
+        config,
+        preset=model.preset,
+        method_version=model.spec.version,
+        sources=ModelSources(method=method, backbone=backbone),
+    )
 
 
 @warning_once()

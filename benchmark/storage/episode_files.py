@@ -48,7 +48,7 @@ class EpisodeFile:
         columns = {name: (name,) for name in ("episode", "role", "class", "image")}
         for number, row in read_rows(path, columns, {"label": ("label",)}):
             if row["role"].lower() not in _ROLES:
-                raise InputError(f"Row {number} of {path} has the role '{row['role']}'. Use support or query.")
+                raise InputError(f"Line {number} of {path} has the role '{row['role']}'. Use support or query.")
             image = composed(row["image"]).replace("\\", "/").removeprefix("./")
             line = Row(number, row["role"].lower(), row["class"], image, row.get("label"))
             episodes.setdefault(row["episode"], []).append(line)
@@ -77,7 +77,7 @@ class EpisodeFile:
         located: dict[int, Row] = {}
         for line in lines:
             position = positions.get(line.image, positions.get(f"*/{PurePosixPath(line.image).name}"))
-            where = f"Row {line.number} of {self.path}"
+            where = f"Line {line.number} of {self.path}"
             if position is None:
                 raise InputError(
                     f"{where} names '{line.image}', which is not one image of {split}. Its images have names like "

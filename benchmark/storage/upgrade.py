@@ -95,8 +95,8 @@ def classifier(document: Document) -> Document:
 
 
 def has_checksum(checkpoint: Document) -> bool:
-    """Release 1 stored none."""
-    return "checksum" in checkpoint or checkpoint["version"] != 1
+    """Formats 1 and 2 need not."""
+    return "checksum" in checkpoint or checkpoint["version"] >= 3
 
 
 def earlier_training_choices(choices: Document) -> list[Document]:

@@ -24,7 +24,14 @@ from fsbench.methods.builtin.maml import MAML, MAMLSettings
 from fsbench.methods.builtin.supervised import ProtoNet, ProtoNetSettings
 from fsbench.methods.toolkit.features import backbone_features, shared_tensor
 from fsbench.methods.toolkit.pixels import PixelSource
-from fsbench.methods.toolkit.settings import SPARE_IMAGES_FACTOR, Architecture, BatchSize, check_image_size, scaled_down
+from fsbench.methods.toolkit.settings import (
+    SPARE_IMAGES_FACTOR,
+    Architecture,
+    BatchSize,
+    Each,
+    check_image_size,
+    scaled_down,
+)
 from fsbench.methods.toolkit.tasks.combining import MadeAhead
 from fsbench.methods.toolkit.tasks.drawn import clustered_tasks, partition
 
@@ -151,34 +158,34 @@ class CactusMAML(MAML):
         return _cluster_tasks(self, data, context)
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 3e-3,
-            "warmup_steps": 20,
-            "final_rate": 0.0,
-            "tasks_per_step": 4,
-            "train_queries": 2,
-            "inner_steps": 1,
-            "test_steps": 5,
-            "embedding_network": "conv4",
-            "embedding_batch_size": 128,
-            "minibatch_kmeans": True,
-        },
-        smoke={
-            "steps": 10,
-            "warmup_steps": 2,
-            "tasks_per_step": 2,
-            "test_steps": 2,
-            "embedding_steps": 4,
-            "embedding_batch_size": 32,
-            "partitions": 2,
-            "clusters": 20,
-            "usable_share": 0.5,
-        },
-        quick={"steps": 400, "embedding_steps": 120, "clustered_images": 20_000, "partitions": 4},
-        small={"steps": 1000, "embedding_steps": 400, "clustered_images": 40_000, "partitions": 10},
+        image_size=32,
+        steps=Each(10, 400, 1000),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        final_rate=0.0,
+        tasks_per_step=Each(2, 4, 4),
+        train_queries=2,
+        inner_steps=1,
+        test_steps=Each(2, 5, 5),
+        embedding_network="conv4",
+        embedding_steps=Each(4, 120, 400),
+        embedding_batch_size=Each(32, 128, 128),
+        clustered_images=Each(0, 20_000, 40_000),
+        partitions=Each(2, 4, 10),
+        clusters=Each(20, 500, 500),
+        usable_share=Each(0.5, 0.75, 0.75),
+        minibatch_kmeans=True,
     )
-    character_presets = {
+    character_presets = scaled_down(
+        image_size=28,
+        tasks_per_step=Each(2, 8, 8),
+        clip_value=0.0,
+        network="conv4-strided",
+        ink=True,
+        inner_rate=0.1,
+        embedding_network="conv4-grey-ceil",
+        embedding_views="characters",
+    ) | {
         "paper": {
             "image_size": 28,
             "steps": 30_000,
@@ -190,20 +197,7 @@ class CactusMAML(MAML):
             "embedding_network": "conv4-grey-ceil",
             "embedding_views": "characters",
             "partitions": 100,
-        },
-        **scaled_down(
-            {
-                "image_size": 28,
-                "clip_value": 0.0,
-                "network": "conv4-strided",
-                "ink": True,
-                "inner_rate": 0.1,
-                "embedding_network": "conv4-grey-ceil",
-                "embedding_views": "characters",
-            },
-            quick={"tasks_per_step": 8},
-            small={"tasks_per_step": 8},
-        ),
+        }
     }
 
 
@@ -227,29 +221,30 @@ class CactusProtoNet(ProtoNet):
         self.fit_on(_cluster_tasks(self, data, context), context)
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 3e-3,
-            "warmup_steps": 20,
-            "final_rate": 0.0,
-            "train_queries": 3,
-            "embedding_network": "conv4",
-            "embedding_batch_size": 128,
-            "minibatch_kmeans": True,
-        },
-        smoke={
-            "steps": 10,
-            "warmup_steps": 2,
-            "embedding_steps": 4,
-            "embedding_batch_size": 32,
-            "partitions": 2,
-            "clusters": 20,
-            "usable_share": 0.5,
-        },
-        quick={"steps": 400, "train_ways": 10, "embedding_steps": 120, "clustered_images": 20_000, "partitions": 4},
-        small={"steps": 1000, "train_ways": 10, "embedding_steps": 400, "clustered_images": 40_000, "partitions": 10},
+        image_size=32,
+        steps=Each(10, 400, 1000),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        final_rate=0.0,
+        train_ways=Each(5, 10, 10),
+        train_queries=3,
+        embedding_network="conv4",
+        embedding_steps=Each(4, 120, 400),
+        embedding_batch_size=Each(32, 128, 128),
+        clustered_images=Each(0, 20_000, 40_000),
+        partitions=Each(2, 4, 10),
+        clusters=Each(20, 500, 500),
+        usable_share=Each(0.5, 0.8, 0.8),
+        minibatch_kmeans=True,
     )
-    character_presets = {
+    character_presets = scaled_down(
+        image_size=28,
+        network="conv4-grey",
+        train_ways=Each(5, 20, 20),
+        train_queries=2,
+        embedding_network="conv4-grey-ceil",
+        embedding_views="characters",
+    ) | {
         "paper": {
             "image_size": 28,
             "steps": 30_000,
@@ -258,16 +253,5 @@ class CactusProtoNet(ProtoNet):
             "embedding_network": "conv4-grey-ceil",
             "embedding_views": "characters",
             "partitions": 100,
-        },
-        **scaled_down(
-            {
-                "image_size": 28,
-                "network": "conv4-grey",
-                "train_queries": 2,
-                "embedding_network": "conv4-grey-ceil",
-                "embedding_views": "characters",
-            },
-            quick={"train_ways": 20},
-            small={"train_ways": 20},
-        ),
+        }
     }

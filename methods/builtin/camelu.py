@@ -31,7 +31,7 @@ from fsbench.methods.toolkit.features import Embed, backbone_features, cached_te
 from fsbench.methods.toolkit.heads import Head, in_pieces
 from fsbench.methods.toolkit.parallel import divided, own_share
 from fsbench.methods.toolkit.seeding import distinct_rows, seeded
-from fsbench.methods.toolkit.settings import SPARE_IMAGES_FACTOR, LoopSettings, MixSettings, scaled_down
+from fsbench.methods.toolkit.settings import SPARE_IMAGES_FACTOR, Each, LoopSettings, MixSettings, scaled_down
 from fsbench.methods.toolkit.tasks.combining import by_dataset, embedded_afresh, grouped_labels
 from fsbench.methods.toolkit.tasks.drawn import clustered_tasks, partition
 from fsbench.methods.toolkit.transformer import Block, SequenceEncoder
@@ -470,50 +470,26 @@ class CAMeLU(InContextMethod):
     # With minutes of training the transformer cannot learn from scratch that similar images share a label, so
     # these presets start its attention there. The values were chosen on validation classes.
     presets = scaled_down(
-        {
-            "warmup_steps": 30,
-            "final_rate": 0.0,
-            "clip_norm": 0.0,
-            "tasks_per_step": 64,
-            "queries_per_task": 1,
-            "layers": 2,
-            "heads": 1,
-            "mlp_width": 256,
-            "label_width": 64,
-            "standardise_features": True,
-            "attention_gain": 1.0,
-            "balanced_queries": False,
-        },
-        smoke={
-            "steps": 40,
-            "learning_rate": 5e-4,
-            "warmup_steps": 4,
-            "tasks_per_step": 16,
-            "train_shots": (1, 1, 1, 3),
-            "label_gain": 6.0,
-            "bank_images": 48,
-            "bank_views": 3,
-            "bank_queries": 2,
-        },
-        quick={
-            "steps": 300,
-            "learning_rate": 1.2e-4,
-            "train_shots": (1, 1, 1, 3),
-            "centre": "shrunk",
-            "label_gain": 6.0,
-            "bank_images": 640,
-            "bank_views": 3,
-            "bank_queries": 2,
-        },
-        small={
-            "steps": 1500,
-            "learning_rate": 5e-5,
-            "train_shots": (1, 5, 3, 5),
-            "label_gain": 4.0,
-            "bank_images": 2000,
-            "bank_views": 8,
-            "bank_queries": 8,
-        },
+        steps=Each(40, 300, 1500),
+        learning_rate=Each(5e-4, 1.2e-4, 5e-5),
+        warmup_steps=Each(4, 30, 30),
+        final_rate=0.0,
+        clip_norm=0.0,
+        tasks_per_step=Each(16, 64, 64),
+        queries_per_task=1,
+        train_shots=Each((1, 1, 1, 3), (1, 1, 1, 3), (1, 5, 3, 5)),
+        layers=2,
+        heads=1,
+        mlp_width=256,
+        label_width=64,
+        standardise_features=True,
+        centre=Each("training", "shrunk", "training"),
+        attention_gain=1.0,
+        label_gain=Each(6.0, 6.0, 4.0),
+        bank_images=Each(48, 640, 2000),
+        bank_views=Each(3, 3, 8),
+        bank_queries=Each(2, 2, 8),
+        balanced_queries=False,
     )
 
 
@@ -537,36 +513,27 @@ class CAMeLUFromRandomStart(CAMeLU):
 
     title = CAMeLU.title
     presets = scaled_down(
-        {
-            "steps": 1200,
-            "learning_rate": 1e-3,
-            "warmup_steps": 30,
-            "final_rate": 0.0,
-            "clip_norm": 0.0,
-            "tasks_per_step": 128,
-            "queries_per_task": 1,
-            "layers": 2,
-            "heads": 4,
-            "mlp_width": 256,
-            "label_width": 32,
-            "standardise_features": True,
-            "centre": "shrunk",
-            "label_gain": 1.0,
-            "components": 128,
-            "feature_dropout": 0.7,
-            "balanced_queries": False,
-        },
-        smoke={
-            "steps": 40,
-            "warmup_steps": 4,
-            "tasks_per_step": 16,
-            "train_shots": (1,),
-            "bank_images": 48,
-            "bank_views": 3,
-            "bank_queries": 2,
-        },
-        quick={"train_shots": (1,), "bank_images": 640, "bank_views": 3, "bank_queries": 2},
-        small={"train_shots": (1, 1, 1, 5), "bank_images": 2000, "bank_views": 5, "bank_queries": 3},
+        steps=Each(40, 1200, 1200),
+        learning_rate=1e-3,
+        warmup_steps=Each(4, 30, 30),
+        final_rate=0.0,
+        clip_norm=0.0,
+        tasks_per_step=Each(16, 128, 128),
+        queries_per_task=1,
+        train_shots=Each((1,), (1,), (1, 1, 1, 5)),
+        layers=2,
+        heads=4,
+        mlp_width=256,
+        label_width=32,
+        standardise_features=True,
+        centre="shrunk",
+        label_gain=1.0,
+        components=128,
+        feature_dropout=0.7,
+        bank_images=Each(48, 640, 2000),
+        bank_views=Each(3, 3, 5),
+        bank_queries=Each(2, 2, 3),
+        balanced_queries=False,
     )
 
 

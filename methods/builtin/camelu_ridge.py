@@ -18,7 +18,7 @@ from fsbench.methods.api.method import NetworkMethod
 from fsbench.methods.api.settings import Fraction, TrainingSettings, Traits
 from fsbench.methods.builtin.camelu import MixedTasks
 from fsbench.methods.toolkit.heads import kernel_ridge, signed_power
-from fsbench.methods.toolkit.settings import MixSettings
+from fsbench.methods.toolkit.settings import Each, MixSettings, scaled_down
 from fsbench.methods.toolkit.tasks.combining import by_dataset
 
 _FIRST_SHARPNESS = 10
@@ -133,8 +133,9 @@ class CAMeLURidge(NetworkMethod):
         return self.network(support, labels, query)
 
     # The banks of smoke and quick are CAMeLU's, so the two share their embedding.
-    presets = {
-        "smoke": {"steps": 10, "most_train_ways": 5, "bank_images": 48, "bank_views": 3},
-        "quick": {"bank_images": 640, "bank_views": 3},
-        "small": {"bank_images": 2000},
-    }
+    presets = scaled_down(
+        steps=Each(10, 200, 200),
+        most_train_ways=Each(5, 15, 15),
+        bank_images=Each(48, 640, 2000),
+        bank_views=Each(3, 3, 4),
+    )

@@ -15,7 +15,7 @@ from fsbench.methods.builtin.camelu import (
     InContextSettings,
 )
 from fsbench.methods.toolkit.features import backbone_features
-from fsbench.methods.toolkit.settings import scaled_down
+from fsbench.methods.toolkit.settings import Each, scaled_down
 from fsbench.methods.toolkit.tasks.combining import by_dataset
 from fsbench.methods.toolkit.tasks.drawn import LabelledTasks
 
@@ -59,31 +59,22 @@ class CAML(InContextMethod):
         self.fit_on(by_dataset(makers), banks, context)
 
     presets = scaled_down(
-        {
-            "learning_rate": 5e-5,
-            "warmup_steps": 30,
-            "final_rate": 0.0,
-            "clip_norm": 0.0,
-            "tasks_per_step": 64,
-            "queries_per_task": 1,
-            "layers": 2,
-            "heads": 1,
-            "mlp_width": 256,
-            "label_width": 64,
-            "standardise_features": True,
-            "attention_gain": 1.0,
-        },
-        smoke={
-            "steps": 40,
-            "learning_rate": 5e-4,
-            "warmup_steps": 4,
-            "tasks_per_step": 16,
-            "train_shots": (1, 1, 1, 3),
-            "label_gain": 6.0,
-            "bank_images": 256,
-        },
-        quick={"steps": 700, "train_shots": (1, 1, 1, 3), "label_gain": 6.0, "bank_images": 10_000},
-        small={"steps": 1500, "train_shots": (1, 5, 3, 5), "label_gain": 4.0, "bank_images": 64_000},
+        steps=Each(40, 700, 1500),
+        learning_rate=Each(5e-4, 5e-5, 5e-5),
+        warmup_steps=Each(4, 30, 30),
+        final_rate=0.0,
+        clip_norm=0.0,
+        tasks_per_step=Each(16, 64, 64),
+        queries_per_task=1,
+        train_shots=Each((1, 1, 1, 3), (1, 1, 1, 3), (1, 5, 3, 5)),
+        layers=2,
+        heads=1,
+        mlp_width=256,
+        label_width=64,
+        standardise_features=True,
+        attention_gain=1.0,
+        label_gain=Each(6.0, 6.0, 4.0),
+        bank_images=Each(256, 10_000, 64_000),
     )
 
 
@@ -92,25 +83,22 @@ class CAMLFromRandomStart(CAML):
 
     title = CAML.title
     presets = scaled_down(
-        {
-            "steps": 1200,
-            "learning_rate": 1e-3,
-            "warmup_steps": 30,
-            "final_rate": 0.0,
-            "clip_norm": 0.0,
-            "tasks_per_step": 128,
-            "queries_per_task": 1,
-            "layers": 2,
-            "heads": 4,
-            "mlp_width": 256,
-            "label_width": 32,
-            "standardise_features": True,
-            "centre": "shrunk",
-            "label_gain": 1.0,
-            "components": 128,
-            "feature_dropout": 0.7,
-        },
-        smoke={"steps": 40, "warmup_steps": 4, "tasks_per_step": 16, "train_shots": (1,), "bank_images": 256},
-        quick={"train_shots": (1,), "bank_images": 10_000},
-        small={"train_shots": (1, 1, 1, 5), "bank_images": 64_000},
+        steps=Each(40, 1200, 1200),
+        learning_rate=1e-3,
+        warmup_steps=Each(4, 30, 30),
+        final_rate=0.0,
+        clip_norm=0.0,
+        tasks_per_step=Each(16, 128, 128),
+        queries_per_task=1,
+        train_shots=Each((1,), (1,), (1, 1, 1, 5)),
+        layers=2,
+        heads=4,
+        mlp_width=256,
+        label_width=32,
+        standardise_features=True,
+        centre="shrunk",
+        label_gain=1.0,
+        components=128,
+        feature_dropout=0.7,
+        bank_images=Each(256, 10_000, 64_000),
     )

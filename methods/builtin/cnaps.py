@@ -37,7 +37,7 @@ from fsbench.methods.toolkit.film_resnet import (
 )
 from fsbench.methods.toolkit.heads import class_means
 from fsbench.methods.toolkit.pixels import PixelSource
-from fsbench.methods.toolkit.settings import LoopSettings, VariableTaskShape, scaled_down
+from fsbench.methods.toolkit.settings import Each, LoopSettings, VariableTaskShape, scaled_down
 from fsbench.methods.toolkit.tasks.drawn import VariableTasks
 from fsbench.methods.toolkit.workers import prefetch
 
@@ -401,26 +401,19 @@ class CNAPs(NetworkMethod):
         self.network = StrippedNetwork(self.network, state)
 
     presets = scaled_down(
-        {
-            "warmup_steps": 30,
-            "final_rate": 0.0,
-            "train_limits": (8, 24, 3),
-            "validation_limits": (10, 50, 5),
-            "tasks_per_step": 1,
-            "stem": "imagenet",
-            "scale_std": 0.05,
-            "logit_scale": 0.03,
-        },
-        smoke={
-            "image_size": 32,
-            "steps": 8,
-            "warmup_steps": 2,
-            "validate_every": 0,
-            "keep_best": False,
-            "train_limits": (5, 8, 1),
-        },
-        quick={"image_size": 48, "steps": 500, "validate_every": 0, "keep_best": False},
-        small={"image_size": 64, "steps": 3600, "validate_every": 1200, "validation_episodes": 40},
+        image_size=Each(32, 48, 64),
+        steps=Each(8, 500, 3600),
+        warmup_steps=Each(2, 30, 30),
+        final_rate=0.0,
+        validate_every=Each(0, 0, 1200),
+        keep_best=Each(False, False, True),
+        train_limits=Each((5, 8, 1), (8, 24, 3), (8, 24, 3)),
+        validation_limits=(10, 50, 5),
+        validation_episodes=Each(200, 200, 40),
+        tasks_per_step=1,
+        stem="imagenet",
+        scale_std=0.05,
+        logit_scale=0.03,
     )
 
     @classmethod

@@ -23,6 +23,7 @@ from fsbench.methods.toolkit.settings import (
     STEPS_DEPARTURE,
     VIEWS_DEPARTURE,
     ContrastiveSettings,
+    Each,
     ProbeSettings,
     scaled_down,
 )
@@ -147,41 +148,34 @@ class SimCLR(_Probed):
         fit_on_batches(SimCLRLearner(self.encoder, self.settings), self.pixels(data), self.settings, context)
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 3e-3,
-            "warmup_steps": 20,
-            "optimiser": "adam",
-            "weight_decay": 0.0,
-            "network": "conv4",
-            "batch_size": 128,
-            "head_width": 512,
-            "projection_width": 128,
-            "temperature": 0.2,
-        },
-        smoke={"steps": 10, "warmup_steps": 2, "batch_size": 32},
-        quick={"steps": 300},
-        small={"steps": 1000},
+        image_size=32,
+        steps=Each(10, 300, 1000),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        optimiser="adam",
+        weight_decay=0.0,
+        network="conv4",
+        batch_size=Each(32, 128, 128),
+        head_width=512,
+        projection_width=128,
+        temperature=0.2,
     )
-    character_presets = {
+    character_presets = scaled_down(
+        image_size=28,
+        network="conv4-grey-ceil",
+        min_crop=0.7,
+        flip=False,
+        distortion=1.0,
+        jitter_chance=0.0,
+        grey_chance=0.0,
+    ) | {
         "paper": {
             "image_size": 28,
             "steps": 128_400,
             "network": "conv4-grey-ceil",
             "jitter_chance": 0.0,
             "grey_chance": 0.0,
-        },
-        **scaled_down(
-            {
-                "image_size": 28,
-                "network": "conv4-grey-ceil",
-                "min_crop": 0.7,
-                "flip": False,
-                "distortion": 1.0,
-                "jitter_chance": 0.0,
-                "grey_chance": 0.0,
-            }
-        ),
+        }
     }
 
 
@@ -203,43 +197,36 @@ class SwAV(_Probed):
         fit_on_batches(SwAVLearner(self.encoder, self.settings), self.pixels(data), self.settings, context)
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 3e-3,
-            "warmup_steps": 20,
-            "optimiser": "adam",
-            "weight_decay": 0.0,
-            "network": "conv4",
-            "batch_size": 128,
-            "head_width": 512,
-            "projection_width": 128,
-            "prototypes": 512,
-            "frozen_prototype_steps": 50,
-            "queue_size": 0,
-        },
-        smoke={"steps": 10, "warmup_steps": 2, "batch_size": 32},
-        quick={"steps": 300},
-        small={"steps": 1000},
+        image_size=32,
+        steps=Each(10, 300, 1000),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        optimiser="adam",
+        weight_decay=0.0,
+        network="conv4",
+        batch_size=Each(32, 128, 128),
+        head_width=512,
+        projection_width=128,
+        prototypes=512,
+        frozen_prototype_steps=50,
+        queue_size=0,
     )
-    character_presets = {
+    character_presets = scaled_down(
+        image_size=28,
+        network="conv4-grey-ceil",
+        min_crop=0.7,
+        flip=False,
+        distortion=1.0,
+        jitter_chance=0.0,
+        grey_chance=0.0,
+    ) | {
         "paper": {
             "image_size": 28,
             "steps": 128_400,
             "network": "conv4-grey-ceil",
             "jitter_chance": 0.0,
             "grey_chance": 0.0,
-        },
-        **scaled_down(
-            {
-                "image_size": 28,
-                "network": "conv4-grey-ceil",
-                "min_crop": 0.7,
-                "flip": False,
-                "distortion": 1.0,
-                "jitter_chance": 0.0,
-                "grey_chance": 0.0,
-            }
-        ),
+        }
     }
 
 

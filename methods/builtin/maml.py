@@ -20,7 +20,7 @@ from fsbench.methods.api.settings import Traits, Width
 from fsbench.methods.builtin.camelu import MixedTasks
 from fsbench.methods.toolkit.heads import in_pieces
 from fsbench.methods.toolkit.parallel import divided
-from fsbench.methods.toolkit.settings import LoopSettings, MixSettings, TaskShape, check_image_size, scaled_down
+from fsbench.methods.toolkit.settings import Each, LoopSettings, MixSettings, TaskShape, check_image_size, scaled_down
 from fsbench.methods.toolkit.tasks.combining import MadeAhead
 
 _IMAGE_VALUES_PER_PASS = 2**17
@@ -211,21 +211,28 @@ class MAML(NetworkMethod):
         return as_ink(images) if self.settings.ink and images.shape[-3] == 3 else images
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 3e-3,
-            "warmup_steps": 20,
-            "final_rate": 0.0,
-            "train_queries": 3,
-            "inner_steps": 1,
-            "inner_rate": 0.05,
-            "test_steps": 5,
-        },
-        smoke={"steps": 10, "warmup_steps": 2, "tasks_per_step": 2, "test_steps": 2},
-        quick={"steps": 800},
-        small={"steps": 1500},
+        image_size=32,
+        steps=Each(10, 800, 1500),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        final_rate=0.0,
+        tasks_per_step=Each(2, 4, 4),
+        train_queries=3,
+        inner_steps=1,
+        inner_rate=0.05,
+        test_steps=Each(2, 5, 5),
     )
-    character_presets = {
+    character_presets = scaled_down(
+        image_size=28,
+        tasks_per_step=Each(2, 8, 8),
+        train_queries=1,
+        clip_value=0.0,
+        network="conv4-strided",
+        filters=64,
+        ink=True,
+        inner_rate=0.1,
+        test_steps=Each(2, 3, 3),
+    ) | {
         "paper": {
             "image_size": 28,
             "tasks_per_step": 32,
@@ -238,20 +245,7 @@ class MAML(NetworkMethod):
             "inner_steps": 1,
             "inner_rate": 0.4,
             "test_steps": 3,
-        },
-        **scaled_down(
-            {
-                "image_size": 28,
-                "train_queries": 1,
-                "clip_value": 0.0,
-                "network": "conv4-strided",
-                "filters": 64,
-                "ink": True,
-                "inner_rate": 0.1,
-            },
-            quick={"tasks_per_step": 8, "test_steps": 3},
-            small={"tasks_per_step": 8, "test_steps": 3},
-        ),
+        }
     }
 
 
@@ -293,18 +287,14 @@ class CAMeLUMAML(MAML):
         return self.task_maker(data).draw(1, self.ways, shots, queries)
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 3e-3,
-            "warmup_steps": 20,
-            "final_rate": 0.0,
-            "tasks_per_step": 4,
-            "train_queries": 2,
-            "inner_steps": 1,
-            "test_steps": 5,
-        },
-        smoke={"steps": 10, "warmup_steps": 2, "tasks_per_step": 2, "test_steps": 2},
-        quick={"steps": 500},
-        small={"steps": 3000},
+        image_size=32,
+        steps=Each(10, 500, 3000),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        final_rate=0.0,
+        tasks_per_step=Each(2, 4, 4),
+        train_queries=2,
+        inner_steps=1,
+        test_steps=Each(2, 5, 5),
     )
     character_presets = {}

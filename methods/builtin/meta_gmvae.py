@@ -21,7 +21,7 @@ from fsbench.methods.builtin.from_scratch import EncoderMethod
 from fsbench.methods.toolkit.features import backbone_features
 from fsbench.methods.toolkit.heads import class_means, one_hot, squared_distances
 from fsbench.methods.toolkit.seeding import distinct_rows
-from fsbench.methods.toolkit.settings import BatchSize, EncoderSettings, LoopSettings, scaled_down
+from fsbench.methods.toolkit.settings import BatchSize, Each, EncoderSettings, LoopSettings, scaled_down
 
 _SMALLEST = 1e-6  # keeps an emptied component's mean and a collapsed variance finite
 WIDTH = 256
@@ -258,26 +258,23 @@ class MetaGMVAE(MixtureVAE, EncoderMethod):
         self.fit_on_features(features, feature_decoder(width, self.encoder.width), context)
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 1e-3,
-            "warmup_steps": 20,
-            "final_rate": 0.0,
-            "validate_every": 0,
-            "keep_best": False,
-            "weight_decay": 0.0,
-            "network": "conv4",
-            "simclr_recipe": "photos",
-            "simclr_batch_size": 128,
-            "simclr_cycling": False,
-            "samples": 8,
-            "test_samples": 32,
-        },
-        smoke={"steps": 10, "warmup_steps": 2, "simclr_steps": 4, "simclr_batch_size": 32},
-        quick={"steps": 500, "simclr_steps": 150},
-        small={"steps": 2000, "simclr_steps": 500},
+        image_size=32,
+        steps=Each(10, 500, 2000),
+        learning_rate=1e-3,
+        warmup_steps=Each(2, 20, 20),
+        final_rate=0.0,
+        validate_every=0,
+        keep_best=False,
+        weight_decay=0.0,
+        network="conv4",
+        simclr_recipe="photos",
+        simclr_steps=Each(4, 150, 500),
+        simclr_batch_size=Each(32, 128, 128),
+        simclr_cycling=False,
+        samples=8,
+        test_samples=32,
     )
-    character_presets = {
+    character_presets = scaled_down(image_size=28, network="conv4-grey-ceil", simclr_recipe="characters") | {
         "paper": {
             "image_size": 28,
             "steps": 60_000,
@@ -291,8 +288,7 @@ class MetaGMVAE(MixtureVAE, EncoderMethod):
             "sets_per_step": 4,
             "set_size": 200,
             "test_samples": 32,
-        },
-        **scaled_down({"image_size": 28, "network": "conv4-grey-ceil", "simclr_recipe": "characters"}),
+        }
     }
 
 

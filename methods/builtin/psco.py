@@ -29,7 +29,7 @@ from fsbench.methods.builtin.from_scratch import (
     sinkhorn,
 )
 from fsbench.methods.toolkit.heads import class_means, in_pieces
-from fsbench.methods.toolkit.settings import STEPS_DEPARTURE, VIEWS_DEPARTURE, ContrastiveSettings, scaled_down
+from fsbench.methods.toolkit.settings import STEPS_DEPARTURE, VIEWS_DEPARTURE, ContrastiveSettings, Each, scaled_down
 from fsbench.methods.toolkit.views import strong_view, weak_view
 
 _SINKHORN_EPSILON, _SINKHORN_ROUNDS = 0.05, 3
@@ -164,27 +164,33 @@ class PsCo(EncoderMethod):
         return in_pieces(adapted, 1, support, labels, query)
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 3e-3,
-            "warmup_steps": 20,
-            "optimiser": "adam",
-            "weight_decay": 0.0,
-            "network": "conv4",
-            "batch_size": 128,
-            "head_width": 512,
-            "projection_width": 128,
-            "network_momentum": 0.95,
-            "queue_size": 4096,
-            "task_temperature": 0.2,
-            "moco_temperature": 0.1,
-            "centre_crop": False,
-        },
-        smoke={"steps": 10, "warmup_steps": 2, "batch_size": 32, "queue_size": 128, "adaptation_steps": 2},
-        quick={"steps": 400},
-        small={"steps": 1200},
+        image_size=32,
+        steps=Each(10, 400, 1200),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        optimiser="adam",
+        weight_decay=0.0,
+        network="conv4",
+        batch_size=Each(32, 128, 128),
+        head_width=512,
+        projection_width=128,
+        network_momentum=0.95,
+        queue_size=Each(128, 4096, 4096),
+        task_temperature=0.2,
+        moco_temperature=0.1,
+        adaptation_steps=Each(2, 50, 50),
+        centre_crop=False,
     )
-    character_presets = {
+    character_presets = scaled_down(
+        image_size=28,
+        network="conv4-grey-ceil",
+        min_crop=0.7,
+        flip=False,
+        distortion=1.0,
+        jitter_chance=0.0,
+        grey_chance=0.0,
+        pseudo_shots=1,
+    ) | {
         "paper": {
             "image_size": 28,
             "steps": 128_400,
@@ -193,19 +199,7 @@ class PsCo(EncoderMethod):
             "grey_chance": 0.0,
             "pseudo_shots": 1,
             "centre_crop": False,
-        },
-        **scaled_down(
-            {
-                "image_size": 28,
-                "network": "conv4-grey-ceil",
-                "min_crop": 0.7,
-                "flip": False,
-                "distortion": 1.0,
-                "jitter_chance": 0.0,
-                "grey_chance": 0.0,
-                "pseudo_shots": 1,
-            }
-        ),
+        }
     }
 
     @staticmethod

@@ -20,6 +20,7 @@ from fsbench.methods.toolkit.settings import (
     VIEWS_DEPARTURE,
     Architecture,
     BatchSize,
+    Each,
     EncoderSettings,
     Limits,
     TaskShape,
@@ -75,19 +76,16 @@ class ProtoNet(EncoderMethod):
         return nearest_centroid(support, labels, query)
 
     presets = scaled_down(
-        {"image_size": 32, "learning_rate": 3e-3, "warmup_steps": 20, "train_ways": 10, "train_queries": 3},
-        smoke={"steps": 10, "warmup_steps": 2, "train_ways": 5},
-        quick={"steps": 600},
-        small={"steps": 1500},
+        image_size=32,
+        steps=Each(10, 600, 1500),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        train_ways=Each(5, 10, 10),
+        train_queries=3,
     )
-    character_presets = {
-        "paper": {"image_size": 28, "steps": 30_000, "network": "conv4-grey", "train_ways": 60, "train_queries": 5},
-        **scaled_down(
-            {"image_size": 28, "network": "conv4-grey", "train_queries": 2},
-            quick={"train_ways": 40},
-            small={"train_ways": 40},
-        ),
-    }
+    character_presets = scaled_down(
+        image_size=28, network="conv4-grey", train_ways=Each(5, 40, 40), train_queries=2
+    ) | {"paper": {"image_size": 28, "steps": 30_000, "network": "conv4-grey", "train_ways": 60, "train_queries": 5}}
 
 
 @dataclass(frozen=True)
@@ -133,22 +131,17 @@ class MatchingNet(EncoderMethod):
         return (attention[..., None] + one_hot(labels, support).log()[:, None]).logsumexp(dim=2)
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 3e-3,
-            "warmup_steps": 20,
-            "final_rate": 0.0,
-            "network": "conv4",
-            "train_limits": (20, 40, 3),
-            "validation_limits": (10, 50, 5),
-        },
-        smoke={"steps": 10, "warmup_steps": 2, "train_limits": (5, 10, 2)},
-        quick={"steps": 600},
-        small={"steps": 2000},
+        image_size=32,
+        steps=Each(10, 600, 2000),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        final_rate=0.0,
+        network="conv4",
+        train_limits=Each((5, 10, 2), (20, 40, 3), (20, 40, 3)),
+        validation_limits=(10, 50, 5),
     )
-    character_presets = {
-        "paper": {"image_size": 28, "network": "conv4-grey"},
-        **scaled_down({"image_size": 28, "network": "conv4-grey"}),
+    character_presets = scaled_down(image_size=28, network="conv4-grey") | {
+        "paper": {"image_size": 28, "network": "conv4-grey"}
     }
 
 
@@ -198,23 +191,27 @@ class Supervised(EncoderMethod):
         return nearest_unit_centroid(support, labels, query)
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 3e-3,
-            "warmup_steps": 20,
-            "optimiser": "adam",
-            "weight_decay": 0.0,
-            "network": "conv4",
-            "min_crop": 0.5,
-            "jitter_chance": 0.2,
-            "grey_chance": 0.05,
-            "batch_size": 128,
-        },
-        smoke={"steps": 10, "warmup_steps": 2, "batch_size": 32},
-        quick={"steps": 600},
-        small={"steps": 1500},
+        image_size=32,
+        steps=Each(10, 600, 1500),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        optimiser="adam",
+        weight_decay=0.0,
+        network="conv4",
+        min_crop=0.5,
+        jitter_chance=0.2,
+        grey_chance=0.05,
+        batch_size=Each(32, 128, 128),
     )
-    character_presets = {
+    character_presets = scaled_down(
+        image_size=28,
+        network="conv4-grey-ceil",
+        min_crop=0.7,
+        flip=False,
+        distortion=1.0,
+        jitter_chance=0.0,
+        grey_chance=0.0,
+    ) | {
         "paper": {
             "image_size": 28,
             "network": "conv4-grey-ceil",
@@ -223,16 +220,5 @@ class Supervised(EncoderMethod):
             "distortion": 1.0,
             "jitter_chance": 0.0,
             "grey_chance": 0.0,
-        },
-        **scaled_down(
-            {
-                "image_size": 28,
-                "network": "conv4-grey-ceil",
-                "min_crop": 0.7,
-                "flip": False,
-                "distortion": 1.0,
-                "jitter_chance": 0.0,
-                "grey_chance": 0.0,
-            }
-        ),
+        }
     }

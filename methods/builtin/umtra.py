@@ -19,7 +19,7 @@ from fsbench.methods.builtin.maml import MAML, MAMLSettings
 from fsbench.methods.toolkit.image_ops import on_device_of, on_some, resized_crop, warp
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.policies import affine_maps, auto_augment, colour_jitter, with_chance
-from fsbench.methods.toolkit.settings import scaled_down
+from fsbench.methods.toolkit.settings import Each, scaled_down
 from fsbench.methods.toolkit.tasks.combining import grouped_labels
 from fsbench.methods.toolkit.views import shift
 
@@ -114,19 +114,25 @@ class UMTRA(MAML):
         return self.task_maker(data).draw(1, self.ways, 1, queries)
 
     presets = scaled_down(
-        {
-            "image_size": 32,
-            "learning_rate": 3e-3,
-            "warmup_steps": 20,
-            "final_rate": 0.0,
-            "tasks_per_step": 4,
-            "test_steps": 10,
-        },
-        smoke={"steps": 10, "warmup_steps": 2, "tasks_per_step": 2, "test_steps": 2},
-        quick={"steps": 1000},
-        small={"steps": 3000},
+        image_size=32,
+        steps=Each(10, 1000, 3000),
+        learning_rate=3e-3,
+        warmup_steps=Each(2, 20, 20),
+        final_rate=0.0,
+        tasks_per_step=Each(2, 4, 4),
+        test_steps=Each(2, 10, 10),
     )
-    character_presets = {
+    character_presets = scaled_down(
+        image_size=28,
+        tasks_per_step=Each(2, 8, 8),
+        clip_value=0.0,
+        network="conv4-strided",
+        hidden_width=0,
+        ink=True,
+        inner_rate=0.2,
+        shift=0.21,
+        drop_chance=0.2,
+    ) | {
         "paper": {
             "image_size": 28,
             "steps": 1500,
@@ -140,19 +146,5 @@ class UMTRA(MAML):
             "inner_rate": 0.01,
             "adapt_norms": True,
             "shift": 0.21,
-        },
-        **scaled_down(
-            {
-                "image_size": 28,
-                "clip_value": 0.0,
-                "network": "conv4-strided",
-                "hidden_width": 0,
-                "ink": True,
-                "inner_rate": 0.2,
-                "shift": 0.21,
-                "drop_chance": 0.2,
-            },
-            quick={"tasks_per_step": 8},
-            small={"tasks_per_step": 8},
-        ),
+        }
     }

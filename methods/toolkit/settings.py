@@ -1,15 +1,14 @@
 """The settings that several methods share. It loads without torch."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fsbench.core.errors import InputError
 from fsbench.datasets.samplers.meta_dataset import MetaDatasetSampler
 from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.settings import PRESETS, Fraction, MethodSettings, TrainingSettings, Traits, Width
+from fsbench.methods.api.settings import Fraction, MethodSettings, TrainingSettings, Traits, Width
 
 Jitter = tuple[Fraction, Fraction, Fraction, Annotated[float, Field(ge=0, le=0.5)]]
 BatchSize = Annotated[int, Field(ge=2)]  # batch norm needs two
@@ -166,6 +165,17 @@ class ContrastiveSettings(TwoViewSettings):
     projection_width: Width = 256
 
 
-def scaled_down(shared: Mapping[str, Any], **own: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The presets `smoke`, `quick` and `small`: the values that they share, and each one's own."""
-    return {preset: {**shared, **own.get(preset, {})} for preset in PRESETS if preset != "paper"}
+class Each(NamedTuple):
+    """A setting's value under each scaled-down preset."""
+
+    smoke: Any
+    quick: Any
+    small: Any
+
+
+def scaled_down(**settings: Any) -> dict[str, dict[str, Any]]:
+    """The presets `smoke`, `quick` and `small`. They share any value that is not an `Each`."""
+    return {
+        preset: {key: getattr(value, preset) if isinstance(value, Each) else value for key, value in settings.items()}
+        for preset in Each._fields
+    }

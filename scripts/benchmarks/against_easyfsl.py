@@ -71,7 +71,14 @@ def from_files(data: str, work: Path) -> list[Race]:
     images = datasets.ImageFolder(folder, transforms.Compose(steps))
     images.get_labels = lambda: images.targets
     peer = PrototypicalNetworks(timm.create_model(BACKBONE, pretrained=True, num_classes=0))
-    keywords = {"dataset": folder, "shots": (1, 5), "queries": QUERIES, "backbone": BACKBONE, "preprocess": "squash", "image_size": SIZE}
+    keywords = {
+        "dataset": folder,
+        "shots": (1, 5),
+        "queries": QUERIES,
+        "backbone": BACKBONE,
+        "preprocess": "squash",
+        "image_size": SIZE,
+    }
 
     def ours() -> None:
         shutil.rmtree(work / "results", ignore_errors=True)
@@ -144,7 +151,14 @@ def _on_features(method: str, peer: Any, data: str, count: int, peer_count: int,
 
 
 def _prepared(method: str, dataset: Any, data: str, count: int, **keywords: Any) -> tuple[LoadedModel, Episodes]:
-    keywords |= {"shots": 5, "queries": QUERIES, "episodes": count, "backbone": BACKBONE, "preprocess": "squash", "image_size": SIZE}
+    keywords |= {
+        "shots": 5,
+        "queries": QUERIES,
+        "episodes": count,
+        "backbone": BACKBONE,
+        "preprocess": "squash",
+        "image_size": SIZE,
+    }
     (job,) = plan_jobs(Options.parse(method=method, dataset=dataset, data=data, no_control=True, **keywords))
     return load(job.model, 0, CPU), job.episode_set.episodes
 

@@ -47,11 +47,11 @@ def test_unchanged_code_passes_whatever_the_cells_were_run_with(tmp_path):
     assert "Training protonet" in checked.stderr and files("baseline") == before and not Path("results").exists()
 
 
-def test_a_request_spells_out_its_fixed_sets_and_omits_a_switch_that_is_off():
+def test_a_record_spells_out_its_fixed_sets_and_omits_a_switch_that_is_off():
     fsbench.run("centroid", dataset="digits", protocol="azs-2", preset="smoke", shots=1, episodes=2, results="baseline")
-    request = ResultStore(Path("baseline")).read_all()[0].provenance["request"]
-    assert (request["fixed_from"], request["fixed_size"], request["fixed_seeds"]) == (["digits"], 25, [0])
-    assert "skip_unreadable" not in request
+    sources = ResultStore(Path("baseline")).read_all()[0].test.sources
+    assert ([one.location for one in sources.fixed_from], sources.fixed_draws) == (["digits"], ((25, 0),))
+    assert sources.dataset.reading == {}
 
 
 def test_damaged_logits_fail_even_though_no_version_changed(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 import fsbench
 from fsbench.storage.results import ResultStore
-from helpers import REPOSITORY, cli, cli_rows
+from helpers import FIXTURES, REPOSITORY, cli, cli_rows
 from made_up import result
 
 REFERENCE = ("--results", REPOSITORY / "results" / "reference")
@@ -14,7 +14,8 @@ REFERENCE = ("--results", REPOSITORY / "results" / "reference")
 
 def store(folder, method, dataset="d", right=5, created="2026-01-01", **model):
     made = result(method, dataset, [right, right], **model)
-    facts = {"created": created, "changed_settings": list(made.model.settings)}
+    facts = {"created": created}
+    made = replace(made, model=replace(made.model, changed=tuple(made.model.settings)))
     ResultStore(Path(folder)).add(replace(made, provenance=made.provenance | facts))
 
 
@@ -35,13 +36,10 @@ def test_conditions_choose_and_order_the_rows():
     assert "The values are: 10, 2" in cli("table", "--method", "m:rate=3").stderr
 
 
-def test_a_setting_changed_to_the_default_that_results_leave_out_is_named_and_can_be_chosen():
-    for right, settings, changed in ((4, {"centre": "shrunk"}, []), (6, {}, ["centre"])):
-        made = result("camelu", "d", [right] * 2, settings=settings)
-        ResultStore(Path("results")).add(replace(made, provenance=made.provenance | {"changed_settings": changed}))
-    assert "camelu (centre=training)" in rows_of()
-    assert [row["accuracy"][:2] for row in cli_rows("table", "--method", "camelu:centre=training")] == ["60"]
-    assert len(cli_rows("table", "--method", "camelu:learn_attention=false")) == 2
+def test_a_setting_that_an_earlier_result_left_out_has_the_value_that_it_had():
+    folder = FIXTURES / "release-1" / "results" / "trained"
+    (row,) = cli_rows("table", "--results", folder, "--method", "camelu:centre=training,balanced_queries=false")
+    assert row["seeds"] == "2"
 
 
 def test_several_folders_and_subfolders():

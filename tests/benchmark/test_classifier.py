@@ -47,6 +47,7 @@ SAVED = {
 }
 
 
+@pytest.mark.sweep
 def test_saved_classifiers_answer_alike_in_another_process_with_nothing_else(examples, monkeypatch):
     expected = {}
     for name, options in SAVED.items():
@@ -150,7 +151,7 @@ def test_a_damaged_newer_or_foreign_file_is_named():
     write(Path("cut"), stored.read_bytes()[:-400])
     with safe_open(stored, "pt") as file:
         ((key, text),) = file.metadata().items()
-    save_file(load_file(stored), "newer", {key: json.dumps(json.loads(text) | {"version": 2})})
+    save_file(load_file(stored), "newer", {key: json.dumps(json.loads(text) | {"version": 3})})
     faults = {"zeroed": "checksum", "cut": "damaged", "newer": "newer fsbench", "absent": "does not exist"}
     for path, message in (faults | {FIXTURES / "checkpoint-v1.safetensors": "not a classifier"}).items():
         with pytest.raises(fsbench.FsbenchError, match=message):

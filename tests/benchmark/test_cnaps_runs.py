@@ -138,6 +138,7 @@ def authors_backbone():
     return resnet.eval()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["cnaps", "cnap-cmf"])
 def test_the_paper_preset_takes_the_authors_backbone_and_real_steps(name, tmp_path):
     resnet, images = authors_backbone(), torch.rand(2, 3, 84, 84)

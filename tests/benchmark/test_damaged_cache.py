@@ -29,9 +29,7 @@ def zero_the_middle(path):
         ("camelu", ["banks"]),
     ],
 )
-def test_zeroed_bytes_are_noticed_and_computed_again(method, kinds, empty_cache, request):
-    if "backbones" not in kinds:
-        request.getfixturevalue("")
+def test_zeroed_bytes_are_noticed_and_computed_again(method, kinds, empty_cache):
 
     def answers(results):
         fsbench.run(method, dataset="glyphs", preset="smoke", shots=1, episodes=4, no_control=True, results=results)

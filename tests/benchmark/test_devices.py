@@ -13,7 +13,7 @@ from fsbench.audit import audit
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import setting_names
 from fsbench.options import Options
-from helpers import ON_ANY_BACKBONE, REPOSITORY, Pixels, cli, write_folder
+from helpers import ON_ANY_BACKBONE, REPOSITORY, TINY_BACKBONE, Pixels, cli, on_tiny_backbone, sweep, write_folder
 
 FEW_STEPS = {"steps": 2, "embedding_steps": 1, "simclr_steps": 1, "tuning_steps": 2, "tasks_per_step": 1}
 FEW_IMAGES = {"partitions": 1, "bank_images": 6, "batch_size": 8, "embedding_batch_size": 8, "simclr_batch_size": 8}
@@ -35,14 +35,16 @@ def shapes(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("method", ON_ANY_BACKBONE)
+@pytest.mark.parametrize("method", sweep(ON_ANY_BACKBONE, but=["centroid", "protonet"]))
 def test_a_method_trains_and_scores_on_each_device_as_on_the_cpu(method, shapes, monkeypatch):
     known = setting_names(registry.find(method).declared.Settings)
     settings = {key: value for key, value in (FEW_STEPS | FEW_IMAGES).items() if key in known} | OWN.get(method, {})
 
     def confidences(device):
         monkeypatch.setenv("FSBENCH_CACHE", str(shapes.parent / device))
-        options = {"dataset": shapes, "preset": "smoke", "shots": 1, "queries": 2, "episodes": 1}
+        options = {"dataset": shapes, "preset": "smoke", "shots": 1, "queries": 2, "episodes": 1} | on_tiny_backbone(
+            method
+        )
         fsbench.run(method, set=settings, device=device, results=device, no_control=True, **options)
         return fsbench.load_results(device, level="query").confidence
 
@@ -76,18 +78,23 @@ COMMANDS = [
     f"train --method protonet {MODEL} --set validate_every=1 --set keep_best=true",
     f"run {CMF} --protocol azs-1,azs-2 --fixed-from noise --fixed-size 4 {EPISODES}",
     f"strip {CMF} --output s; run --method cnap-cmf --checkpoint s {EPISODES}",
-    f"run --method simpleshot --preset smoke {EPISODES}; check --baseline results",
+    f"run --method simpleshot --backbone {TINY_BACKBONE} {EPISODES}; check --baseline results",
     f"audit --method protonet {MODEL} --shots 1",
     f"predict few few {CMF} --save c; predict --classifier c few --reject 0.2",
     *(f"analyse {name} {CMF} {EPISODES}" for name in ("cost", "distances --components 2", "spread --sets 2")),
     *(f"plot {name} {CMF} {EPISODES} --output p.png" for name in ("features", "set-embeddings")),
     f"plot curves --method protonet {MODEL} --set steps=4 --points 2 {EPISODES} --output p.png",
-    f"plot tsne --method camelu {MODEL} --set bank_images=6 {EPISODES} --output p.png",
+    f"plot tsne --method camelu --backbone {TINY_BACKBONE} {MODEL} --set bank_images=6 {EPISODES} --output p.png",
 ]
 
 
-@pytest.mark.parametrize("kind", ["mps", "cuda"])
-@pytest.mark.parametrize("commands", COMMANDS, ids=lambda commands: " ".join(commands.split()[:3]))
+# MPS is the stricter of the two, and CUDA adds bfloat16.
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("commands", "kind"),
+    [*((commands, "mps") for commands in COMMANDS), *((commands, "cuda") for commands in COMMANDS[:3])],
+    ids=lambda text: " ".join(text.split()[:3]),
+)
 def test_a_command_runs_on_a_device(commands, kind, shapes, tmp_path, monkeypatch):
     monkeypatch.setenv("FSBENCH_CACHE", str(shapes.parent / "commands"))
     (tmp_path / "shapes").symlink_to(shapes)

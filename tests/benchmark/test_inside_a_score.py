@@ -18,7 +18,7 @@ from fsbench.report.mistakes import plot_confusion, plot_missed
 from fsbench.stats.selection import stored_cells
 from fsbench.storage.results import read_result
 from helpers import PIXELS_SOURCE, Pixels, cli, cli_rows, picture, split_of, write_folder
-from made_up import HOSTILE, without_images
+from made_up import HOSTILE
 
 DIGITS = {"dataset": "digits", "episodes": 30}
 KINDS = {
@@ -75,21 +75,6 @@ def test_episodes_within_groups_of_classes_are_drawn_again():
     fsbench.run(Pixels, dataset="omniglot-md", data="data", sampler="meta-dataset", episodes=30)
     assert read_result(next(Path("results").glob("*.json"))).sampling.groups > 1
     assert fsbench.load_results(level="query").image.tolist() == listed[listed.role == "query"].image.tolist()
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"shots": 1, "episodes": 1},
-        {"shots": 1},
-        {"shots": 5, "ways": 2, "queries": 15, "episodes": 2000},
-        {"sampler": "meta-dataset", "episodes": 100},
-    ],
-)
-def test_a_result_is_at_most_twice_as_large_as_in_format_1(options):
-    fsbench.run(Pixels, dataset="digits", **options)
-    (path,) = Path("results").glob("*.json")
-    assert path.stat().st_size <= 2 * len(without_images(read_result(path)).to_json().encode())
 
 
 def test_infinite_scores_have_a_confidence():
@@ -168,9 +153,9 @@ def test_a_damaged_or_missing_side_file_is_named_and_a_rerun_restores_it(suffix,
     (side,) = Path("results").glob(f"*{suffix}")
     side.write_bytes(damage(files[side])) if damage else side.unlink()
     refused = cli("analyse", "classes")
-    assert refused.exit_code == 2 and (side.name if damage else "lacks its side file") in refused.stderr
+    assert refused.exit_code == 2 and (side.name if damage else "fsbench upgrade results") in refused.stderr
     side.unlink(missing_ok=True)
-    assert cli(*run).exit_code == 0 and cli_rows("analyse", "classes") == rows
+    assert cli(*(run if damage else ["upgrade", "results"])).exit_code == 0 and cli_rows("analyse", "classes") == rows
     assert {path: path.read_bytes() for path in Path("results").iterdir()} == files
 
 

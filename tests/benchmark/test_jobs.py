@@ -14,6 +14,7 @@ from helpers import PIXELS_SOURCE, cli
 from staged import Learner, events, predictions_in, run_of, serial_predictions
 
 
+@pytest.mark.sweep
 def test_processes_train_each_model_once_and_score_what_a_serial_run_does(empty_cache):
     options = ["--method", "protonet", "--preset", "smoke", "--dataset", "digits", "--seeds", "0,1"]
     result = cli(*run_of("Learner", "FailsToTrain"), *options, "--jobs", "2")
@@ -64,7 +65,7 @@ def test_processes_take_the_gpus_in_turn(monkeypatch):
     [("90", 90), ("90:30", 90), ("2:30:00", 150), ("1-2", 1560), ("1-2:05", 1565), ("2-0:1:59", 2881)],
 )
 def test_time_limits_are_read_as_sbatch_reads_them(text, minutes):
-    assert Options.parse(launcher="slurm", slurm={"time": text}).execution.slurm_minutes == minutes
+    assert Options.parse(launcher="slurm", slurm={"time": text}).slurm_minutes == minutes
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,6 @@ def test_bad_launch_options_are_refused(arguments, message, monkeypatch):
 def test_a_slurm_job_has_one_name_and_no_wckey_unless_one_is_given(given, expected, tmp_path, monkeypatch):
     (tmp_path / "srun").touch(0o755)  # submitit only looks for it
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    launcher = SlurmLauncher(Options.parse(launcher="slurm", slurm=given).execution)
+    launcher = SlurmLauncher(Options.parse(launcher="slurm", slurm=given))
     script = launcher._executor._make_submission_file_text("command", "uid")
     assert re.findall(r"#SBATCH (--(?:job-name|wckey)=.*)", script) == expected

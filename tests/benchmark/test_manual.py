@@ -11,7 +11,7 @@ from huggingface_hub import constants
 import fsbench
 from fsbench.cli.main import main
 from fsbench.study import Study
-from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, write_catalogue_folders, write_folder
+from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, sweep, write_catalogue_folders, write_folder
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 TUTORIAL = REPOSITORY / "docs" / "tutorial.md"
@@ -70,7 +70,7 @@ def run_commands(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page) and page != TUTORIAL], ids=lambda page: page.name
+    "page", sweep([page for page in PAGES if commands(page) and page != TUTORIAL]), ids=lambda page: page.name
 )
 def test_the_commands_run(page, users_files, request):
     if any("cache clear" in line for line in commands(page)):
@@ -78,6 +78,7 @@ def test_the_commands_run(page, users_files, request):
     run_commands(page)
 
 
+@pytest.mark.sweep
 def test_the_tutorial_goes_from_a_grid_to_a_table_and_a_figure(users_files):
     Path("study.toml").write_text(blocks(TUTORIAL, "toml")[0].replace("[100, 300]", "[1, 3]"))
     run_commands(TUTORIAL)

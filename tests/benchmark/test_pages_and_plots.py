@@ -192,6 +192,7 @@ def test_ssim_is_scikit_images():
     assert ssim(first, mixed) == pytest.approx(structural_similarity(first, mixed, **options))
 
 
+@pytest.mark.sweep
 def test_time_and_memory_are_measured():
     (row,) = cli_rows("analyse", "resources", "--method", "psco", "--preset", "smoke", "--dataset", "glyphs")
     assert float(row["task construction (ms)"]) > 0 and float(row["training (ms/epoch)"]) > 0

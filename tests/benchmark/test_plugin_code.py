@@ -200,6 +200,7 @@ def test_a_file_edited_after_import_does_not_get_the_old_codes_score(monkeypatch
     assert signs(importlib.reload(module).Pixels) == [1] and stored() == 3  # the other process's result
 
 
+@pytest.mark.sweep
 def test_a_worker_refuses_a_class_that_it_cannot_import_as_it_is():
     module = imported(signed("SIGN = -1"))
     assert signs(module.Pixels, jobs=2) == [-1]

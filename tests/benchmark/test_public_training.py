@@ -14,13 +14,23 @@ from safetensors.torch import load_file
 import fsbench
 from fsbench.core import processes
 from fsbench.storage.checkpoints import read_header
-from helpers import REPOSITORY, Pixels, cli, cli_rows, python, same_weights
+from helpers import REPOSITORY, TINY_BACKBONE, Pixels, cli, cli_rows, python, same_weights
 from staged import events, start, wait_until
 
 MANUAL = (REPOSITORY / "docs" / "adding-a-method.md").read_text(encoding="utf-8")
 HEAD = next(block for block in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL) if "class Head" in block)
 OPTIONS = ["--method", "head.py:Head", "--dataset", "glyphs", "--preset", "smoke"]
-TRAIN = ["train", "--method", "head.py:Head", "--train-on", "glyphs", "--preset", "smoke"]
+TRAIN = [
+    "train",
+    "--method",
+    "head.py:Head",
+    "--train-on",
+    "glyphs",
+    "--preset",
+    "smoke",
+    "--backbone",
+    str(TINY_BACKBONE),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -28,15 +38,15 @@ def head_file(in_scratch_folder):
     Path("head.py").write_text(HEAD)
 
 
-def test_the_manuals_head_beats_its_untrained_self_and_passes_audit(request):
+def test_the_manuals_head_beats_its_untrained_self_and_passes_audit():
     trained, untrained = (cli_rows("run", *OPTIONS, "--shots", 1, *more)[0] for more in ([], ["--set", "steps=0"]))
     assert float(trained["accuracy"]) - float(trained["ci95"]) > float(untrained["accuracy"]) + float(untrained["ci95"])
     assert (trained["selected_on"], trained["note"]) == ("", "")
-    request.getfixturevalue("")  # an audit embeds the training images twice more
-    result = cli("audit", "--method", "head.py:Head", "--set", "steps=3")
+    result = cli("audit", "--method", "head.py:Head", "--backbone", TINY_BACKBONE, "--set", "steps=3")
     assert result.exit_code == 0 and "not tested" not in result.stdout
 
 
+@pytest.mark.sweep
 def test_it_resumes_to_the_same_weights_after_a_kill():
     pausing = HEAD.replace("def loss(step):\n", "def loss(step):\n            staged.pause_on_cue(f'step {step}')\n")
     support = str(REPOSITORY / "tests" / "support")
@@ -66,6 +76,7 @@ def test_it_is_validated_and_has_a_curve():
     assert Path("c.svg").stat().st_size > 5000
 
 
+@pytest.mark.sweep
 def test_two_processes_train_it_to_the_weights_of_one():
     command = [*TRAIN, "--set", "steps=10", "--output"]
     cli(*command, "one.safetensors")
@@ -112,6 +123,7 @@ def test_messages_go_through_logging_and_can_be_silenced(caplog, capfd, empty_ca
     assert cli("run", *OPTIONS, "--set", "steps=4", "--episodes", 2, "--quiet").stderr == ""
 
 
+@pytest.mark.sweep
 def test_the_callers_allocator_is_left_alone():
     source = f"""
         import sys

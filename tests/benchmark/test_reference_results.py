@@ -35,6 +35,7 @@ def test_they_were_measured_with_todays_versions_and_presets():
         assert model.method_version == spec.version
 
 
+@pytest.mark.sweep
 def test_the_pages_show_what_is_stored():
     environment = os.environ | {"COG": str(Path(sys.executable).with_name("cog"))}
     checked = subprocess.run(

@@ -54,7 +54,10 @@ def contents(folder):
 @pytest.mark.parametrize("folder", RESULTS)
 def test_results_give_the_same_values_in_release_1s_columns(folder):
     then, now = read_rows(f"results/{folder}.csv"), cli_rows("table", "--results", f"results/{folder}")
-    columns = [column for column in then[0] if column != "ci95"]
+    columns = [column for column in then[0] if column not in ("ci95", "settings")]
+    assert all(
+        any(json.loads(new["settings"]).items() >= json.loads(old["settings"]).items() for new in now) for old in then
+    )
     then, now = (sorted(rows, key=lambda row: values([row], columns)) for rows in (then, now))
     assert values(now, columns) == values(then, columns)
     # Release 1 had the normal quantile, where there is now Student's.
@@ -70,6 +73,7 @@ def test_results_give_the_same_scores_as_text(folder, monkeypatch):
     assert scores_by_line(succeed("table", "--results", f"results/{folder}")) == then
 
 
+@pytest.mark.sweep
 def test_a_cmf_result_is_checked_with_the_gate_that_it_had():
     succeed("check", "--baseline", "results/cmf", "--tolerance", 50, "--update")
     (now,) = fsbench.load_results("results/cmf").settings
@@ -169,7 +173,7 @@ def test_the_same_command_exports_the_same_episodes():
 @pytest.mark.parametrize("name", PLUGINS)
 def test_a_plug_in_runs_unchanged_and_gives_its_accuracy(name):
     then, now = PLUGINS[name]["rows"], cli_rows(*PLUGINS[name]["command"].split(), "--results", "new")
-    exact = [column for column in then[0] if column != "accuracy"]
+    exact = [column for column in then[0] if column not in ("accuracy", "settings")]
     assert values(now, exact) == values(then, exact)
     found, expected = ([float(row["accuracy"] or "nan") for row in rows] for rows in (now, then))
     assert found == pytest.approx(expected, abs=ONE_QUERY, nan_ok=True)

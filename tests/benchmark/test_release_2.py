@@ -46,6 +46,7 @@ def test_results_give_the_same_values(folder):
         for column in ("ci95", "ci95_images"):
             assert float(new[column] or 0) == pytest.approx(widening * float(old.pop(column) or 0), abs=1e-3)
         assert float(new["ci95_classes"] or 0) >= float(old.pop("ci95_classes") or 0)
+        assert json.loads(new["settings"]).items() >= json.loads(old.pop("settings")).items()  # all are now listed
         assert {column: new[column] for column in old} == old
     assert fsbench.load_results(f"results/{folder}", level="query").image.notna().all()
 

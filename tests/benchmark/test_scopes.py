@@ -1,5 +1,6 @@
 """Intervals and verdicts for new images and new classes."""
 
+import re
 import shlex
 import shutil
 from collections import defaultdict
@@ -120,7 +121,7 @@ def as_format_1(path):
     path.write_text(without_images(read_result(path)).to_json())
 
 
-def test_format_1_is_not_testable_until_the_named_command_scores_it_again():
+def test_format_1_is_not_testable_until_the_named_command_adds_its_images():
     Path("pixels.py").write_text(PIXELS_SOURCE)
     folder, results = write_folder(Path("it's mine, $HOME"), classes=12), Path("my results")
     options = {"dataset": folder, "class_split": "1,0,1", "shots": 2, "queries": 3, "episodes": 9, "preset": "smoke"}
@@ -147,9 +148,8 @@ def test_format_1_is_not_testable_until_the_named_command_scores_it_again():
         refused = cli(*command, "--results", results, "--over", "classes")
         assert refused.exit_code == 2 and old.name in refused.stderr
 
-    (advice,) = (shlex.split(line) for line in refused.stderr.splitlines() if line.startswith("  fsbench run"))
-    assert cli(*advice[1:-1]).exit_code == 0 and old.read_bytes() == stored, "only --rescore replaces a result"
-    assert cli(*advice[1:]).exit_code == 0 and old.with_suffix(".json.old").read_bytes() == stored
+    advice = shlex.split(re.search("`fsbench (upgrade .*)`", refused.stderr)[1])
+    assert old.read_bytes() == stored and cli(*advice).exit_code == 0
     assert cli_rows("table", "--results", results, "--over", "images") == before
 
 

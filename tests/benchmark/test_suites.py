@@ -134,7 +134,9 @@ def test_only_results_of_the_rows_own_model_fill_it():
     def stored(score, train_on=("imagenet-964",), changed=(), dataset="cub", test=None, **model):
         model = {"preset": "small", "settings": {"mix": "pixel"}} | model
         made = result("camelu", dataset, [score] * 2, train_on, test={"ways": 5} | (test or {}), **model)
-        ResultStore(Path("results")).add(replace(made, provenance={"changed_settings": list(changed)}))
+        ResultStore(Path("results")).add(
+            replace(made, model=replace(made.model, changed=tuple(changed)), provenance={})
+        )
 
     def shown(suite, row):
         found = [r for r in cli_rows("table", "--paper", suite) if (r["row"], r["column"]) == (row, "CUB 5w1s")]
@@ -158,7 +160,7 @@ def store(method, score, dataset="cub", train_on=("imagenet-964",), test=None, p
     made = result(
         method, dataset, [score] * 2, train_on, test={"ways": 5} | (test or {}), preset=preset, settings=changed
     )
-    ResultStore(Path("results")).add(replace(made, provenance={"changed_settings": list(changed)}))
+    ResultStore(Path("results")).add(replace(made, model=replace(made.model, changed=tuple(changed)), provenance={}))
 
 
 def measured(suite, column):
@@ -250,6 +252,7 @@ def test_a_stored_gap_gives_its_cause_until_a_result_fills_it():
     assert "newer fsbench" in cli("table", "--paper", "camelu-2").stderr
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("name", "filled"), [("camelu-9", 4), ("cmf-3", 12), ("cmf-5", 4), ("cmf-6", 8)])
 def test_analyses_are_measured_stored_and_shown_again(name, filled):
     data = ["imagenet-pool"] if name == "camelu-9" else ["tiny-imagenet", "omniglot-md", *["cub"] * (name == "cmf-6")]

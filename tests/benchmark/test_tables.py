@@ -18,7 +18,7 @@ from fsbench.report.formats import render
 from fsbench.report.style import Style
 from fsbench.report.table import Layout, lay_out
 from fsbench.stats.cells import gather
-from made_up import HOSTILE, result
+from made_up import HOSTILE, result, without_images
 
 
 def lines_of(*results):
@@ -148,7 +148,7 @@ def test_the_best_alone_is_bold_and_no_mark_lies_below_a_significantly_worse_cel
     shown = {"text": "~\n", "markdown": r" \~ ", "latex": r"\underline{\smash{54.00", "html": "<u>54.00"}
     for format_name, text in shown.items():
         assert render(gather(results), format_name, Layout(over="episodes")).count(text) == 1
-        unasked = render(gather(results), format_name)
+        unasked = render(gather(map(without_images, results)), format_name)
         assert text not in unasked and "testable" in unasked
 
 
@@ -178,7 +178,7 @@ def test_ranks_follow_the_rule_for_the_best():
 
 
 def changed(made, *keys):
-    return replace(made, provenance=made.provenance | {"changed_settings": list(keys)})
+    return replace(made, model=replace(made.model, changed=keys))
 
 
 def test_labels_name_what_the_user_changed_and_not_what_follows_from_it():

@@ -45,7 +45,7 @@ def test_every_folder_that_the_code_caches_in_has_a_kind():
         for path in (REPOSITORY / package).rglob("*.py")
     ]
     used = re.findall(
-        r'\b(?:cache_path|cached_json|cached_tensor|cached_looks|stored_array)\(\s*"(\w+)"',
+        r'\b(?:cache_path|cached_json|cached_tensor|cached_info|stored_array)\(\s*"(\w+)"',
         "".join(path.read_text() for path in sources),
     )
     assert set(used) == {"inputs", *(folder for folders, _ in KINDS.values() for folder in folders)}

@@ -115,6 +115,7 @@ def test_a_model_trained_on_images_scores_its_backbones_features_as_it_scores_th
     rows = {name: f"digits.npz#{row}" for row, name in enumerate(data.images.names(range(len(data))))}
     pd.read_csv("images.csv").assign(image=lambda listed: listed.image.map(rows)).to_csv("rows.csv", index=False)
     run = ["run", "--method", "camelu", "--preset", "smoke", "--train-on", "glyphs", "--backbone", "resnet18.a1_in1k"]
+    run += ["--preprocess", "squash"]
     on_images = cli_rows(*run, "--dataset", "digits", "--episodes-from", "images.csv")
     file = npz("digits.npz", features=features, labels=data.labels, split=None)
     on_features = cli_rows(*run, "--dataset", file, "--episodes-from", "rows.csv")

@@ -106,7 +106,7 @@ def test_masks_with_the_images_names_are_not_taken_for_them(flat, folder):
     write(table, lines("scan,mask,label", "scans/{stem}.png,masks/{stem}.png,{name}"))
     with pytest.raises(InputError, match=r"scan, mask.*--image-column"):
         opened(flat)
-    assert opened(flat, image_column="ImageIndex").split("test").digest == split_of(folder).digest
+    assert opened(flat, image_column="Scan").split("test").digest == split_of(folder).digest
 
 
 def test_a_missing_file_is_not_replaced_by_its_namesake_in_another_class(folder, tmp_path):

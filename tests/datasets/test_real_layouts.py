@@ -82,8 +82,8 @@ def test_an_option_goes_to_the_dataset_that_it_suits_and_the_gate_repeats_it(fol
     for number in range(3):
         write_folder(tmp_path / "nested" / f"genus{number}", classes=2, first_label=2 * number)
     assert len(cli_rows(*RUN, "--dataset", "nested,shapes,digits", "--class-depth", 2)) == 3
-    requests = [json.loads(path.read_text())["provenance"]["request"] for path in Path("results").glob("*.json")]
-    assert {request["dataset"][0]: request.get("class_depth") for request in requests} == {
+    sources = [json.loads(path.read_text())["test"]["sources"]["dataset"] for path in Path("results").glob("*.json")]
+    assert {source["location"]: source["reading"].get("class_depth") for source in sources} == {
         "nested": 2,
         "shapes": None,
         "digits": None,

@@ -17,7 +17,6 @@ from fake_device import fake_device
 from fsbench.methods.builtin import umtra
 from fsbench.methods.builtin.beclr import BECLRLearner, BECLRSettings
 from fsbench.methods.toolkit import image_ops, policies
-from fsbench.methods.toolkit.policies import rand_augment as beclr_augment
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.methods.toolkit.settings import ViewSettings
 from fsbench.methods.toolkit.views import shift, strong_view, weak_view
@@ -102,7 +101,7 @@ def test_each_of_timms_operations_is_pils(monkeypatch, operation):
         expected += [through_pil(lambda x, a=amounts, o=options: operation.aug_fn(x, *a, **o), one) for one in images]
     views = images.repeat(len(cases), 1, 1, 1)
     draws = (torch.tensor(values).repeat_interleave(len(images)) for values in zip(*cases, strict=True))
-    beclr_augment._operate(views, np.full(len(views), operation.name.removesuffix("Rel")), *draws)
+    policies._operate(views, np.full(len(views), operation.name.removesuffix("Rel")), *draws)
     assert_same(views, expected, mean=0.01)
 
 
@@ -178,7 +177,7 @@ PIPELINES = {
     ),
     "RandAugment": (policies.rand_augment, one_by_one(v2.RandAugment(2, 10))),
     "AutoAugment": (policies.auto_augment, one_by_one(v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10))),
-    "timm": (beclr_augment.timm_rand_augment, one_by_one(timm_one)),
+    "timm": (policies.timm_rand_augment, one_by_one(timm_one)),
     "beclr": (partial(beclr_views, rand_augment="timm"), plain_beclr(timm_one)),
     "umtra": (partial(umtra.auto_augment_and_shift, shift_share=0.05), plain_umtra),
 }
@@ -211,8 +210,8 @@ def agreement(found, expected):
 def test_timms_draws_have_its_operations_and_chances(monkeypatch):
     """Finer than a comparison of views, in which one operation of 15, or the resampling, counts for little."""
     layers = []
-    monkeypatch.setattr(beclr_augment, "_operate", lambda _, *draws, **more: layers.append([*draws, *more.values()]))
-    beclr_augment.timm_rand_augment(torch.zeros(9000, 3, 1, 1))
+    monkeypatch.setattr(policies, "_operate", lambda _, *draws, **more: layers.append([*draws, *more.values()]))
+    policies.timm_rand_augment(torch.zeros(9000, 3, 1, 1))
     assert len(layers) == TIMM.num_layers
     names, levels, signs, cubic = map(np.concatenate, zip(*layers, strict=True))
     shares = {operation.name.removesuffix("Rel"): operation.prob / len(TIMM.ops) for operation in TIMM.ops}

@@ -60,7 +60,7 @@ def test_without_opta_it_is_inductive():
     torch.testing.assert_close(
         method.classify(support, labels, query)[:, :2], method.classify(support, labels, query[:, :2])
     )
-    assert not model_of("beclr", set={"opta": False}).describe().transductive
+    assert not model_of("beclr", set={"opta": False}).config().transductive
 
 
 def test_new_vectors_join_their_nearest_cluster_not_the_farthest(memory):

@@ -15,12 +15,12 @@ from fsbench.methods.builtin.cnaps import (
     CMFSettings,
     CNAPsNetwork,
     CNAPsSettings,
+    MahalanobisHead,
     PlainGenerator,
     SetEncoder,
     StrippedNetwork,
     task_loss,
 )
-from fsbench.methods.builtin.heads import Mahalanobis
 from fsbench.methods.toolkit.film_resnet import NO_MOMENTS, FilmBlock, FrozenNorm, TaskNorm
 from fsbench.methods.toolkit.tasks.drawn import VariableTasks
 from fsbench.papers.cmf_analyses import relative_spread
@@ -207,7 +207,7 @@ def test_the_linear_classifier_is_made_from_the_class_means():
 
 def test_the_mahalanobis_head_agrees_with_scipy():
     support, query, labels = torch.randn(7, 4), torch.randn(2, 4), torch.tensor([0, 0, 1, 0, 2, 1, 0])
-    logits = Mahalanobis()(support[None], labels[None], query[None])[0]
+    logits = MahalanobisHead()(support[None], labels[None], query[None])[0]
     for row, label in np.ndindex(2, 3):
         members = support[labels == label].numpy()
         share, own = len(members) / (len(members) + 1), np.cov(members.T) if len(members) > 1 else 0

@@ -18,7 +18,18 @@ from fsbench.methods.toolkit.seeding import seeded
 from fsbench.options import Options
 from fsbench.plan.planning import plan_run
 from fsbench.training import load
-from helpers import CPU, FEW_ROUNDS, built, same_weights, snapshot, split_of, trained, write_folder
+from helpers import (
+    CPU,
+    FEW_ROUNDS,
+    built,
+    on_tiny_backbone,
+    same_weights,
+    snapshot,
+    split_of,
+    sweep,
+    trained,
+    write_folder,
+)
 
 METHODS = [name for name in registry.method_names() if name != "zero-shot"]  # it needs a CLIP, and has its own tests
 TRAINED = [name for name in METHODS if registry.find(name).stores]
@@ -48,7 +59,9 @@ def scores(method, support, labels, query):
 @pytest.mark.parametrize("name", METHODS)
 def test_it_passes_the_checker_and_needs_what_it_declares(name, monkeypatch, tmp_path):
     options = {"dataset": "glyphs", "preset": "smoke", "shots": 2, "queries": 2, "episodes": 2, "no_control": True}
-    (model,), (episode_set,) = plan_run(Options.parse(method=name, set=FEW_ROUNDS.get(name), **options))
+    (model,), (episode_set,) = plan_run(
+        Options.parse(method=name, set=FEW_ROUNDS.get(name), **options | on_tiny_backbone(name))
+    )
     instance = load(model, 0, CPU)
     configure(instance, episode_set.split)
     monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path))  # which does not know that it has passed
@@ -60,7 +73,10 @@ def test_it_passes_the_checker_and_needs_what_it_declares(name, monkeypatch, tmp
 
 @pytest.mark.parametrize("name", [name for name in METHODS if not registry.find(name).declared.fixed_ways])
 def test_it_takes_any_number_of_ways_with_unequal_shots(name):
-    method, labels = trained(name, set=FEW_ROUNDS.get(name)), torch.tensor([0, 1, 2, 3, 4, 5, 6, 0, 0, 3])
+    method, labels = (
+        trained(name, set=FEW_ROUNDS.get(name), **on_tiny_backbone(name)),
+        torch.tensor([0, 1, 2, 3, 4, 5, 6, 0, 0, 3]),
+    )
     support, _, query = episode(method)
     found = scores(method, support, labels, query)
     assert found.shape == (10, 7) and found.isfinite().all()
@@ -70,7 +86,7 @@ def test_it_takes_any_number_of_ways_with_unequal_shots(name):
 def test_it_uses_the_support_labels_but_not_their_order(name):
     # Meta-GMVAE's scores are averages of samples, so they agree only as the samples grow many.
     sampled = name == "meta-gmvae"
-    method = trained(name, set={"test_samples": 20_000} if sampled else FEW_ROUNDS.get(name))
+    method = trained(name, set={"test_samples": 20_000} if sampled else FEW_ROUNDS.get(name), **on_tiny_backbone(name))
     support, labels, query = episode(method)
     original = scores(method, support, labels, query)
     reordered = scores(method, support.flip(0), labels.flip(0), query)
@@ -107,14 +123,14 @@ def test_a_built_in_methods_outline_is_as_its_class(name):
         assert real.to_json(real.settings({})) == spec.to_json(spec.settings({}))
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", sweep(TRAINED, but=["protonet"]))
 def test_training_changes_the_weights_and_the_seed_decides_them(name):
-    first = trained(name).state_dict()
-    assert not same_weights(first, built(name).state_dict())
-    assert not same_weights(first, trained(name, seed=1).state_dict())
+    first = trained(name, **on_tiny_backbone(name)).state_dict()
+    assert not same_weights(first, built(name, **on_tiny_backbone(name)).state_dict())
+    assert not same_weights(first, trained(name, seed=1, **on_tiny_backbone(name)).state_dict())
 
 
-@pytest.mark.parametrize("name", UNSUPERVISED)
+@pytest.mark.parametrize("name", sweep(UNSUPERVISED, but=["camelu"]))
 def test_scrambling_the_training_labels_changes_no_weight(name, tmp_path):
     true = write_folder(tmp_path / "true", classes=8, per_class=10)
     files = sorted(true.glob("*/*.png"))
@@ -122,5 +138,8 @@ def test_scrambling_the_training_labels_changes_no_weight(name, tmp_path):
         target = tmp_path / "scrambled" / f"{label}" / f"{number}.png"
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(files[number].read_bytes())
-    models = [trained(name, train_on=folder, set={"steps": 3}) for folder in (true, tmp_path / "scrambled")]
+    models = [
+        trained(name, train_on=folder, set={"steps": 3}, **on_tiny_backbone(name))
+        for folder in (true, tmp_path / "scrambled")
+    ]
     assert same_weights(*(snapshot(model) for model in models))

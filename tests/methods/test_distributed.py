@@ -12,14 +12,16 @@ from safetensors.torch import load_file
 import fsbench
 from fsbench.storage.checkpoints import read_header
 
+pytestmark = pytest.mark.sweep
+
 # Adam's first steps are nearly signs, which magnify rounding, so the gradients are what is compared.
 TRAINING = """
 import contextlib, json, multiprocessing, sys, torch, fsbench
 from fsbench.core import distributed
 from fsbench.methods.toolkit.parallel import shared_steps
-from fsbench.methods.toolkit.encoders import DividedEncoder
+from fsbench.methods.builtin.from_scratch import DividedEncoder
 from fsbench.methods.toolkit.pixels import PixelSource
-from fsbench.methods.toolkit.tasks.mixed import MixedTasks
+from fsbench.methods.builtin.camelu import MixedTasks
 
 cases, folder = json.loads(sys.argv[1]), sys.argv[2]
 step = torch.optim.Adam.step

@@ -1,14 +1,12 @@
 """Every built-in method against its recorded first steps. These show a broken loss, which accuracies may not."""
 
 import math
-from dataclasses import replace
 
 import pytest
 from torch.nn import functional
 
 from first_steps import CASES, changed, entry_for, identity, measure, recorded
 from fsbench.methods.api import registry
-from fsbench.methods.builtin import heads
 from fsbench.methods.toolkit import training
 
 REMEDY = "If that is intended, raise the method's version and run scripts/record_first_steps.py."
@@ -34,7 +32,7 @@ def test_moved_figures_are_recorded_only_under_a_new_version(monkeypatch):
     monkeypatch.setattr(method, "classify", lambda *episode: 2 * classify(*episode))
     with pytest.raises(ValueError, match="Raise the version"):
         entry_for("centroid", earlier)
-    monkeypatch.setattr(heads, "CENTROID", replace(heads.CENTROID, version="next"))
+    monkeypatch.setattr(registry.find("centroid").declared, "version", 2)
     assert entry_for("centroid", earlier)["figures"] != earlier["figures"]
 
 

@@ -67,7 +67,7 @@ def test_other_queries_matter_only_under_query_batch_norm(name, norm, transducti
     support, labels, query = random_episode([3, 28, 28])
     together, apart = (method.classify(support, labels, query)[:, :3], method.classify(support, labels, query[:, :3]))
     assert torch.allclose(together, apart, atol=1e-4) != transductive
-    assert model_of(name, set={"norm": norm}).describe().transductive == transductive
+    assert model_of(name, set={"norm": norm}).config().transductive == transductive
 
 
 def test_the_norm_is_torchs_batch_norm_without_a_scale():

@@ -11,6 +11,7 @@ from torch import nn
 
 import fsbench
 from fake_device import fake_device
+from fsbench.core.cache import digest
 from fsbench.methods.api.extractor import folded
 from fsbench.methods.toolkit.features import one_ahead
 from fsbench.options import Options
@@ -68,27 +69,26 @@ def test_check_takes_no_result_of_the_other_precision_for_a_missing_one():
 
 def test_what_release_1_stored_in_bfloat16_serves_that_precision_alone(empty_cache):
     options = SIMPLESHOT | {"train_on": "glyphs", "set": {"steps": 1, "train_queries": 1}}
-    names = {}
+    jobs = {}
     for precision in ("float32", "bfloat16"):
-        fsbench.run("protonet", precision=precision, results=precision, **options)
-        (job,) = plan_jobs(Options.parse(method="protonet", precision=precision, results=precision, **options))
-        names[precision] = job.path, job.checkpoint
-    (full_result, full_model), (mixed_result, mixed_model) = names.values()
-    document, weights = json.loads(mixed_result.read_text()), mixed_model.read_bytes()
-    del document["model"]["precision"]
-    full_result.write_text(json.dumps(document))
-    mixed_model.replace(full_model)
+        (jobs[precision],) = plan_jobs(Options.parse(method="protonet", precision=precision, **options))
+    fsbench.run("protonet", precision="bfloat16", **options)
+    # Release 1 hashed no precision, and recorded it only in the provenance and the training report.
+    model, (stored,) = jobs["bfloat16"].model, Path("results").glob("*.json")
+    choices = {key: value for key, value in model.training_choices.items() if key != "precision"}
+    cached = (
+        empty_cache / "checkpoints" / f"{digest(choices, model.training.names, model.training.digest, 0)}.safetensors"
+    )
+    jobs["bfloat16"].checkpoint.replace(cached)
+    document = json.loads(stored.read_text()) | {"version": 2}
+    del document["model"]["precision"], document["model"]["sources"]
+    stored.unlink()
+    Path("results/old.json").write_text(json.dumps(document))
 
-    before = {path: path.read_bytes() for path in Path("float32").iterdir()}
-    dry_run = ["run", "--dry-run", "--method", "protonet", "--results", "float32", "--train-on", "glyphs"]
-    dry_run += [f"--{key}={value}" for key, value in SIMPLESHOT.items()] + ["--set=steps=1", "--set=train_queries=1"]
-    assert [cli_rows(*dry_run, "--precision", precision)[0]["stored"] for precision in names] == ["0", "1"]
-    assert {path: path.read_bytes() for path in Path("float32").iterdir()} == before
-
-    assert fsbench.run("protonet", results="float32", **options).precision[0] == "float32"
-    assert json.loads(full_result.with_name(mixed_result.name).read_text()) == document
-    assert mixed_model.read_bytes() == weights != full_model.read_bytes()
-    assert sorted(fsbench.load_results("float32").precision) == ["bfloat16", "float32"]
+    for precision, is_served in (("float32", False), ("bfloat16", True)):
+        (job,) = plan_jobs(Options.parse(method="protonet", precision=precision, **options))
+        assert (not job.is_pending, job.checkpoint == cached) == (is_served, is_served)
+    assert list(fsbench.load_results().precision) == ["bfloat16"]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_what_release_1_stored_in_bfloat16_serves_that_precision_alone(empty_cac
 )
 def test_the_default_precision_is_that_of_the_device_that_will_run(capability, options, expected):
     with fake_device("cuda", capability, gpus=int(bool(capability))):
-        assert Options.parse(**options).with_precision().model.precision == expected
+        assert Options.parse(**options).run_precision == expected
 
 
 class Branching(nn.Module):

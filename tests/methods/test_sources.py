@@ -79,10 +79,10 @@ def response(status):
     return SimpleNamespace(status_code=status, headers={}, request=None)
 
 
-def test_a_published_timm_model_is_squashed_unless_native_is_asked_for(photos):
+def test_a_published_timm_model_is_native_unless_it_is_the_presets(photos):
     expected = by_timm(timm.create_model("resnet18.a1_in1k", pretrained=True), photos)
-    assert_gives(expected, photos, backbone="resnet18.a1_in1k", preprocess="native")
-    assert model_of("centroid", backbone="resnet18.a1_in1k").preprocess == "squash"
+    assert_gives(expected, photos, backbone="resnet18.a1_in1k")
+    assert model_of("centroid").preprocess == "squash"
 
 
 @pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
@@ -96,13 +96,12 @@ def test_a_timm_repository_with_sizes_and_a_normalisation_of_its_own(weights, hu
         assert_gives(by_timm(model, photos), photos, backbone=named)
 
 
-@pytest.mark.parametrize(("pool", "preprocess"), [("avg", "squash"), ("max", "native")])
-def test_a_saved_timm_model_is_read_as_in_release_1_where_that_was_right(pool, preprocess, photos):
+@pytest.mark.parametrize("pool", ["avg", "max"])
+def test_a_saved_timm_model_keeps_its_pooling(pool, photos):
     model = timm.create_model("test_resnet", num_classes=7, global_pool=pool)
     Path("mine").mkdir()
     timm.models.save_for_hf(model, "mine", safe_serialization=True)
-    assert model_of("centroid", backbone="mine").preprocess == preprocess
-    assert_gives(by_timm(model, photos), photos, backbone="mine", preprocess="native")
+    assert_gives(by_timm(model, photos), photos, backbone="mine")
 
 
 @pytest.mark.parametrize("named", ["./mien", "../mien", "mien/", "/mien/x", "my--models/mien"])

@@ -10,7 +10,19 @@ from fsbench.datasets.labelled import LabelledImages
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import TrainingSettings
 from fsbench.methods.toolkit import training
-from helpers import cli, context_in, fit_on, images_of, instance_of, picture, same_weights, snapshot, trained
+from helpers import (
+    cli,
+    context_in,
+    fit_on,
+    images_of,
+    instance_of,
+    on_tiny_backbone,
+    picture,
+    same_weights,
+    snapshot,
+    sweep,
+    trained,
+)
 
 LOOP_USERS = [name for name in registry.BUILT_IN if registry.find(name).trains]
 
@@ -27,10 +39,10 @@ def test_the_rate_warms_up_then_follows_torchs_cosine():
     assert [1e-5 * settings.rate_share(step) for step in range(111)] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("name", LOOP_USERS)
-def test_interrupted_training_resumes_to_the_same_weights(name, tmp_path, monkeypatch):
-    unbroken = snapshot(trained(name))
-    monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "cache"))
+@pytest.mark.parametrize("name", sweep(LOOP_USERS, but=["psco"]))
+def test_interrupted_training_resumes_to_the_same_weights(name, request, monkeypatch):
+    unbroken = snapshot(trained(name, **on_tiny_backbone(name)))
+    request.getfixturevalue("empty_cache")
     monkeypatch.setattr(training, "SNAPSHOT_SECONDS", 0)
     monkeypatch.setattr(training, "_SNAPSHOT_TIME_SHARE", math.inf)
     save, saved_steps = training._save, []
@@ -46,7 +58,7 @@ def test_interrupted_training_resumes_to_the_same_weights(name, tmp_path, monkey
     monkeypatch.setattr(training, "_save", save_then_die)
     for _ in range(4):
         try:
-            resumed = trained(name)
+            resumed = trained(name, **on_tiny_backbone(name))
             break
         except KeyboardInterrupt:
             continue
@@ -112,6 +124,7 @@ SHORT_STAGES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [name for name in LOOP_USERS if name not in ("camelu", "caml", "cnaps", "cnap-cmf")])
 @pytest.mark.parametrize("kind", ["characters", "photos"])
 def test_the_paper_presets_take_real_steps(name, kind, folder, tmp_path):

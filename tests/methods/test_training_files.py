@@ -3,6 +3,7 @@
 import argparse
 import fractions
 import os
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -96,7 +97,7 @@ def test_of_several_networks_the_evaluated_one_is_taken_and_named(content, taken
     assert_is(0, trained("beclr", preset="paper", checkpoint=file))
     assert_is(1, trained("beclr", preset="paper", checkpoint=file, weights_key=other))
     for method, option in (("centroid", "backbone"), ("beclr", "checkpoint")):
-        first, second = (model_of(method, **{option: file}, weights_key=key).describe() for key in (None, other))
+        first, second = (model_of(method, **{option: file}, weights_key=key).config() for key in (None, other))
         assert (first.weights_key, second.weights_key) == (taken, other)
         assert (first.backbone_digest, first.checkpoint_digest) != (second.backbone_digest, second.checkpoint_digest)
 
@@ -133,13 +134,13 @@ def test_a_release_1_checkpoint_keeps_the_student_that_it_was_trained_on():
     options = ["--method", "caml", "--backbone", file, "--image-size", 32, "--preset", "smoke", "--set", "steps=1"]
     cli("train", *options, "--weights-key", "student", "--output", "new.safetensors")
     info = read_header(Path("new.safetensors"))
-    assert info.backbone_digest == digest("resnet18", "module.backbone.", file_digest(Path(file))), (
+    assert info.backbone_weights == digest("resnet18", "module.backbone.", file_digest(Path(file))), (
         "as release 1 had it"
     )
-    assert model_of("caml", checkpoint="new.safetensors").describe().weights_key == "student"
+    assert model_of("caml", checkpoint="new.safetensors").config().weights_key == "student"
     with pytest.raises(InputError, match=r"\(student\), and weights.pth \(teacher\) has other"):
         model_of("caml", checkpoint="new.safetensors", weights_key="teacher")
-    old = type(info)(**vars(info) | {"weights_key": ""})
+    old = replace(info, model=replace(info.model, weights_key=""))
     write_checkpoint(Path("old.safetensors"), read_weights(Path("new.safetensors")), old)
     assert_is(1, trained("caml", checkpoint="old.safetensors"))
 

@@ -51,6 +51,7 @@ class OnPixels(fsbench.NetworkMethod):
         raise NotImplementedError
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("method", [*CASES, OnPixels])
 def test_workers_make_a_methods_images_and_leave_its_weights_alone(method, tmp_path, monkeypatch):
     reads = multiprocessing.Value("i")

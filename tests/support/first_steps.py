@@ -124,7 +124,7 @@ def entry_for(case, earlier):
     found, figures = measure(case), earlier.get("figures", {})
     if changed(found, figures):
         if identity(case) == earlier.get("identity"):
-            raise ValueError(f"{case} has moved, and its version has not. Raise the version in its spec.py.")
+            raise ValueError(f"{case} has moved, and its version has not. Raise the version of its class.")
         figures = {name: [float(f"{value:.10g}") for value in values] for name, values in found.items()}
     return {"identity": identity(case), "figures": figures}
 

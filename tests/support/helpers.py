@@ -36,6 +36,7 @@ ON_ANY_BACKBONE = [name for name in registry.BUILT_IN if not registry.find(name)
 # These heads take hundreds of steps in each episode, and a few show the same behaviour.
 FEW_ROUNDS = {name: {"tuning_steps": 20} for name in ("tim", "alpha-tim", "finetune")} | {"pt-map": {"rounds": 1}}
 FIXTURES = REPOSITORY / "tests" / "fixtures"
+TINY_BACKBONE = FIXTURES / "release-1" / "checkpoints" / "simclr.safetensors"  # a Conv4
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 needs_shared_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the real images in ../shared/data are absent")
 
@@ -89,6 +90,16 @@ class Pixels(fsbench.Method):
 
 class OnFeatures(Pixels):
     frozen_backbone = True
+
+
+def on_tiny_backbone(method):
+    """Options for a test that is not about the backbone."""
+    return {"backbone": TINY_BACKBONE} if registry.find(method).declared.frozen_backbone else {}
+
+
+def sweep(cases, but=()):
+    """Parameters that run only under --sweeps."""
+    return [case if case in but else pytest.param(case, marks=pytest.mark.sweep) for case in cases]
 
 
 def encode(image, kind="PNG", **options):

@@ -18,7 +18,7 @@ HOSTILE = "=a_b & <i>50%| *[x](y)* `\\z` #{$^~}"
 
 def result(method, dataset, correct, train_on=(), shots=1, seed=0, leakage="clean", test=None, queries=10, **model):
     """5-way episodes of `queries` queries, with `correct` right answers in each."""
-    model = {"settings": {}, "supervised": False, "transductive": False, "frozen_backbone": True} | model
+    model = {"settings": {}, "changed": (), "supervised": False, "transductive": False, "frozen_backbone": True} | model
     test = {"fingerprint": f"{dataset}{shots}", "episodes": len(correct), "queries": 2} | (test or {})
     made = replace(
         SAMPLE,
