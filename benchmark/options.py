@@ -319,6 +319,12 @@ class ModelOptions(OptionGroup, frozen=True):
     image_size: int | None = option(
         "N", "The side of the square that images are resized to.", ge=1, le=2048, unit="pixels"
     )
+    pixel_mean: Annotated[tuple[float, ...], read_by(_values)] = option(
+        "M[,M,M]", "The mean that a --backbone's pixels, in 0..1, lose.", (), otherwise="its publishers'"
+    )
+    pixel_std: Annotated[tuple[float, ...], read_by(_values)] = option(
+        "S[,S,S]", "The deviation that they are then divided by.", (), otherwise="its publishers'"
+    )
     precision: Annotated[str | None, one_of("precision", PRECISIONS)] = option(
         "NAME",
         "float32, or bfloat16 in the large networks.",
