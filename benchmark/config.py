@@ -43,6 +43,9 @@ class ModelChoices:
     preprocess: str
     weights_key: str  # which of a file's networks it is, if there are several
     precision: str
+    # Empty for the publishers' own. The backbone's hash has them.
+    pixel_mean: tuple[float, ...] = field(default=(), compare=False)
+    pixel_std: tuple[float, ...] = field(default=(), compare=False)
     named: tuple[str, ...] = field(
         default=(), compare=False
     )  # the settings that the user gave, and image_size if they gave that
@@ -59,6 +62,7 @@ class ModelConfig(ModelChoices):
     changed: tuple[str, ...] = field(default=(), compare=False)  # the settings that differ from the preset's
     backbone: str
     backbone_digest: str
+    backbone_revision: str = field(default="", compare=False)  # its commit on the hub
     checkpoint: str
     checkpoint_digest: str
     train_on: tuple[str, ...]

@@ -118,7 +118,9 @@ quiet_option = flag_for(
 )
 
 setting_options = together(
-    flags("preset", "backbone", "weights_key", "preprocess", "image_size", "precision", "set", "device"), quiet_option
+    flags("preset", "backbone", "weights_key", "preprocess", "image_size", "pixel_mean", "pixel_std"),
+    flags("precision", "set", "device"),
+    quiet_option,
 )
 model_options = together(flags("ways", "train_on"), setting_options, group_flags(DataOptions))
 episode_options = group_flags(EpisodeOptions, "ways episodes_from protocol fixed_from fixed_size fixed_seeds")

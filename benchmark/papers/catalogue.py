@@ -90,7 +90,7 @@ class Row:
     backbone: str = ""  # a hub name
     weights: str = ""  # a backbone among WEIGHTS
     checkpoint: str = ""  # a whole model among WEIGHTS
-    preprocess: str = ""  # of its `backbone`, where that is not the backbone's own
+    preprocess: str = ""  # of its `backbone` or its `weights`
     protocol: str = "standard"
     fixed_from: str = ""
     published: tuple[int | float, ...] = ()  # by column; NaN where the paper has no usable figure

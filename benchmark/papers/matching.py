@@ -10,6 +10,7 @@ from fsbench.config import AZS_2
 from fsbench.core.errors import InputError
 from fsbench.core.names import some
 from fsbench.methods.api.settings import PRESETS
+from fsbench.methods.backbones.loading import WITH_GELU
 from fsbench.papers.catalogue import STAND_INS, Column, Row, Suite
 from fsbench.papers.figures import Figures, Place, enter, gaps_path, measurement_path, read_gaps, read_measurement
 from fsbench.stats.cells import Cell
@@ -157,7 +158,7 @@ def _is_model(cell: Cell, row: Row) -> bool:
         model.method == row.method
         and not model.grid
         and all(model.settings.get(key) == value for key, value in wanted.items())
-        and row.backbone in ("", model.backbone)
+        and row.backbone.removesuffix(WITH_GELU) in ("", model.backbone)
         and row.preprocess in ("", model.preprocess)
         and row.weights in ("", model.backbone.partition(".")[0])
         and row.checkpoint in ("", model.checkpoint.partition(".")[0])

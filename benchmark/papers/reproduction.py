@@ -63,9 +63,8 @@ class Resolver:
             "no_control": True,
             **given,
         }
-        self._backbone = {
-            key: self._given.pop(key) for key in ("backbone", "backbone_trained_on", "weights_key") if key in given
-        }
+        of_backbone = ("backbone", "backbone_trained_on", "weights_key", "pixel_mean", "pixel_std")
+        self._backbone = {key: self._given.pop(key) for key in of_backbone if key in given}
         options = Options.parse(**self._given)
         self.loader, self.preset = options.loader(), options.preset or DEFAULT_PRESET
         self.execution = options
@@ -98,10 +97,11 @@ class Resolver:
         if row.checkpoint:
             return keywords | {"preset": None, "seeds": None, **self._weights(row.checkpoint, "checkpoint")}
         keywords["train_on"] = self._training(training)
+        keywords |= {"preprocess": row.preprocess} if row.preprocess else {}
         if row.weights:
             return keywords | self._weights(row.weights, "backbone")
         if row.backbone:
-            return keywords | {"backbone": row.backbone} | ({"preprocess": row.preprocess} if row.preprocess else {})
+            return keywords | {"backbone": row.backbone}
         spec = registry.find(row.method).variant(values)
         traits = spec.traits(spec.settings(values))
         return keywords | (self._backbone if traits.needs_backbone or traits.adapts_backbone else {})

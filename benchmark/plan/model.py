@@ -59,6 +59,7 @@ class Model:
         held = header.model.backbone if header and self.traits.adapts_backbone else ""
         declared = self.declarations.describe(self.known_lineage()) if self.declarations.by_role else ("", "")
         centring: Any = self.centring.describe(tested) if self.centring else {"centred_on": "", "centre_digest": ""}
+        told = backbone.told if backbone else None
         return ModelConfig(
             method=spec.name,
             title=spec.title,
@@ -70,9 +71,12 @@ class Model:
             changed=self.changed,
             image_size=self.image_size,
             preprocess=self.preprocess,
+            pixel_mean=told.mean if told else (),
+            pixel_std=told.std if told else (),
             precision=self.precision,
             backbone=backbone.name if backbone else held,
             backbone_digest=backbone.features_key if backbone else "",
+            backbone_revision=backbone.revision if backbone else "",
             weights_key=(network and network.key) or (backbone.weights_key if backbone else ""),
             checkpoint=self.checkpoint.name if self.checkpoint else "",
             checkpoint_digest=self.checkpoint_digest,

@@ -1,5 +1,6 @@
 """From options to everything that a run will score: its models and its sets of episodes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +19,7 @@ from fsbench.methods.api import registry
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.registry import MethodSpec
 from fsbench.methods.api.settings import MethodSettings, setting_names
+from fsbench.methods.backbones.hub import asking_once
 from fsbench.methods.backbones.objects import PRECOMPUTED
 from fsbench.options import EpisodeOptions, ModelOptions, Options, flag
 from fsbench.plan.applicability import require_applicable
@@ -119,6 +121,7 @@ def one_method(named: Sequence[Any]) -> MethodSpec:
 
 
 @warning_once()
+@asking_once()
 def resolve_models(
     specs: Sequence[MethodSpec],
     options: Options,
@@ -131,6 +134,7 @@ def resolve_models(
 ) -> list[Model]:
     """The first of the `tested` datasets is the default for training."""
     overrides, store = share_overrides(options.set, specs), ResultStore(options.results)
+    mean, std = _normalisation(options)
     specs = [revised(spec, store) for spec in specs]
     owners = [spec for spec in specs if spec.trains] or specs  # of a checkpoint
     if options.checkpoint and len(owners) > 1:
@@ -156,6 +160,8 @@ def resolve_models(
             settings=overrides[spec.name],
             image_size=options.image_size or 0,
             preprocess=options.preprocess or "",
+            pixel_mean=mean,
+            pixel_std=std,
             weights_key=options.weights_key or "",
             precision=options.run_precision,
             named=(*overrides[spec.name], *(["image_size"] if options.image_size else [])),
@@ -174,6 +180,23 @@ def resolve_models(
     if models[0].declarations.by_role:
         models[0].declarations.require_use([model.known_lineage() for model in models])
     return models
+
+
+def _normalisation(options: ModelOptions) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """For each of the three channels, or empty."""
+    mean, std = options.pixel_mean, options.pixel_std
+    if bool(mean) != bool(std):
+        raise InputError("--pixel-mean and --pixel-std go together. Give both.")
+    for option, values in (("--pixel-mean", mean), ("--pixel-std", std)):
+        if len(values) not in (0, 1, 3) or not all(map(math.isfinite, values)):
+            raise InputError(f"{option} takes one finite number, or three: for red, green and blue.")
+    if not all(0 <= value <= 1 for value in mean) or not all(0 < value <= 1 for value in std):
+        raise InputError(
+            "--pixel-mean is from 0 to 1, and --pixel-std above 0 and at most 1, since pixels are in 0..1. Divide "
+            "values for pixels in 0..255 by 255."
+        )
+    mean, std = (tuple(value + 0.0 for value in (values * 3)[:3]) for values in (mean, std))  # -0.0 would hash apart
+    return mean, std
 
 
 def declared_options(options: Options, loader: DatasetLoader) -> dict[str, Any]:
@@ -248,9 +271,15 @@ def _holds_features(
         logger.warning(
             f"{trained_on[0].name} and {other.name} are taken to be of one extractor. Only their width is checked."
         )
-    if options.image_size or options.preprocess or (options.weights_key and not options.checkpoint):
+    if (
+        options.image_size
+        or options.preprocess
+        or options.pixel_mean
+        or (options.weights_key and not options.checkpoint)
+    ):
         raise InputError(
-            f"{first.name} holds features, so --image-size, --preprocess and --weights-key have no effect."
+            f"{first.name} holds features, so --image-size, --preprocess, --pixel-mean, --pixel-std and --weights-key "
+            "have no effect."
         )
     return True
 
@@ -264,6 +293,9 @@ def _require_effect(asked: Options, models: Sequence[Model], is_part: bool, tune
         raise no_effect("--weights-key", "without a --backbone or --checkpoint file from other code")
     if is_part:
         return
+    is_told = any(one.backbone or (one.checkpoint_layout and one.checkpoint_layout.normalisations) for one in models)
+    if asked.pixel_mean and not is_told:
+        raise no_effect("--pixel-mean", f"on {names}, without a backbone")
     if asked.preprocess == NATIVE and all(model.preprocess != NATIVE for model in models):
         raise no_effect("--preprocess native", f"on {names}, whose images are squashed")
     if asked.precision and all(model.precision != asked.precision for model in models):

@@ -12,14 +12,16 @@ from fsbench.datasets.catalogue import Kind
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.resizing import NATIVE, SQUASH, SQUASHING
-from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.backbone import Backbone, Normalisation, unknown_normalisation
 from fsbench.methods.api.registry import MethodSpec
 from fsbench.methods.api.settings import MethodSettings
 from fsbench.methods.api.weights import ForeignLayout, wrappers
 from fsbench.methods.backbones.files import backbone_in_file
-from fsbench.methods.backbones.networks import Choice, choose_network, whole
+from fsbench.methods.backbones.loading import WITH_GELU
+from fsbench.methods.backbones.networks import Choice, choose_network, standing_alone, whole, why_unused
 from fsbench.methods.backbones.objects import PRECOMPUTED, precomputed
-from fsbench.methods.backbones.sources import RESNET_18, find_again, find_backbone
+from fsbench.methods.backbones.recorded import find_again
+from fsbench.methods.backbones.sources import RESNET_18, as_chosen, find_backbone, settled
 from fsbench.options import DEFAULT_PRESET
 from fsbench.plan.model import Model
 from fsbench.plan.training_data import Centring, Declarations, TrainingData
@@ -83,11 +85,10 @@ def _resolved(
     spec, preset = spec.variant(asked.settings), asked.preset or DEFAULT_PRESET
     values, preset_size = spec.preset_values(preset, kind)
     settings, image_size = spec.settings(values | asked.settings), asked.image_size or preset_size
-    traits, choice, is_frozen = spec.traits(settings, ways), _choice(asked), spec.declared.frozen_backbone
+    traits, is_frozen = spec.traits(settings, ways), spec.declared.frozen_backbone
     if traits.adapts_backbone and not holds_backbone:
-        backbone = find_backbone(
-            replace(choice, named=RESNET_18) if choice.named is None else choice, preset, image_size
-        )
+        named = _with_backbone(asked, RESNET_18) if asked.sources.backbone is None else asked
+        backbone = _backbone(named, preset, image_size)
         if backbone.native != SQUASHING:  # its checkpoints hold the backbone, and would not know the resizing
             backbone = replace(backbone, preprocess=SQUASH)
     elif backbone is None and traits.needs_backbone:
@@ -105,7 +106,12 @@ def _resolved(
 
 
 def _choice(asked: ModelChoices) -> Choice:
-    return Choice(asked.sources.backbone, asked.preprocess or None, asked.weights_key or None)
+    revision = asked.backbone_revision if isinstance(asked, ModelConfig) else ""
+    return Choice(asked.sources.backbone, asked.preprocess or None, asked.weights_key or None, _told(asked), revision)
+
+
+def _told(asked: ModelChoices) -> Normalisation | None:
+    return Normalisation(asked.pixel_mean, asked.pixel_std) if asked.pixel_mean else None
 
 
 def _with_backbone(asked: ModelChoices, backbone: Any) -> ModelChoices:
@@ -172,7 +178,8 @@ def _frozen_backbone(header: CheckpointHeader, asked: ModelChoices) -> Backbone:
     named = stored.backbone if asked.sources.backbone is None else asked.sources.backbone
     if named == PRECOMPUTED:
         raise InputError(f"it was trained on {PRECOMPUTED}, so it serves only a dataset of such features")
-    choice = Choice(named, stored.preprocess, asked.weights_key or stored.weights_key)
+    choice = Choice(named, stored.preprocess, asked.weights_key or stored.weights_key, _told(stored))
+    choice = replace(choice, revision=stored.backbone_revision)
     try:
         backbone = find_again(choice, stored.preset, stored.image_size, header.backbone_weights)
     except InputError as error:
@@ -184,6 +191,8 @@ def _frozen_backbone(header: CheckpointHeader, asked: ModelChoices) -> Backbone:
         raise InputError(
             f"it was trained on the features of {stored.backbone}{own}, and {backbone.name}{given} has other weights"
         )
+    if (told := _told(asked)) and not told.is_close(backbone.normalisation):
+        raise InputError(f"it was trained with {backbone.normalisation}, not {told}")
     return backbone
 
 
@@ -195,6 +204,8 @@ def _foreign(path: Path, spec: MethodSpec, asked: ModelChoices, ways: int, kind:
     key = asked.weights_key if named is None or len(wrappers(path)) > 1 else ""
     network = choose_network(path, key, prefixes) or choose_network(path, key)
     assert network
+    is_recorded = isinstance(asked, ModelConfig)
+    network = standing_alone(path, network, key, prefixes, refuses=not is_recorded)
     others = tuple(set(prefixes(network.shapes)) - {network.prefix})
     shapes = {
         name: shape
@@ -202,31 +213,50 @@ def _foreign(path: Path, spec: MethodSpec, asked: ModelChoices, ways: int, kind:
         if name.startswith(network.prefix) or not name.startswith(others)
     }
     layout = method.authors_layout(shapes) if issubclass(method, ReadsAuthorsCheckpoints) else ForeignLayout()
+    if layout.unaccounted and not is_recorded:
+        raise InputError(why_unused(layout.unaccounted))
     _check_ways(layout.ways, ways)
     asked = replace(
         asked,
         preset=asked.preset or "paper",
-        settings={**layout.settings, **asked.settings},
+        settings={**layout.settings, **_as_told(layout, asked), **asked.settings},
         image_size=asked.image_size or layout.image_size or 0,
         preprocess=asked.preprocess or (NATIVE if layout.is_native and not isinstance(named, Backbone) else ""),
         weights_key="" if key else asked.weights_key,
     )
     backbone = None
+    if layout.backbone and layout.backbone.removesuffix(WITH_GELU) == named:
+        asked = _with_backbone(asked, layout.backbone)  # with the activation that the checkpoint was trained on
     if spec.declared.frozen_backbone and named is None:
         if layout.backbone:
-            logger.warning(
-                f"{path} holds no extractor. Taking {layout.backbone}, as published; --backbone takes another."
-            )
+            logger.info(f"{path} holds no extractor. Taking {layout.backbone}, as published; --backbone takes another.")
             asked = _with_backbone(asked, layout.backbone)
         elif layout.backbone_prefix:
-            choice = replace(_choice(asked), weights_key=network.key)
-            backbone = backbone_in_file(path, choice, within=layout.backbone_prefix)
-            size, preprocess = asked.image_size or backbone.image_size, asked.preprocess or backbone.preprocess
-            backbone = replace(backbone, image_size=size, preprocess=preprocess)
+            choice = replace(_choice(asked), weights_key=network.key, is_recorded=is_recorded)
+            choice = replace(choice, preprocess=choice.preprocess or SQUASH)
+            found = backbone_in_file(path, choice, within=layout.backbone_prefix)
+            backbone = settled(as_chosen(found, choice, asked.preset, asked.image_size))
         else:
             raise InputError("it holds no feature extractor. Name the one it was trained with: --backbone NAME")
     model = _resolved(spec, asked, ways, kind, seeds, backbone, holds_backbone=layout.is_whole_model)
     return replace(model, checkpoint_layout=layout, checkpoint_network=network)
+
+
+def _as_told(layout: ForeignLayout, asked: ModelChoices) -> Mapping[str, Any]:
+    """The settings for a normalisation that the file leaves open. The user gives either."""
+    readings, told = layout.normalisations, _told(asked)
+    if not readings:
+        return {}
+    keys = next(iter(readings.values())).keys()
+    given = {key: asked.settings[key] for key in keys if key in asked.settings}
+    if given and not told:
+        return given
+    if told not in readings:
+        raise InputError(unknown_normalisation("it", readings))
+    assert told
+    if given and given != readings[told]:
+        raise InputError(f"{told} contradicts --set {', '.join(f'{key}={given[key]}' for key in given)}")
+    return readings[told]
 
 
 def _check_ways(trained: int | None, asked: int) -> None:

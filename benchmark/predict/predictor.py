@@ -31,6 +31,7 @@ from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.evaluate import check_scores, configure, shared_features
 from fsbench.loaded import LoadedModel
 from fsbench.methods.api import registry
+from fsbench.methods.backbones.loading import WITH_GELU
 from fsbench.methods.toolkit.features import embed_images, embed_in_batches, to_unit_range
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.options import Options
@@ -296,10 +297,11 @@ def _saved_model(header: ClassifierHeader, weights: bytes | None, method: Any, b
 
 
 def _absolute(backbone: str) -> str:
-    """A local file, alone or as ARCHITECTURE:FILE, is found from any folder."""
-    for architecture, name in (("", backbone), backbone.partition(":")[::2]):
-        if name and Path(name).expanduser().exists():
-            return f"{architecture and f'{architecture}:'}{Path(name).expanduser().absolute()}"
+    """A local file, alone, as ARCHITECTURE:FILE or as open_clip:MODEL/FILE, is found from any folder."""
+    named = backbone.removesuffix(WITH_GELU)
+    for start in (0, named.find(":") + 1, named.find("/") + 1 if named.startswith("open_clip:") else 0):
+        if named[start:] and (path := Path(named[start:]).expanduser()).exists():
+            return f"{named[:start]}{path.absolute()}{backbone[len(named) :]}"
     return backbone
 
 

@@ -15,7 +15,7 @@ from fsbench.report.style import Style
 from fsbench.stats.cells import Cell
 from fsbench.stats.selection import short_backbone
 
-_OF_THE_BACKBONE = ("backbone", "weights key", "image size", "preprocess", "backbone weights")
+_OF_THE_BACKBONE = ("backbone", "weights key", "image size", "preprocess", "normalisation", "backbone weights")
 # These are named wherever a table has several, even if no one method has.
 ACROSS_METHODS = ("trained on", "preset", "backbone")
 _LONGEST_DETAILS = 48
@@ -47,6 +47,11 @@ def setting_text(key: str, value: Any) -> str:
     return str(value) if key == TUNED_BACKBONE else f"{key}={value}"
 
 
+def _normalisation(*parts: tuple[float, ...]) -> str:
+    mean, std = ("/".join(f"{value:g}" for value in (part if len(set(part)) > 1 else part[:1])) for part in parts)
+    return mean and f"mean {mean} std {std}"
+
+
 def model_facts(cell: Cell) -> Facts:
     """What `tune` chose is left out, so that its winners share a row. So is what each dataset supplies by itself."""
     model, test, tuned = cell.model, cell.test, cell.tuned_keys
@@ -70,6 +75,7 @@ def model_facts(cell: Cell) -> Facts:
     others = {
         "grid": "over " + " + ".join(key.lstrip("-") for key in tuned) if tuned else "",
         "preprocess": model.preprocess if model.image_size else "",
+        "normalisation": _normalisation(model.pixel_mean, model.pixel_std),
         "image size": f"{model.image_size} px" if model.image_size else "",
         "precision": model.precision,
         "version": f"version {model.method_version}",

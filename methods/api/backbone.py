@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from fsbench.core.cache import cached_json, digest, file_digest
 from fsbench.core.device import FULL_PRECISION, computing_in
@@ -16,6 +18,41 @@ from fsbench.datasets.resizing import NATIVE, SQUASH, SQUASHING, Resizing
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
+
+COMMIT = re.compile("[0-9a-f]{40}")
+
+
+class Normalisation(NamedTuple):
+    """Of pixels in 0..1, by channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __str__(self) -> str:
+        mean, std = (",".join(f"{value:.8g}" for value in (part if len({*part}) > 1 else part[:1])) for part in self)
+        return f"--pixel-mean {mean} --pixel-std {std}"
+
+    def is_close(self, other: Normalisation) -> bool:
+        ours, theirs = self.mean + self.std, other.mean + other.std
+        return len(ours) == len(theirs) and all(
+            math.isclose(one, another, abs_tol=1e-6) for one, another in zip(ours, theirs, strict=True)
+        )
+
+
+IMAGENET = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+UNIT, SIGNED = Normalisation((0.0,) * 3, (1.0,) * 3), Normalisation((0.5,) * 3, (0.5,) * 3)
+_MEANINGS = {IMAGENET: "for ImageNet's values", UNIT: "if it takes pixels in 0..1", SIGNED: "if it takes them in -1..1"}
+_OF_VARIANTS = {"unit": UNIT, "cnaps": SIGNED, "grey": Normalisation((0.92206,), (0.08426,))}
+
+
+def normalisation_of_encoder(architecture: str) -> Normalisation:
+    """Of a network that fsbench trains."""
+    return next((own for variant, own in _OF_VARIANTS.items() if variant in architecture.split("-")), IMAGENET)
+
+
+def unknown_normalisation(name: object, readings: Iterable[Normalisation]) -> str:
+    options = "; or ".join(f"{one} {_MEANINGS.get(one, '')}".strip() for one in readings)
+    return f"{name} does not show how its pixels were normalised, and the score depends on it. Add {options}."
 
 
 class TextTower(Protocol):
@@ -34,7 +71,7 @@ class TextTower(Protocol):
 class Backbone:
     """A frozen feature extractor.
 
-    `load` builds its network, for images in 0..1. `wrapper` and `prefix` locate its keys in the file `weights`.
+    `load` builds its network, for images in 0..1. `prefix` tells it from others in the file `weights`.
     """
 
     name: str
@@ -47,12 +84,15 @@ class Backbone:
     device: torch.device | str = "cpu"
     _: KW_ONLY
     source: Any = field(default=None, repr=False, compare=False)  # the `--backbone` that finds it
-    wrapper: str = ""
     weights_key: str = ""  # which of a file's networks it is, if there are several
     takes_weights_key: bool = False
     identity: tuple[str, ...] = field(default=(), repr=False)  # whatever else decides the network
     native: Resizing = SQUASHING  # how its weights' own pipeline makes images square
-    preprocess: str = SQUASH  # whether that is used; a source gives its default
+    preprocess: str = SQUASH  # whether that is used
+    normalisations: tuple[Normalisation, ...] = ()  # its publishers'; if there are several, it must be `told`
+    told: Normalisation | None = None
+    activation: str = ""  # where its architecture is published with several
+    is_recorded: bool = False  # whether a stored hash vouches for this reading of its weights
     load_text_tower: Callable[[Backbone], TextTower] | None = field(default=None, repr=False)
     # Modules by device. `_shared` serves all of a run's methods, through `embed` only. `_own` is one method's copy.
     _shared: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -60,8 +100,20 @@ class Backbone:
 
     @property
     def digest(self) -> str:
-        """A hash of the architecture and the weights, without the image size."""
-        return digest(self.architecture, self.prefix, self.weights and file_digest(self.weights), *self.identity)
+        """A hash of the architecture, the weights and the normalisation, without the image size."""
+        weights = self.weights and file_digest(self.weights)
+        told = [self.told] if self.told and not self.told.is_close(self.normalisations[0]) else []
+        return digest(self.architecture, self.prefix, weights, *self.identity, *told)
+
+    @property
+    def normalisation(self) -> Normalisation:
+        return self.told or self.normalisations[0]
+
+    @property
+    def revision(self) -> str:
+        """The commit, if its weights are from the hub."""
+        folder = self.weights.parent if self.weights else Path()
+        return folder.name if folder.parent.name == "snapshots" and COMMIT.fullmatch(folder.name) else ""
 
     @property
     def features_key(self) -> str:
@@ -115,6 +167,11 @@ class Backbone:
             self._own[str(device)] = self._frozen().to(device)
         return self._own[str(device)]
 
+    def verify(self) -> None:
+        """Raises unless it loads. Each content is tried once, which needs torch."""
+        with computing_in(FULL_PRECISION):
+            cached_json("backbones", digest("loads", self.digest), lambda: self._frozen().width)
+
     def for_method(self, device: torch.device) -> Self:
         own = replace(self, device=device)
         object.__setattr__(own, "_shared", self._shared)
@@ -146,5 +203,8 @@ def backbone_info(backbone: Backbone) -> dict[str, Any]:
         return {"width": module.width, "preprocessing": preprocessing([module], backbone.resizing, size)}
 
     if "facts" not in backbone._shared:
-        backbone._shared["facts"] = cached_json("backbones", digest("facts", backbone.features_key), look)
+        facts = cached_json("backbones", digest("facts", backbone.features_key), look)
+        if backbone.activation:
+            facts["preprocessing"]["activation"] = backbone.activation
+        backbone._shared["facts"] = facts
     return dict(backbone._shared["facts"])

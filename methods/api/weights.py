@@ -18,6 +18,7 @@ from fsbench.core.cache import cached_json, digest, file_digest
 from fsbench.core.errors import InputError
 from fsbench.core.names import some
 from fsbench.datasets.resizing import Resizing
+from fsbench.methods.api.backbone import Normalisation
 from fsbench.storage.tensors import is_safetensors
 
 if TYPE_CHECKING:
@@ -48,6 +49,9 @@ class ForeignLayout:
     backbone: str | None = None  # the one that it was published for, if it holds none
     is_native: bool = False  # whether its authors tested with `--preprocess native`, which is then the default
     resizing: Resizing | None = None  # the authors' resizing, for a method with no backbone
+    unaccounted: tuple[str, ...] = ()  # those of the ignored keys that are no known head
+    # The settings for each normalisation that its authors use, if the file does not show which is its own.
+    normalisations: Mapping[Normalisation, Mapping[str, Any]] = field(default_factory=dict)
 
     def own_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         own = {key: value for key, value in under(self.prefix, state).items() if not key.startswith(self.ignored)}

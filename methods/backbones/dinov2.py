@@ -1,19 +1,13 @@
-"""DINOv2 as the transformers library stores it, loaded into timm's vision transformer, so that it needs no extra."""
+"""DINOv2's weights as the transformers library stores them, under the keys of timm's vision transformer."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fsbench.datasets.resizing import NATIVE
-from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.weights import load_exactly, read_weights
-from fsbench.methods.backbones import repositories, timm_models
-from fsbench.methods.backbones.hub import download
-from fsbench.methods.backbones.networks import Choice
-from fsbench.methods.backbones.pretraining import lineage_of_repository
+from fsbench.methods.api.backbone import IMAGENET
 
-IMAGE_SIZE = 224
+IMAGE_SIZE, _PATCH = 224, 14
 _SIZES = {384: "small", 768: "base", 1024: "large"}  # by width
 _RENAMES = (
     ("embeddings.cls_token", "cls_token"),
@@ -30,17 +24,6 @@ _RENAMES = (
 )
 
 
-def find(choice: Choice) -> Backbone | None:
-    match = re.fullmatch(r"(?:facebook/)?dinov2[-_](small|base|large)", choice.named.strip().lower())
-    if match is None:
-        return None
-    name, architecture = f"facebook/dinov2-{match[1]}", f"vit_{match[1]}_patch14_dinov2"
-    if choice.preprocess == NATIVE:
-        return repositories.on_hub(name, name)
-    weights = download(name, name, ["model.safetensors"])
-    return Backbone(name, architecture, load, weights, IMAGE_SIZE, lineage_of_repository(name))
-
-
 def prefixes(shapes: Mapping[str, Sequence[int]]) -> list[str]:
     has_layers = "encoder.layer.0.layer_scale1.lambda1" in shapes and "embeddings.register_tokens" not in shapes
     return [""] if has_layers and shapes.get("embeddings.mask_token", [0])[-1] in _SIZES else []
@@ -50,23 +33,20 @@ def architecture_of(shapes: Mapping[str, Sequence[int]]) -> str:
     return f"vit_{_SIZES[shapes['embeddings.mask_token'][-1]]}_patch14_dinov2"
 
 
-def is_published_size(config: Mapping[str, Any]) -> bool:
-    width = config.get("hidden_size", 0)
-    return width in _SIZES and config.get("num_attention_heads") == width // 64
+def is_as_published(config: Mapping[str, Any], processor: Mapping[str, Any]) -> bool:
+    """Whether these two files of a folder say nothing that its weights do not."""
+    width = config.get("hidden_size", 0) if config.get("model_type") == "dinov2" else 0
+    usual = {"num_attention_heads": width // 64, "hidden_act": "gelu", "layer_norm_eps": 1e-6}
+    usual |= {"image_mean": list(IMAGENET.mean), "image_std": list(IMAGENET.std), "do_normalize": True}
+    stated = {**processor, **config}
+    return width in _SIZES and all(stated.get(key, own) == own for key, own in usual.items())
 
 
-def load(backbone: Backbone) -> Any:
-    assert backbone.weights
-    model = timm_models.create(backbone, img_size=backbone.image_size)
-    grid = backbone.image_size // model.patch_embed.patch_size[0]
-    load_exactly(model, _to_timm_keys(read_weights(backbone.weights, backbone.wrapper), grid))
-    return timm_models.standardised(model)
-
-
-def _to_timm_keys(state: Mapping[str, Any], grid: int) -> dict[str, Any]:
-    """The weights for images of `grid` × `grid` patches."""
+def to_timm_keys(state: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """The weights for images of this `size`."""
     import torch
 
+    grid = size // _PATCH
     renamed = {}
     for key, value in state.items():
         for theirs, ours in _RENAMES:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from fsbench.core.device import in_mixed_precision
+from fsbench.methods.api.backbone import IMAGENET, normalisation_of_encoder
 from fsbench.methods.api.extractor import Standardise
 
 FILTERS = 64
-_IMAGENET = IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_OMNIGLOT = (0.92206,), (0.08426,)
+IMAGENET_MEAN, IMAGENET_STD = IMAGENET
 
 
 class Encoder(nn.Module):
@@ -19,17 +19,16 @@ class Encoder(nn.Module):
     def __init__(self, architecture: str, image_size: int) -> None:
         super().__init__()
         family, *variants = architecture.split("-")
+        self.standardise = Standardise(*normalisation_of_encoder(architecture))
         if family.startswith("resnet"):
             from torchvision import models  # slow to import
 
             body = models.get_model(family)
-            self.standardise = resnet_input("cnaps" in variants, "unit" in variants)
             self.width, body.fc = int(body.fc.in_features), nn.Identity()
             if "cnaps" in variants:
                 body.conv1, body.maxpool = nn.Conv2d(3, 64, 5, stride=2, padding=1, bias=False), nn.Identity()
         else:
             blocks, ceil_mode = int(family.removeprefix("conv")), "ceil" in variants
-            self.standardise = Standardise(*_OMNIGLOT if "grey" in variants else _IMAGENET)
             inputs = [self.standardise.channels] + [FILTERS] * (blocks - 1)
             body = nn.Sequential(*(conv_block(count, FILTERS, ceil_mode) for count in inputs))
             self.width = FILTERS * (math.ceil(image_size / 2**blocks) if ceil_mode else image_size // 2**blocks) ** 2
@@ -48,9 +47,3 @@ def conv_block(inputs: int, filters: int, ceil_mode: bool) -> nn.Sequential:
         nn.MaxPool2d(2, ceil_mode=ceil_mode),
         nn.ReLU(inplace=True),
     )
-
-
-def resnet_input(cnaps_stem: bool, unit_range: bool = False) -> Standardise:
-    if unit_range:
-        return Standardise([0.0] * 3, [1.0] * 3)
-    return Standardise([0.5] * 3, [0.5] * 3) if cnaps_stem else Standardise(*_IMAGENET)

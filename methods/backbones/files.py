@@ -1,20 +1,20 @@
-"""A user's file of weights, and telling which network it is for."""
+"""A user's file or folder of weights, and telling which network it is for."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.core.log import logger
-from fsbench.datasets.resizing import NATIVE, centre_crop
-from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.weights import load_exactly, read_weights, under, wrappers
-from fsbench.methods.backbones import dinov2, hub, repositories, timm_models
-from fsbench.methods.backbones.networks import Choice, Network, Prefixes, choose_network
-from fsbench.methods.backbones.pretraining import ROLE, undeclared_pretraining
+from fsbench.datasets.resizing import SQUASH, centre_crop
+from fsbench.methods.api.backbone import IMAGENET, SIGNED, UNIT, Backbone, normalisation_of_encoder
+from fsbench.methods.api.weights import under, wrappers
+from fsbench.methods.backbones import dinov2, hub, loading, networks, repositories, timm_models
+from fsbench.methods.backbones.loading import Built, loader
+from fsbench.methods.backbones.networks import Choice, Network, Prefixes
+from fsbench.methods.backbones.pretraining import ROLE, lineage_of_repository, undeclared_pretraining
 from fsbench.storage.checkpoints import read_header
 
 CNAPS_RESNET = "resnet18-cnaps"  # a 5×5 stem with no pooling, on images in -1..1
@@ -32,9 +32,11 @@ _FIRST_BLOCK = "layer1.0.conv1.weight"
 
 
 def find(choice: Choice) -> Backbone | None:
-    architecture, path = _parts(choice.named)
+    architecture, path = parts(choice.named)
     if architecture and architecture.lower() in ("hf", "hf-hub", "hf_hub", "https"):
         return None
+    if path.is_dir() and not choice.is_recorded:
+        networks.require_no_adapter(path, (file.name for file in path.iterdir()))
     if path.is_dir() and (architecture or not _is_described(path)) and (path / "model.safetensors").is_file():
         found = backbone_in_file(path / "model.safetensors", choice, architecture)
         return replace(found, name=path.absolute().name)
@@ -53,6 +55,19 @@ def find(choice: Choice) -> Backbone | None:
     return None
 
 
+def find_dinov2(choice: Choice) -> Backbone | None:
+    """With or without its owner's name. Squashed, it is its bare file, which needs no transformers."""
+    named, revision = choice.at_revision(choice.named)
+    match = re.fullmatch(r"(?:facebook/)?dinov2[-_](small|base|large)", named.lower())
+    if match is None:
+        return None
+    name = f"facebook/dinov2-{match[1]}"
+    if choice.preprocess != SQUASH:
+        return repositories.on_hub(name, name, revision, choice)
+    found = backbone_in_file(hub.download(name, name, revision, ["model.safetensors"]), choice)
+    return replace(found, name=name, lineage=lineage_of_repository(name))
+
+
 def _is_described(folder: Path) -> bool:
     with suppress(InputError):
         config = hub.read_config(folder / "config.json")
@@ -61,31 +76,16 @@ def _is_described(folder: Path) -> bool:
 
 
 def _in_folder(folder: Path, name: str, choice: Choice, weights: Path | None = None) -> Backbone:
-    """A DINOv2 of a published size needs no transformers."""
+    """A DINOv2 that needs nothing of an image processor is its bare file."""
     weights = weights or hub.weights_in(folder)
-    config = hub.read_config(folder / "config.json")
-    is_dinov2 = config.get("model_type") == "dinov2" and dinov2.is_published_size(config)
-    if weights and is_dinov2 and choice.preprocess != NATIVE:
+    config, processor = (hub.read_config(folder / file) for file in hub.CONFIGS[:2])
+    if weights and (choice.preprocess == SQUASH or not processor) and dinov2.is_as_published(config, processor):
         with suppress(InputError):
             return replace(backbone_in_file(weights, choice), name=name)
-    return repositories.in_folder(folder, name, weights)
+    return repositories.in_folder(folder, name, choice, weights)
 
 
-def plain_readings(choice: Choice) -> Iterator[Backbone]:
-    """Each state dict in a local file or folder, as it is when nothing but its architecture is known."""
-    architecture, path = _parts(choice.named)
-    weights = hub.weights_in(path) if path.is_dir() else path
-    if not (weights and weights.is_file()):
-        return
-    with suppress(InputError):
-        config = hub.read_config(weights.with_name("config.json"))
-        architecture = architecture or (timm_models.name_in(config) if "architecture" in config else None)
-    for wrapper in wrappers(weights):
-        with suppress(InputError):
-            yield replace(backbone_in_file(weights, choice, architecture, only=wrapper), name=path.absolute().name)
-
-
-def _parts(named: str) -> tuple[str | None, Path]:
+def parts(named: str) -> tuple[str | None, Path]:
     """Of ARCHITECTURE:FILE, or of a path alone."""
     prefix, _, rest = named.partition(":")
     architecture = prefix if len(prefix) > 1 and rest and not Path(named).exists() else None
@@ -95,73 +95,86 @@ def _parts(named: str) -> tuple[str | None, Path]:
 def backbone_in_file(
     path: Path, choice: Choice, architecture: str | None = None, within: str = "", only: str | None = None
 ) -> Backbone:
-    """Without `architecture`, the keys must show it. `only` names the one wrapper to read."""
-    info = read_header(path)
-    if info is not None:
-        if info.encoder is None:
-            raise InputError(f"{path} is a {info.model.method} model and holds no backbone. Pass it to --checkpoint.")
-        lineage = tuple(replace(source, role=ROLE) for source in info.lineage)
-        return Backbone(path.name, info.encoder, _load_encoder, path, info.model.image_size, lineage, "encoder.")
+    """Without `architecture`, the keys must show it. It lies `within` that prefix, and in `only` that wrapper."""
+    if header := read_header(path):
+        if header.encoder is None:
+            raise InputError(f"{path} is a {header.model.method} model and holds no backbone. Pass it to --checkpoint.")
+        own = normalisation_of_encoder(header.encoder)
+        if choice.normalisation and not choice.normalisation.is_close(own):
+            raise InputError(f"{path} was trained with {own}, and gets that. Leave out --pixel-mean and --pixel-std.")
+        lineage = tuple(replace(source, role=ROLE) for source in header.lineage)
+        load = loader(_build_encoder, Network("", "encoder.body.", {}))
+        found = Backbone(path.name, header.encoder, load, path, header.model.image_size, lineage, "encoder.")
+        return replace(found, normalisations=(own,))
 
     def network_with(prefixes: Prefixes) -> Network | None:
         def inside(shapes: Mapping[str, Sequence[int]]) -> list[str]:
             return [prefix for prefix in prefixes(shapes) if prefix.startswith(within)]
 
-        return choose_network(path, choice.weights_key, inside, only)
+        network = networks.choose_network(path, choice.weights_key, inside, only)
+        refuses = not choice.is_recorded
+        return network and networks.standing_alone(path, network, choice.weights_key, inside, within, refuses=refuses)
 
     if network := network_with(dinov2.prefixes):
-        found = _file_backbone(path, network, dinov2.architecture_of(network.shapes), dinov2.load, dinov2.IMAGE_SIZE)
+        load = loader(timm_models.build_dinov2, network)
+        found = _bare(path, network, dinov2.architecture_of(network.shapes), load, dinov2.IMAGE_SIZE)
         return replace(found, native=centre_crop(0.875, "bicubic"))
     resnet = network_with(resnet_prefixes)
-    if resnet and not architecture:
-        return _resnet(path, resnet, choice)
     if architecture is None:
-        raise _unknown_architecture(path)
+        return _resnet(path, resnet, choice)
 
     known = timm_models.model_info(architecture, pretrained=False)
+    if known["quick_gelu_of_tags"] and not choice.gelu:
+        quick = known["quick_gelu"] or next(iter(known["quick_gelu_of_tags"].values())).partition(".")[0]
+        if "." not in architecture:
+            raise loading.unknown_activation(path, f"{quick}:{path}", f"{architecture}:{path}")
+        architecture, known = quick, timm_models.model_info(quick, pretrained=False)
     network = resnet or network_with(lambda shapes: timm_models.prefixes(known, shapes))
+    network = network or network_with(_in_other_layout)
     if network is None:
+        raise InputError(f"{path} holds no {architecture}: no network in it has the key {next(iter(known['shapes']))}.")
+    options = timm_models.variant_in(known, under(network.prefix, network.shapes))
+    load = loader(timm_models.build, architecture, options, network)
+    found = _bare(path, network, architecture, load, options.get("img_size", known["size"]))
+    # The file's hash is enough to name a lone network.
+    return timm_models.as_published(found if resnet or network.key else replace(found, prefix=within), known)
+
+
+def _in_other_layout(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """Authors' own keys, which timm may know."""
+    if sum(key.endswith("weight") for key in shapes) < 2:
+        return []
+    return ["module." if all(key.startswith("module.") for key in shapes) else ""]
+
+
+def _resnet(path: Path, network: Network | None, choice: Choice) -> Backbone:
+    """As torchvision runs its own, or CNAPs its own."""
+    architecture = network and resnet_name(network.shapes, network.prefix)
+    if network is None or architecture is None:
+        keys = [key for shapes in wrappers(path).values() for key in shapes]
+        if adapters := networks.adapters(keys):
+            raise InputError(f"Cannot use {path}: {networks.why_unused(adapters)}.")
         raise InputError(
-            f"{path} holds no {architecture}: no network in it has the keys {' and '.join(known['ends'])}."
+            f"Cannot tell which architecture {path} is for. Name its timm architecture, as in "
+            f"--backbone vit_small_patch16_224.dino:{path}."
         )
-    if only is None:
-        architecture = timm_models.with_normalisation(architecture, path, network)
-    # The loader finds a lone network's prefix.
-    network = network if resnet or network.key else replace(network, prefix=within)
-    found = _file_backbone(path, network, architecture, timm_models.load_state_dict, known["size"])
-    return replace(found, native=timm_models.resizing(timm_models.model_info(architecture, pretrained=False)))
-
-
-def _resnet(path: Path, network: Network, choice: Choice) -> Backbone:
-    architecture = resnet_name(network.shapes, network.prefix)
-    stem = network.shapes.get(f"{network.prefix}conv1.weight", [7])[-1]
     if architecture == CNAPS_RESNET:
-        if network.wrapper == "resnet_dict" and choice.preprocess == NATIVE:
-            architecture = SIMPLE_CNAPS_RESNET
-        elif network.wrapper == "resnet_dict" and not choice.preprocess:
-            logger.warning(
-                f"{path} gets images in -1..1, as CNAPs' ResNet does. Simple CNAPS gives its miniImageNet and "
-                "tieredImageNet ResNets images in 0..1; for those, add --preprocess native."
-            )
-        return _file_backbone(path, network, architecture, _load_encoder, _CNAPS_SIZE)
-    if architecture and stem != 7:
+        is_unit = choice.normalisation == UNIT
+        name = SIMPLE_CNAPS_RESNET if is_unit else CNAPS_RESNET
+        found = _bare(path, network, name, loader(_build_encoder, network), _CNAPS_SIZE)
+        # CNAPs' own file has this wrapper. Simple CNAPS publishes both kinds under another.
+        either = (SIGNED,) if network.wrapper == "state_dict" else (SIGNED, UNIT)
+        return replace(found, normalisations=(UNIT,) if is_unit else either)
+    if (stem := network.shapes.get(f"{network.prefix}conv1.weight", [7])[-1]) != 7:
         raise InputError(
             f"The ResNet in {path} has a {stem}×{stem} stem, and weights do not show its stride or its pooling. Build "
             "it with its own code, and pass the module: fsbench.run(..., backbone=module)."
         )
-    if architecture is None:
-        raise _unknown_architecture(path)
-    found = _file_backbone(
-        path,
-        network,
-        architecture,
-        timm_models.load_state_dict,
-        timm_models.model_info(architecture, pretrained=False)["size"],
-    )
+    found = _bare(path, network, architecture, loader(_build_resnet, network), 224)
     return replace(found, native=centre_crop(0.875, "bilinear"))
 
 
-def _file_backbone(path: Path, network: Network, architecture: str, load: Any, size: int) -> Backbone:
+def _bare(path: Path, network: Network, architecture: str, load: Callable[[Backbone], Any], size: int) -> Backbone:
     return Backbone(
         path.name,
         architecture,
@@ -170,17 +183,10 @@ def _file_backbone(path: Path, network: Network, architecture: str, load: Any, s
         size,
         undeclared_pretraining(path.name),
         network.prefix,
-        wrapper=network.wrapper,
         weights_key=network.key,
         takes_weights_key=True,
         identity=() if network.is_usual else (network.wrapper,),
-    )
-
-
-def _unknown_architecture(path: Path) -> InputError:
-    return InputError(
-        f"Cannot tell which architecture {path} is for. Name its timm architecture, as in "
-        f"--backbone vit_small_patch16_224.dino:{path}."
+        normalisations=(IMAGENET,),
     )
 
 
@@ -197,14 +203,18 @@ def resnet_name(shapes: Mapping[str, Sequence[int]], prefix: str) -> str | None:
     return CNAPS_RESNET if name == "resnet18" and has_cnaps_stem else name
 
 
-def _load_encoder(backbone: Backbone) -> Any:
-    """One that was trained here, or the ResNet of CNAPs' authors, whose keys are its body's."""
+def _build_resnet(network: Network, backbone: Backbone) -> Built:
+    model = timm_models.create(backbone.architecture, {})
+    loading.fill(model, loading.tensors(backbone, network), backbone)
+    return Built(model)
+
+
+def _build_encoder(network: Network, backbone: Backbone) -> Built:
+    """One that was trained here, or the ResNet of CNAPs' authors."""
+    from torch import nn
+
     from fsbench.methods.backbones.encoders import Encoder
 
-    assert backbone.weights
-    encoder = Encoder(backbone.architecture, backbone.image_size)
-    state = under(backbone.prefix, read_weights(backbone.weights, backbone.wrapper))
-    if read_header(backbone.weights) is None:
-        state = {f"body.{key}": value for key, value in state.items() if not key.startswith("fc.")}
-    load_exactly(encoder, state)
-    return encoder
+    body = Encoder(backbone.architecture, backbone.image_size).body
+    loading.fill(body, loading.tensors(backbone, network), backbone)
+    return Built(body.append(nn.Flatten()) if isinstance(body, nn.Sequential) else body)

@@ -2,12 +2,15 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from fsbench.core.cache import cache_path, cached_json, digest
 from fsbench.core.errors import InputError, first_line
+from fsbench.methods.api.backbone import COMMIT
+from fsbench.methods.backbones.networks import require_no_adapter
 
 CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json", "open_clip_config.json")
 # In the order of preference.
@@ -19,32 +22,84 @@ WEIGHTS = (
     "pytorch_model.bin.index.json",
     "open_clip_pytorch_model.bin",
 )
+# The presets' backbones, so that a preset means the same every year, and needs the network only once.
+PINNED = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
+_answers: list[dict[str, list[str]]] = []
 
 
-def download(repository: str, name: str, files: Sequence[str] = WEIGHTS) -> Path:
-    """The first of `files` that the repository has. Only the first call needs the network."""
+@contextmanager
+def asking_once() -> Iterator[None]:
+    """Inside the block, each model keeps the revision that it first had."""
+    _answers.append({})
+    try:
+        yield
+    finally:
+        _answers.pop()
+
+
+def download(
+    repository: str,
+    name: str,
+    revision: str = "",
+    files: Sequence[str] = WEIGHTS,
+    check: Callable[[Path], object] | None = None,
+) -> Path:
+    """The first of `files` that the repository has, with any shards. `check` gets the folder of its `CONFIGS` first.
+
+    Only a commit's files are remembered. A branch is asked for each time; offline, it is as it was last downloaded.
+    """
+    if not revision and repository in PINNED:
+        with suppress(InputError):  # a mirror may have only the main branch
+            return download(repository, name, PINNED[repository], files, check)
 
     def fetch() -> list[str]:
-        cached = _cached(repository, files[0])
-        return [cached or _download(repository, _first(files, _listing(repository, name), repository), name)]
-
-    return Path(_remembered(digest(repository, files), fetch)[0])
-
-
-def download_model(repository: str, name: str, check: Callable[[Path], object]) -> Path:
-    """A folder with the repository's configuration and one set of its weights. `check` gets it before the weights."""
-
-    def fetch() -> list[str]:
-        present = _listing(repository, name)
-        weights = _first(WEIGHTS, present, repository)
-        paths = [_download(repository, file, name) for file in CONFIGS if file in present]
-        if not paths:
+        present, get = _open(repository, name, revision, files)
+        require_no_adapter(name, present)
+        weights = next((file for file in files if file in present), None)
+        if weights is None:
+            raise InputError(f"{repository} has no weights for PyTorch. It would need one of {', '.join(files)}.")
+        configs = [get(file) for file in CONFIGS if check and file in present]
+        if check and not configs:
             raise InputError(f"{repository} has no config.json, so its weights cannot be told apart.")
-        check(Path(paths[0]).parent)
-        paths.append(_download(repository, weights, name))
-        return paths + [_download(repository, shard, name) for shard in shards_of(Path(paths[-1]))]
+        if check:
+            check(Path(configs[0]).parent)
+        path = get(weights)
+        return [path, *configs, *map(get, shards_of(Path(path)))]
 
-    return Path(_remembered(digest(repository, "model"), fetch)[0]).parent
+    key = digest(repository, revision, files, bool(check))
+    if not COMMIT.fullmatch(revision):
+        known = _answers[0] if _answers else {}
+        known[key] = known.get(key) or fetch()
+        return Path(known[key][0])
+    # The files may have been cleared, or lie in the home folder of a colleague who shares the cache.
+    if not all(os.access(path, os.R_OK) for path in cached_json("downloads", key, fetch)):
+        cache_path("downloads", f"{key}.json").unlink(missing_ok=True)
+    return Path(cached_json("downloads", key, fetch)[0])
+
+
+def _open(repository: str, name: str, revision: str, wanted: Sequence[str]) -> tuple[list[str], Callable[[str], str]]:
+    """Its files, and what gives the path of each."""
+    from huggingface_hub import errors, hf_hub_download, list_repo_files, try_to_load_from_cache
+
+    at: dict[str, Any] = {"revision": revision} if revision else {}
+
+    def get(file: str) -> str:
+        try:
+            return str(hf_hub_download(repository, file, **at))
+        except Exception as error:  # the hub client's errors vary with its HTTP library
+            raise _refusal(repository, name, error) from error
+
+    try:
+        return list_repo_files(repository, **at), get
+    except Exception as error:
+        with suppress(errors.HFValidationError, StopIteration):
+            paths = (try_to_load_from_cache(repository, file, **at) for file in wanted)
+            folder = Path(next(path for path in paths if isinstance(path, str))).parent
+            return [path.name for path in folder.iterdir()], lambda file: str(folder / file)
+        raise _refusal(repository, name, error) from error
 
 
 def shards_of(weights: Path) -> list[str]:
@@ -58,52 +113,6 @@ def read_config(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}.") from error
-
-
-def _remembered(key: str, fetch: Callable[[], list[str]]) -> list[str]:
-    # The files may have been cleared, or lie in the home folder of a colleague who shares the cache.
-    if not all(os.access(path, os.R_OK) for path in cached_json("downloads", key, fetch)):
-        cache_path("downloads", f"{key}.json").unlink(missing_ok=True)
-    return list(cached_json("downloads", key, fetch))
-
-
-def _first(files: Sequence[str], present: Sequence[str], repository: str) -> str:
-    for file in files:
-        if file in present:
-            return file
-    raise InputError(f"{repository} has no weights for PyTorch. It would need one of {', '.join(files)}.")
-
-
-def _cached(repository: str, file: str) -> str | None:
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    try:
-        found = try_to_load_from_cache(repository, file)
-    except errors.HFValidationError:
-        return None
-    return found if isinstance(found, str) else None
-
-
-def _listing(repository: str, name: str) -> list[str]:
-    """Where the hub cannot be asked, what was downloaded earlier."""
-    from huggingface_hub import list_repo_files
-
-    try:
-        return list_repo_files(repository)
-    except Exception as error:  # the hub client's errors vary with its HTTP library
-        cached = [file for file in (*CONFIGS, *WEIGHTS) if _cached(repository, file)]
-        if set(cached) & set(WEIGHTS):
-            return cached
-        raise _refusal(repository, name, error) from error
-
-
-def _download(repository: str, file: str, name: str) -> str:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return str(hf_hub_download(repository, file))
-    except Exception as error:
-        raise _refusal(repository, name, error) from error
 
 
 def _refusal(repository: str, name: str, error: Exception) -> InputError:
@@ -121,9 +130,9 @@ def _refusal(repository: str, name: str, error: Exception) -> InputError:
         cause = f"it is gated. Accept its terms at {page}, and log in with `hf auth login` or set HF_TOKEN. {by_hand}"
     elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
         cause = (
-            "it is no folder here, and the hub has no such model, or does not give it to you. Check the spelling at "
-            f"{page}; if it is private or gated, log in with `hf auth login` or set HF_TOKEN. `fsbench list backbones` "
-            "suggests others."
+            "it is no folder here, and the hub has no such model or revision, or does not give it to you. Check the "
+            f"spelling at {page}; if it is private or gated, log in with `hf auth login` or set HF_TOKEN. "
+            "`fsbench list backbones` suggests others."
         )
     else:
         cause = f"the hub cannot be reached ({first_line(error)}). Go online, with HF_HUB_OFFLINE unset. {by_hand}"

@@ -2,15 +2,14 @@
 
 import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from fsbench.core.errors import InputError
-from fsbench.core.log import logger
-from fsbench.datasets.resizing import NATIVE, Resizing, centre_crop
-from fsbench.methods.api.backbone import Backbone
+from fsbench.datasets.resizing import centre_crop
+from fsbench.methods.api.backbone import IMAGENET, UNIT, Backbone, Normalisation
 from fsbench.methods.api.class_state import memory_of
 from fsbench.methods.backbones import timm_models, transformers_models
+from fsbench.methods.backbones.loading import Built, loader
 from fsbench.methods.backbones.networks import Choice
 from fsbench.methods.backbones.pretraining import undeclared_pretraining
 
@@ -46,40 +45,38 @@ def find(choice: Choice) -> Backbone | None:
     identity = memory_of(module)
     name = f"{type(module).__name__}-{identity[:6]}"
     lineage = undeclared_pretraining(name)
-    found = Backbone(name, "module", partial(_as_it_is, module), None, _USUAL_SIZE, lineage, identity=(identity,))
+    found = Backbone(name, "module", loader(_as_it_is, module), None, _USUAL_SIZE, lineage, identity=(identity,))
     libraries = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
     if getattr(module, "pretrained_cfg", None) and hasattr(module, "reset_classifier"):
         return _from_timm(found, module)
     if "transformers" in libraries:
-        return _from_transformers(found, module)
-    if type(module).__module__.startswith("torchvision.models."):
-        return replace(
-            found, load=partial(_from_torchvision, module), native=centre_crop(0.875, "bilinear"), preprocess=NATIVE
-        )
-    logger.warning(
-        f"{name} gets squashed images in 0..1, so it must normalise them itself. image_size sets their side."
-    )
-    return found
+        return _from_transformers(found, module, choice)
+    if type(module).__module__.startswith("torchvision.models."):  # all its weights take ImageNet's normalisation
+        load = loader(_from_torchvision, module)
+        return replace(found, load=load, native=centre_crop(0.875, "bilinear"), normalisations=(IMAGENET,))
+    return replace(found, normalisations=(UNIT, IMAGENET))
 
 
-def _as_it_is(module: Any, backbone: Backbone) -> Any:
+def _as_it_is(module: Any, backbone: Backbone) -> Built:
     from fsbench.methods.backbones.wrappers import Flat
 
-    return Flat(copy.deepcopy(module))
+    return Built(Flat(copy.deepcopy(module)))
 
 
 def _from_timm(found: Backbone, model: Any) -> Backbone:
-    def load(backbone: Backbone) -> Any:
+    def build(backbone: Backbone) -> Built:
         own = copy.deepcopy(model)
         own.reset_classifier(0)
         return timm_models.at_size(own, backbone.image_size)
 
-    size = getattr(getattr(model, "patch_embed", None), "img_size", None) or model.pretrained_cfg["input_size"]
-    native = timm_models.resizing(model.pretrained_cfg)
-    return replace(found, load=load, image_size=size[-1], native=native, preprocess=NATIVE)
+    config = model.pretrained_cfg
+    size = getattr(getattr(model, "patch_embed", None), "img_size", None) or config["input_size"]
+    own = Normalisation(tuple(config["mean"]), tuple(config["std"]))
+    native = timm_models.resizing(config)
+    return replace(found, load=loader(build), image_size=size[-1], native=native, normalisations=(own,))
 
 
-def _from_transformers(found: Backbone, model: Any) -> Backbone:
+def _from_transformers(found: Backbone, model: Any, choice: Choice) -> Backbone:
     try:
         processor = transformers_models.read_processor(model.name_or_path or "?", found.name)
     except InputError as error:
@@ -87,26 +84,20 @@ def _from_transformers(found: Backbone, model: Any) -> Backbone:
             f"The image processor of {found.name} is not at hand, so its normalisation is unknown. Save the model and "
             "its processor into one folder with save_pretrained, and name that folder as the backbone."
         ) from error
-    size, key = transformers_models.native_size(processor, found.name), processor.to_json_string()
-    return replace(
-        found,
-        load=lambda backbone: transformers_models.network(copy.deepcopy(model), processor, backbone.image_size, size),
-        image_size=size,
-        identity=(*found.identity, key),
-        native=Resizing(key, partial(transformers_models.transform, processor, size)),
-        preprocess=NATIVE,
-    )
+    key = processor.to_json_string()
+    load = loader(lambda backbone: transformers_models.built(copy.deepcopy(model), processor, backbone))
+    found = replace(found, load=load, identity=(*found.identity, key))
+    return transformers_models.as_published(found, key, lambda: processor, choice)
 
 
-def _from_torchvision(model: Any, backbone: Backbone) -> Any:
-    """Without any last layer of a classifier. All torchvision's weights expect ImageNet's normalisation."""
+def _from_torchvision(model: Any, backbone: Backbone) -> Built:
+    """Without any last layer of a classifier."""
     from torch import nn
 
-    from fsbench.methods.backbones.encoders import resnet_input
     from fsbench.methods.backbones.wrappers import Flat
 
     model = copy.deepcopy(model)
     *_, (name, last) = model.named_modules()
     if isinstance(last, nn.Linear) and name.partition(".")[0] in _TORCHVISION_HEADS:
         model.set_submodule(name, nn.Identity())
-    return nn.Sequential(resnet_input(False), Flat(model))
+    return Built(Flat(model))

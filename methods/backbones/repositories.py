@@ -8,7 +8,6 @@ from pathlib import Path
 
 from fsbench.core.cache import file_digest
 from fsbench.core.errors import InputError
-from fsbench.datasets.resizing import NATIVE
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.backbones import hub, open_clip_models, timm_models, transformers_models
 from fsbench.methods.backbones.networks import Choice
@@ -16,26 +15,26 @@ from fsbench.methods.backbones.pretraining import lineage_of_repository, undecla
 
 _REPOSITORY = re.compile(r"(?:hf[-_]hub:|hf:|https://huggingface\.co/)?([\w.-]+/[\w.-]+)/?", re.IGNORECASE)
 
-Reader = Callable[[str, Path], Backbone]  # its name and its weights
+Reader = Callable[[str, Path, Choice], Backbone]  # its name and its weights
 
 
 def find(choice: Choice) -> Backbone | None:
-    named = choice.named.strip()
+    named, revision = choice.at_revision(choice.named)
     match = _REPOSITORY.fullmatch(named)
     if match is None or named.lower().startswith("timm/"):
         return None
-    return on_hub(match[1], match[1] if named.startswith(match[1]) else f"hf-hub:{match[1]}")
+    return on_hub(match[1], match[1] if named.startswith(match[1]) else f"hf-hub:{match[1]}", revision, choice)
 
 
-def on_hub(repository: str, name: str) -> Backbone:
-    folder = hub.download_model(repository, name, lambda folder: _reader(folder, name))
-    backbone = replace(in_folder(folder, name), lineage=lineage_of_repository(repository))
+def on_hub(repository: str, name: str, revision: str, choice: Choice) -> Backbone:
+    weights = hub.download(repository, name, revision, check=lambda folder: _reader(folder, name))
+    backbone = replace(in_folder(weights.parent, name, choice, weights), lineage=lineage_of_repository(repository))
     if backbone.architecture == transformers_models.CLIP:
         return replace(backbone, load_text_tower=partial(transformers_models.text_tower, repository=repository))
     return backbone
 
 
-def in_folder(folder: Path, name: str, weights: Path | None = None) -> Backbone:
+def in_folder(folder: Path, name: str, choice: Choice, weights: Path | None = None) -> Backbone:
     read = _reader(folder, name)
     weights = weights or hub.weights_in(folder)
     if weights is None:
@@ -45,8 +44,8 @@ def in_folder(folder: Path, name: str, weights: Path | None = None) -> Backbone:
         if not (folder / shard).is_file():
             raise InputError(f"{folder} lacks {shard}, which {weights.name} names.")
         others.append(folder / shard)
-    lineage = undeclared_pretraining(name)
-    return replace(read(name, weights), identity=tuple(map(file_digest, others)), preprocess=NATIVE, lineage=lineage)
+    found = read(name, weights, choice)
+    return replace(found, identity=(*map(file_digest, others), *found.identity), lineage=undeclared_pretraining(name))
 
 
 def _reader(folder: Path, name: str) -> Reader:
@@ -58,5 +57,5 @@ def _reader(folder: Path, name: str) -> Reader:
         return transformers_models.in_folder
     if (folder / "open_clip_config.json").is_file():
         open_clip_models.require_library(name)
-        return open_clip_models.in_folder
+        return lambda name, weights, _: replace(open_clip_models.in_folder(name, weights), identity=())
     raise InputError(f"{name} has no config.json of timm's or of transformers', and no open_clip_config.json.")

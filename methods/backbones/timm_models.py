@@ -1,56 +1,66 @@
 """timm's published models, and a user's weights for its architectures."""
 
+import logging
+import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fsbench.core.cache import cached_json, digest
-from fsbench.core.errors import InputError, first_line
-from fsbench.core.log import logger
-from fsbench.core.names import suggestion
-from fsbench.datasets.resizing import NATIVE, Resizing, Transform, torchvision_steps
-from fsbench.methods.api.backbone import Backbone
-from fsbench.methods.api.weights import load_exactly, read_weights, under
-from fsbench.methods.backbones import hub, open_clip_models
-from fsbench.methods.backbones.networks import Choice, Network, choose_network
+from fsbench.core.errors import InputError
+from fsbench.core.names import some, suggestion
+from fsbench.datasets.resizing import Resizing, Transform, torchvision_steps
+from fsbench.methods.api.backbone import IMAGENET, Backbone, Normalisation
+from fsbench.methods.backbones import dinov2, hub, loading, open_clip_models
+from fsbench.methods.backbones.loading import GELU, QUICK_GELU, Built, loader
+from fsbench.methods.backbones.networks import Choice, Network
 from fsbench.methods.backbones.pretraining import lineage_of_timm_model
-from fsbench.storage.tensors import is_safetensors
 
-_FACTS_VERSION = 3  # raise it whenever `_ask_timm` answers differently, or caches keep the old answer
+_FACTS_VERSION = 4  # raise it whenever `_ask_timm` answers differently, or caches keep the old answer
 _GEOMETRY = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"}  # with timm's defaults
-_TAGS_FOR_ANY_VIT = (
-    "dino",
-    "mae",
-)  # a ViT of any size may be trained in these ways, which take ImageNet's normalisation
+TAGS_FOR_ANY_VIT = ("dino", "mae")  # a ViT of any size may be trained in these ways, with ImageNet's normalisation
 
 
 def find(choice: Choice) -> Backbone:
-    known = model_info(choice.named.strip().lower().removeprefix("timm/").removeprefix("timm:"), pretrained=True)
+    named, revision = choice.at_revision(choice.named)
+    known = model_info(named.lower().removeprefix("timm/").removeprefix("timm:"), pretrained=True)
+    if known["quick_gelu"] and not choice.gelu:
+        known = model_info(known["quick_gelu"], pretrained=True)
     name = known["name"]
-    weights = hub.download(known["repository"], name, list(dict.fromkeys([*hub.WEIGHTS, *known["files"]])))
+    weights = hub.download(known["repository"], name, revision, list(dict.fromkeys([*hub.WEIGHTS, *known["files"]])))
     has_text = name.startswith("vit_") and name.endswith(".openai") and weights.name.startswith("open_clip")
-    return Backbone(
-        name,
-        name,
-        _load_published,
-        weights,
-        known["size"],
-        lineage_of_timm_model(name),
-        native=resizing(known),
-        preprocess=NATIVE,
-        load_text_tower=partial(open_clip_models.text_tower_beside, known["repository"]) if has_text else None,
-    )
+    found = Backbone(name, name, loader(build, name, {}, None), weights, known["size"], lineage_of_timm_model(name))
+    text = partial(open_clip_models.text_tower_beside, known["repository"]) if has_text else None
+    return replace(as_published(found, known), load_text_tower=text)
 
 
-def in_folder(name: str, weights: Path) -> Backbone:
+def in_folder(name: str, weights: Path, choice: Choice) -> Backbone:
     """With the config.json beside it, which may give the architecture other sizes and another normalisation."""
     config = hub.read_config(weights.with_name("config.json"))
-    own = config.get("pretrained_cfg", config)
-    known = model_info(config["architecture"], pretrained=False) | own
+    own, tagged = config.get("pretrained_cfg", config), name_in(config)
+    known = model_info(config["architecture"], pretrained=False)
+    quick = known["quick_gelu_of_tags"].get(tagged)
+    known |= {key: own[key] for key in (*_GEOMETRY, "mean", "std") if key in own}
+    if "mean" in own and "std" in own:
+        known["normalisations"] = [(own["mean"], own["std"])]
+    options = {}
+    if quick and not choice.gelu:
+        # A tuned copy keeps the tag, whichever activation it was tuned with. Only the publishers' has both towers.
+        if not (weights.name.startswith("open_clip") or weights.with_name("open_clip_config.json").is_file()):
+            raise loading.unknown_activation(name, f"{quick}:{weights}", choice.named)
+        options, known["activation"] = {"act_layer": "quick_gelu"}, QUICK_GELU
+    load = loader(build, f"local-dir:{weights.parent}", options, None)
     size = own["input_size"][-1] if "input_size" in own else known["size"]
-    return Backbone(name, config["architecture"], _load_configured, weights, size, (), native=resizing(known))
+    found = Backbone(name, config["architecture"], load, weights, size, (), identity=tuple(options.values()))
+    return as_published(found, known)
+
+
+def as_published(backbone: Backbone, known: Mapping[str, Any]) -> Backbone:
+    normalisations = tuple(Normalisation(tuple(mean), tuple(std)) for mean, std in known["normalisations"])
+    return replace(backbone, native=resizing(known), normalisations=normalisations, activation=known["activation"])
 
 
 def name_in(config: Mapping[str, Any]) -> str:
@@ -72,34 +82,44 @@ def _ask_timm(name: str, pretrained: bool) -> dict[str, Any]:
     known = {*timm.list_models(include_tags=True), *timm.list_models()}
     spelled = name if name in known else name.replace("-", "_")
     if not pretrained and (plain := _architecture_of_unpublished_tag(spelled)) in known:
-        return model_info(plain, pretrained=False) | {"name": spelled} | _imagenet_inputs()
+        lent = {"name": spelled, "normalisations": [IMAGENET], "mean": IMAGENET.mean, "quick_gelu_of_tags": {}}
+        return model_info(plain, pretrained=False) | lent
     if spelled not in known:
         raise InputError(
             f"Unknown backbone '{name}': it is not a timm model, a repository (OWNER/NAME) or a file."
             f"{suggestion(name, sorted(known))} See `fsbench list backbones`."
         )
-    config = timm.models.get_pretrained_cfg(spelled)
+    config: Any = timm.models.get_pretrained_cfg(spelled)
     if pretrained and not (config and config.hf_hub_id):
         raise InputError(f"timm has no weights for '{name}'. Pass your own with --backbone {name}:FILE.")
-    assert config is not None
-    tags = [model for model in sorted(known) if model.startswith(f"{config.architecture}.")]
-    means = {tag: list(vars(timm.models.get_pretrained_cfg(tag))["mean"]) for tag in tags}
-    lent = [f"{config.architecture}.{tag}" for tag in _TAGS_FOR_ANY_VIT]
+    full = f"{config.architecture}.{config.tag}" if config.tag else config.architecture
+    tags = [full] if pretrained or "." in spelled else sorted(one for one in known if one.startswith(f"{spelled}."))
+    configs: dict[str, Any] = {tag: timm.models.get_pretrained_cfg(tag) for tag in tags}
+    normalisations = [(tuple(one.mean), tuple(one.std)) for one in (config, *configs.values())]
+    if not pretrained and re.fullmatch(r"vit_[a-z]+_patch\d+_\d+", spelled):
+        normalisations.append(IMAGENET)  # of TAGS_FOR_ANY_VIT
+    # timm gives these weights GELU, and has a second architecture with the activation that they were trained with.
+    quick = {
+        tag: tag.replace("_clip_", "_clip_quickgelu_")
+        for tag, one in configs.items()
+        if QUICK_GELU in str(one.notes) and "quickgelu" not in tag
+    }
     found = {
-        "name": f"{config.architecture}.{config.tag}" if config.tag else config.architecture,
+        "name": full,
         "repository": config.hf_hub_id,
         "files": [config.hf_hub_filename] if config.hf_hub_filename else [],
         "size": config.input_size[-1],
         "mean": list(config.mean),
-        "std": list(config.std),
-        "means_by_tag": means
-        | {tag: _imagenet_inputs()["mean"] for tag in lent if _architecture_of_unpublished_tag(tag)},
+        "tags": tags,
+        "normalisations": list(dict.fromkeys(normalisations)),
+        "activation": QUICK_GELU if "quickgelu" in full else GELU if re.match(r"vit_\w+_clip_", full) else "",
+        "quick_gelu": quick.get(full) if tags == [full] else None,
+        "quick_gelu_of_tags": quick,
     } | {key: getattr(config, key) for key in _GEOMETRY}
     if not pretrained:
         with torch.random.fork_rng(devices=[]):
             model = timm.create_model(spelled, num_classes=0)
-        keys = [key for key, _ in model.named_parameters()]
-        found |= {"ends": [keys[0], keys[-1]]}
+        found["shapes"] = {key: list(value.shape) for key, value in model.named_parameters()}
     return found
 
 
@@ -108,41 +128,31 @@ def _architecture_of_unpublished_tag(name: str) -> str | None:
     import timm
 
     architecture, _, tag = name.partition(".")
-    borrows = (
-        architecture.startswith("vit_") and tag in _TAGS_FOR_ANY_VIT and name not in timm.list_models(include_tags=True)
-    )
-    return architecture if borrows else None
-
-
-def _imagenet_inputs() -> dict[str, Any]:
-    from fsbench.methods.backbones.encoders import IMAGENET_MEAN, IMAGENET_STD
-
-    return {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}
+    is_lent = architecture.startswith("vit_") and tag in TAGS_FOR_ANY_VIT
+    return architecture if is_lent and name not in timm.list_models(include_tags=True) else None
 
 
 def prefixes(known: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> list[str]:
-    """Those under which a state dict has the architecture's first parameter and its last; or else only its first."""
-    first, last = known["ends"]
-    found = [key.removesuffix(first) for key in shapes if f".{key}".endswith(f".{first}")]
-    return [prefix for prefix in found if prefix + last in shapes] or sorted(found, key=len)[:1]
+    """Those under which a state dict has most of the architecture's keys; or else the one with more than any other."""
+    first = next(iter(known["shapes"]))
+    shares = {
+        prefix: sum(prefix + key in shapes for key in known["shapes"]) / len(known["shapes"])
+        for prefix in (key.removesuffix(first) for key in shapes if f".{key}".endswith(f".{first}"))
+    }
+    return [prefix for prefix in shares if shares[prefix] > 0.5] or sorted(shares, key=lambda one: -shares[one])[:1]
 
 
-def with_normalisation(architecture: str, path: Path, network: Network) -> str:
-    """Its name with the tag that gives the file's normalisation. Weights do not show that, so any doubt is said."""
-    known = model_info(architecture, pretrained=False)
-    others = {tag: mean for tag, mean in known["means_by_tag"].items() if mean != known["mean"]}
-    if "." in architecture or not others:
-        return architecture
-    words = re.findall(r"[a-z]+", " ".join([path.name.lower(), *network.path]).replace("teacher", "dino"))
-    shown = next((tag for tag in others if tag.partition(".")[2] in words), None)
-    taken = model_info(shown, pretrained=False) if shown else known
-    other = known["name"] if shown else min(others, key=lambda tag: (not tag.endswith((".dino", ".mae")), tag))
-    logger.warning(
-        f"{path} is normalised as {taken['name']} is, with mean {taken['mean']} and deviation {taken['std']}. If it "
-        f"was trained otherwise, name the tag of weights like it: --backbone {other}:{path} takes the mean "
-        f"{known['means_by_tag'][other]}."
-    )
-    return shown or architecture
+def variant_in(known: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+    """The options for a ViT whose weights show that it pools by the mean, or that it has another input size."""
+    own, options = known["shapes"], dict[str, Any]()
+    if {"cls_token", "norm.weight"} <= own.keys() and "fc_norm.weight" in shapes and "norm.weight" not in shapes:
+        options["global_pool"] = "avg"
+    if "patch_embed.proj.weight" in own and len(own.get("pos_embed", ())) == len(shapes.get("pos_embed", ())) == 3:
+        patch = own["patch_embed.proj.weight"][-1]
+        patches = (known["size"] // patch) ** 2 + shapes["pos_embed"][1] - own["pos_embed"][1]
+        if shapes["pos_embed"] != own["pos_embed"] and patches > 0 and math.isqrt(patches) ** 2 == patches:
+            options["img_size"] = math.isqrt(patches) * patch
+    return options
 
 
 def resizing(config: Mapping[str, Any]) -> Resizing:
@@ -157,76 +167,71 @@ def _transform(geometry: dict[str, Any], mean: Any, size: int) -> Transform:
     return torchvision_steps(create_transform((3, size, size), **geometry, **border))
 
 
-def create(backbone: Backbone, name: str | None = None, **options: Any) -> Any:
+def create(name: str, overlay: Mapping[str, Any], **options: Any) -> Any:
     import timm
 
-    if plain := _architecture_of_unpublished_tag(name or backbone.architecture):
-        name, options = plain, options | {"pretrained_cfg_overlay": _imagenet_inputs()}
+    if plain := _architecture_of_unpublished_tag(name):
+        name, overlay = plain, {**overlay, **IMAGENET._asdict()}
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))  # it would warn of a head that is left out
     try:
-        model: Any = timm.create_model(name or backbone.architecture, num_classes=0, **options)
-    except (RuntimeError, KeyError, ValueError, TypeError) as error:
-        raise InputError(f"timm cannot load it: {' '.join(str(error).split())[:300] or first_line(error)}") from error
-    patch, size = getattr(getattr(model, "patch_embed", None), "patch_size", None), backbone.image_size
-    if isinstance(patch, tuple) and size % patch[0] and size != model.pretrained_cfg["input_size"][-1]:
-        raise InputError(f"--image-size must be a multiple of its {patch[0]}-pixel patches, and {size} is not")
+        return timm.create_model(name, num_classes=0, pretrained_cfg_overlay=dict(overlay), **options)
+    except (RuntimeError, LookupError, ValueError, TypeError, AssertionError) as error:
+        raise InputError(f"timm cannot load it: {' '.join(str(error).split())[:300]}") from error
+    finally:
+        logging.disable(disabled)
+
+
+def build(name: str, options: dict[str, Any], network: Network | None, backbone: Backbone) -> Built:
+    model, state = create(name, {}, **options), loading.tensors(backbone, network)
+    if all(key in state for key, _ in model.named_parameters()):
+        loading.fill(model, state, backbone)
+    else:
+        model = _converted(name, options, state, backbone)
+    return at_size(model, backbone.image_size)
+
+
+def build_dinov2(network: Network, backbone: Backbone) -> Built:
+    """From the transformers layout."""
+    model = create(backbone.architecture, {}, img_size=backbone.image_size)
+    loading.require_whole_patches(model.patch_embed.patch_size[0], backbone.image_size, 0)
+    loading.fill(model, dinov2.to_timm_keys(loading.tensors(backbone, network), backbone.image_size), backbone)
+    return Built(model)
+
+
+def _converted(name: str, options: dict[str, Any], state: Mapping[str, Any], backbone: Backbone) -> Any:
+    """timm converts the keys of authors' own files, and may drop some. Gradients show which reached the model."""
+    import torch
+
+    from fsbench.methods.backbones.wrappers import Copies
+
+    with torch.inference_mode(False), torch.enable_grad(), Copies() as copies:
+        marks = {key: torch.zeros((), requires_grad=True) for key in state if state[key].is_floating_point()}
+        marked = {key: value.float() + marks[key] if key in marks else value for key, value in state.items()}
+        source = {"state_dict": marked, "custom_load": False, "source": None}
+        model = create(name, source, pretrained=True, pretrained_strict=False, **options)
+        del model.pretrained_cfg["state_dict"]
+        own = {key: value for key, value in model.state_dict(keep_vars=True).items() if value.is_floating_point()}
+        if missing := [key for key, value in own.items() if id(value) not in copies.sources]:
+            raise InputError(f"it lacks the key {some(missing)}")
+        total = torch.stack([copies.sources[id(value)].sum() for value in own.values()]).sum()
+        reached = dict(zip(marks, torch.autograd.grad(total, list(marks.values()), allow_unused=True), strict=True))
+    used = [key for key in marks if reached[key] is not None]
+    loading.require_used([key for key in marks if reached[key] is None], used, backbone)
+    stem = getattr(getattr(model, "patch_embed", None), "proj", None)
+    if isinstance(stem, torch.nn.Conv2d) and all(state[key].numel() != stem.weight.numel() for key in used):
+        raise InputError(f"its patches are not {stem.kernel_size[0]} pixels wide")  # timm would resample them
     return model
 
 
-def standardised(model: Any) -> Any:
-    """The model, for images in 0..1."""
-    from torch import nn
+def at_size(model: Any, size: int) -> Built:
+    from timm.data import create_transform, resolve_model_data_config
 
-    from fsbench.methods.api.extractor import Standardise
-
-    return nn.Sequential(Standardise(model.pretrained_cfg["mean"], model.pretrained_cfg["std"]), model)
-
-
-def at_size(model: Any, size: int) -> Any:
-    own = getattr(getattr(model, "patch_embed", None), "img_size", None) or model.pretrained_cfg["input_size"]
-    if size != own[-1] and hasattr(model, "set_input_size"):
+    embedding = getattr(model, "patch_embed", None)
+    own = (getattr(embedding, "img_size", None) or model.pretrained_cfg["input_size"])[-1]
+    if isinstance(patch := getattr(embedding, "patch_size", None), tuple):
+        loading.require_whole_patches(patch[0], size, own)
+    if size != own and hasattr(model, "set_input_size"):
         model.set_input_size(img_size=(size, size))
-    return standardised(model)
-
-
-def load_state_dict(backbone: Backbone) -> Any:
-    assert backbone.weights
-    model, state = create(backbone), under(backbone.prefix, read_weights(backbone.weights, backbone.wrapper))
-    load_exactly(model, _body_weights(model, state))
-    return at_size(model, backbone.image_size)
-
-
-def _load_published(backbone: Backbone) -> Any:
-    return at_size(create(backbone, pretrained=True, pretrained_cfg_overlay=_source(backbone)), backbone.image_size)
-
-
-def _load_configured(backbone: Backbone) -> Any:
-    assert backbone.weights
-    model = create(
-        backbone, f"local-dir:{backbone.weights.parent}", pretrained=True, pretrained_cfg_overlay=_source(backbone)
-    )
-    return at_size(model, backbone.image_size)
-
-
-def _source(backbone: Backbone) -> dict[str, Any]:
-    """For timm, which converts the keys of other libraries' files. A pickle is read here, under the allow-list."""
-    assert backbone.weights
-    if is_safetensors(backbone.weights):
-        return {"file": str(backbone.weights), "custom_load": False, "source": None}
-    network = choose_network(backbone.weights, None)
-    assert network
-    return {"state_dict": read_weights(backbone.weights, network.wrapper), "custom_load": False, "source": None}
-
-
-def _body_weights(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
-    """Without heads and wrappers' prefixes. Surplus layers inside the body stay, to be refused."""
-    expected = model.state_dict()
-    first = next(iter(expected))
-    prefix = min((key.removesuffix(first) for key in state if key.endswith(first)), key=len, default="")
-    parts = {key.partition(".")[0] for key in expected}
-    heads = model.pretrained_cfg["classifier"]
-    head_prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads or ()))
-    return {
-        key: value
-        for key, value in under(prefix, state).items()
-        if key.partition(".")[0] in parts and (key in expected or not key.startswith(head_prefixes))
-    }
+    config = resolve_model_data_config(model) | {"input_size": (3, size, size)}
+    return Built(model, create_transform(**config) if len(config["mean"]) == 3 else None)

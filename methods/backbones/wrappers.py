@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from fsbench.core.errors import InputError
 
@@ -73,6 +74,22 @@ class NoNetwork(nn.Module):
         if images.numel():
             raise InputError("There is no backbone for images, since the features were precomputed. Name --backbone.")
         return images.new_zeros(len(images), self.width)
+
+
+class Copies(TorchFunctionMode):
+    """Notes what is copied into each tensor, by its `id`. That is how `load_state_dict` fills a model."""
+
+    def __init__(self) -> None:
+        self.sources: dict[int, Tensor] = {}
+        self._filled: list[Tensor] = []  # so that no id is used again
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0]  # timm copies the configuration that holds the weights, which would cut their graph
+        if func is Tensor.copy_:
+            self.sources[id(args[0])] = args[1]
+            self._filled.append(args[0])
+        return func(*args, **(kwargs or {}))
 
 
 class OpenClipTower:

@@ -41,7 +41,8 @@ _BANK_CHUNK = 32
 _BANK_VERSION = 2
 _TOKEN_VALUES_PER_PASS = 2**21
 # Of the original CAML's published files, by the width of their features.
-_CAML_EXTRACTORS = {768: "vit_base_patch16_clip_224.openai", 1280: "vit_huge_patch14_clip_224.laion2b"}
+# By width. The authors' code takes OpenAI's weights as timm runs them, with GELU.
+_CAML_EXTRACTORS = {768: "vit_base_patch16_clip_224.openai+gelu", 1280: "vit_huge_patch14_clip_224.laion2b"}
 _PRESETS_WIDTH = 512  # of the features on which the scaled-down presets were chosen
 _HIGHEST_RATE = 4e-3  # above it, training is unstable
 BACKBONE_DEPARTURE = (

@@ -38,7 +38,7 @@ class CAML(InContextMethod):
     departures = (
         "The defaults are the CAML of the CAMeLU paper: its sizes, its schedule and a learned class table. "
         "class_table=elmes gives the original frozen table; the original also has 24 layers on CLIP features "
-        "(--backbone vit_base_patch16_clip_224.openai, which brings the authors' resize and crop).",
+        "(--backbone vit_base_patch16_clip_224.openai+gelu, with the authors' resize, crop and activation).",
         BACKBONE_DEPARTURE,
         CPU_DEPARTURE,
     )

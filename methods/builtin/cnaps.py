@@ -18,7 +18,7 @@ from torch.nn import functional
 from fsbench.core import distributed
 from fsbench.core.errors import InputError
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.methods.api.backbone import Backbone
+from fsbench.methods.api.backbone import Backbone, normalisation_of_encoder
 from fsbench.methods.api.context import FitContext, TaskBatch
 from fsbench.methods.api.method import NetworkMethod
 from fsbench.methods.api.settings import Traits
@@ -45,6 +45,7 @@ from fsbench.methods.toolkit.workers import prefetch
 _LOSS_DIVISOR = 16
 _SMALLEST_IMAGE = 32  # the set encoder halves it five times
 _STEMS = {CNAPS_RESNET: "cnaps", SIMPLE_CNAPS_RESNET: "simple-cnaps", "resnet18": "imagenet"}
+_STEM_INPUTS = {stem: normalisation_of_encoder(name) for name, stem in _STEMS.items()}
 SUMMARY_WIDTH = 64
 _BLOCKS = 5
 _HEADS = 8
@@ -329,6 +330,10 @@ class CNAPsSettings(VariableTaskShape, LoopSettings):
             raise InputError(
                 f"{backbone.name} has the {stem} stem. Add --set stem={stem}.{own if stem == 'imagenet' else ''}"
             )
+        if not backbone.normalisation.is_close(own_inputs := _STEM_INPUTS[stem]):
+            raise InputError(
+                f"The {stem} stem runs with {own_inputs}, and {backbone.name} with {backbone.normalisation}."
+            )
 
 
 class CNAPs(NetworkMethod):
@@ -510,6 +515,9 @@ def _authors_layout(shapes: Mapping[str, Sequence[int]]) -> ForeignLayout:
         "head": "linear" if any(key.startswith("classifier_adaptation_network.") for key in shapes) else "mahalanobis",
     }
     layout = ForeignLayout(settings=settings, image_size=84, translate=_own_key, is_whole_model=True)
+    if (settings["stem"], settings["head"]) == ("cnaps", "mahalanobis"):  # Simple CNAPS publishes both kinds
+        readings = {_STEM_INPUTS[stem]: {"stem": stem} for stem in ("cnaps", "simple-cnaps")}
+        layout = replace(layout, normalisations=readings)
     if any(key.startswith("feature_adaptation_network.") for key in shapes):
         return layout
     # Their `no_adaptation`. With R at zero, the generators change nothing even if FiLM is switched on.

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -14,9 +13,10 @@ from fsbench.datasets.images import Images
 from fsbench.datasets.resizing import centre_crop
 from fsbench.methods.api.context import LAST_STAGE, FitContext
 from fsbench.methods.api.method import NetworkMethod
-from fsbench.methods.api.weights import ForeignLayout
+from fsbench.methods.api.weights import ForeignLayout, under
 from fsbench.methods.backbones.encoders import Encoder
 from fsbench.methods.backbones.files import resnet_name, resnet_prefixes
+from fsbench.methods.backbones.networks import unaccounted
 from fsbench.methods.toolkit.parallel import divided
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.settings import TwoViewSettings
@@ -53,10 +53,18 @@ class EncoderMethod(NetworkMethod):
         resnet = resnet_name(shapes, prefix)
         if resnet is None:
             raise InputError("it is neither an fsbench checkpoint nor a standard ResNet's state dict")
-        parts = {key.removeprefix(prefix).partition(".")[0] for key in shapes if key.startswith(prefix)}
-        heads = tuple(f"{part}." for part in parts - {"conv1", "bn1", "layer1", "layer2", "layer3", "layer4"})
-        layout = ForeignLayout(prefix, "encoder.body.", {"network": resnet}, image_size=224, ignored=heads)
-        return replace(layout, resizing=centre_crop(0.875, "bilinear"), is_native=cls.authors_crop)
+        own, stages = under(prefix, shapes), ("conv1.", "bn1.", "layer1.", "layer2.", "layer3.", "layer4.")
+        heads = tuple(key for key in own if not key.startswith(stages))
+        return ForeignLayout(
+            prefix,
+            "encoder.body.",
+            {"network": resnet},
+            image_size=224,
+            ignored=heads,
+            unaccounted=tuple(unaccounted(heads, own.keys() - heads)),
+            resizing=centre_crop(0.875, "bilinear"),
+            is_native=cls.authors_crop,
+        )
 
 
 def fit_on_batches(

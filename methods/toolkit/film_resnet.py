@@ -10,9 +10,11 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fsbench.core.device import in_mixed_precision
-from fsbench.methods.backbones.encoders import resnet_input
+from fsbench.methods.api.backbone import IMAGENET, SIGNED, UNIT
+from fsbench.methods.api.extractor import Standardise
 
 EPSILON = 1e-5
+_STEM_INPUTS = {"cnaps": SIGNED, "simple-cnaps": UNIT, "imagenet": IMAGENET}
 FILM_SHAPE = (2, 2, 2)  # blocks, norms in a block, γ and β
 STAGE_WIDTHS = (64, 128, 256, 512)
 STAGE_INPUTS = (64, 64, 128, 256)
@@ -126,7 +128,7 @@ class FilmResNet(nn.Module):
         super().__init__()
         norm, cnaps_stem = TaskNorm if task_norm else FrozenNorm, stem != "imagenet"
         self.pools = not cnaps_stem
-        self.standardise = resnet_input(cnaps_stem, stem == "simple-cnaps")
+        self.standardise = Standardise(*_STEM_INPUTS[stem])
         self.conv1, self.bn1 = nn.Conv2d(3, 64, *((5, 2, 1) if cnaps_stem else (7, 2, 3)), bias=False), norm(64)
         self.stages = []
         for number, (inputs, width) in enumerate(zip(STAGE_INPUTS, STAGE_WIDTHS, strict=True), 1):

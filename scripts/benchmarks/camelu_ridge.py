@@ -44,7 +44,11 @@ WORKS = {
     "test": lambda: show(RIVALS, dataset="cifar-fs,cub,vgg-flower,traffic-sign"),
     "wide": lambda: show(RIVALS, dataset="cifar-fs,cub,traffic-sign", ways=20),
     "dinov2": lambda: show(
-        RIVALS, dataset="cub,vgg-flower,traffic-sign", backbone="facebook/dinov2-small", precision="bfloat16"
+        RIVALS,
+        dataset="cub,vgg-flower,traffic-sign",
+        backbone="facebook/dinov2-small",
+        preprocess="squash",
+        precision="bfloat16",
     ),
 }
 
