@@ -76,8 +76,13 @@ def backbones() -> str:
     notes = [
         "Scores are the control's, SimpleShot, at 5 ways and 1 shot, where chance is 20. ImageNet-1k has classes "
         "related to the flowers and the aircraft, and the web data has no class list. Speeds are on 2 CPU cores.",
+        *(
+            f"{one.name} runs with OpenAI's QuickGELU. Its scores here are those of {one.name}{one.scored_with}."
+            for one in SUGGESTED
+            if one.scored_with
+        ),
         *(f"{one.name} needs `pip install {one.extra}`." for one in SUGGESTED if one.extra),
-        f"The presets' defaults, with their pixels: {defaults}.",
+        f"The presets' defaults, on squashed images, with their pixels: {defaults}.",
         "--backbone also takes any timm name, a repository (OWNER/NAME), open_clip:MODEL/TAG, a folder, FILE or "
         "ARCHITECTURE:FILE.",
     ]

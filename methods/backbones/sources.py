@@ -85,13 +85,15 @@ class Suggestion:
     trained_on: str
     scores: tuple[float, ...]  # SimpleShot's at 1 shot; a test holds them to results/reference/suggested
     extra: str = ""
-    scored_as: str = ""  # the `--backbone` that gave the scores, if it is not `name`
+    scored_with: str = ""  # what followed its name when the scores were measured
 
 
 SUGGESTED = (
-    Suggestion("resnet18.a1_in1k", 96, 47, 188, "ImageNet-1k", (59.0, 28.8, 50.7)),
-    Suggestion("resnet50.a1_in1k", 224, 102, 15, "ImageNet-1k", (71.4, 31.9, 51.1)),
-    Suggestion("facebook/dinov2-small", 224, 88, 7, "142M web images", (98.4, 45.5, 60.4), "transformers"),
+    Suggestion("resnet18.a1_in1k", 224, 47, 188, "ImageNet-1k", (70.5, 30.4, 47.3)),
+    Suggestion("resnet50.a1_in1k", 224, 102, 15, "ImageNet-1k", (72.8, 28.8, 50.2)),
+    Suggestion("facebook/dinov2-small", 224, 88, 7, "142M web images", (98.2, 43.4, 61.4), "transformers"),
     Suggestion("microsoft/resnet-50", 224, 102, 13, "ImageNet-1k", (73.1, 29.5, 48.1), "transformers"),
-    Suggestion("vit_base_patch16_clip_224.openai", 224, 599, 3, "400M web captions", (90.0, 56.2, 40.9)),
+    Suggestion(
+        "vit_base_patch16_clip_224.openai", 224, 599, 3, "400M web captions", (90.0, 56.2, 40.9), scored_with=WITH_GELU
+    ),
 )

@@ -49,7 +49,7 @@ def speed(data: str, work: Path) -> None:
 def memory(work: Path) -> None:
     resnet = resnet18()
     resnet.conv1 = nn.Conv2d(3, 64, 5, 2, 1, bias=False)
-    torch.save(resnet.state_dict(), work / "backbone.pt")
+    torch.save({"state_dict": resnet.state_dict()}, work / "backbone.pt")
     for variant in MEMORY_VARIANTS:  # a process each, since a peak cannot be reset
         subprocess.run([sys.executable, __file__, variant, work / "backbone.pt"], check=True)
 

@@ -29,6 +29,7 @@ def projected(width: int) -> nn.Module:
 if __name__ == "__main__":
     for width in WIDTHS:
         options = {"dataset": "cifar-fs", "split": "val", "data": sys.argv[1], "image_size": 96, "quiet": True}
+        options |= {"pixel_mean": 0, "pixel_std": 1}  # the module normalises
         for name, changes in (("scaled", {}), ("unscaled", UNSCALED)):
             with tempfile.TemporaryDirectory() as folder:
                 table = fsbench.run("camelu,caml", backbone=projected(width), set=changes, results=folder, **options)

@@ -128,7 +128,7 @@ def cnaps(request, tmp_path_factory):
     torch.save(state, path)
     yield (
         case,
-        trained("cnaps", preset="paper", checkpoint=path),
+        trained("cnaps", preset="paper", checkpoint=path, set={"stem": "cnaps"}),
         *(pictures(case[k], 84) for k in ("support", "query")),
     )
     path.unlink()

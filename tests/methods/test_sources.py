@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,8 +20,13 @@ from safetensors.torch import load_file, save_file
 from torchvision import models, transforms
 
 import fsbench
+from fsbench.config import ModelSources
+from fsbench.datasets.loading import DatasetLoader
 from fsbench.evaluate import shared_features
+from fsbench.methods.api import registry
+from fsbench.methods.backbones import transformers_models
 from fsbench.methods.backbones.pretraining import lineage_of_repository
+from fsbench.plan.resolving import open_model
 from golden import golden, picture, weights
 from helpers import OnFeatures, cli, cli_rows, instance_of, model_of, split_of
 
@@ -79,10 +85,10 @@ def response(status):
     return SimpleNamespace(status_code=status, headers={}, request=None)
 
 
-def test_a_published_timm_model_is_native_unless_it_is_the_presets(photos):
+def test_a_published_timm_model_runs_as_timm_runs_it_and_a_presets_is_squashed(photos):
     expected = by_timm(timm.create_model("resnet18.a1_in1k", pretrained=True), photos)
     assert_gives(expected, photos, backbone="resnet18.a1_in1k")
-    assert model_of("centroid").preprocess == "squash"
+    assert (model_of("centroid").preprocess, model_of("centroid").image_size) == ("squash", 32)
 
 
 @pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
@@ -123,25 +129,33 @@ def one_layer_clip(hub, monkeypatch, name, patch):
     return hub / "timm" / name / "open_clip_model.safetensors"
 
 
-def test_a_timm_name_whose_repository_serves_only_open_clips_file(hub, photos, monkeypatch):
+def test_a_timm_name_whose_repository_serves_only_open_clips_file_gets_quick_gelu(hub, photos, monkeypatch):
     name = "vit_base_patch32_clip_224.openai"
     file = one_layer_clip(hub, monkeypatch, name, 32)
-    model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"file": str(file)})
-    assert_gives(by_timm(model, photos), photos, backbone=name)
+    quick = name.replace("_clip_", "_clip_quickgelu_")
+    for named, own, activation in ((name, quick, "QuickGELU"), (f"{name}+gelu", name, "GELU")):
+        model = timm.create_model(own, pretrained=True, pretrained_cfg_overlay={"file": str(file)})
+        assert_gives(by_timm(model, photos), photos, backbone=named)
+        assert instance_of("centroid", backbone=named).preprocessing()["activation"] == activation
+    stored = replace(model_of("centroid", backbone=f"{name}+gelu").config(), sources=ModelSources(backbone=name))
+    again = open_model(registry.find("centroid"), stored, 5, DatasetLoader())
+    assert again.config() == stored and again.backbone.activation == "GELU"
 
 
-def test_camls_published_file_takes_clip_with_the_authors_transform(hub, monkeypatch, caplog):
+def test_camls_published_file_takes_clip_with_the_authors_transform(hub, monkeypatch):
     case, name = golden("caml_logits"), "vit_base_patch16_clip_224.openai"
     one_layer_clip(hub, monkeypatch, name, 16)
     torch.save(weights(case["keys"]), "model.pth")
     row = fsbench.run("caml", checkpoint="model.pth", dataset="digits", shots=1, queries=1, episodes=1).iloc[0]
-    assert (row.backbone, row.image_size, row.preprocess) == (name, 224, "native") and "as published" in caplog.text
+    assert (row.backbone, row.image_size, row.preprocess) == (name, 224, "native")
     theirs = case["test_transform"][name]
     assert [row.pixel_mean, row.pixel_std] == [",".join(map(str, theirs[key])) for key in ("mean", "std")]
     resize = transforms.Resize(theirs["resize_shorter_side"], transforms.InterpolationMode(theirs["interpolation"]))
     image = Image.fromarray(picture(0, 90, 130))
     for backbone in (None, name):
-        found = model_of("caml", preset="paper", checkpoint="model.pth", backbone=backbone).resizing(image, 224)
+        model = model_of("caml", preset="paper", checkpoint="model.pth", backbone=backbone)
+        found = model.resizing(image, 224)
+        assert model.backbone.activation == "GELU"
         assert np.array_equal(found.transpose(1, 2, 0), transforms.CenterCrop(theirs["centre_crop"])(resize(image)))
 
 
@@ -177,6 +191,15 @@ FAMILIES = {
         transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig(**VISION, projection_dim=16)),
         transformers.CLIPImageProcessor(**CROPPED),
         lambda model, inputs: model(**inputs).image_embeds,
+    ),
+    "efficientnet": lambda: (
+        transformers.EfficientNetModel(
+            transformers.EfficientNetConfig(
+                width_coefficient=0.1, depth_coefficient=0.1, hidden_dim=128, initializer_range=0.4
+            )
+        ),
+        transformers.EfficientNetImageProcessor(size=SQUARE, include_top=True),
+        lambda model, inputs: model(**inputs).pooler_output,
     ),
     "siglip": lambda: (
         transformers.SiglipModel(transformers.SiglipConfig(vision_config=VISION, text_config=TEXT)),
@@ -225,7 +248,7 @@ def test_weights_that_a_library_would_fill_at_random_are_refused():
     assert "normalisation is unknown" in cli("run", "--method", "centroid", "--backbone", "mine").stderr
 
 
-def test_an_open_clip_model(hub, photos, monkeypatch, caplog):
+def test_an_open_clip_model(hub, photos, monkeypatch):
     config = {
         "embed_dim": 16,
         "vision_cfg": {"image_size": 32, "layers": 1, "width": 64, "patch_size": 8},
@@ -245,11 +268,10 @@ def test_an_open_clip_model(hub, photos, monkeypatch, caplog):
         expected = model.eval().encode_image(torch.stack(list(map(transform, photos[1]))))
     for named in ("open_clip:Tiny/web", "open_clip:hf-hub:me/tiny", "hf-hub:me/tiny", hub / "me/tiny"):
         assert_gives(expected, photos, backbone=named)
-    assert "trained with QuickGELU" in caplog.text
     assert "Choose from: web" in cli("run", "--method", "centroid", "--backbone", "open_clip:Tiny/wbe").stderr
 
 
-def test_modules_from_python(photos, caplog):
+def test_modules_from_python(photos):
     model = timm.create_model("test_vit")
     assert_gives(by_timm(model, photos), photos, backbone=model.train())
     assert_gives(by_timm(model, photos), photos, backbone=torch.nn.DataParallel(model).train())
@@ -259,19 +281,22 @@ def test_modules_from_python(photos, caplog):
     body = torch.nn.Sequential(*list(resnet.eval().children())[:-1])
     with torch.no_grad():
         assert_gives(body(torch.stack(list(map(transform, photos[1])))).flatten(1), photos, backbone=resnet)
-        assert "normalise them itself" not in caplog.text
         pixels = torch.from_numpy(photos[0].pixels(range(4), 40)) / 255
-        assert_gives(body(pixels).flatten(1), photos, backbone=body, image_size=40)
-    assert "normalise them itself" in caplog.text
+        assert_gives(body(pixels).flatten(1), photos, backbone=body, image_size=40, pixel_mean=0, pixel_std=1)
+        halves = {"pixel_mean": "0.5", "pixel_std": "0.5,0.5,0.5"}
+        assert_gives(body(2 * pixels - 1).flatten(1), photos, backbone=body, image_size=40, **halves)
+    with pytest.raises(fsbench.FsbenchError, match="--pixel-mean 0 --pixel-std 1"):
+        fsbench.run("centroid", backbone=body)
     with pytest.raises(fsbench.FsbenchError, match=r"one tensor \[B, D\]"):
-        fsbench.run("centroid", backbone=body[:-1], image_size=64)
+        fsbench.run("centroid", backbone=body[:-1], image_size=64, pixel_mean=0, pixel_std=1)
 
 
 def test_a_module_is_known_by_its_weights_and_its_behaviour():
     module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 8), torch.nn.LeakyReLU(0.1))
 
     def run():
-        return fsbench.run("centroid", backbone=module, image_size=8, dataset="digits", shots=1, episodes=30).iloc[0]
+        options = {"backbone": module, "image_size": 8, "pixel_mean": 0, "pixel_std": 1}
+        return fsbench.run("centroid", **options, dataset="digits", shots=1, episodes=30).iloc[0]
 
     rows = [run(), run()]
     module[2].negative_slope = -1.0
@@ -378,3 +403,69 @@ def test_lineage_is_known_only_of_the_publishers_repositories(repository, declar
     lineage = lineage_of_repository(repository)
     assert [source.dataset for source in lineage if source.vocabulary] == declared
     assert any(source.vocabulary is None for source in lineage) == undeclared
+
+
+def test_a_new_revision_is_used_at_once_and_a_record_keeps_its_own(hub, monkeypatch):
+    old, new = "a" * 40, "b" * 40
+    main = [old]
+    for commit, family in ((old, "vit"), (new, "dinov2")):
+        saved_family(family, hub / "snapshots" / commit)
+
+    def folder(revision=None):
+        return hub / "snapshots" / (revision or main[0])
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _, **at: [x.name for x in folder(**at).iterdir()])
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file, **at: folder(**at) / file)
+    first = model_of("centroid", backbone="me/mine").config()
+    main[0] = new
+    second = model_of("centroid", backbone="me/mine").config()
+    assert (first.backbone_revision, second.backbone_revision) == (old, new) and first != second
+    assert model_of("centroid", backbone=f"me/mine@{old}").config() == first
+    assert open_model(registry.find("centroid"), first, 5, DatasetLoader()).config() == first
+
+
+def test_pixels_that_differ_from_the_librarys_are_refused(monkeypatch, empty_cache):
+    saved_family("vit", "mine")
+    resized = transformers_models._resized
+    monkeypatch.setattr(transformers_models, "_resized", lambda *given: resized(*given)[::-1])
+    with pytest.raises(fsbench.FsbenchError, match="does not get the pixels that its library does"):
+        model_of("centroid", backbone="mine")
+
+
+@pytest.mark.parametrize("where", ["inside", "beside", "alone"])
+def test_an_adapter_is_never_left_out(where, hub):
+    folder = hub / "me/mine"
+    saved_family("vit", folder)
+    updates = {"vit.encoder.layer.0.attention.attention.query.lora_A.weight": torch.ones(4, 32)}
+    if where == "inside":
+        save_file(load_file(folder / "model.safetensors") | updates, folder / "model.safetensors")
+    else:
+        for path in list(folder.iterdir()) if where == "alone" else ():
+            path.unlink()
+        (folder / "adapter_config.json").write_text("{}")
+        save_file(updates, folder / "adapter_model.safetensors")
+    for named in (folder, "me/mine", *folder.glob("adapter_model.*")):
+        refused = cli("run", "--method", "centroid", "--backbone", named)
+        assert refused.exit_code == 2 and "holds an adapter" in refused.stderr and "Merge it" in refused.stderr
+
+
+def test_an_open_clip_file_runs_as_its_architectures_tags_do(photos, monkeypatch, empty_cache):
+    vision = {"image_size": 160, "timm_model_name": "test_vit", "timm_pool": "token", "timm_proj": "linear"}
+    config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": {"layers": 1, "width": 8, "heads": 1, "vocab_size": 9}}
+    inputs = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "interpolation": "bicubic", "resize_mode": "squash"}
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "Tiny", config)
+    monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "Tiny", {"web": inputs})
+    model = open_clip.create_model("Tiny").eval()
+    torch.save({"epoch": 3, "state_dict": model.state_dict(), "best": np.float64(0.5)}, "own.pt")
+    transform = open_clip.image_transform(160, is_train=False, **inputs)
+    with torch.no_grad():
+        expected = model.encode_image(torch.stack(list(map(transform, photos[1]))))
+    assert_gives(expected, photos, backbone="open_clip:Tiny/own.pt")
+    assert instance_of("centroid", backbone="open_clip:Tiny/own.pt", image_size=32).backbone.width == 16
+
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "Twofold", config)
+    tags = {"web": inputs, "first": inputs | {"quick_gelu": True}}
+    monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "Twofold", tags)
+    with pytest.raises(fsbench.FsbenchError, match=r"Twofold-quickgelu/own\.pt.*Twofold/own\.pt\+gelu"):
+        model_of("centroid", backbone="open_clip:Twofold/own.pt")
+    assert_gives(expected, photos, backbone="open_clip:Twofold/own.pt+gelu")

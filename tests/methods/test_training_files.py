@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image
 from torchvision import models, transforms
@@ -77,6 +76,7 @@ def test_one_network_is_found_under_any_wrapper_with_no_warning(wrapper, caplog)
             "encoder_q",
             "encoder_k",
         ),
+        (lambda: state(1, "target_encoder.") | state(0, "online_encoder."), "online_encoder", "target_encoder"),
         (lambda: state(1, "momentum_backbone.") | state(0, "backbone."), "backbone", "momentum_backbone"),
         (
             lambda: {
@@ -87,12 +87,13 @@ def test_one_network_is_found_under_any_wrapper_with_no_warning(wrapper, caplog)
             "teacher",
         ),
     ],
-    ids=["DINO", "average", "MoCo", "momentum", "BECLR"],
+    ids=["DINO", "average", "MoCo", "BYOL", "momentum", "BECLR"],
 )
 def test_of_several_networks_the_evaluated_one_is_taken_and_named(content, taken, other, caplog):
     file = saved(content() | ODDS)
+    caplog.set_level("INFO", "fsbench")
     assert_is(0, built("centroid", backbone=file))
-    assert f"Taking {taken}," in caplog.text and f"takes another: {other}." in caplog.text
+    assert f"taking {taken}," in caplog.text and f"--weights-key takes {other}." in caplog.text
     assert_is(1, built("centroid", backbone=file, weights_key=other))
     assert_is(0, trained("beclr", preset="paper", checkpoint=file))
     assert_is(1, trained("beclr", preset="paper", checkpoint=file, weights_key=other))
@@ -102,8 +103,11 @@ def test_of_several_networks_the_evaluated_one_is_taken_and_named(content, taken
         assert (first.backbone_digest, first.checkpoint_digest) != (second.backbone_digest, second.checkpoint_digest)
 
 
-def test_a_distilled_student_is_taken_and_not_its_larger_teacher():
-    assert_is(0, built("centroid", backbone=saved({"student": state(0), "teacher": models.resnet34().state_dict()})))
+def test_a_student_and_a_larger_teacher_are_not_told_apart_by_size():
+    file = saved({"student": state(0), "teacher": models.resnet34().state_dict()})
+    with pytest.raises(InputError, match="several networks: student, teacher"):
+        model_of("centroid", backbone=file)
+    assert_is(0, built("centroid", backbone=file, weights_key="student"))
 
 
 @pytest.mark.parametrize("key", ["bn1.bias", "bn1.running_var"])
@@ -158,36 +162,28 @@ def test_a_small_stem_is_refused_for_that():
         model_of("centroid", backbone=saved({"params": state(0) | {"conv1.weight": torch.zeros(64, 3, 3, 3)}}))
 
 
-@pytest.mark.parametrize(
-    ("name", "wrapped", "tag", "mean", "notice"),
-    [
-        ("weights.pth", False, "", 0.5, "--backbone {}.dino:weights.pth"),
-        ("weights.pth", False, ".dino", 0.485, None),
-        ("dino_deitsmall16_pretrain.pth", False, "", 0.485, "normalised as {}.dino"),
-        ("checkpoint.pth", True, "", 0.485, "normalised as {}.dino"),
-    ],
-)
-@pytest.mark.parametrize("kind", ["vit_small_patch16_224", "vit_tiny_patch16_224"])  # timm has no tiny DINO
-def test_a_vits_normalisation_is_dinos_where_that_shows_and_is_always_said(kind, name, wrapped, tag, mean, notice):
-    with torch.device("meta"):
-        shapes = timm.create_model(kind, num_classes=0).state_dict()
-    vit = {key: torch.full((), 0.01).expand(value.shape) for key, value in shapes.items()}
-    both = {role: {f"backbone.{key}": value for key, value in vit.items()} for role in ("student", "teacher")}
-    named = f"{kind}{tag}:{saved(both if wrapped else vit, name)}"
-    shown = cli(*RUN[:-1], 1, "--method", "centroid,simpleshot", "--backbone", named, "--image-size", 32)
-    assert shown.stderr.count((notice or "normalised").format(kind)) == bool(notice)
-    assert {row["pixel_mean"].split(",")[0] for row in cli_rows("table")} == {str(mean)}
-
-
-def test_simple_cnaps_resnets_load_and_natively_see_images_in_0_to_1(caplog):
+def test_a_simple_cnaps_resnet_must_be_told_its_range():
     encoder = Encoder("resnet18-cnaps", 32).eval()
     file = saved({"resnet_dict": encoder.body.state_dict()})
-    for preprocess, inputs in ((None, 2 * IMAGES - 1), ("native", IMAGES)):
-        found = built("centroid", backbone=file, preprocess=preprocess).embed(IMAGES, None)
+    for preprocess in (None, "native"):
+        with pytest.raises(InputError, match=r"--pixel-mean 0\.5 --pixel-std 0\.5.*--pixel-mean 0 --pixel-std 1"):
+            model_of("centroid", backbone=file, preprocess=preprocess)
+    for mean, std, inputs in ((0.5, 0.5, 2 * IMAGES - 1), (0, 1, IMAGES)):
+        found = built("centroid", backbone=file, pixel_mean=mean, pixel_std=std).embed(IMAGES, None)
         torch.testing.assert_close(found, encoder.body(inputs), atol=1e-4, rtol=1e-4)
-    assert caplog.text.count("add --preprocess native") == 1
-    adapted = built("cnaps", preset="paper", backbone=file, preprocess="native", set={"stem": "simple-cnaps"})
+    adapted = built("cnaps", preset="paper", backbone=file, pixel_mean=0, pixel_std=1, set={"stem": "simple-cnaps"})
     torch.testing.assert_close(adapted.embed(IMAGES, None), encoder.body(IMAGES), atol=1e-4, rtol=1e-4)
+    with pytest.raises(InputError, match="stem runs with"):
+        model_of("cnaps", preset="paper", backbone=file, pixel_mean=0.4, pixel_std=0.3)
+
+
+def test_a_simple_cnaps_checkpoint_must_be_told_its_range():
+    shapes = golden("simple_cnaps_film")["keys"]
+    file = saved({key: torch.zeros(()).expand(shape) for key, shape in shapes.items()})
+    with pytest.raises(InputError, match="--pixel-mean 0 --pixel-std 1"):
+        model_of("cnaps", preset="paper", checkpoint=file)
+    for told in ({"pixel_mean": 0, "pixel_std": 1}, {"set": {"stem": "simple-cnaps"}}):
+        assert model_of("cnaps", preset="paper", checkpoint=file, **told).settings.stem == "simple-cnaps"
 
 
 @pytest.mark.parametrize("film", [{}, {"film": True}])

@@ -63,10 +63,9 @@ def test_timms_image_tower_gets_the_projection_and_the_text_tower_in_its_file(na
         "vision_cfg": {"layers": 1, "width": 768, "patch_size": 32},
         "text_cfg": {"layers": 1, "width": 8, "heads": 1},
     }
-    create, model = timm_models.create, open_clip.CLIP(**config)
+    create, model = timm_models.create, open_clip.CLIP(**config, quick_gelu=True)
     save_file(model.state_dict(), "open_clip_model.safetensors")
     monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "ViT-B-32", config)
-    monkeypatch.setitem(open_clip.pretrained._PRETRAINED["ViT-B-32"]["openai"], "quick_gelu", False)
     monkeypatch.setattr("fsbench.methods.backbones.hub.download", lambda *_: Path("open_clip_model.safetensors"))
     monkeypatch.setattr("fsbench.methods.backbones.timm_models.create", lambda *a, **k: create(*a, **k, depth=1))
     name = "vit_base_patch32_clip_224.openai"
