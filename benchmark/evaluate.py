@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
-from fsbench.datasets.class_names import in_words
+from fsbench.datasets.class_names import words_of_classes
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.images import Images
@@ -153,7 +153,7 @@ def _class_names(batch: EpisodeBatch, data: LabelledImages | None) -> list[list[
     """[E,N], by label."""
     if data is None:
         return [[f"class {label}" for label in range(batch.ways)]] * len(batch)
-    classes, words = np.zeros((len(batch), batch.ways), dtype=np.int64), in_words(data.class_names)
+    classes, words = np.zeros((len(batch), batch.ways), dtype=np.int64), words_of_classes(data)
     np.put_along_axis(classes, batch.support_labels, data.labels[batch.support], axis=1)
     return [[words[number] for number in row] for row in classes.tolist()]
 

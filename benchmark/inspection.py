@@ -1,5 +1,6 @@
 """`fsbench data inspect` and `data leakage`: what a dataset holds, and what a model has seen of it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,6 +13,7 @@ from PIL import ImageOps
 from fsbench.config import ModelSources
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage, undeclared
+from fsbench.datasets.copies import originals
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.readers.listing import SPLITS
@@ -37,7 +39,7 @@ def inspect(dataset: Dataset) -> tuple[RecordTable, dict[str, list[str]]]:
     lists = {
         UNREADABLE: list(dict.fromkeys(message for split in splits for message in split.skipped)),
         "Official classes that are absent": _absent_classes(dataset),
-        "Exact copies": list(_exact_copies(dataset)),
+        "Copies": list(_copies(dataset)),
         "Near copies within a class": [pair for split in splits for pair in near_copy_pairs(split)],
     }
     notes = [
@@ -45,7 +47,7 @@ def inspect(dataset: Dataset) -> tuple[RecordTable, dict[str, list[str]]]:
     ]
     if any(split.resized for split in splits):
         notes.append("Resized: the images' sizes are not the official ones, so they were shrunk or cropped.")
-    notes.append("images leaves out unreadable files and exact copies. The size is the median width × height.")
+    notes.append("images leaves out unreadable files and copies. The size is the median width × height.")
     return RecordTable([_describe(dataset, split) for split in splits], notes), lists
 
 
@@ -106,13 +108,15 @@ def _absent_classes(dataset: Dataset) -> list[str]:
     return [f"{name} ({split})" for split in SPLITS for name in classes[split] if name not in present]
 
 
-def _exact_copies(dataset: Dataset) -> Iterator[str]:
+def _copies(dataset: Dataset) -> Iterator[str]:
+    """Of the same bytes; in a user's data, also those that were encoded again or resized."""
     listing = dataset.listing
     split_of = {row: name for name in dataset.split_names for row in dataset.rows_of(name)}
-    rows = np.array(list(split_of))
-    _, copy_of, counts = np.unique(listing.images.ids[rows], return_inverse=True, return_counts=True)
-    repeated = sorted(rows[counts[copy_of] > 1].tolist(), key=listing.images.ids.__getitem__)
-    for _, group in groupby(repeated, key=listing.images.ids.__getitem__):
+    images = listing.images.select(list(split_of))
+    photo_of = dict(zip(split_of, (images.ids if dataset.entry else originals(images)).tolist(), strict=True))
+    counts = Counter(photo_of.values())
+    repeated = sorted((row for row in split_of if counts[photo_of[row]] > 1), key=photo_of.__getitem__)
+    for _, group in groupby(repeated, key=photo_of.__getitem__):
         same = list(group)
         names = zip(same, listing.images.names(same), strict=True)
         yield " = ".join(f"{name} ({listing.labels[row] or 'no class'}, {split_of[row]})" for row, name in names)

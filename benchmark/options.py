@@ -20,10 +20,11 @@ from fsbench.core.device import FULL_PRECISION, PRECISIONS, check_device_name, c
 from fsbench.core.errors import InputError, no_effect
 from fsbench.core.log import logger
 from fsbench.core.names import canonical, choose
+from fsbench.datasets.catalogue import IMAGE_KINDS
 from fsbench.datasets.deep_images import PixelRange
 from fsbench.datasets.loading import DatasetLoader
-from fsbench.datasets.readers.listing import NO_LABELS, SPLITS, split_named
-from fsbench.datasets.readers.walking import DEEPEST_FOLDER
+from fsbench.datasets.readers.files import DEEPEST_FOLDER
+from fsbench.datasets.readers.listing import ALL_SPLITS, NO_LABELS, SPLITS, split_named
 from fsbench.datasets.resizing import PREPROCESSING
 from fsbench.datasets.samplers import SAMPLERS
 from fsbench.datasets.samplers.base import Sampler
@@ -217,13 +218,24 @@ class DataOptions(OptionGroup, frozen=True):
     pixel_range: Annotated[PixelRange | None, read_by(_value_range)] = option(
         "LOW,HIGH", "Black and white in 16-bit and float images.", otherwise="found from the data"
     )
+    exclude: Annotated[tuple[str, ...] | None, read_by(lambda given, flag: items(given, flag) or None)] = option(
+        "GLOB", "Leave out the files, folders and classes that match, as in '*_mask.png'.", repeatable=True
+    )
+    class_names: Annotated[str | None, read_by(lambda name, flag: os.fspath(name))] = option(
+        "FILE", "A table of each class and its name in words.", names_files=True
+    )
+    image_kind: Annotated[str | None, one_of("image kind", IMAGE_KINDS)] = option(
+        "NAME", "photos or drawings, which chooses the presets' recipe.", otherwise="photos"
+    )
 
 
 class EpisodeOptions(OptionGroup, frozen=True):
     dataset: Named = option(
         "A,B", "Catalogue names, paths, or hf:OWNER/NAME.", "glyphs,digits", repeatable=True, names_files=True
     )
-    split: Annotated[str, one_of("split", SPLITS, split_named)] = option("NAME", "train, val or test.", "test")
+    split: Annotated[str, one_of("split", (*SPLITS, ALL_SPLITS), split_named)] = option(
+        "NAME", "train, val or test; or all, which merges them.", "test"
+    )
     ways: Ways | None = option("N", "Classes in an episode.", otherwise=FixedSampler.ways)
     shots: Several[Count] = option(
         "K,K", "Support images a class.", (), otherwise=",".join(map(str, DEFAULT_SHOTS)), repeatable=True

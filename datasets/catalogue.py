@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from fsbench.core.names import squeezed
 from fsbench.datasets.labelled import ClassGroups
-from fsbench.datasets.readers.listing import SPLITS
+from fsbench.datasets.readers.listing import ALL_SPLITS, SPLITS
 
 PACKAGE = Path(__file__).parent
 
 # The papers use smaller networks and other augmentations for characters than for photos.
 Kind = Literal["photos", "characters"]
+IMAGE_KINDS: dict[str, Kind] = {"photos": "photos", "drawings": "characters"}  # by the words of --image-kind
 
 WORDNET = "wordnet"
 
@@ -35,6 +36,7 @@ class Entry:
     numbered: bool = False  # a class's leading number identifies it, whatever its name
     original_sides: tuple[int, int] | None = None  # the range of the official images' median longer side
     misspellings: tuple[tuple[str, str], ...] = ()  # that a well-known copy has, each with its class
+    most_per_class: int | None = None  # of the rows in each class's array
     grouped_by: Literal["alphabet", "wordnet"] | None = None  # for Meta-Dataset's sampler
 
     @cached_property
@@ -73,7 +75,9 @@ class Entry:
 
     def groups(self, split: str) -> ClassGroups | None:
         if self.grouped_by == "wordnet":
-            return ClassGroups(tuple(map(frozenset, _split_document("imagenet_md_groups")[split].values())), whole=True)
+            listed = _split_document("imagenet_md_groups")
+            parts = SPLITS if split == ALL_SPLITS else [split]
+            return ClassGroups(tuple(frozenset(group) for part in parts for group in listed[part].values()), whole=True)
         if self.grouped_by is None:
             return None
         alphabets: dict[str, set[str]] = {}
@@ -232,6 +236,7 @@ _ENTRIES = (
         "quickdraw_md",
         kind="characters",
         original_sides=(28, 28),
+        most_per_class=5000,  # all 50 million drawings would take hours to index and gigabytes to list
     ),
     Entry(
         "fungi",

@@ -1,4 +1,4 @@
-"""A dataset: a listing of images, divided by class into splits."""
+"""A dataset: a listing of images, divided into splits."""
 
 import os
 import re
@@ -6,19 +6,20 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import PlainSerializer
 
 from fsbench.core.errors import InputError
-from fsbench.core.log import logger
-from fsbench.core.names import folded, some, some_quoted
+from fsbench.core.names import some, some_quoted
 from fsbench.core.seeds import derive_seed
-from fsbench.datasets.catalogue import WORDNET, Entry, Kind
-from fsbench.datasets.images import Images, feature_width, rotated_name
+from fsbench.datasets.catalogue import IMAGE_KINDS, WORDNET, Entry, Kind
+from fsbench.datasets.copies import originals
+from fsbench.datasets.images import Images, feature_width, known_info, rotated_name
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.readers.listing import SPLITS, UNLABELLED, LayoutOptions, Listing, are_like_splits
+from fsbench.datasets.readers.listing import ALL_SPLITS, SPLITS, UNLABELLED, Listing
 from fsbench.datasets.scan import scan, why_unreadable
 from fsbench.datasets.split import OWN_VOCABULARY, Split
 
@@ -66,6 +67,10 @@ class DatasetSource:
 
 
 class Dataset:
+    """Each image is in one split. The splits divide the classes, or the images of each class, and are never merged
+    unless `ALL_SPLITS` or a `class_split` asks for that.
+    """
+
     def __init__(
         self,
         name: str,
@@ -73,74 +78,78 @@ class Dataset:
         entry: Entry | None = None,
         *,
         spec: Any = None,
-        hints: LayoutOptions | None = None,
+        hints: dict[str, Any] | None = None,
         class_split: ClassSplit | None = None,
         skip_unreadable: bool = False,
     ) -> None:
+        """`listing` has been validated, and `hints` are the options that bore on it."""
         if listing.gaps and not skip_unreadable:
-            others = (
-                f" {len(listing.gaps) - 1} more are missing; `fsbench data inspect` lists them."
-                if len(listing.gaps) > 1
-                else ""
-            )
+            more = len(listing.gaps) - 1
+            others = f" {more} more are missing; `fsbench data inspect` lists them." if more else ""
             raise InputError(f"{listing.gaps[0].message} Fix that, or go on without it with --skip-unreadable.{others}")
-        if not listing.labels:
-            raise InputError(f"{name} has no images.")
-        is_stated = listing.splits or not {"class_depth", "label_column"}.isdisjoint(listing.hints_used)
-        if not is_stated and are_like_splits(set(listing.labels)):
-            raise InputError(
-                f"All the classes found in {name} are named like splits: {some(sorted(set(listing.labels)))}. "
-                "If a table gives the real ones, name it with --labels FILE, or its column with --label-column. "
-                "--class-depth 0 reads folders as unlabelled images, and --class-depth 1 takes them for classes."
-            )
-        self.name, self.entry, self._skip_unreadable = name, entry, skip_unreadable
-        self.hints = {key: getattr(hints, key) for key in listing.hints_used}
-        self.kind: Kind = entry.kind if entry else "photos"
+        self.name, self.entry, self.hints, self._skip_unreadable = name, entry, hints or {}, skip_unreadable
+        self.kind: Kind = IMAGE_KINDS.get(self.hints.get("image_kind", "")) or (entry.kind if entry else "photos")
         self.feature_width = feature_width(listing.images)  # 0 for images
         self.is_labelled = listing.labels[0] != UNLABELLED
-        self.listing = _with_official_names(listing, entry) if entry and entry.official else listing
+        self.listing = listing = _with_official_names(listing, entry) if entry and entry.official else listing
+        self.warnings = list(listing.warnings)
         self._splits: dict[str, Split] = {}
-        self.warnings = [*listing.warnings, *_alike_names(self.listing.labels)]
 
-        own_splits = entry.split_of_class if entry and entry.official else self._own_splits(bool(class_split))
-        self.class_split = class_split if own_splits is None and not entry and self.is_labelled else None
+        # Exports call their only part "train", so files' names mean splits only where they differ.
+        splits = listing.splits if listing.states_split or len(set(listing.splits)) > 1 else ()
+        can_be_split = self.is_labelled and not entry and (not splits or _divide_images(listing.labels, splits))
+        self.class_split = class_split if can_be_split else None
+        self._split_of_class = entry.split_of_class if entry else {}
         if self.class_split:
-            own_splits = self.class_split.assign(listing.labels, name)
+            self._split_of_class = self.class_split.assign(listing.labels, name)
+        if self._split_of_class:
+            splits = [self._split_of_class[label] for label in listing.labels]
+        self.has_own_split = bool(splits)
+        self._split_of_row = splits or ["test"] * len(listing.labels)
+
         reading = self.hints | ({"skip_unreadable": True} if skip_unreadable else {})
         if self.class_split:
             reading |= {"class_split": self.class_split.shares, "class_split_seed": self.class_split.seed}
         self.source = DatasetSource(name, spec, reading)
-        self.has_own_split = own_splits is not None
-        self._split_of_class = own_splits or dict.fromkeys(listing.labels, "test")
 
     @cached_property
     def split_names(self) -> list[str]:
-        present = {self._split_of_class[self.listing.labels[row]] for row in self._usable_rows}
+        present = {self._split_of_row[row] for row in self._usable_rows}
         return [name for name in SPLITS if name in present]
+
+    @cached_property
+    def divides_images(self) -> bool:
+        """Whether a class has images in several splits, as in an ordinary classification dataset."""
+        return _divide_images(self.listing.labels, self._split_of_row)
 
     @cached_property
     def reading(self) -> str:
         """Its layout, splits, classes and images, in a line."""
         labels, scaling = self.listing.labels, self.listing.scaling
-        sizes = Counter(labels[row] for row in self._usable_rows)
-        layout = self.listing.layout + (f", with pixels of {scaling.pixel_range}" if scaling else "")
+        animations = int(known_info(self.listing.images)[0]["is_animated"].sum())
+        facts = {
+            f"with pixels of {scaling and scaling.pixel_range}": scaling,
+            f"the first frames of {animations:,} animations": animations,
+            f"of {self.hints.get('image_kind')}": "image_kind" in self.hints,
+            f"without {', '.join(self.hints.get('exclude', ()))}": "exclude" in self.hints,
+        }
+        layout = ", ".join([self.listing.layout, *(fact for fact, holds in facts.items() if holds)])
         if not self.is_labelled:
             return f"{layout}: {len(labels):,} images with no classes"
-        counts = {
-            split: [size for name, size in sizes.items() if self._split_of_class[name] == split] for split in SPLITS
-        }
+        sizes = {split: Counter(labels[row] for row in self.rows_of(split)) for split in self.split_names}
         splits = ", ".join(
-            f"{len(found):,} {split} {'class' if len(found) == 1 else 'classes'} ({sum(found):,} images)"
-            for split, found in counts.items()
-            if found
+            f"{len(found):,} {split} {'class' if len(found) == 1 else 'classes'} ({found.total():,} images)"
+            for split, found in sizes.items()
         )
-        return f"{layout}: {splits}; {some_quoted(sizes)}"
+        shared = ", which share classes" if self.divides_images else ""
+        return f"{layout}: {splits}{shared}; {some_quoted(set().union(*sizes.values()))}"
 
     def split(self, name: str) -> Split:
-        if name not in self.split_names:
+        if name not in (*self.split_names, ALL_SPLITS):
+            held = "images" if self.divides_images else "classes"
             raise InputError(
-                f"{self.name} has no {name} classes, only {' and '.join(self.split_names)} classes. "
-                "Choose those with --split."
+                f"{self.name} has no {name} {held}, only {' and '.join(self.split_names)} {held}. "
+                f"Choose those with --split{f', or merge them with --split {ALL_SPLITS}' * self.divides_images}."
             )
         if name not in self._splits:
             self._splits[name] = self._build_split(name)
@@ -156,30 +165,37 @@ class Dataset:
 
     def rows_of(self, split: str) -> list[int]:
         """The split's rows in `listing`, copies and unreadable files included."""
-        labels, split_of_class = self.listing.labels, self._split_of_class
-        return [row for row in self._usable_rows if split_of_class[labels[row]] == split]
+        return [row for row in self._usable_rows if split in (ALL_SPLITS, self._split_of_row[row])]
 
     def _build_split(self, name: str) -> Split:
-        entry, rows = self.entry, self.rows_of(name)
-        skipped = [gap.message for gap in self.listing.gaps if self._split_of_class.get(gap.label, name) == name]
+        entry, rows, listing = self.entry, self.rows_of(name), self.listing
+        elsewhere = {*listing.labels, *self._split_of_class} - {listing.labels[row] for row in rows}
+        elsewhere -= {label for label, split in self._split_of_class.items() if name in (split, ALL_SPLITS)}
+        skipped = [gap.message for gap in listing.gaps if gap.label not in elsewhere]
         if self._skip_unreadable:
-            readable = scan(self.listing.images.select(rows)).readable
-            skipped += [why_unreadable(self.listing.images, rows[place]) for place in np.flatnonzero(~readable)]
+            readable = scan(listing.images.select(rows)).readable
+            skipped += [why_unreadable(listing.images, rows[place]) for place in np.flatnonzero(~readable)]
             rows = np.array(rows)[readable].tolist()
             if not rows:
                 raise InputError(f"No image in {self.name}'s {name} split can be read. {skipped[-1]}")
-        images, labels = self.listing.images.select(rows), [self.listing.labels[row] for row in rows]
+        images, labels = listing.images.select(rows), [listing.labels[row] for row in rows]
         copies = 4 if entry and entry.rotations else 1
         if copies > 1:
             images = Images.join([images.altered(turns=turns) for turns in range(copies)])
             labels = [rotated_name(label, turns) for turns in range(copies) for label in labels]
-        elif entry:
-            images = images.altered(inverted=entry.inverted)
+        else:  # a catalogue dataset stays as it was published
+            images = images.altered(inverted=entry.inverted) if entry else images.select(originals(images))
         data = LabelledImages.group(images, labels, entry.groups(name) if entry else None)
+        # A copy's own names for the classes would make one catalogue dataset into two.
+        words = listing.words if not entry or "class_names" in self.hints else {}
+        if "class_names" in self.hints and (unnamed := set(data.class_names) - words.keys()):
+            raise InputError(
+                f"{self.hints['class_names']} has no name for {some_quoted(unnamed)} of {self.name}. Add them."
+            )
         return Split(
             dataset=self.name,
             name=name,
-            data=data,
+            data=replace(data, given_words={label: words[label] for label in data.class_names if label in words}),
             kind=self.kind,
             vocabulary=entry.vocabulary if entry else _vocabulary_of(data.class_names),
             variant=self._variant,
@@ -187,7 +203,7 @@ class Dataset:
             duplicates_left_out=(len(images) - len(data)) // copies,
             skipped=tuple(skipped),
             original_sides=entry.original_sides if entry else None,
-            whole=self.listing.images,
+            whole=listing.images,
             reading=self.reading,
             warnings=tuple(self.warnings),
         )
@@ -195,88 +211,42 @@ class Dataset:
     @property
     def _variant(self) -> str:
         variant, scaling = self.entry.variant if self.entry else str(self.class_split or ""), self.listing.scaling
-        if self.entry and self.entry.partition == "test" and self._partitions is None:
-            variant = variant.replace("test images", "train and test images pooled")
         scaled = f"pixels scaled from {scaling.pixel_range}" if scaling and not scaling.is_usual else ""
-        return ", ".join(filter(None, [variant, scaled]))
+        named = f"class names from {Path(self.hints['class_names']).name}" if "class_names" in self.hints else ""
+        return ", ".join(filter(None, [variant, scaled, named]))
 
     def _is_subset(self, split: str, count: int) -> bool:
         if not (self.entry and self.entry.official):
             return False
         official = self.entry.official["images"]
-        return bool(count < official[split] if split in official else len(self._usable_rows) < official["all"])
-
-    @cached_property
-    def _partitions(self) -> Sequence[str] | None:
-        """The layout's splits stand for partitions unless they divide the classes."""
-        listing = self.listing
-        if listing.partitions or listing.splits is None:
-            return listing.partitions
-        divides_classes = len(set(listing.splits)) > 1 and not _classes_in_several_splits(listing)
-        return None if divides_classes else listing.splits
+        if split in SPLITS and split in official:
+            return bool(count < official[split])
+        return bool(len(self._usable_rows) < (official.get("all") or sum(official.values())))
 
     @cached_property
     def _usable_rows(self) -> Sequence[int]:
-        rows: Sequence[int] = range(len(self.listing.labels))
-        if self.entry and self.entry.excluded_files:
-            names = self.listing.images.names(rows)
-            rows = [
-                row for row in rows if names[row].rpartition("/")[2].partition(".")[0] not in self.entry.excluded_files
-            ]
-        wanted = self.entry and self.entry.partition
-        if not wanted:
+        listing, entry = self.listing, self.entry
+        rows: Sequence[int] = range(len(listing.labels))
+        if entry and entry.excluded_files:
+            names = listing.images.names(rows)
+            rows = [row for row in rows if names[row].rpartition("/")[2].partition(".")[0] not in entry.excluded_files]
+        if not (entry and entry.partition):
             return rows
-        partitions = self._partitions
-        if partitions is None or wanted not in partitions:
-            if wanted == "test" and partitions:
-                raise InputError(f"{self.name} is its source's test images, and this copy has none.")
-            if wanted == "test":
-                logger.warning(
-                    f"The copy of {self.name} does not say which images are its test images; using them all."
-                )
-            return rows
-        return [row for row in rows if partitions[row] == wanted]
-
-    def _own_splits(self, is_split_anew: bool) -> dict[str, str] | None:
-        listing = self.listing
-        if listing.splits is None:
-            return None
-        shared = _classes_in_several_splits(listing)
-        if len(shared) == len(set(listing.labels)) or (shared and is_split_anew):
-            doubt = " If each numbers its own classes, give each as a dataset." if min(shared).isdecimal() else ""
-            self.warnings.append(f"Its splits divide images, not classes, so they are pooled.{doubt}")
-            return None
-        if shared:
-            name = min(shared)
+        # The layout's splits stand for the source's own parts, unless they divide the classes.
+        are_parts = len(set(listing.splits)) == 1 or _divide_images(listing.labels, listing.splits)
+        partitions = listing.partitions or (listing.splits if are_parts else ())
+        if entry.partition in partitions:
+            return [row for row in rows if partitions[row] == entry.partition]
+        if entry.partition == "test":
             raise InputError(
-                f"Class '{name}' of {self.name} is in both {' and '.join(shared[name])}. "
-                "A few-shot split must keep each class in one place. If these splits divide images, --class-split "
-                "0,0,100 pools them as test classes, and 60,20,20 divides the classes anew."
-                + (
-                    " If each numbers its own classes, do not pool them: give each as a dataset."
-                    if name.isdecimal()
-                    else ""
-                )
+                f"{self.name} is its source's test images, and this copy marks none as such. Put them in a folder "
+                "named test, or give the copy's path as the --dataset."
             )
-        return dict(zip(listing.labels, listing.splits, strict=True))
+        return rows
 
 
-def _alike_names(labels: Sequence[str]) -> list[str]:
-    spellings: dict[str, list[str]] = {}
-    for name in sorted(set(labels)):
-        spellings.setdefault(folded(name), []).append(repr(name))
-    alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
-    warning = (
-        f"These classes differ only in case or spaces, and are kept apart: {some(alike)}. If they are one, rename them."
-    )
-    return [warning] if alike else []
-
-
-def _classes_in_several_splits(listing: Listing) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for label, split in sorted(set(zip(listing.labels, listing.splits or (), strict=False))):
-        found.setdefault(label, []).append(split)
-    return {label: splits for label, splits in found.items() if len(splits) > 1}
+def _divide_images(labels: Sequence[str], splits: Sequence[str]) -> bool:
+    return len(set(zip(labels, splits, strict=False))) > len(set(labels))
 
 
 def _with_official_names(listing: Listing, entry: Entry) -> Listing:
@@ -290,8 +260,9 @@ def _with_official_names(listing: Listing, entry: Entry) -> Listing:
             f"The data found for {entry.name} has {found}. Its classes have names like "
             f"'{next(iter(entry.split_of_class))}'. To use the data as it is, pass its path as the dataset."
         )
-    gaps = [replace(gap, label=entry.official_name(gap.label) or gap.label) for gap in listing.gaps]
-    return replace(listing, labels=[names[label] or label for label in listing.labels], gaps=gaps)
+    gaps = [gap._replace(label=gap.label and entry.official_name(gap.label)) for gap in listing.gaps]
+    words = {entry.official_name(label) or label: text for label, text in listing.words.items()}
+    return replace(listing, labels=[names[label] or label for label in listing.labels], gaps=gaps, words=words)
 
 
 def _vocabulary_of(class_names: Sequence[str]) -> str:

@@ -2,14 +2,16 @@
 
 import io
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image, ImageOps
 
 from fsbench.core.errors import UnreadableImageError, first_line
 from fsbench.datasets.deep_images import (
@@ -17,32 +19,24 @@ from fsbench.datasets.deep_images import (
     PixelRange,
     from_pillow,
     has_deep_colour,
-    has_deep_planes,
     read_colour,
-    read_tiff,
+    read_deep_tiff,
 )
 
 # An allow-list: Pillow hands some other formats, such as EPS, to outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "AVIF", "JPEG2000", "QOI", "TGA")
 SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pbm", ".gif"),
-    *(".heic", ".heif"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm"),
+    *(".gif", ".avif", ".jp2", ".j2k", ".qoi", ".tga", ".heic", ".heif"),
+    # These are not decoded. They count as images so that they stop a run, and are not passed over.
+    *(".jxl", ".svg", ".psd", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"),
 )
 MAX_PIXELS = 80_000_000  # read from the header, before any memory is taken
 
+_LOSSLESS = ("PNG", "TIFF", "BMP", "PPM", "QOI", "TGA")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_JPEG_SIGNATURE, _EXIF = b"\xff\xd8", b"Exif\0\0"
 _HEIF_SIGNATURES = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
-# What turns an image upright, by its EXIF orientation.
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_LEAST_PLAIN_OPACITY = 0.1  # the share of a picture's pixels that are wholly clear or wholly opaque
 
 # Pillow also logs some of what it refuses, without the file's name.
 logging.getLogger("PIL").addHandler(logging.NullHandler())
@@ -50,16 +44,24 @@ logging.getLogger("PIL").addHandler(logging.NullHandler())
 
 @dataclass(frozen=True)
 class Loaded:
-    """A file's first page."""
+    """A file's picture, or the first frame of an animation."""
 
     image: Image.Image | DeepImage
     size: tuple[int, int]  # as stored
-    turn: Image.Transpose | None = None
-    has_more_pages: bool = False
+    is_animated: bool = False
+    is_lossy: bool = False
 
     def rgb(self, pixel_range: PixelRange | None = None) -> Image.Image:
-        image = to_rgb(self.image, pixel_range)
-        return image if self.turn is None else image.transpose(self.turn)
+        return to_rgb(self.image, pixel_range)
+
+
+def has_image_header(path: Path) -> bool:
+    """For a file whose name does not say."""
+    try:
+        with Image.open(path, formats=_formats()):
+            return True
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
 
 
 def decode(stored: bytes, name: str, pixel_range: PixelRange | None = None) -> Image.Image:
@@ -80,9 +82,9 @@ def load(stored: bytes, name: str, least_side: int | None = None, *, deep_colour
     if is_heif and not reads_heif():
         raise UnreadableImageError(f"{name} is a HEIC image, which needs `pip install pillow-heif`.")
     try:
-        return _load(stored, ("HEIF",) if is_heif else FORMATS, least_side, deep_colour)
+        return _load(stored, ("HEIF",) if is_heif else _formats(), least_side, deep_colour)
     except Image.UnidentifiedImageError as error:
-        raise UnreadableImageError(f"{name} is not an image in a known format.") from error
+        raise UnreadableImageError(f"{name} is not an image in a format that is read, such as PNG or JPEG.") from error
     except Image.DecompressionBombError as error:
         raise UnreadableImageError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels.") from error
     except MemoryError:
@@ -101,45 +103,31 @@ def reads_heif() -> bool:
     return True
 
 
+@cache
+def _formats() -> tuple[str, ...]:
+    """An older Pillow lacks AVIF."""
+    return tuple(name for name in FORMATS if name in Image.registered_extensions().values())
+
+
 def _load(stored: bytes, formats: tuple[str, ...], least_side: int | None, deep_colour: bool) -> Loaded:
-    image = _open(stored, formats)
-    if image is None or has_deep_planes(image):
-        deep, has_more_pages = read_tiff(stored, MAX_PIXELS)
-        return Loaded(
-            deep, (deep.values.shape[1], deep.values.shape[0]), _turn(image) if image else None, has_more_pages
-        )
-    size = image.size
+    # Pillow has no mode for some TIFFs, such as those of float colour, and misreads some others.
+    if stored.startswith(_TIFF_SIGNATURES) and (deep := read_deep_tiff(stored, MAX_PIXELS)):
+        return Loaded(deep, (deep.values.shape[1], deep.values.shape[0]))
+    image = Image.open(io.BytesIO(stored), formats=formats)
+    size, kind = image.size, image.format
     if size[0] * size[1] > MAX_PIXELS:
         raise Image.DecompressionBombError
     # A camera's MPO holds the photo and its previews.
-    has_more_pages = image.format != "MPO" and bool(getattr(image, "is_animated", False))
+    is_animated = kind not in ("MPO", "TIFF") and bool(getattr(image, "is_animated", False))
+    is_lossy = kind not in _LOSSLESS or "jpeg" in str(image.info.get("compression"))
     if least_side:
         image.draft(None, (least_side, least_side))
-    colour = read_colour(stored) if deep_colour and has_deep_colour(image) else None
+    if deep_colour and has_deep_colour(image):
+        return Loaded(read_colour(stored), size)
     image.load()
-    return Loaded(colour or from_pillow(image), size, _turn(image), has_more_pages)
-
-
-def _open(stored: bytes, formats: tuple[str, ...]) -> Image.Image | None:
-    """None for a TIFF that Pillow has no mode for, such as one of float64 or of float colour."""
-    try:
-        return Image.open(io.BytesIO(stored), formats=formats)
-    except Exception:
-        if stored.startswith(_TIFF_SIGNATURES):
-            return None
-        if not stored.startswith(_JPEG_SIGNATURE) or _EXIF not in stored:
-            raise
-    # Pillow gives up on a JPEG if it cannot read the resolution in its EXIF.
-    image = Image.open(io.BytesIO(stored.replace(_EXIF, bytes(len(_EXIF)), 1)), formats=formats)
-    image.info["exif"] = stored[stored.index(_EXIF) :][: 2**16]
-    return image
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers show a photo whose EXIF is damaged as it is stored
-        return None
+    with suppress(Exception):  # viewers show a photo whose EXIF is damaged as it is stored
+        ImageOps.exif_transpose(image, in_place=True)
+    return Loaded(from_pillow(image), size, is_animated, is_lossy)
 
 
 def as_ppm(pixels: NDArray[np.uint8]) -> bytes:
@@ -152,5 +140,15 @@ def to_rgb(image: Image.Image | DeepImage, pixel_range: PixelRange | None = None
     found: Any = from_pillow(image) if isinstance(image, Image.Image) else image
     shallow: Image.Image = found.in_bytes(pixel_range) if isinstance(found, DeepImage) else found
     if shallow.has_transparency_data:
-        shallow = Image.alpha_composite(Image.new("RGBA", shallow.size, "white"), shallow.convert("RGBA"))
+        layer = shallow.convert("RGBA")
+        opacities, varies = (
+            layer.getchannel("A").histogram(),
+            [low < high for low, high in np.array(layer.getextrema())],
+        )
+        if varies[3] and any(varies[:3]) and opacities[0] + opacities[255] < _LEAST_PLAIN_OPACITY * sum(opacities):
+            raise ValueError(
+                "its fourth band is marked as opacity, but looks like a measurement, such as infrared. Save the three "
+                "bands that you want as RGB"
+            )
+        shallow = Image.alpha_composite(Image.new("RGBA", shallow.size, "white"), layer)
     return shallow if shallow.mode == "RGB" else shallow.convert("RGB")

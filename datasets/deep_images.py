@@ -8,13 +8,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image
-from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION
+from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
+
+from fsbench.core.errors import InputError
 
 _VALUES_SAMPLED = 10_000
 _DEEP_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")
 _LEAST_USED_SHARE = 1 / 4  # of their type's range, for values to be taken as having that range
 _NO_DATA = -9999  # values this low usually mark missing data, as -9999 and -32768 do
+_STRAY_DISTANCE = 2  # beyond nearly all the dataset's values, in their range
 _LEAST_CONTRAST = 1 / 16  # of the range; below it, a typical image keeps under 16 grey levels
 
 
@@ -91,17 +94,14 @@ def has_deep_colour(image: Any) -> bool:
     return image.format in ("PNG", "TIFF") and bool(image.tile) and _raw_mode(image.tile[0])[:-1] in _DEEP_COLOUR
 
 
-def has_deep_planes(image: Any) -> bool:
-    """Pillow misreads a TIFF that stores 16-bit colour channel by channel."""
-    is_colour_tiff = image.format == "TIFF" and image.mode == "RGB"
-    return is_colour_tiff and image.tag_v2.get(PLANAR_CONFIGURATION) == 2 and image.tag_v2[BITSPERSAMPLE][0] > 8
-
-
 def read_colour(stored: bytes) -> DeepImage:
-    """Pillow keeps only the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones."""
+    """Pillow keeps only the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones.
+
+    tifffile would need another package for LZW, and torchvision would load torch.
+    """
     high, low = (Image.open(io.BytesIO(stored), formats=("PNG", "TIFF")) for _ in range(2))
     low.tile = list(map(_in_other_order, low.tile))
-    upper, lower = np.asarray(high), np.asarray(low)
+    upper, lower = np.asarray(ImageOps.exif_transpose(high)), np.asarray(ImageOps.exif_transpose(low))
     return DeepImage(
         upper[..., :3].astype(np.uint16) << 8 | lower[..., :3], upper[..., 3] if high.mode == "RGBA" else None
     )
@@ -118,47 +118,60 @@ def _in_other_order(tile: Any) -> Any:
     return tile._replace(args=other if isinstance(tile.args, str) else (other, *tile.args[1:]))
 
 
-def read_tiff(stored: bytes, most_pixels: int) -> tuple[DeepImage, bool]:
-    """Its first page, and whether it has more."""
+def read_deep_tiff(stored: bytes, most_pixels: int) -> DeepImage | None:
+    """None for one that is left to Pillow. Refuses one with more pages or bands than a picture has."""
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(stored)) as file:
         page = file.pages.first
+        if page.imagewidth * page.imagelength > most_pixels:
+            raise Image.DecompressionBombError
+        if (pages := sum(not (one.aspage().is_reduced or one.aspage().is_mask) for one in file.pages)) > 1:
+            raise ValueError(f"it is a stack of {pages} pages. Save each page that you want as a file")
+        if len(page.extrasamples) > 1 or tifffile.EXTRASAMPLE.UNSPECIFIED in page.extrasamples:
+            raise ValueError(f"it has {page.samplesperpixel} bands. Save the one or three that you want")
+        is_plain = page.sampleformat == tifffile.SAMPLEFORMAT.UINT and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
+        if page.bitspersample <= 8 or (
+            page.bitspersample <= 32 if page.samplesperpixel == 1 else is_plain and page.bitspersample == 16
+        ):
+            return None
         if page.photometric not in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB):
             raise ValueError("it is a TIFF of neither grey nor RGB values")
-        if page.size > 3 * most_pixels or page.imagewidth * page.imagelength > most_pixels:
-            raise Image.DecompressionBombError
         values = page.asarray()
-        return DeepImage.of(np.moveaxis(values, 0, -1) if page.axes == "SYX" else values), len(file.pages) > 1
+        return DeepImage.of(np.moveaxis(values, 0, -1) if page.axes == "SYX" else values)
 
 
 @dataclass(frozen=True)
 class Scaling:
     pixel_range: PixelRange
     is_usual: bool  # whether it is the whole range of the values' type, so that nothing need be scaled
-    warnings: tuple[str, ...]
 
 
 def choose_scaling(levels: ArrayLike, are_floats: bool, given: PixelRange | None) -> Scaling:
     """`levels` [N,4] has each image's `DeepImage.levels`."""
     lows, highs, darks, lights = np.asarray(levels, dtype=np.float64).T
     usual = FLOAT_RANGE if are_floats else SIXTEEN_BITS
-    chosen = given or _range_for(float(lows.min()), float(highs.max()), usual)
-    spans = lights.clip(*chosen) - darks.clip(*chosen)
-    warnings = []
-    if np.median(spans) < _LEAST_CONTRAST * (chosen.high - chosen.low):
-        typical = PixelRange(float(np.median(darks)), float(np.median(lights)))
-        warnings.append(
-            f"Its pixels are scaled from {chosen}, but a typical image holds {typical}, so it will have little "
-            "contrast. --pixel-range LOW,HIGH sets black and white."
-        )
-    elif not given and chosen.low <= _NO_DATA:
-        warnings.append(
-            f"Its pixels are scaled from {chosen}. If the least of them marks missing data, set black and white with "
-            "--pixel-range LOW,HIGH."
-        )
-    is_usual = chosen == usual and lows.min() >= 0 and highs.max() <= usual.high
-    return Scaling(chosen, bool(is_usual), tuple(warnings))
+    chosen = given or _range_of(lows, highs, darks, lights, usual)
+    return Scaling(chosen, bool(chosen == usual and lows.min() >= 0 and highs.max() <= usual.high))
+
+
+def _range_of(
+    lows: NDArray[Any], highs: NDArray[Any], darks: NDArray[Any], lights: NDArray[Any], usual: PixelRange
+) -> PixelRange:
+    """Hot or dead pixels in a few images set no range. In most images they could be the subject, as stars are."""
+    whole, bulk = PixelRange(float(lows.min()), float(highs.max())), PixelRange(float(darks.min()), float(lights.max()))
+    reach, typical = _STRAY_DISTANCE * (bulk.high - bulk.low), float(np.median(lights - darks))
+    is_stray = ((highs > bulk.high + reach) | (lows < bulk.low - reach)) & (typical > 0)
+    if is_stray.mean() < 0.5:
+        least, most = min(float(lows[~is_stray].min()), bulk.low), max(float(highs[~is_stray].max()), bulk.high)
+        for found in (_range_for(least, most, usual), PixelRange(least, most)):
+            if least > _NO_DATA and not 0 < typical < _LEAST_CONTRAST * (found.high - found.low):
+                return found
+    held = PixelRange(float(np.median(darks)), float(np.median(lights)))
+    raise InputError(
+        f"The pixels reach over {whole}, but a typical image holds {held}, so black and white are in doubt. "
+        "Set them with --pixel-range LOW,HIGH; values beyond are clipped."
+    )
 
 
 def _range_for(least: float, most: float, usual: PixelRange) -> PixelRange:

@@ -28,14 +28,17 @@ INFO = np.dtype(
         ("thumbnail", "u1", (THUMBNAIL_SIDE, THUMBNAIL_SIDE)),  # grey, to find its copies by
         ("depth", "u1"),  # BYTES, WHOLE_NUMBERS or FLOATS
         ("levels", "<f8", 4),  # `DeepImage.levels`, for the last two
-        ("has_more_pages", "?"),
+        ("is_animated", "?"),
+        ("is_lossy", "?"),  # whether its format may have changed its pixels
+        ("is_flat", "?"),  # whether it has only a few colours, as a mask has
     ]
 )
 ImageInfo = NDArray[np.void]
 # Left, top, right, bottom; the last two are exclusive. A negative bottom counts up from the lower edge.
 Box = tuple[int, int, int, int]
 
-_VERSION = 2
+_VERSION = 3
+_MOST_FLAT_COLOURS = 32
 # Threads share only the decoder's own time. For fewer files than this, processes would not repay their start.
 _LEAST_FOR_PROCESSES = 4000
 _Task = TypeVar("_Task")
@@ -96,9 +99,9 @@ def info_of_bytes(files: Sequence[bytes]) -> ImageInfo:
 
 
 def read_info(stored: bytes, boxes: Sequence[Box] = ()) -> list[tuple[Any, ...]]:
-    """One LOOK for the file; or one for each of its boxes, with the file's id."""
+    """One INFO for the file; or one for each of its boxes, with the file's id."""
     file_id = content_id(stored)
-    unreadable = (file_id, 0, 0, BYTES, 0, False)
+    unreadable = (file_id, 0, 0, BYTES, 0, False, False, False)
     try:
         loaded = load(stored, "", least_side=None if boxes else 8 * THUMBNAIL_SIDE)
         deep = loaded.image if isinstance(loaded.image, DeepImage) and not boxes else None
@@ -108,9 +111,14 @@ def read_info(stored: bytes, boxes: Sequence[Box] = ()) -> list[tuple[Any, ...]]
         return [unreadable] * (len(boxes) or 1)
     if boxes:
         parts = [image.crop(box) if (box := within(image.size, given)) else None for given in boxes]
-        return [(file_id, part.size, _thumbnail(part), BYTES, 0, False) if part else unreadable for part in parts]
+        return [
+            (file_id, part.size, _thumbnail(part), BYTES, 0, False, False, False) if part else unreadable
+            for part in parts
+        ]
     depth = BYTES if deep is None else FLOATS if deep.is_float else WHOLE_NUMBERS
-    return [(file_id, loaded.size, _thumbnail(image), depth, deep.levels if deep else 0, loaded.has_more_pages)]
+    is_flat = image.getcolors(min(_MOST_FLAT_COLOURS, image.width * image.height // 16)) is not None
+    facts = loaded.is_animated, loaded.is_lossy, is_flat
+    return [(file_id, loaded.size, _thumbnail(image), depth, deep.levels if deep else 0, *facts)]
 
 
 def within(size: tuple[int, int], box: Box) -> Box | None:

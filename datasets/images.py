@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from fsbench.core.processes import pieces, usable_cores
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.decoding import decode
 from fsbench.datasets.deep_images import PixelRange
-from fsbench.datasets.image_info import INFO, ImageInfo
+from fsbench.datasets.image_info import INFO, ImageInfo, content_id
 from fsbench.datasets.resizing import SQUASHING, Resizing
 
 # One record per image. `id` names the content; `store` and `row` say where it lies, and `stored_id` what lies
@@ -50,12 +51,20 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class FeatureStore:
-    """The base of a store that has features [N,D] in place of files."""
+    """Features [N,D] in place of files."""
 
     features: NDArray[np.float32]
+    path: Path
+    prefix: str  # of its rows' names
 
     def read(self, row: int) -> bytes:
         raise InputError("This needs images, and the dataset holds precomputed features.")
+
+    def name(self, row: int) -> str:
+        return f"{self.prefix}#{row}"
+
+    def describe(self, row: int) -> str:
+        return f"row {row} of {self.path}"
 
 
 class _Source(NamedTuple):
@@ -206,6 +215,24 @@ def resizing_of(images: Images) -> Resizing:
 
 def indexed(store: Store, info: ImageInfo) -> Images:
     return replace(Images.from_store(store, info["id"]), _sources=(_Source(store, info),))
+
+
+def features_in(values: NDArray[Any], path: Path, prefix: str) -> Images:
+    """[N,D], with any axes of length 1."""
+    if values.dtype.kind not in "biuf" or sum(side > 1 for side in values.shape[1:]) != 1 or not values.size:
+        raise InputError(
+            f"The features of {path} must be numbers of shape [N, D], and are {values.dtype} of shape "
+            f"{list(values.shape)}. Pool any feature maps first."
+        )
+    with np.errstate(over="ignore"):
+        features = np.ascontiguousarray(values.reshape(len(values), -1), dtype="<f4")
+    if len(broken := np.flatnonzero(~np.isfinite(features).all(axis=1))):
+        raise InputError(f"Row {broken[0]} of {path} has a NaN or infinite feature; {len(broken)} rows do in all.")
+    # Beyond these, squares overflow or the heads' small constants take over, and scores would sink without an error.
+    largest = float(max(features.max(), -features.min()))
+    if not 1e-4 <= largest <= 1e6:
+        raise InputError(f"The largest feature in {path} is {largest:g}. Rescale them, so that it is from 1e-4 to 1e6.")
+    return Images.from_store(FeatureStore(features, path, prefix), [content_id(row.tobytes()) for row in features])
 
 
 def scaled_by(images: Images, pixel_range: PixelRange, is_deep: NDArray[np.bool_]) -> Images:

@@ -1,8 +1,8 @@
 """Images grouped into classes, in an order that only their content decides."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -31,6 +31,7 @@ class LabelledImages:
     sizes: NDArray[np.int64]
     _groups: ClassGroups | None = None
     _parts: tuple["LabelledImages", ...] = ()
+    given_words: Mapping[str, str] = field(default_factory=dict)  # classes' names, from a list of them
 
     @classmethod
     def group(cls, images: Images, labels: Sequence[str], groups: ClassGroups | None = None) -> Self:
@@ -56,7 +57,8 @@ class LabelledImages:
         """All the classes of `parts`; classes that share a name stay apart."""
         names = tuple(name for part in parts for name in part.class_names)
         sizes = np.concatenate([part.sizes for part in parts])
-        return cls(Images.join([part.images for part in parts]), names, sizes, None, tuple(parts))
+        words = {name: text for part in parts for name, text in part.given_words.items()}
+        return cls(Images.join([part.images for part in parts]), names, sizes, None, tuple(parts), words)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -98,7 +100,7 @@ class LabelledImages:
         names = tuple(name for name, keep in zip(self.class_names, kept, strict=True) if keep)
         parts = tuple(part.with_at_least(count) for part in self._parts)
         images = self.images.select(np.flatnonzero(kept[self.labels]))
-        return type(self)(images, names, self.sizes[kept], self._groups, parts)
+        return type(self)(images, names, self.sizes[kept], self._groups, parts, self.given_words)
 
 
 def labelled_resized_by(data: LabelledImages, resizing: Resizing) -> LabelledImages:

@@ -17,12 +17,12 @@ from fsbench.datasets.catalogue import CATALOGUE, PACKAGE, Entry
 from fsbench.datasets.dataset import ClassSplit, Dataset, DatasetSource
 from fsbench.datasets.fixed_set import NOISE, is_noise
 from fsbench.datasets.images import feature_width
-from fsbench.datasets.readers.arrays import LEARN2LEARN_CACHES
-from fsbench.datasets.readers.detection import read_path
+from fsbench.datasets.readers.arrays import LEARN2LEARN_CACHES, read_arrays
+from fsbench.datasets.readers.files import Exclusions, Tree, printable
 from fsbench.datasets.readers.listing import LayoutOptions, Listing, UnfitOptionError
 from fsbench.datasets.readers.objects import read_object
-from fsbench.datasets.readers.pixels import with_pixels_settled
-from fsbench.datasets.readers.walking import printable
+from fsbench.datasets.readers.registry import read_path
+from fsbench.datasets.readers.validation import validate
 
 _PURPOSES = {
     "labels": "a folder of images, or arrays",
@@ -30,6 +30,8 @@ _PURPOSES = {
     "label_column": "a label table, parquet, arrays or records",
     "class_depth": "nested class folders, read without a table",
     "pixel_range": "images of more than 8 bits a channel",
+    "class_names": "a dataset with classes",
+    "image_kind": "images",
 }
 
 
@@ -70,8 +72,7 @@ class DatasetLoader:
         key = self._key(spec)
         if key not in self.opened:
             entry = CATALOGUE.get(key) if isinstance(key, str) else None
-            hints = self._hints_for(key)
-            listing = self._read_with_hints(spec, key, hints)
+            listing, hints = self._read_with_hints(spec, key, self._hints_for(key))
             if isinstance(key, int):
                 name = f"{type(spec).__name__}-{listing.images.digest[:6]}"  # two of one type must not pass for one
             else:
@@ -113,6 +114,10 @@ class DatasetLoader:
         datasets = self.opened.values()
         if class_split and self._class_split and not any(dataset.class_split for dataset in datasets):
             raise InputError("--class-split is for class folders that have no split, and none is named. Leave it out.")
+        for glob in sorted(
+            set(self._hints.exclude or ()).difference(*(one.hints.get("exclude", ()) for one in datasets))
+        ):
+            raise InputError(f"--exclude {glob} matches no path or class in {some([one.name for one in datasets])}.")
         for keyword in sorted(self._hints.given().difference(*(dataset.hints for dataset in datasets))):
             raise self._unfit.get(keyword) or InputError(
                 f"--{canonical(keyword)} has no effect on {some([dataset.name for dataset in datasets])}: it is for "
@@ -143,7 +148,7 @@ class DatasetLoader:
     def _hinted(self) -> set[str | Path | int]:
         keys = {self._key(spec) for spec in self._named if not is_noise(spec)}
         own = {key for key in keys if key not in CATALOGUE}
-        return own or {key for key in keys if not CATALOGUE[str(key)].embedded}
+        return own or {key for key in keys if not CATALOGUE[str(key)].embedded} or keys
 
     def _hints_for(self, key: str | Path | int) -> LayoutOptions:
         """A table that lies in one dataset is not for another, whose files may have the same names."""
@@ -156,20 +161,35 @@ class DatasetLoader:
         mine = [str(table) for table in tables if key in table.parents] if len(holders) > 1 else []
         return replace(self._hints, labels=tuple(mine)) if mine else self._hints
 
-    def _read_with_hints(self, spec: Any, key: str | Path | int, hints: LayoutOptions) -> Listing:
+    def _read_with_hints(
+        self, spec: Any, key: str | Path | int, hints: LayoutOptions
+    ) -> tuple[Listing, dict[str, Any]]:
+        """With the options that bore on it."""
+        entry = CATALOGUE.get(key) if isinstance(key, str) else None
         try:
             if isinstance(key, int):
-                listing = read_object(spec, hints)
-            elif key in CATALOGUE:
-                listing = self._read(CATALOGUE[str(key)], hints)
+                listing, excluded = read_object(spec, hints), Exclusions(hints.exclude)
             else:
-                listing = read_path(key if isinstance(key, Path) else hub.fetch(key), hints)
+                tree = Tree(
+                    self._path_of(entry) if entry else key if isinstance(key, Path) else hub.fetch(key), hints, entry
+                )
+                listing, excluded = self._read(entry, tree) if entry else read_path(tree), tree.excluded
+            listing = validate(
+                listing,
+                hints,
+                excluded,
+                spec if isinstance(spec, str | os.PathLike) else type(spec).__name__,
+                bool(entry),
+            )
         except UnfitOptionError as error:
             if not hints.given(error.keyword) or (len(self._hinted) < 2 and not self._names):
                 raise
             self._unfit.setdefault(error.keyword, error)
             return self._read_with_hints(spec, key, replace(hints, **{error.keyword: None}))
-        return with_pixels_settled(listing, hints.pixel_range)
+        used = {
+            keyword: getattr(hints, keyword) for keyword in sorted({*listing.hints_used, *hints.given("image_kind")})
+        }
+        return listing, used | ({"exclude": tuple(sorted(excluded.used))} if excluded.used else {})
 
     def _resolve(self, spec: str | os.PathLike[str]) -> str | Path:
         """A catalogue name, a name on the hub, or else the absolute path of a folder or file."""
@@ -195,7 +215,7 @@ class DatasetLoader:
         choices += ["/".join(path.parts[-depth:]) for depth in range(1, len(path.parts) + 1)]
         return printable(next(name for name in choices if _squeeze(name) not in taken))
 
-    def _read(self, entry: Entry, hints: LayoutOptions) -> Listing:
+    def _path_of(self, entry: Entry) -> Path:
         path = self.locate(entry)
         if path is None:
             where = f"is not in {self.data_folder}" if self.data_folder else "needs a data folder"
@@ -203,7 +223,13 @@ class DatasetLoader:
                 f"Dataset '{entry.name}' {where}. Point --data (or FSBENCH_DATA) at a folder that holds "
                 f"{entry.name}.parquet or {entry.name}/, or see `fsbench data get {entry.name}`."
             )
-        listing = read_path(path, hints, entry.cropped)
+        return path
+
+    def _read(self, entry: Entry, tree: Tree) -> Listing:
+        path = tree.file or tree.root
+        # learn2learn leaves its caches among the other datasets.
+        caches = sorted(one.name for one in path.glob(f"{entry.name}-cache-*.pkl")) if path == self.data_folder else []
+        listing = read_arrays(tree, caches) if caches else read_path(tree)
         if feature_width(listing.images):
             raise InputError(f"{path} holds features, and {entry.name} names images. Give its path as the dataset.")
         is_named_for_it = _squeeze(path.name).removesuffix(".parquet") == _squeeze(entry.name)

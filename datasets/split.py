@@ -37,15 +37,16 @@ class Split:
     original_sides: tuple[int, int] | None  # the range of the official images' median longer side
     whole: Images  # the dataset's images, in all its splits
     reading: str  # the dataset's layout and counts
-    warnings: tuple[str, ...]  # of how it was read
+    warnings: tuple[str, ...]  # of what was left out
 
     def __str__(self) -> str:
         return f"{self.dataset}'s {self.name} split"
 
     @property
     def digest(self) -> str:
-        """Covers the class names too, because leakage depends on them."""
-        return digest(self.data.digest, self.data.class_names, self.vocabulary)
+        """Covers the class names too, because leakage and some methods depend on them."""
+        words = [self.data.given_words] if self.data.given_words else []
+        return digest(self.data.digest, self.data.class_names, self.vocabulary, *words)
 
     @cached_property
     def resized(self) -> int | None:
@@ -63,7 +64,7 @@ class Split:
 
     def warn_of_omissions(self) -> None:
         if self.duplicates_left_out:
-            logger.warning(f"Leaving out {self.duplicates_left_out} files of {self}: they are exact copies of others.")
+            logger.warning(f"Leaving out {self.duplicates_left_out} files of {self}: they are copies of others.")
         if self.skipped:
             logger.warning(
                 f"Leaving out {len(self.skipped)} unreadable or missing items of {self}. The first: {self.skipped[0]}"

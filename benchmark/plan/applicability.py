@@ -5,14 +5,14 @@ from math import inf
 
 from fsbench.config import AZS_2
 from fsbench.core.errors import InputError
-from fsbench.datasets.class_names import are_numbered
+from fsbench.datasets.class_names import are_numbered, words_of_classes
 from fsbench.plan.episodes import EpisodeSet
 from fsbench.plan.model import Model
 
 
 def why_not_applicable(model: Model, episode_set: EpisodeSet) -> str | None:
     """Why the cell is not applicable, as a clause about the method."""
-    unreadable = why_no_names(model, episode_set.split.data.class_names)
+    unreadable = why_no_names(model, words_of_classes(episode_set.split.data))
     return unreadable or _sampler_reason(model, episode_set) or _protocol_reason(model, episode_set)
 
 

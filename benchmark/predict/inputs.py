@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fsbench.core.errors import InputError
 from fsbench.core.log import logger
+from fsbench.datasets.class_names import words_of_classes
 from fsbench.datasets.deep_images import PixelRange
 from fsbench.datasets.images import Images, known_info
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.readers.files import File, list_files
-from fsbench.datasets.readers.folder import Tree
-from fsbench.datasets.readers.listing import UNLABELLED, Listing
+from fsbench.datasets.readers.files import File, Tree, is_image, list_files
+from fsbench.datasets.readers.folders import read_classes
+from fsbench.datasets.readers.listing import UNLABELLED, LayoutOptions, Listing
 from fsbench.datasets.readers.objects import images_from
-from fsbench.datasets.readers.pixels import with_pixels_settled
+from fsbench.datasets.readers.validation import with_pixels_settled
 from fsbench.datasets.scan import SKIP_REMEDY, require_readable, scan, why_unreadable
 from fsbench.options import Options
 from fsbench.plan.applicability import why_no_names
@@ -27,7 +29,7 @@ from fsbench.plan.planning import one_method, resolve_models
 FIT_OPTIONS = (
     *("preset", "backbone", "weights_key", "preprocess", "image_size", "set", "train_on", "checkpoint", "data"),
     *("skip_unreadable", "labels", "image_column", "label_column", "class_depth", "pixel_range", "device", "quiet"),
-    *("precision", "workers"),
+    *("precision", "workers", "exclude", "class_names", "image_kind"),
 )
 
 
@@ -67,7 +69,7 @@ def plan_examples(options: Options, examples: Any) -> Examples:
     (model,) = resolve_models([spec], options, len(data.sizes), loader, [dataset])
     model.check(data.sizes.tolist())
     require_any_balance(model)
-    if reason := why_no_names(model, data.class_names):
+    if reason := why_no_names(model, words_of_classes(data)):
         raise InputError(f"Cannot predict with {model.name}: {reason}.")
     return Examples(model, data, dataset.listing.scaling.pixel_range if dataset.listing.scaling else None)
 
@@ -106,7 +108,7 @@ def unlabelled(given: Any, pixel_range: PixelRange | None, skip_unreadable: bool
         listing = Listing("", images, [], scaling=scaling)
     listing = with_pixels_settled(listing, pixel_range)
     images, readable = listing.images, scan(listing.images).readable
-    for warning in (*listing.warnings, *_beyond(images, pixel_range)):
+    for warning in listing.warnings:
         logger.warning(warning)
     problems = [gap.message for gap in listing.gaps]
     problems += [why_unreadable(images, position) for position in np.flatnonzero(~readable).tolist()]
@@ -116,18 +118,21 @@ def unlabelled(given: Any, pixel_range: PixelRange | None, skip_unreadable: bool
         logger.warning(f"{problem} It gets no prediction.")
     if isinstance(given, str | os.PathLike) and not readable.any():
         raise InputError(f"{given} is not an image, or a folder that holds images.")
-    images = images.select(np.flatnonzero(readable))
-    return images, names or images.names(range(len(images)))
+    names, is_beyond = names or images.names(range(len(images))), _beyond(images, pixel_range)
+    for position in np.flatnonzero(is_beyond):
+        logger.warning(
+            f"{names[position]} has values far outside the examples' range, {pixel_range}. It gets no prediction."
+        )
+    kept = np.flatnonzero(readable & ~is_beyond)
+    return images.select(kept), [names[position] for position in kept]
 
 
 def _below(path: Path) -> Listing:
-    tree = Tree("", (path if path.is_dir() else path.parent).absolute())
     try:
-        if path.is_dir():
-            tree.add_classes([File("", UNLABELLED)])
-        return list_files(
-            "", tree.root, [File(path.name, UNLABELLED)] if path.is_file() else tree.files, (), tree.warnings
-        )
+        tree = Tree(path.absolute(), LayoutOptions())
+        if path.is_dir() and any(map(is_image, tree.below())):
+            return read_classes("", tree, [File("", UNLABELLED)])
+        return list_files("", tree.root, [File(path.name, UNLABELLED)] if path.is_file() else [])
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
@@ -140,15 +145,9 @@ def _is_one_array(given: Any) -> bool:
     )
 
 
-def _beyond(images: Images, pixel_range: PixelRange | None) -> list[str]:
-    info = known_info(images)[0]
-    extremes = info["levels"][info["depth"] > 0]
-    if pixel_range is None or not len(extremes):
-        return []
-    margin = (pixel_range.high - pixel_range.low) / 4
-    count = ((extremes[:, 0] < pixel_range.low - margin) | (extremes[:, 1] > pixel_range.high + margin)).sum()
-    return (
-        [f"{count} images have values far outside the examples' range, {pixel_range}. They are clipped."]
-        if count
-        else []
-    )
+def _beyond(images: Images, pixel_range: PixelRange | None) -> NDArray[np.bool_]:
+    """[len]: those that clipping would change by more than a few stray pixels."""
+    levels = known_info(images)[0]["levels"]
+    low, high = pixel_range or (-np.inf, np.inf)
+    margin = (high - low) / 4
+    return np.asarray(levels.any(axis=1) & ((levels[:, 2] < low - margin) | (levels[:, 3] > high + margin)))

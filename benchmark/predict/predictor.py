@@ -19,7 +19,7 @@ from fsbench.core.device import chosen_precision, default_precision, select_devi
 from fsbench.core.errors import InputError
 from fsbench.core.files import atomic_path
 from fsbench.core.log import logger, progress, warning_once
-from fsbench.datasets.class_names import in_words
+from fsbench.datasets.class_names import in_words, words_of_classes
 from fsbench.datasets.dataset import PYTHON_OBJECT
 from fsbench.datasets.deep_images import PixelRange
 from fsbench.datasets.episodes import Episodes
@@ -81,11 +81,12 @@ class Predictor:
         if instance.file:
             tensors["weights"] = torch.from_numpy(np.fromfile(instance.file, dtype=np.uint8))
 
-        temperature, held_out = _calibrated(instance, data.class_names, support, labels)
+        words = words_of_classes(data)
+        temperature, held_out = _calibrated(instance, words, support, labels)
         if temperature is None:
             logger.warning("No class has two examples, so the confidences are not calibrated. They serve only to rank.")
         header = ClassifierHeader(
-            _portable(model), model.seeds[0], data.class_names, temperature, held_out, examples.pixel_range
+            _portable(model), model.seeds[0], data.class_names, temperature, held_out, examples.pixel_range, words
         )
         predictor = cls(instance, header, tensors)
         if model.spec.origin and instance.embeds_its_own_way:
@@ -113,7 +114,7 @@ class Predictor:
             )
         if is_edited or model.spec.origin:  # its scores may be others by now
             support, labels = (tensors[key].to(instance.device) for key in ("support", "labels"))
-            temperature, held_out = _calibrated(instance, header.classes, support, labels)
+            temperature, held_out = _calibrated(instance, header.words or in_words(header.classes), support, labels)
             return replace(predictor, header=replace(header, temperature=temperature, held_out=held_out))
         return predictor
 
@@ -179,7 +180,7 @@ class Predictor:
         for start in progress(range(batches), "Predicting", "batches"):
             places = range(start, len(images), batches)
             query = self._embed(images.select(places))
-            scores = _classify(instance, header.classes, support, labels, query)
+            scores = _classify(instance, header.words or in_words(header.classes), support, labels, query)
             alike = likeness(support, labels, query) if instance.has_features else scores.amax(dim=1)
             top = (scores / (header.temperature or 1)).softmax(dim=1).topk(2)
             rows = zip(places, top.indices.tolist(), top.values.tolist(), alike.tolist(), strict=True)
@@ -234,7 +235,7 @@ def _classify(
     # The queries come sorted by class.
     order = np.random.default_rng(checksum({"query": query[:1].cpu()})).permutation(len(query))
     with seeded(instance.seed, "classify"):
-        scores = instance.classify(support[None].clone(), labels[None].clone(), query[order][None], [in_words(classes)])
+        scores = instance.classify(support[None].clone(), labels[None].clone(), query[order][None], [classes])
     check_scores(scores, [1, len(query), int(labels.max()) + 1], instance.model.name)
     return scores[0][order.argsort()].float()
 

@@ -42,6 +42,7 @@ class ClassifierHeader:
     temperature: float | None
     held_out: HeldOut
     pixel_range: tuple[float, float] | None
+    words: tuple[str, ...] = ()  # the classes' names as a method that reads them gets them
 
 
 _ADAPTER = TypeAdapter(ClassifierHeader)

@@ -12,7 +12,7 @@ from fsbench.core.errors import InputError
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.delimited import read_rows
 from fsbench.datasets.episodes import Episodes
-from fsbench.datasets.readers.walking import composed
+from fsbench.datasets.readers.files import composed
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.datasets.split import Split
 
@@ -81,7 +81,7 @@ class EpisodeFile:
             if position is None:
                 raise InputError(
                     f"{where} names '{line.image}', which is not one image of {split}. Its images have names like "
-                    f"'{split.data.images.names([0])[0]}', and exact copies are left out. Check --dataset and --split."
+                    f"'{split.data.images.names([0])[0]}', and copies are left out. Check --dataset and --split."
                 )
             if position in located:
                 raise InputError(f"{where} repeats the image of line {located[position].number} within an episode.")

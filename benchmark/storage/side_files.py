@@ -3,7 +3,7 @@
 import gzip
 import shutil
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -56,9 +56,10 @@ def write_side_files(folder: Path, result: Result, episodes: Episodes) -> None:
     if result.sampling is None:
         return
     (names, listed), data = side_paths(folder, result.test), episodes.data
-    if not names.exists():
-        ids = [f"{image_id:016x}" for image_id in data.images.ids.tolist()]
-        _write(names, SplitNames(list(data.class_names), data.images.names(np.arange(len(data))), ids))
+    ids = [f"{image_id:016x}" for image_id in data.images.ids.tolist()]
+    current = SplitNames(list(data.class_names), data.images.names(np.arange(len(data))), ids)
+    if read_names(replace(result, file=names)) != current:  # a renamed image leaves the dataset's digest as it was
+        _write(names, current)
     if result.sampling.listed_images and not listed.exists():
         parts = ((one.support, one.support_labels, one.query, one.query_labels) for one in episodes.batches(1))
         _write(listed, _Listed([(a[0].tolist(), b[0].tolist(), c[0].tolist(), d[0].tolist()) for a, b, c, d in parts]))

@@ -1,102 +1,96 @@
-"""Files of arrays: .npz, .npy and restricted pickles. Each is unpacked once, and its images are memory-mapped."""
+"""Files of arrays: .npz, .npy, .safetensors and restricted pickles. Images are unpacked once, and memory-mapped."""
 
 import gzip
+import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from safetensors import SafetensorError
 
 from fsbench.core.cache import cache_path, cached_json, digest, file_stamp, store_array, store_json, stored_array
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import atomic_path
-from fsbench.datasets.decoding import as_ppm, to_rgb
+from fsbench.datasets.decoding import MAX_PIXELS, as_ppm, to_rgb
 from fsbench.datasets.deep_images import DeepImage, PixelRange
 from fsbench.datasets.image_info import content_id
-from fsbench.datasets.images import Images
+from fsbench.datasets.images import Images, features_in
 from fsbench.datasets.readers.columns import SEVERAL, as_text
+from fsbench.datasets.readers.listing import words_of
 from fsbench.datasets.readers.pickles import read_pickle
 
-PICKLE_SUFFIXES = (".pkl", ".pickle")
-SUFFIXES = (".npz", ".npy", *PICKLE_SUFFIXES)
+SUFFIXES = (".npz", ".npy", ".safetensors", ".pkl", ".pickle")
+FEATURE_WORDS = frozenset({"feature", "features", "feats", "embedding", "embeddings"})
 
-_VERSION = 3
+_VERSION = 4
 _BITMAP_SIDE = 28  # of Quick Draw's flattened rows
-_DAMAGE = (
-    KeyError,
-    ValueError,
-    IndexError,
-    TypeError,
-    AttributeError,
-    EOFError,
-    MemoryError,
-    zlib.error,
-    zipfile.BadZipFile,
-)
+_DAMAGE = (LookupError, ValueError, TypeError, AttributeError, EOFError, MemoryError, SafetensorError)
+_BAD_ARCHIVE = (zlib.error, zipfile.BadZipFile, gzip.BadGzipFile)
 
 Load = Callable[[Path], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class ImageArray:
+class Array:
+    """Of images, or of features."""
+
     source: Path
     key: str
-    mapped: Path  # a .npy file
+    mapped: Path | None  # a .npy file of images
     stamp: str
     count: int
     classes: int = 0  # the length of its first axis, if that runs over classes
     is_float: bool = False
     levels: Sequence[Sequence[float]] = ()  # each image's, unless they are bytes
+    may_be_features: bool = False  # as a transformer's tokens [N,T,D] are
 
 
-@dataclass(frozen=True)
-class Unpacked:
+class Unpacked(NamedTuple):
     path: Path
-    images: list[ImageArray]
+    arrays: list[Array]
     lists: dict[str, list[str]]
     names: dict[str, dict[str, str]]  # of classes, by number
 
 
-@dataclass(frozen=True)
-class ArrayStore:
-    array: ImageArray
+class ArrayStore(NamedTuple):
+    array: Array
     pixel_range: PixelRange | None
-    shows_key: bool  # whether its file has other images too
+    prefix: str  # of its rows' names
 
     def read(self, row: int) -> bytes:
         values = _mapped(self.array.mapped, self.array.stamp)[row]
-        if values.dtype != np.uint8:
-            values = np.asarray(DeepImage.of(values).in_bytes(self.pixel_range))
-        return as_ppm(np.asarray(to_rgb(Image.fromarray(values))) if values.shape[2:] == (4,) else values)
+        try:
+            if values.dtype != np.uint8:
+                values = np.asarray(DeepImage.of(values).in_bytes(self.pixel_range))
+            return as_ppm(np.asarray(to_rgb(Image.fromarray(values))) if values.shape[2:] == (4,) else values)
+        except ValueError as error:
+            raise InputError(f"Cannot decode {self.describe(row)}: {first_line(error)}.") from error
 
     def name(self, row: int) -> str:
-        return f"{self.array.source.name}{f':{self.array.key}' if self.shows_key else ''}#{row}"
+        return f"{self.prefix}#{row}"
 
     def describe(self, row: int) -> str:
-        return f"row {row} of {f'{self.array.key} in ' if self.shows_key else ''}{self.array.source}"
+        return f"row {row} of {self.array.source.with_name(self.prefix.replace('/', '.'))}"
 
 
-def images_of(array: ImageArray, pixel_range: PixelRange | None = None, *, shows_key: bool = False) -> Images:
-    store = ArrayStore(array, pixel_range, shows_key)
-    key = digest(array.stamp, array.key, array.count, pixel_range)
+def images_of(array: Array, pixel_range: PixelRange | None = None, *, shows_key: bool = False) -> Images:
+    """`shows_key` is for a file that has other images too."""
+    prefix = array.source.name + (f":{array.key}" if shows_key else "")
+    if array.mapped is None:
+        return features_in(dict(_entries(_load(array.source)))[array.key], array.source, prefix)
+    store, key = ArrayStore(array, pixel_range, prefix), digest(array.stamp, array.key, array.count, pixel_range)
     ids = stored_array("arrays", key)
     if ids is None:
         ids = np.array([content_id(store.read(row)) for row in range(array.count)], dtype=np.uint64)
         store_array("arrays", key, ids)
     return Images.from_store(store, ids)
-
-
-def bitmaps_in(path: Path, most: int) -> ImageArray:
-    """The first images of a .npy file of bytes."""
-    stamp = digest(file_stamp(path))
-    pixels = _mapped(path, stamp)
-    return ImageArray(path, "", path, stamp, min(most, len(pixels)))
 
 
 def unpack(path: Path, load: Load | None = None, companions: Sequence[Path] = ()) -> Unpacked:
@@ -107,83 +101,106 @@ def unpack(path: Path, load: Load | None = None, companions: Sequence[Path] = ()
     if any(_checksum(cache_path("arrays", name)) != checksum for name, checksum in index["checksums"].items()):
         store_json("arrays", stamp, index := compute())
         _mapped.cache_clear()
-    images = [
-        ImageArray(path, mapped=cache_path("arrays", name) if name else path, stamp=stamp, **facts)
-        for name, facts in index["images"]
-    ]
-    return Unpacked(path, images, index["lists"], index["names"])
+    places = {None: None, "": path} | {name: cache_path("arrays", name) for name in index["checksums"]}
+    arrays = [Array(path, mapped=places[name], stamp=stamp, **facts) for name, facts in index["arrays"]]
+    return Unpacked(path, arrays, index["lists"], index["names"])
 
 
-def array_shapes(path: Path) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
+def array_shapes(path: Path) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
     """Of a .npz or .npy file, from the headers alone. Empty if it is damaged, which reading it will then explain."""
 
     def header(stream: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        is_first = np.lib.format.read_magic(stream) == (1, 0)
-        shape, _, kind = (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(
-            stream
-        )
+        npy = np.lib.format
+        is_first = npy.read_magic(stream) == (1, 0)
+        shape, _, kind = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(stream)
         return shape, kind
 
     try:
         with path.open("rb") as file:
-            if path.suffix.lower() == ".npy":
-                return {"": header(file)}
+            if path.suffix.lower() != ".npz":
+                return [header(file)]
             with zipfile.ZipFile(file) as archive:
-                return {name.removesuffix(".npy"): header(archive.open(name)) for name in archive.namelist()}
-    except _DAMAGE:
-        return {}
+                return [header(archive.open(name)) for name in archive.namelist() if name.endswith(".npy")]
+    except (*_DAMAGE, *_BAD_ARCHIVE):
+        return []
 
 
 def _load(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() in PICKLE_SUFFIXES:
+    if path.suffix.lower() in (".pkl", ".pickle"):
         return read_pickle(path)
-    if any(kind.hasobject for _, kind in array_shapes(path).values()):
-        raise InputError(
-            f"{path} has an array of Python objects, which is not loaded because that can run code. Save text as "
-            "np.array(labels, dtype=str), and images as one array of numbers."
-        )
+    if path.suffix.lower() == ".safetensors":
+        from safetensors.torch import load_file  # NumPy has no bfloat16
+
+        return {key: (one.float() if one.is_floating_point() else one).numpy() for key, one in load_file(path).items()}
+    for shape, kind in array_shapes(path):
+        _require_within_limit(shape, path)
+        if kind.hasobject:
+            raise InputError(
+                f"{path} has an array of Python objects, which is not loaded because that can run code. Save text as "
+                "np.array(labels, dtype=str), and images as one array of numbers."
+            )
     if path.suffix.lower() == ".npy":
         return {"": np.lib.format.open_memmap(path, "r")}
     with path.open("rb") as stored, np.lib.npyio.NpzFile(stored, allow_pickle=False) as file:
         return dict(file)
 
 
+def _require_within_limit(shape: tuple[int, ...], path: Path) -> None:
+    sides = list(shape[2:] if len(shape) == 5 else shape[1:] or shape)
+    if len(sides) == 3 and min(sides[0], sides[2]) <= 4:
+        sides.remove(min(sides[0], sides[2]))  # the channels
+    if math.prod(sides) > MAX_PIXELS:
+        raise InputError(
+            f"{path} has an array of shape {list(shape)}, beyond the limit of {MAX_PIXELS:,} pixels an image."
+        )
+
+
 def _unpack(path: Path, load: Load, stamp: str) -> dict[str, Any]:
-    index: dict[str, Any] = {"images": [], "checksums": {}, "lists": {}, "names": {}}
+    index: dict[str, Any] = {"arrays": [], "checksums": {}, "lists": {}, "names": {}}
     try:
         for key, value in _entries(load(path)):
-            if isinstance(value, dict):
-                index["names"][key] = value
-            elif isinstance(value, list):
-                index["lists"][key] = value
-            else:
-                name = "" if isinstance(value, np.memmap) else f"{stamp}.{len(index['images'])}.npy"
-                index["images"].append((name, _facts(key, value)))
-                if name:
-                    with atomic_path(cache_path("arrays", name)) as unfinished, unfinished.open("wb") as file:
-                        np.save(file, value)
-                    index["checksums"][name] = _checksum(cache_path("arrays", name))
+            if isinstance(value, dict | list):
+                index["names" if isinstance(value, dict) else "lists"][key] = value
+                continue
+            _require_within_limit(value.shape, path)
+            if _are_features(value, key or path.stem):
+                index["arrays"].append((None, {"key": key, "count": len(value)}))
+                continue
+            name = "" if isinstance(value, np.memmap) else f"{stamp}.{len(index['arrays'])}.npy"
+            index["arrays"].append((name, _facts(key, value)))
+            if name:
+                with atomic_path(cache_path("arrays", name)) as unfinished, unfinished.open("wb") as file:
+                    np.save(file, value)
+                index["checksums"][name] = _checksum(cache_path("arrays", name))
     except InputError:
         raise
-    except (*_DAMAGE, gzip.BadGzipFile) as error:
+    except (*_DAMAGE, *_BAD_ARCHIVE) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"{path} is damaged or in another layout: {cause}.") from error
     return index
 
 
 def _entries(content: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Images as an array, a list of text, or the classes' names by their numbers."""
+    """Images or features as an array, a list of text, or the classes' names by their numbers."""
     for name, value in content.items():
         key = f"{prefix}{name}"
         if isinstance(value, list) and value and all(isinstance(item, np.ndarray) for item in value):
-            value = np.stack(value) if len({item.shape for item in value}) == 1 else None
+            if len({item.shape for item in value}) > 1:
+                raise ValueError(f"the arrays in '{key}' differ in size")
+            value = np.stack(value)
         if isinstance(value, dict) and value:
             yield from _dictionary(key, value)
-        elif isinstance(value, np.ndarray) and value.ndim > 2 and value.size:
-            yield key, value
-        elif isinstance(value, np.ndarray) and value.ndim == 2 and value.shape[1] > 1:
-            if value.dtype.kind in "biuf" and np.isin(value, (0, 1)).all():  # one-hot
-                yield key, [SEVERAL.join(map(str, np.flatnonzero(row))) or "-1" for row in value]
+        elif isinstance(value, np.ndarray) and value.ndim > 1 and value.size > len(value):
+            is_one_hot = (
+                value.ndim == 2
+                and np.isin(value[:100], (0, 1)).all()
+                and value[:100].mean() <= 0.5
+                and np.isin(value, (0, 1)).all()
+            )
+            if is_one_hot and FEATURE_WORDS.isdisjoint(words_of(key)):
+                yield key, [SEVERAL.join(map(str, np.flatnonzero(row))) for row in value]
+            elif value.dtype.kind in "biuf":
+                yield key, value
         elif isinstance(value, np.ndarray | list):
             yield key, list(map(as_text, value.ravel().tolist() if isinstance(value, np.ndarray) else value))
 
@@ -203,11 +220,21 @@ def _dictionary(key: str, content: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
         yield from _entries(content, f"{key}/")
 
 
+def _are_features(values: NDArray[Any], name: str) -> bool:
+    """No image is one pixel high. Some libraries call images "features", but those are bytes."""
+    is_flat = sum(side > 1 for side in values.shape[1:]) == 1
+    if values.dtype == np.uint8:
+        return is_flat and values.shape[1:] != (_BITMAP_SIDE**2,)
+    return is_flat or not FEATURE_WORDS.isdisjoint(words_of(name))
+
+
 def _facts(key: str, values: NDArray[Any]) -> dict[str, Any]:
     pixels = _as_images(values)
     facts: dict[str, Any] = {"key": key, "count": len(pixels), "classes": len(values) if values.ndim == 5 else 0}
     if pixels.dtype != np.uint8:
         facts |= {"is_float": pixels.dtype.kind == "f", "levels": [DeepImage.of(image).levels for image in pixels]}
+        short, long = sorted(pixels.shape[1:3])
+        facts["may_be_features"] = facts["is_float"] and bool(long > 3 * short or pixels.min() < 0)
     return facts
 
 
@@ -225,10 +252,7 @@ def _as_images(values: NDArray[Any]) -> NDArray[Any]:
 
 @lru_cache(maxsize=32)  # each map holds a file open
 def _mapped(path: Path, stamp: str) -> NDArray[Any]:
-    try:
-        return _as_images(np.asarray(np.lib.format.open_memmap(path, "r")))
-    except (ValueError, EOFError) as error:
-        raise InputError(f"{path} is damaged, or not an array of images: {first_line(error)}.") from error
+    return _as_images(np.asarray(np.lib.format.open_memmap(path, "r")))
 
 
 def _checksum(path: Path) -> int | None:

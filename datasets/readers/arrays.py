@@ -1,116 +1,133 @@
-"""Images in arrays, with their labels in the same file or in one beside it."""
+"""Images or features in arrays, with their labels in the same file or in one beside it."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 from fsbench.core.errors import InputError
-from fsbench.core.names import some
+from fsbench.core.names import group_by, some
 from fsbench.datasets.deep_images import choose_scaling
 from fsbench.datasets.images import Images
-from fsbench.datasets.readers import tables
-from fsbench.datasets.readers.array_files import SUFFIXES, ImageArray, Unpacked, images_of, unpack
-from fsbench.datasets.readers.columns import LABEL_HEADINGS, Labels, choose_labels, find_heading, split_heading
-from fsbench.datasets.readers.listing import LayoutOptions, Listing, split_named, split_within, splits_in, words_of
-from fsbench.datasets.readers.walking import list_folder
+from fsbench.datasets.readers import array_files, tables
+from fsbench.datasets.readers.array_files import SUFFIXES, Array, Unpacked, images_of, unpack
+from fsbench.datasets.readers.columns import Labels, choose_labels, find_heading, take_splits
+from fsbench.datasets.readers.files import Tree, base_name, folder_of
+from fsbench.datasets.readers.listing import SPLIT_NUMBERS, Claim, Listing, split_named, split_within, words_of
 
 LEARN2LEARN_CACHES = "*-cache-*.pkl"
 
 _LABEL_WORDS = frozenset({"label", "labels", "lbls", "y", "target", "targets", "classes"})
-_IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "data", "x"})
-_RANKS = (LABEL_HEADINGS[0], (*LABEL_HEADINGS[1], "y"))
+_IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "data", "x", *array_files.FEATURE_WORDS})
 _NAME_KEYS = ("catnamelabel", "labelcatname", "labelspecificstr", "labelnames", "classnames", "classes", "classtoidx")
-# Splits number their own classes if one lacks this many images that a random split of images would have given it.
-_LEAST_EXPECTED = 8
+_LEAST_ROWS = 10  # an array of fewer, beside other data, is a mean image or the like
 
 
-@dataclass(frozen=True)
-class _Part:
-    array: ImageArray
+class _Part(NamedTuple):
+    array: Array
     labels: Labels
-    splits: Sequence[str | None]
+    splits: Sequence[str]
     origin: tuple[Path, str]  # of its labels
+    states_split: bool = False
 
 
-def is_label_file(name: str) -> bool:
-    return name.lower().endswith((*SUFFIXES, *tables.SUFFIXES)) and not _LABEL_WORDS.isdisjoint(words_of(name))
+def claim(tree: Tree) -> Claim | None:
+    names = [name for name in tree.top_files if name.lower().endswith(SUFFIXES)]
+    if not names:
+        return None
+    paths = [tree.root / name for name in names if folder_of(name) in tree.wrappers]
+    shapes = (shape for path in paths for shape, _ in array_files.array_shapes(path))
+    is_sure = any(len(shape) > 2 and shape[0] >= _LEAST_ROWS and shape[1] > 1 for shape in shapes)
+    return Claim(f"arrays ({names[0]})", lambda: read_arrays(tree, names), is_sure)
 
 
-def read_array_file(path: Path, hints: LayoutOptions, label_files: Sequence[Path] = ()) -> Listing:
-    unpacked = unpack(path)
-    has_labels = any(len(cells) == array.count for cells in unpacked.lists.values() for array in unpacked.images)
-    if not (label_files or has_labels):
-        siblings = [path.with_name(name) for name in list_folder(path.parent)[1] if is_label_file(name)]
-        label_files = [file for file in siblings if file != path and split_within(file.stem) == split_within(path.stem)]
-    return read_arrays([path], hints, label_files, only=unpacked)
-
-
-def read_arrays(
-    paths: Sequence[Path], hints: LayoutOptions, label_files: Sequence[Path] = (), only: Unpacked | None = None
-) -> Listing:
-    """With `only`, the images in other files are not wanted."""
-    where = only.path if only else min((path.parent for path in paths), key=lambda folder: len(folder.parts))
-    files = [only if only and path == only.path else _read(path) for path in dict.fromkeys([*paths, *label_files])]
-    arrays = only.images if only else [array for file in files for array in file.images]
+def read_arrays(tree: Tree, names: Sequence[str]) -> Listing:
+    where, options = tree.file or tree.root, tree.options
+    if len(sets := [found[0] for found in group_by(names, _dataset_of).values()]) > 1:
+        raise InputError(
+            f"{where} holds the arrays of several datasets: {some(sets)}. Give the path of one as the --dataset, or "
+            "leave the others out with --exclude GLOB."
+        )
+    files = [unpack(tree.root / name) for name in names]
+    arrays = [array for file in files for array in file.arrays]
     if not arrays:
         held = some([key or file.path.name for file in files for key in (*file.lists, *file.names)], 12)
         raise InputError(
-            f"{where} holds no array of images [N,H,W] or [N,H,W,3]{held and f', only {held}'}. Give the "
-            "images' file as the --dataset, and any file of labels with --labels."
+            f"{where} holds no array of images [N,H,W] or [N,H,W,3], nor of features [N,D]{held and f', only {held}'}. "
+            "Give their file as the --dataset, and any file of labels with --labels."
         )
-    if hints.image_column:
-        arrays = _named_arrays(arrays, hints.image_column, where)
-    sources = [file for file in files if file.path in label_files] if hints.tables else files
-    parts = _one_for_each_origin([_part(array, arrays, sources, hints) for array in arrays])
-    parts, warnings = _with_own_numbers(parts)
-
-    deep = [part.array for part in parts if part.array.levels]
-    levels = [image for array in deep for image in array.levels]
-    scaling = choose_scaling(levels, all(array.is_float for array in deep), hints.pixel_range) if deep else None
-    shared = {source for source, count in Counter(part.array.source for part in parts).items() if count > 1}
-    images = Images.join(
-        [
-            images_of(part.array, scaling.pixel_range if scaling else None, shows_key=part.array.source in shared)
-            for part in parts
+    if options.image_column:
+        headings = [_heading(array.source, array.key) for array in arrays]
+        wanted = find_heading(
+            dict.fromkeys(headings), _heading(arrays[0].source, options.image_column), "image_column", where
+        )
+        arrays = [array for array, heading in zip(arrays, headings, strict=True) if heading == wanted]
+    else:  # a matrix beside images holds boxes or the like, unless its name says otherwise
+        is_meant = [
+            bool(one.mapped or _IMAGE_WORDS.intersection(words_of(one.key or one.source.stem))) for one in arrays
         ]
-    )
-    labels = [label for part in parts for label in part.labels.values]
-    splits = [split for part in parts for split in part.splits]
-    kept = [row for row, label in enumerate(labels) if label]
-    if not kept or "" in labels:
-        raise InputError(f"Some images of {where} have no usable class. Name other labels with --label-column.")
-    named = {splits[row] for row in kept}
-    if None in named and len(named) > 1:
+        arrays = list(compress(arrays, is_meant)) or arrays
+    sources = _label_files(tree, files, arrays)
+    parts = _one_for_each_origin([_part(array, len(arrays), sources, tree) for array in arrays])
+    for array in (part.array for part in parts if part.array.may_be_features and not options.pixel_range):
         raise InputError(
-            f"Only some arrays of {where} name a split. Give one file as the --dataset, or choose with --image-column."
+            f"The floats in {array.source} could be images or features. For images, give black and white with "
+            "--pixel-range LOW,HIGH. For features, pool them to [N,D]."
         )
-    # The split in a lone file's name is ignored, except in learn2learn's caches, as in "...-train.pkl".
-    has_splits = len(named) > 1 or (None not in named and bool(re.search(r"-[a-z]+\.p\w+$", paths[0].name)))
+    if len({part.array.mapped is None for part in parts}) > 1:
+        raise InputError(f"{where} holds both images and features. Choose with --image-column.")
+
+    levels = [image for part in parts for image in part.array.levels]
+    are_floats = all(part.array.is_float for part in parts if part.array.levels)
+    scaling = choose_scaling(levels, are_floats, options.pixel_range) if levels else None
+    counts, pixel_range = Counter(part.array.source for part in parts), scaling.pixel_range if scaling else None
+    kinds = some(list(dict.fromkeys(part.labels.source for part in parts)))
     return Listing(
-        f"arrays ({some(list(dict.fromkeys(part.labels.source for part in parts)))})",
-        images.select(kept),
-        [labels[row] or "" for row in kept],
-        [splits[row] or "" for row in kept] if has_splits else None,
-        warnings=list(dict.fromkeys([*warnings, *(warning for part in parts for warning in part.labels.warnings)])),
-        hints_used=hints.given("image_column", "label_column", *(["labels"] if hints.tables else [])),
+        f"{'arrays' if parts[0].array.mapped else 'precomputed features'} ({kinds})",
+        Images.join([images_of(part.array, pixel_range, shows_key=counts[part.array.source] > 1) for part in parts]),
+        [label for part in parts for label in part.labels.values],
+        [split for part in parts for split in part.splits],
+        states_split=any(part.states_split for part in parts),
+        classes={part.labels.values[0] for part in parts if part.origin == (part.array.source, part.array.key)},
+        words={label: name for part in parts for label, name in part.labels.words.items()},
+        hints_used=options.given("image_column", "label_column", *(["labels"] if options.tables else [])),
         scaling=scaling,
     )
 
 
-def _named_arrays(arrays: Sequence[ImageArray], name: str, where: Path) -> list[ImageArray]:
-    headings = [_heading(array.source, array.key) for array in arrays]
-    wanted = find_heading(list(dict.fromkeys(headings)), _heading(arrays[0].source, name), "image_column", where)
-    return [array for array, heading in zip(arrays, headings, strict=True) if heading == wanted]
+def _dataset_of(name: str) -> str:
+    """What its path says beyond its split. learn2learn names a cache after its dataset."""
+    return (
+        "/".join(one for one in name.split("/")[:-1] if not split_within(one))
+        + base_name(name).rpartition("-cache-")[0]
+    )
 
 
-def _read(path: Path) -> Unpacked:
-    if path.suffix.lower() in SUFFIXES:
-        return unpack(path)
+def _is_of_labels(name: str) -> bool:
+    return not _LABEL_WORDS.isdisjoint(words_of(name))
+
+
+def _label_files(tree: Tree, files: list[Unpacked], arrays: Sequence[Array]) -> list[Unpacked]:
+    """Those that the user names. Or else the arrays' own, and any beside them whose names say that they hold labels."""
+    paths = tables.named_tables(tree)
+    has_own = any(len(cells) == array.count for file in files for cells in file.lists.values() for array in arrays)
+    if not (paths or has_own):
+        beside = [tree.root / name for name in (tree.inside()[1] if tree.file else tree.top_files)]
+        paths = [path for path in beside if path.suffix.lower() in (*SUFFIXES, *tables.SUFFIXES)]
+        paths = [path for path in paths if _is_of_labels(path.stem) and all(path != file.path for file in files)]
+        paths = [path for path in paths if not tree.file or split_within(path.stem) == split_within(tree.file.stem)]
+    others = [unpack(path) if path.suffix.lower() in SUFFIXES else _from_table(path) for path in paths]
+    return others if tree.options.tables else files + others
+
+
+def _from_table(path: Path) -> Unpacked:
     table = tables.read_table(path)
-    if table.lines and all(name in cells for name, cells in table.columns.items()):
-        table = table.with_headings_as_row()
+    if all(name in cells for name, cells in table.columns.items()):
+        table = table.without_header()
+    table.require_whole_rows()
     for name, cells in table.columns.items():
         numbers = [int(cell) for cell in cells if cell.isdecimal()]
         ordered = sorted(numbers)
@@ -122,131 +139,100 @@ def _read(path: Path) -> Unpacked:
     return Unpacked(path, [], table.columns, {})
 
 
-def _split_of(path: Path, key: str) -> str | None:
-    return split_within(key) or split_within(path.stem) or split_named(path.parent.name)
+def _split_of(path: Path, key: str, tree: Tree) -> str:
+    folder = path.parent.name if tree.root in path.parent.parents else ""
+    return split_within(key) or split_within(path.stem) or split_within(folder)
 
 
 def _heading(path: Path, key: str) -> str:
     """What an array is, less its split. One that has no name of its own goes by its file's."""
     if words_of(key) in ([], ["arr"]):
         known = [word for word in words_of(path.stem) if word in _LABEL_WORDS | _IMAGE_WORDS]
-        return known[-1] if known else key or "_".join(words_of(path.stem))
+        is_first = not key or (key == "arr_0" and known[-1:] != ["data"])
+        return known[-1] if known and is_first else key or "_".join(words_of(path.stem))
     return "_".join(word for word in re.split(r"[\W_]+", key) if not split_named(word)) or key
 
 
-def _heading_among(path: Path, key: str, keys: Sequence[str]) -> str:
-    """Lists that would share a heading, as arr_1 and arr_2 do, keep their keys."""
-    heading = _heading(path, key)
-    return key if sum(_heading(path, other) == heading for other in keys) > 1 else heading
-
-
-def _part(array: ImageArray, arrays: Sequence[ImageArray], files: Sequence[Unpacked], hints: LayoutOptions) -> _Part:
-    split, where = _split_of(array.source, array.key), array.source
+def _part(array: Array, arrays: int, files: Sequence[Unpacked], tree: Tree) -> _Part:
+    """Its labels are the nearest lists that have its split and its length."""
+    split, where, options = _split_of(array.source, array.key, tree), array.source, tree.options
     lists = [
         (file, key, cells)
         for file in files
         for key, cells in file.lists.items()
-        if _split_of(file.path, key) == split or (hints.tables and len(files) == 1 and not split_within(key))
+        if _split_of(file.path, key, tree) == split or (options.tables and len(files) == 1 and not split_within(key))
     ]
     fitting = [entry for entry in lists if len(entry[2]) == array.count]
-    numbers = re.findall(r"\d+", where.stem)
     for is_near in (
         where.__eq__,
         lambda path: path.parent == where.parent,
-        lambda path: re.findall(r"\d+", path.stem) == numbers,
+        lambda path: re.findall(r"\d+", path.stem) == re.findall(r"\d+", where.stem),
     ):
         fitting = [entry for entry in fitting if is_near(entry[0].path)] or fitting
     if not fitting:
-        return _Part(array, _labels_by_shape(array, arrays, lists), [split] * array.count, (where, array.key))
+        array = replace(array, count=min(array.count, (tree.entry and tree.entry.most_per_class) or array.count))
+        counts = [len(cells) for file, key, cells in lists if _is_of_labels(_heading(file.path, key))]
+        if not array.classes:  # its own name is a class, as Quick Draw's "train" is
+            split = _split_of(where.with_name("_"), folder_of(array.key), tree)
+        return _Part(array, _labels_by_shape(array, arrays, counts), [split] * array.count, (where, array.key))
     if len(rivals := list(dict.fromkeys(file.path.name for file, _, _ in fitting))) > 1:
         raise InputError(f"The labels of {where} could be in {some(rivals)}. Choose with --labels FILE.")
 
-    file, keys = fitting[0][0], [key for _, key, _ in fitting]
-    columns = {_heading_among(file.path, key, keys): cells for _, key, cells in fitting}
-    splits = (
-        splits_in(columns.pop(heading), file.path) if (heading := split_heading(columns)) else [split] * array.count
+    file = fitting[0][0]
+    columns = {_heading(file.path, key): cells for _, key, cells in fitting}
+    stated = [SPLIT_NUMBERS.get(cell, cell) for cell in take_splits(columns, file.path)]
+    wanted = options.label_column and _heading(file.path, options.label_column)
+    is_lone = len(columns) == 1 and (options.tables or (file.path != where and _is_of_labels(file.path.stem)))
+    labels = choose_labels(
+        columns, wanted or (next(iter(columns)) if is_lone else None), file.path, is_published=bool(tree.entry)
     )
-    wanted = hints.label_column and _heading_among(file.path, hints.label_column, keys)
-    labels = choose_labels(columns, wanted or (next(iter(columns)) if len(columns) == 1 else None), file.path, _RANKS)
-    if not hints.label_column:
+    origin = file.path, f"{split} {labels.source}"
+    if not wanted:
         labels = _named(
-            labels, [file, *(other for other in files if not other.images and _split_of(other.path, "") is None)], split
+            labels, [file, *(one for one in files if not (one.arrays or _split_of(one.path, "", tree)))], split
         )
     source = labels.source.replace("column", "labels") if file.path == where else f"labels in {file.path.name}"
-    return _Part(array, replace(labels, source=source), splits, (file.path, f"{split} {labels.headings}"))
+    return _Part(array, labels._replace(source=source), stated or [split] * array.count, origin, bool(stated))
 
 
-def _labels_by_shape(
-    array: ImageArray, arrays: Sequence[ImageArray], lists: Sequence[tuple[Unpacked, str, list[str]]]
-) -> Labels:
-    if array.classes:
-        numbers = [str(row * array.classes // array.count) for row in range(array.count)]
-        return Labels("a class for each row", list(numbers), True)
-    name = array.key.rpartition("/")[2] or array.source.stem
+def _labels_by_shape(array: Array, arrays: int, counts: Sequence[int]) -> Labels:
+    """`counts` are the lengths of the lists of labels that do not fit it."""
+    if array.classes and not counts:
+        return Labels("a class for each row", [str(row * array.classes // array.count) for row in range(array.count)])
+    name = base_name(array.key) or array.source.stem.removeprefix("full_numpy_bitmap_")
     is_named_for_images = len(name) > 1 and not _IMAGE_WORDS.isdisjoint(words_of(name)[:2])  # "x" may be a class
-    if not lists and len(arrays) > 1 and not is_named_for_images:
-        return Labels("a class for each array", [name] * array.count, True)
-    counted = next(
-        (f"{len(cells)} labels" for file, key, cells in lists if is_label_file(f"{_heading(file.path, key)}.npy")),
-        "no labels",
+    if arrays > 1 and not (counts or is_named_for_images):
+        return Labels("a class for each array", [name] * array.count)
+    rows = "images" if array.mapped else "rows of features"
+    raise InputError(
+        f"{array.source} has {array.count} {rows} and {counts[0] if counts else 'no'} labels. "
+        "Name their file with --labels FILE."
     )
-    raise InputError(f"{array.source} has {array.count} images and {counted}. Name their file with --labels FILE.")
 
 
-def _named(labels: Labels, files: Sequence[Unpacked], split: str | None) -> Labels:
+def _named(labels: Labels, files: Sequence[Unpacked], split: str) -> Labels:
     """Names are used only where they keep every class apart."""
-    numbers = set(filter(None, labels.values))
+    numbers = set(labels.values) - {"", "-1"}
     for file in files:
         listed = {
-            key: dict(zip(map(str, range(len(cells))), cells, strict=True))
+            key: {str(at): cell for at, cell in enumerate(cells)}
             for key, cells in file.lists.items()
             if len(cells) != len(labels.values)
         }
         for key, names in (listed | file.names).items():
-            is_for_them = "".join(words_of(_heading(file.path, key))) in _NAME_KEYS and split_within(key) in (
-                None,
-                split,
-            )
+            is_for_them = "".join(words_of(_heading(file.path, key))) in _NAME_KEYS and split_within(key) in ("", split)
             if is_for_them and numbers <= names.keys() and len({names[number] for number in numbers}) == len(numbers):
-                return replace(labels, values=[value and names[value] for value in labels.values])
+                return labels._replace(values=[names.get(value, value) for value in labels.values])
     return labels
 
 
 def _one_for_each_origin(parts: Sequence[_Part]) -> list[_Part]:
     """Images and their masks, say, fit the same labels."""
     chosen: list[_Part] = []
-    for origin in dict.fromkeys(part.origin for part in parts):
-        rivals = [part for part in parts if part.origin == origin]
+    for origin, rivals in group_by(parts, lambda part: part.origin).items():
         usual = [part for part in rivals if set(words_of(_heading(part.array.source, part.array.key))) <= _IMAGE_WORDS]
         if len(rivals) > 1 and len(usual) != 1:
-            names = [part.array.key for part in rivals]
-            if not all(names) or len(set(names)) < len(names):
-                names = [part.array.source.name for part in rivals]
-            raise InputError(
-                f"The labels in {origin[0]} fit {some(names)}. Choose one with --image-column, or give its file as "
-                "the --dataset."
-            )
+            names = some([_heading(part.array.source, part.array.key) for part in rivals])
+            raise InputError(f"The labels in {origin[0]} fit {names}. Choose one with --image-column.")
         chosen += usual or rivals
     return chosen
-
-
-def _with_own_numbers(parts: list[_Part]) -> tuple[list[_Part], list[str]]:
-    """tieredImageNet numbers each split's classes from 0. That shows where a split lacks classes that are not rare."""
-    counts: dict[str | None, Counter[str]] = {}
-    for part in parts:
-        for split, label in zip(part.splits, part.labels.values, strict=True):
-            counts.setdefault(split, Counter()).update([label] if label else [])
-    counts = {split: found for split, found in counts.items() if found}
-    if len(counts) < 2 or any(found.keys() != set(map(str, range(len(found)))) for found in counts.values()):
-        return parts, []
-    fewest, *_, most = sorted(counts.values(), key=len)
-    lacked = sum(count for label, count in most.items() if label not in fewest)
-    if lacked / most.total() * fewest.total() < _LEAST_EXPECTED:
-        return parts, []
-    renamed = []
-    for part in parts:
-        values = [label and f"{split}/{label}" for split, label in zip(part.splits, part.labels.values, strict=True)]
-        renamed.append(replace(part, labels=replace(part.labels, values=values)))
-    return renamed, [
-        "Each split numbers its classes from 0, and they differ in count, so they are read as different classes."
-    ]

@@ -11,16 +11,16 @@ from PIL import Image
 
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
-from fsbench.core.names import some, squeezed
+from fsbench.core.names import squeezed
 from fsbench.core.processes import pieces
-from fsbench.datasets.decoding import as_ppm, to_rgb
+from fsbench.datasets.decoding import MAX_PIXELS, as_ppm, to_rgb
 from fsbench.datasets.deep_images import DeepImage, PixelRange, Scaling, choose_scaling, from_pillow
 from fsbench.datasets.image_info import FILES_PER_TASK, content_id, info_of_bytes, joined, on_all_cores
 from fsbench.datasets.images import Images, indexed
-from fsbench.datasets.readers.arrow import HUB_LABEL_HEADINGS, holds_files, image_heading, text_columns
-from fsbench.datasets.readers.columns import IMAGE_HEADINGS, WITHHELD, as_text, choose_labels, find_heading
-from fsbench.datasets.readers.listing import SPLIT_REMEDY, LayoutOptions, Listing, split_named
-from fsbench.datasets.readers.walking import is_image
+from fsbench.datasets.readers.columns import IMAGE_HEADINGS, as_text, choose_labels, take_splits
+from fsbench.datasets.readers.files import File, is_image, list_files
+from fsbench.datasets.readers.listing import LayoutOptions, Listing
+from fsbench.datasets.readers.shards import class_names, holds_files, image_heading, joined_columns, text_columns
 
 _NO_TRANSFORM = "Pass the dataset with no transform."
 
@@ -71,10 +71,39 @@ def read_object(dataset: Any, hints: LayoutOptions) -> Listing:
         labels.setdefault(row, item[1].item() if hasattr(item[1], "item") else item[1])
         return item[0]
 
-    images, scaling = images_from(image_at, len(dataset), kind, hints.pixel_range)
-    names = _name_labels([labels[row] for row in range(len(dataset))], getattr(dataset, "classes", None))
-    warnings = [f"'{WITHHELD}' is read as a class. If it marks a missing label, leave those items out."]
-    return Listing("a Python dataset", images, names, warnings=warnings if WITHHELD in names else (), scaling=scaling)
+    if paths := _files_behind(dataset, image_at):
+        root = Path(os.path.commonpath([path.parent.parent for path in paths]))
+        listing = list_files("a Python dataset", root, [File(path.relative_to(root).as_posix(), "") for path in paths])
+    else:
+        images, scaling = images_from(image_at, len(dataset), kind, hints.pixel_range)
+        listing = Listing("a Python dataset", images, [], scaling=scaling)
+    classes = getattr(_unwrapped(dataset)[0], "classes", None)
+    names = _name_labels([labels[row] for row in range(len(dataset))], classes)
+    return replace(listing, labels=names, classes=classes if isinstance(classes, list | tuple) else ())
+
+
+def _unwrapped(dataset: Any) -> tuple[Any, Sequence[int]]:
+    """The dataset within any `Subset` or other wrapper, and its rows there."""
+    rows: Sequence[int] = range(len(dataset))
+    while hasattr(inner := getattr(dataset, "__dict__", {}).get("dataset"), "__getitem__"):
+        if "indices" in vars(dataset):
+            rows = [int(dataset.indices[row]) for row in rows]
+        dataset = inner
+    return dataset, rows
+
+
+def _files_behind(dataset: Any, image_at: Callable[[int], Any]) -> list[Path]:
+    """An `ImageFolder`'s files, if its items are just their pixels. It then has the episodes that its folder has."""
+    inner, rows = _unwrapped(dataset)
+    try:
+        paths = [Path(inner.samples[row][0]).absolute() for row in rows]
+        for row, path in enumerate(paths):
+            with Image.open(path) as stored:
+                if _encode(_take(image_at(row), ""), None) != as_ppm(np.asarray(stored.convert("RGB"))):
+                    return []
+    except (AttributeError, LookupError, TypeError, OSError, ValueError):
+        return []
+    return paths
 
 
 def _is_one_label(label: Any) -> bool:
@@ -103,6 +132,7 @@ def images_from(
         scaling = choose_scaling(levels, all(are_floats), pixel_range)
         store = replace(store, pixel_range=scaling.pixel_range)
         for row in deep:
+            info["levels"][row] = deep[row][0]
             info["id"][row] = content_id(_encode(_take(image_at(row), store.describe(row)), scaling.pixel_range))
     store.ids.extend(info["id"].tolist())
     if count:
@@ -122,31 +152,19 @@ def _is_by_split(dataset: Any) -> bool:
 def _read_records(parts: Sequence[Any], names: Sequence[str], kind: str, hints: LayoutOptions) -> Listing:
     read = [(_from_arrow if _is_arrow(part) else _from_dicts)(part, f"The {kind}", hints) for part in parts]
     places = [(image_at, row) for part, (image_at, _) in zip(parts, read, strict=True) for row in range(len(part))]
-    blanks = [[""] * len(part) for part in parts]
-    columns = {
-        heading: [cell for (_, own), blank in zip(read, blanks, strict=True) for cell in own.get(heading, blank)]
-        for heading in dict.fromkeys(heading for _, own in read for heading in own)
-    }
-    stated = next((columns.pop(name) for name in list(columns) if squeezed(name) == "split"), None)
-    labels = choose_labels(columns, hints.label_column, f"The {kind}", HUB_LABEL_HEADINGS)
-    kept = [row for row, label in enumerate(labels.values) if label]
-    if not kept:
-        raise InputError(f"No item of the {kind} has a usable class. Name another column with --label-column.")
-    spelled = stated or [name for name, part in zip(names, parts, strict=True) for _ in range(len(part))]
-    splits = {name: split_named(name) for name in dict.fromkeys(spelled[row] for row in kept)}
-    has_splits = bool(stated) or len(splits) > 1
-    for name in (name for name, split in splits.items() if has_splits and split is None):
-        raise InputError(f"The {kind} has the split '{name}'. {SPLIT_REMEDY}")
-    images, scaling = images_from(
-        lambda row: places[kept[row]][0](places[kept[row]][1]), len(kept), kind, hints.pixel_range
-    )
-    unlabelled = [f"Leaving out {labels.values.count('')} items that have no label."] if "" in labels.values else []
+    columns = joined_columns([own for _, own in read], list(map(len, parts)))
+    stated = take_splits(columns, f"The {kind}")
+    labels = choose_labels(columns, hints.label_column, f"The {kind}")
+    images, scaling = images_from(lambda row: places[row][0](places[row][1]), len(places), kind, hints.pixel_range)
+    declared = class_names(parts[0].features.arrow_schema, kind) if _is_arrow(parts[0]) else {}
     return Listing(
         f"a Python dataset ({labels.source})",
         images,
-        [labels.values[row] or "" for row in kept],
-        [splits[spelled[row]] or "" for row in kept] if has_splits else None,
-        warnings=[*labels.warnings, *unlabelled],
+        labels.values,
+        stated or [name for name, part in zip(names, parts, strict=True) for _ in range(len(part)) if len(parts) > 1],
+        states_split=bool(stated),
+        classes={name for listed in declared.values() for name in listed},
+        words=labels.words,
         hints_used=hints.given("image_column", "label_column"),
         scaling=scaling,
     )
@@ -155,8 +173,8 @@ def _read_records(parts: Sequence[Any], names: Sequence[str], kind: str, hints: 
 def _from_arrow(dataset: Any, where: str, hints: LayoutOptions) -> tuple[Callable[[int], Any], dict[str, list[str]]]:
     """In Arrow's form its images are still files, and no transform is applied."""
     raw, schema = dataset.with_format("arrow"), dataset.features.arrow_schema
-    if any(map(holds_files, schema.types)):
-        heading = image_heading(schema, hints.image_column, where)
+    if files := [field.name for field in schema if holds_files(field.type)]:
+        heading = image_heading(files, schema.names, hints.image_column, where)
     else:
         heading = _image_key(dataset.with_format(None)[0], hints, where)
     images = raw.select_columns([heading])
@@ -179,8 +197,6 @@ def _from_dicts(dataset: Any, where: str, hints: LayoutOptions) -> tuple[Callabl
 
 
 def _image_key(item: Mapping[str, Any], hints: LayoutOptions, where: str) -> str:
-    if hints.image_column:
-        return find_heading(list(item), hints.image_column, "image_column", where)
     paths = [key for key, value in item.items() if isinstance(value, str | os.PathLike) and is_image(os.fspath(value))]
     held = [
         key
@@ -189,11 +205,7 @@ def _image_key(item: Mapping[str, Any], hints: LayoutOptions, where: str) -> str
     ]
     usual = [key for key in item if squeezed(key) in ("image", "img")]
     found = usual or held or [key for key in paths if squeezed(key) in IMAGE_HEADINGS] or paths
-    if len(found) != 1:
-        raise InputError(
-            f"{where} needs one column of images, and has {some(list(item), 12)}. Name it with --image-column."
-        )
-    return found[0]
+    return image_heading([] if hints.image_column else found, list(item), hints.image_column, where)
 
 
 def _name_labels(labels: list[Any], class_names: Any) -> list[str]:
@@ -203,7 +215,7 @@ def _name_labels(labels: list[Any], class_names: Any) -> list[str]:
         names = {label: str(class_names[int(label)]) for label in distinct}
         if len(set(names.values())) == len(names):
             return [names[label] for label in labels]
-    return [str(label) for label in labels]
+    return list(map(as_text, labels))
 
 
 def _take(image: Any, where: str) -> bytes | Image.Image | DeepImage:
@@ -225,7 +237,10 @@ def _take(image: Any, where: str) -> bytes | Image.Image | DeepImage:
 
 
 def _encode(image: bytes | Image.Image | DeepImage, pixel_range: PixelRange | None) -> bytes:
-    return image if isinstance(image, bytes) else as_ppm(np.asarray(to_rgb(image, pixel_range)))
+    try:
+        return image if isinstance(image, bytes) else as_ppm(np.asarray(to_rgb(image, pixel_range)))
+    except ValueError as error:
+        raise InputError(f"An image of the dataset cannot be decoded: {error}.") from error
 
 
 def _from_array(values: np.ndarray, where: str) -> Image.Image | DeepImage:
@@ -234,6 +249,8 @@ def _from_array(values: np.ndarray, where: str) -> Image.Image | DeepImage:
         values = values.transpose(1, 2, 0)
     if values.dtype.kind not in "biuf" or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (1, 3, 4))):
         raise InputError(f"{where} is not an image: it has shape {list(values.shape)} and type {values.dtype}.")
+    if values.shape[0] * values.shape[1] > MAX_PIXELS:
+        raise InputError(f"{where} has more than the limit of {MAX_PIXELS:,} pixels.")
     if values.dtype == np.uint16:
         return DeepImage.of(values)
     if values.dtype.kind in "bf" and values.min() >= 0 and values.max() <= 1:

@@ -123,13 +123,13 @@ def test_torchvision_reads_the_same_images_from_these_trees(tmp_path, monkeypatc
     assert ours.data.digest == theirs.data.digest
 
 
-def test_cifar_fs_pools_both_parts_and_cifar100_says_when_it_cannot_tell_them_apart(tmp_path):
+def test_cifar_fs_pools_both_parts_and_cifar100_is_refused_where_it_cannot_tell_them_apart(tmp_path):
     layouts.cifar(tmp_path / "a", ["baby", "bed"])
     assert len(split_of("cifar-fs", data=tmp_path / "a").data) == 12
     for split, name in (("train", "apple"), ("test", "baby")):
         layouts.photo_folders(tmp_path / "b" / "cifar-fs" / split, [name], first_seed=len(name) * 1000)
-    pooled = split_of("cifar100", data=tmp_path / "b")
-    assert len(pooled.data.sizes) == 2 and "pooled" in pooled.variant
+    with pytest.raises(InputError, match="this copy marks none as such"):
+        split_of("cifar100", data=tmp_path / "b")
 
 
 def test_learn2learns_caches_are_found_in_its_own_root(tmp_path):

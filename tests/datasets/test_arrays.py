@@ -53,8 +53,8 @@ FORMS = {
 def test_each_form_gives_the_same_images_and_classes(form):
     save(FORMS[form])
     expected = split_of(list(zip(X, Y, strict=True))).data.digest
-    assert split_of("set").data.digest == split_of(Path("set", next(iter(FORMS[form])))).data.digest == expected
-    assert len(set(split_of("set").data.images.names(range(72)))) == 72
+    whole, by_file = (split_of(path, "all").data for path in ("set", Path("set", next(iter(FORMS[form])))))
+    assert whole.digest == by_file.digest == expected and len(set(whole.images.names(range(72)))) == 72
 
 
 def test_two_unnamed_lists_of_labels_need_a_choice_and_get_it():
@@ -75,15 +75,14 @@ def test_an_unnamed_array_of_images_can_be_chosen_whatever_its_folder_is_called(
 def test_splits_that_each_number_their_classes_are_kept_apart_and_never_clean():
     for split, rows in (("train", slice(0, 48)), ("test", slice(48, 72))):
         save({f"{split}_images.npz": {"images": X[rows]}, f"{split}_labels.pkl": {"labels": Y[rows] - Y[rows][0]}})
-    assert sorted(split_of("set").data.class_names) == ["test/0", "test/1"] and "from 0" in opened("set").warnings[0]
+    assert sorted(split_of("set").data.class_names) == ["test/0", "test/1"]
     table = fsbench.run("supervised", dataset="set", preset="smoke", ways=2, shots=1, episodes=2)
     assert table.leakage.item() == "unknown"
 
 
 def test_a_rare_class_that_one_split_lacks_is_not_taken_for_other_numbers():
     save({"all.npz": {"x_train": X[:61:2], "y_train": Y[:61:2], "x_test": X[1:60:2], "y_test": Y[1:60:2]}})
-    with pytest.raises(InputError, match="--class-split"):
-        opened("set")
+    assert sorted(split_of("set").data.class_names) == list("01234") and len(split_of("set", "all").data.sizes) == 6
 
 
 @pytest.mark.parametrize(

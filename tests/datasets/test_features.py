@@ -125,13 +125,10 @@ def test_a_model_trained_on_images_scores_its_backbones_features_as_it_scores_th
 @pytest.mark.parametrize(
     ("changes", "arguments", "cause"),
     [
-        ({"labels": None}, [], "and has features, split"),
-        ({"labels": LABELS[1:]}, [], "one value for each of the 540 rows"),
-        ({"labels": np.eye(18)[LABELS]}, [], "has shape [540, 18]"),
-        ({"labels": LABELS - 1}, [], "Row 0 of"),
+        ({"labels": None}, [], "540 rows of features and no labels"),
+        ({"labels": LABELS[1:]}, [], "540 rows of features and 539 labels"),
         ({"labels": LABELS.astype(object)}, [], "dtype=str"),
-        ({"label": LABELS}, [], "Keep one"),
-        ({"labels": LABELS % 5}, [], "If each split numbers its own classes"),
+        ({"label": LABELS % 7}, [], "several columns that could be the class"),
         ({"features": np.where(LABELS[:, None] == 2, np.nan, FEATURES)}, [], "Row 60 of"),
         ({"features": FEATURES * 1e20}, [], "Rescale them"),
         ({"features": FEATURES * 1e-15}, [], "Rescale them"),

@@ -86,7 +86,7 @@ def test_configurations_with_their_own_numbers_are_not_merged_and_one_can_be_cho
         write_parquet(tmp_path / "repository" / name / "train-0.parquet", parquet_rows(range(6), numbers))
     assert "6 test classes (66 images)" in export("hf:me/shapes/cars")
     assert not list(tmp_path.glob("hf/**/birds"))
-    assert "birds and cars in" in export("hf:me/shapes")
+    assert "2 configurations: birds, cars" in export("hf:me/shapes")
 
 
 def test_what_the_hub_refuses_is_explained(export):
@@ -110,9 +110,9 @@ def test_shards_are_told_from_configurations(files, are_merged):
     for place, name in enumerate(files):
         write_parquet(Path("hub", f"{name}.parquet"), parquet_rows(range(6), range(12)[place::2]))
     if are_merged:
-        assert split_of("hub").data.sizes.tolist() == [12] * 6
+        assert split_of("hub", "all").data.sizes.tolist() == [12] * 6
     else:
-        with pytest.raises(InputError, match="same class numbers"):
+        with pytest.raises(InputError, match="2 configurations"):
             opened("hub")
 
 
@@ -122,7 +122,7 @@ def test_withheld_labels_are_left_out(names, folder):
     write_parquet(Path("hub/train-0.parquet"), parquet_rows(range(6)) + withheld[:2], names)
     write_parquet(Path("hub/test-0.parquet"), withheld[2:], names)
     assert split_of("hub").data.digest == split_of(folder).data.digest
-    assert "12 rows whose label is -1" in opened("hub").warnings[0]
+    assert "12 images that have no label" in opened("hub").warnings[0]
 
 
 @pytest.mark.parametrize("name", ["cifar-fs", "cifar100"])
@@ -161,11 +161,6 @@ def test_hugging_faces_objects_have_their_files_episodes(folder):
     assert sorted(split_of(datasets.DatasetDict(parts)).data.class_names) == NAMES[4:]
     with pytest.raises(InputError, match="not a dataset"):
         opened(whole.to_iterable_dataset())
-
-
-def test_a_missing_shard_is_warned_of():
-    write_parquet(Path("hub/test-00002-of-00003.parquet"), parquet_rows(range(6)))
-    assert opened("hub").warnings == ["Only 1 of the 3 shards of 'test' are read."]
 
 
 def test_a_data_frame_is_a_list_of_dicts(folder):

@@ -44,7 +44,7 @@ TABLES = {
     "no header.csv": lines("", "{stem}.png,{name}"),
     "no header or suffix.csv": lines("", "{stem},{name}"),
     "title.csv": lines("Survey of 2024,,\n\npicture,taxon,weight", "{stem}.png,{name},0.{place}"),
-    "decimal commas.csv": lines("Bild;Art;Masse", "{stem}.png;{name};1,{place}"),
+    "decimal commas.csv": lines("Bild;Label;Masse", "{stem}.png;{name};1,{place}"),
     "constant.csv": lines("label,photo,species,source", "x,{stem}.png,{name},web"),
     "number and name.tsv": lines("path\tclass_id\tcategory", "{stem}.png\t{number}\t{name}"),
     "index and sizes.csv": lines(",name,width,kind", "{place},{stem}.png,{half},{name}"),
@@ -90,8 +90,9 @@ def test_images_may_be_scattered_over_folders(flat, folder):
         write(flat / f"batch {'abc'[place % 3]}" / "raw" / path.name, path.read_bytes())
     shutil.rmtree(flat / "images")
     write(flat / "labels.csv", TABLES["labels.csv"])
-    dataset = opened(flat)
-    assert dataset.split("test").digest == split_of(folder).digest and "--labels none" in dataset.warnings[-1]
+    with pytest.raises(InputError, match=r"--labels labels\.csv.*--labels none"):
+        opened(flat)
+    assert opened(flat, labels="labels.csv").split("test").digest == split_of(folder).digest
 
 
 def test_masks_with_the_images_names_are_not_taken_for_them(flat, folder):
@@ -99,8 +100,9 @@ def test_masks_with_the_images_names_are_not_taken_for_them(flat, folder):
     for stem, _, _ in ROWS:
         write(flat / "masks" / f"{stem}.png", encode(picture(50, int(stem[2:]))))
     table = write(flat / "labels.csv", TABLES["labels.csv"])
-    with pytest.raises(InputError, match="several folders: masks/, scans/"):
+    with pytest.raises(InputError, match=r"several files: masks/.*scans/.*--exclude"):
         opened(flat)
+    assert opened(flat, exclude="masks").split("test").digest == split_of(folder).digest
     assert opened(flat / "scans", labels=table).split("test").digest == split_of(folder).digest
 
     write(table, lines("scan,mask,label", "scans/{stem}.png,masks/{stem}.png,{name}"))
@@ -134,10 +136,6 @@ def test_two_equally_good_columns_need_a_choice(header, flat, folder):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        (
-            "notes.csv",
-            "file,caption\n" + "".join(f"{name}/{n}.png,{name} no. {n}\n" for name in NAMES for n in range(12)),
-        ),
         ("who.csv", "file,author\n" + "".join(f"{name}/{n}.png,p{n % 2}\n" for name in NAMES for n in range(12))),
         (
             "odd.json",
@@ -163,7 +161,7 @@ def test_a_table_of_the_images_that_is_not_understood_stops_the_run(name, conten
         ("sizes.csv", "class,count\n" + "".join(f"{name},12\n" for name in NAMES)),
         ("sizes.csv", "file,a,b\n" + "".join(f"{name}/{n}.png,{n % 2},{n % 3}\n" for name in NAMES for n in range(12))),
         ("info.csv", "file,width,height\n" + "".join(f"{n}.png,{n % 2},16\n" for _ in NAMES for n in range(12))),
-        ("list.csv", "file,kind\n" + "".join(f"{name}/{n}.png,k{name}\n" for name in NAMES for n in range(12))),
+        ("notes.csv", "file,caption\n" + "".join(f"{name}/{n}.png,{name} {n}\n" for name in NAMES for n in range(12))),
         ("results.csv", "epoch,loss\n" + "".join(f"{n},0.{n}\n" for n in range(12))),
         ("test.json", json.dumps({"accuracy": 0.9})),
         ("names.json", json.dumps({"class0": "Zero", "class1": "One"})),
@@ -180,7 +178,8 @@ def test_a_stray_table_changes_nothing_and_is_not_warned_of(name, content, folde
 
 def test_a_table_of_some_of_the_class_folders_images_is_read_only_on_request(folder):
     write(folder / "kept.csv", "file,label\n" + "".join(f"{c}/{n}.png,{c}\n" for c in NAMES for n in range(8)))
-    assert len(split_of(folder).data) == 72 and "--labels kept.csv" in opened(folder).warnings[0]
+    with pytest.raises(InputError, match=r"--labels kept\.csv.*--labels none"):
+        opened(folder)
     assert len(opened(folder, labels="kept.csv").split("test").data) == 48
 
 
@@ -202,7 +201,9 @@ def test_a_competitions_unlabelled_test_images_are_left_out(unlabelled, flat):
     write(flat / "test_list.csv", lines(*unlabelled, ROWS[60:]))
     write(flat / "sample_submission.csv", lines("file,label", "{stem}.png,class0", ROWS[60:]))
     dataset = opened(flat)
-    assert dataset.split("test").data.sizes.tolist() == [12] * 5 and "test_list.csv" in dataset.warnings[-1]
+    assert (
+        dataset.split("test").data.sizes.tolist() == [12] * 5 and "12 images that have no label" in dataset.warnings[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -254,21 +255,17 @@ def test_one_damaged_table_of_several_stops_the_run(flat):
     ("content", "message"),
     [
         (one_hot("1", "0").replace("im000,1", "im000,#N/A"), "'class0' of .* holds '#N/A'"),
-        (TABLES["labels.csv"].replace("class0", "#N/A", 1), "Line 2 .* no label"),
-        (lines("file,taxon,set", "{stem}.png,{name},test").replace("test", "tset", 1), "Line 2 .* the split 'tset'"),
+        (
+            lines("file,taxon,set", "{stem}.png,{name},test").replace("test", "tset", 1),
+            "im000.png has the split 'tset'",
+        ),
     ],
-    ids=["one-hot", "label", "split"],
+    ids=["one-hot", "split"],
 )
 def test_one_bad_cell_is_named_and_does_not_hide_its_column(content, message, flat):
     write(flat / "labels.csv", content)
     with pytest.raises(InputError, match=message):
         opened(flat)
-
-
-@pytest.mark.parametrize("name", ["labels.csv", "labels.json"])
-def test_an_empty_table_beside_unsorted_images_is_warned_of(name, flat):
-    write(flat / name, "")
-    assert name in opened(flat).warnings[0]
 
 
 def test_numbered_batches_are_no_classes_though_a_column_agrees_with_them(flat, folder):
@@ -280,7 +277,8 @@ def test_numbered_batches_are_no_classes_though_a_column_agrees_with_them(flat, 
         opened(flat)
     for half in "01":
         (flat / f"HAM_images_part_{half}").rename(flat / f"s{half}")
-    assert "--label-column" in opened(flat).warnings[0]
+    with pytest.raises(InputError, match="dx, site"):
+        opened(flat)
 
 
 @pytest.mark.parametrize(
@@ -309,17 +307,20 @@ def test_a_stray_quote_does_not_swallow_rows(rows, message, flat):
         opened(flat)
 
 
-def test_a_table_of_other_facts_beside_the_labels_is_passed_over(flat, folder):
+def test_a_table_of_other_facts_beside_the_labels_needs_a_choice(flat, folder):
     write(flat / "GroundTruth.csv", TABLES["one hot.csv"])
     write(flat / "Metadata.csv", lines("image,sex,site", "{stem},s{half},k{number}"))
-    assert split_of(flat).digest == split_of(folder).digest and "Metadata.csv" in opened(flat).warnings[-1]
+    with pytest.raises(InputError, match=r"Metadata\.csv.*--labels FILE"):
+        opened(flat)
+    assert opened(flat, labels="GroundTruth.csv").split("test").digest == split_of(folder).digest
     assert len(opened(flat, label_column="sex").split("test").data.sizes) == 2
 
 
 @pytest.mark.parametrize("name", ["labels.csv", "labels.xlsx"])
-def test_a_file_of_labels_that_is_not_used_is_warned_of(name, folder):
+def test_a_file_of_labels_that_cannot_be_used_stops_the_run(name, folder):
     write(folder / name, "id,label\n700,a\n800,b")
-    assert name in opened(folder).warnings[0]
+    with pytest.raises(InputError, match=f"{name}.*--labels none"):
+        opened(folder)
 
 
 def test_a_first_row_of_equal_cells_is_no_header(flat, folder):

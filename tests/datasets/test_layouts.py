@@ -38,10 +38,11 @@ def test_a_parquet_file_its_shards_and_a_folder_are_one_dataset(folder, tmp_path
     assert len({split.digest for split in splits}) == 1
 
 
-def test_shards_that_divide_images_are_pooled_and_those_that_divide_classes_are_kept(tmp_path):
+def test_shards_that_divide_images_or_classes_are_kept_apart(tmp_path):
     write_parquet(tmp_path / "images" / "train-0.parquet", parquet_rows(range(6), range(8)))
     write_parquet(tmp_path / "images" / "test-0.parquet", parquet_rows(range(6), range(8, 12)))
-    assert split_of(tmp_path / "images").data.sizes.tolist() == [12] * 6
+    sizes = [set(split_of(tmp_path / "images", name).data.sizes) for name in ("train", "test", "all")]
+    assert sizes == [{8}, {4}, {12}]
     write_parquet(tmp_path / "classes" / "train-0.parquet", parquet_rows(range(4)))
     write_parquet(tmp_path / "classes" / "validation-0.parquet", parquet_rows([4, 5]))
     assert sorted(split_of(tmp_path / "classes", "val").data.class_names) == ["4", "5"]
@@ -78,11 +79,7 @@ def test_opening_decodes_nothing(folder):
         ([{"image": b"x", "score": 0}], "no label column"),
         ([{"image": b"x", "label": -1}], "no usable class"),
         ([{"image": {"bytes": b"x"}, "label": 0}, {"image": {"bytes": None}, "label": 0}], "Row 1 .* no image bytes"),
-        ([{"image": b"x", "label": 0, "split": "dev"}], "holds 'dev'"),
-        (
-            parquet_rows([0, 1], split="train") + parquet_rows([1], [20], split="test"),
-            "Class '1' .* both test and train",
-        ),
+        ([{"image": b"x", "label": 0, "split": "dev"}], "the split 'dev'"),
     ],
 )
 def test_a_bad_parquet_file_is_explained(rows, message, tmp_path):

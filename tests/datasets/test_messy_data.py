@@ -85,15 +85,11 @@ def test_lists_as_people_save_them_give_the_same_dataset(change, folder, tmp_pat
     [
         ("filename\nclass0/0.png\n", "no label column"),
         ("filename,label\n", "no rows"),
-        ("filename,label\nclass0/0.png,class0\nclass0/1.png,\n", "Line 3 .* no label"),
+        ("filename,label\nclass0/0.png,class0\n,class0\n", "Line 3 .* no file name"),
         ("filename,label\nclass0/0.png,a,b\n", "Line 2 .* more values"),
-        ("filename,label,Label\nclass0/0.png,a,b\n", "two columns"),
+        ("filename,label,Label\nclass0/0.png,a,b\nclass0/1.png,a,c\nclass0/2.png,d,c", "several columns"),
         ("filename,label\nclass0/0.png,a\nclass0/gone.png,a\n", r"gone\.png is listed or linked, but missing"),
         ("filename,label\ngone.png,a\n", "lists are missing"),
-        (
-            "filename,label,split\nclass0/0.png,a,train\nclass0/1.png,a,test\nclass0/2.png,b,test",
-            "'a' .* both test and train",
-        ),
         ("filename,label\né,a".encode("utf-16"), "Save it as UTF-8"),
     ],
 )

@@ -98,10 +98,16 @@ def test_the_whole_sixteen_bits_keep_the_files_own_ids():
     assert not dataset.split("test").variant
 
 
-def test_a_hot_pixel_that_darkens_the_rest_is_warned_of():
-    write_set("deep", lambda values: tiff(values.astype(np.uint16)))
-    write(Path("deep/c0/hot.tif"), tiff(np.eye(16, dtype=np.uint16) * 65535))
-    assert "--pixel-range" in opened("deep").warnings[0] and not opened("deep", pixel_range="0,255").warnings
+@pytest.mark.parametrize(("hot", "is_clear"), [([(0, 0)], True), (list(np.ndindex(5, 6)), False)])
+def test_a_hot_pixel_sets_no_range_unless_most_images_have_one(hot, is_clear):
+    for label, number in np.ndindex(5, 6):
+        values = levels(label, number)[..., 0].astype(np.uint16)
+        values[5, 5] = 65535 if (label, number) in hot else 0
+        write(Path(f"deep/c{label}/{number}.tif"), tiff(values))
+    if not is_clear:
+        with pytest.raises(InputError, match="--pixel-range"):
+            opened("deep")
+    assert "pixels of 0..255" in opened("deep", pixel_range=None if is_clear else "0,255").reading
 
 
 def test_deep_arrays_and_objects_are_scaled_alike():
@@ -117,16 +123,9 @@ def with_exif(stored, exif):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_jpeg_with_damaged_exif_is_read():
-    plain, exif = encode(photo(0, 32), "JPEG"), Image.Exif()
-    exif.update({0x0112: 6, 0x011A: 72.0, 0x0128: 2, 0x010F: "maker"})
-    upright, generator = np.asarray(decoding.decode(plain, "")), np.random.default_rng(0)
-    turns = [np.rot90(side, turn) for side in (upright, upright[::-1]) for turn in range(4)]
-    for _ in range(400):
-        damaged = np.frombuffer(exif.tobytes()[6:], np.uint8).copy()
-        damaged[generator.integers(len(damaged), size=3)] = generator.choice([0, 1, 2, 3, 5, 7, 12, 255], 3)
-        decoded = decoding.decode(with_exif(plain, damaged.tobytes()), "")
-        assert any(np.array_equal(decoded, turned) for turned in turns)
+def test_a_jpeg_with_damaged_exif_is_read_as_it_is_stored():
+    plain = encode(photo(0, 32), "JPEG")
+    assert decoding.decode(with_exif(plain, b"MM\0*\xff\xff\xff\xff"), "") == decoding.decode(plain, "")
 
 
 @pytest.fixture
@@ -151,16 +150,28 @@ def test_without_the_extra_heic_counts_as_unreadable(with_heic, monkeypatch):
     assert fsbench.run(Pixels, dataset=with_heic, shots=1, episodes=2, skip_unreadable=True).skipped.item() == 1
 
 
-@pytest.mark.parametrize(("kind", "is_warned"), [("TIFF", True), ("GIF", True), ("MPO", False)])
-def test_further_pages_are_warned_of(kind, is_warned, folder):
+@pytest.mark.parametrize("kind", ["TIFF", "GIF", "MPO"])
+def test_a_stack_of_pages_is_refused_and_an_animation_is_its_first_frame(kind, folder):
     write(folder / "class0" / "stack.tif", encode(picture(0, 50), kind, save_all=True, append_images=[picture(1, 50)]))
-    assert ["class0/stack.tif" in warning for warning in opened(folder).warnings] == [True] * is_warned
+    if kind == "TIFF":
+        with pytest.raises(InputError, match=r"stack\.tif: it is a stack of 2 pages"):
+            fsbench.run(Pixels, dataset=folder, episodes=2)
+    else:
+        assert ("first frames of 1" in opened(folder).reading) == (kind == "GIF") and len(split_of(folder).data) == 73
+
+
+@pytest.mark.parametrize("extra", [["unassalpha"], ["unspecified"], ["unspecified"] * 2])
+def test_further_bands_are_refused_whatever_they_are_tagged_as(extra):
+    stored = tiff(np.dstack([levels(0, 0), levels(1, 0)[..., : len(extra)] // 2]), extrasamples=extra)
+    with pytest.raises(InputError, match="band"):
+        decoding.decode(stored, "tile.tif")
 
 
 @pytest.mark.parametrize("marked", [1, 100])
-def test_a_mark_for_missing_data_is_warned_of(marked):
+def test_a_mark_for_missing_data_needs_a_range(marked):
     write_set("deep", lambda v: tiff(np.where(np.arange(256).reshape(16, 16) < marked, -9999, v.astype(np.float32))))
-    assert "--pixel-range" in opened("deep").warnings[0]
+    with pytest.raises(InputError, match="--pixel-range"):
+        opened("deep")
 
 
 def test_a_tiff_whose_zero_is_white_is_no_negative():

@@ -16,12 +16,12 @@ FEW_SHOT = {"train": [10] * 6, "val": [10] * 5, "test": [10] * 5}
 SIZES = {
     "omniglot_alphabets": {"test": [10] * 15},
     "omniglot_runs": {"test": [2] * 25},
-    "roboflow_one_hot": {"test": [30] * 5},
+    "roboflow_one_hot": dict.fromkeys(FEW_SHOT, [10] * 5),
     "imagefolder_metadata_csv": {"train": [10] * 6, "test": [10] * 5},
     **dict.fromkeys(("base_val_novel_json", "meta_split_folders", "easyfsl_specs", "metaoptnet_pickles"), FEW_SHOT),
     **dict.fromkeys(("lists_in_split_folder", "rows_longer_than_header"), FEW_SHOT),
-    **{name: {"test": [10] * 5} for name in ("dim_sixteen_bit", "meta_album", "chestx_findings", "coop_split_json")},
-    **{name: {"test": [10] * 5} for name in ("medmnist_npz", "float_tiff")},
+    **{name: {"test": [10] * 5} for name in ("dim_sixteen_bit", "meta_album", "chestx_findings")},
+    **{name: {"test": [10] * 5} for name in ("float_tiff",)},
 }
 RUN = ["run", "--method", "simpleshot", "--preset", "smoke", "--shots", 1, "--episodes", 2]
 
@@ -35,6 +35,13 @@ def test_each_layout_gives_its_classes_and_pixels_separate_them(case, tmp_path):
     path = getattr(real_layouts, f"make_{case}")(tmp_path / "data")
     assert sizes(opened(path)) == SIZES[case]
     assert fsbench.run(Pixels, dataset=path, shots=1, queries=1, episodes=20).accuracy.item() == 100
+
+
+@pytest.mark.parametrize("case", ["coop_split_json", "medmnist_npz"])
+def test_splits_that_divide_images_are_merged_only_on_request(case, tmp_path):
+    dataset = opened(getattr(real_layouts, f"make_{case}")(tmp_path / "data"))
+    assert [sum(found) for found in sizes(dataset).values()] == [17, 17, 16] and not dataset.warnings
+    assert dataset.divides_images and dataset.split("all").data.sizes.tolist() == [10] * 5
 
 
 def test_a_run_says_what_it_read_and_its_result_records_it(folder):
@@ -66,13 +73,13 @@ def test_spellings_of_splits(names, tmp_path):
     assert sizes(opened("set")) == {"train": [2], "val": [2, 2], "test": [2, 2, 2]}
 
 
-def test_nested_folders_keep_their_reading_with_a_recorded_warning_until_a_depth_is_given(tmp_path):
+def test_nested_folders_need_a_depth(tmp_path):
     for number in range(5):
         write_folder(tmp_path / "nested" / f"genus{number}", classes=2, first_label=2 * number)
-    assert "--class-depth 2" in cli(*RUN, "--dataset", "nested").stderr
-    assert "--class-depth 2" in " ".join(cli("table").stdout.split())
+    refused = cli(*RUN, "--dataset", "nested")
+    assert refused.exit_code == 2 and "--class-depth 1 if" in refused.stderr and "--class-depth 2 if" in refused.stderr
     shallow, deep = opened("nested", class_depth=1), opened("nested", class_depth=2)
-    assert shallow.split("test").digest == split_of("nested").digest and not shallow.warnings + deep.warnings
+    assert sizes(shallow) == {"test": [24] * 5} and not shallow.warnings + deep.warnings
     assert sizes(deep) == {"test": [12] * 10} and "genus4/class9" in deep.listing.labels
     with pytest.raises(InputError, match="no folders at --class-depth 3"):
         opened("nested", class_depth=3)
@@ -111,22 +118,21 @@ def test_a_small_validation_class_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("trained", "tested", "leakage"),
-    [("cat", "Cat", "leaked"), ("sea lion", "Sea_lion ", "leaked"), ("c", "c++", "clean"), ("1_11", "11_1", "clean")],
+    ("trained", "tested", "is_refused"),
+    [("cat", "Cat", True), ("sea lion", "Sea_lion ", True), ("c", "c++", False), ("1_11", "11_1", False)],
 )
-def test_a_class_under_two_spellings_is_leaked(trained, tested, leakage, tmp_path):
+def test_a_class_under_two_spellings_is_refused(trained, tested, is_refused, tmp_path):
     write_folder(tmp_path / "set" / "train", names=[trained, "a", "b", "d", "e"])
     write_folder(tmp_path / "set" / "test", names=[tested, "v", "w", "x", "y"], first_label=10)
     result = cli("data", "leakage", "--dataset", "set")
-    assert result.stdout.splitlines()[0].endswith(leakage)
-    assert ("differ only in case or spaces" in result.stderr) == (leakage == "leaked")
+    assert ("differ only in their spelling" in result.stderr) == is_refused == ("clean" not in result.stdout)
 
 
-def test_splits_that_share_only_some_classes_are_pooled_on_request(folder, tmp_path):
+def test_splits_that_share_only_some_classes_stay_apart_and_are_leaked(folder, tmp_path):
     shutil.move(folder, tmp_path / "set" / "train")
     write_folder(tmp_path / "set" / "test", names=["class0", "class1"], first_label=20)
-    with pytest.raises(InputError, match="--class-split 0,0,100"):
-        opened("set")
+    assert sizes(opened("set")) == {"train": [12] * 6, "test": [12] * 2}
+    assert cli("data", "leakage", "--dataset", "set").stdout.splitlines()[0].endswith("leaked")
     assert sorted(sizes(opened("set", class_split="0,0,100"))["test"]) == [12] * 4 + [24] * 2
 
 
@@ -161,14 +167,6 @@ def test_split_folders_that_unpacking_has_doubled(tmp_path):
     write_folder(tmp_path / "set" / "seg_test" / "seg_test", classes=2, first_label=3)
     write_folder(tmp_path / "set" / "seg_pred", names=["seg_pred"], first_label=9)
     assert sizes(opened("set")) == {"train": [12] * 3, "test": [12] * 2}
-
-
-def test_one_name_in_two_domains_and_files_named_like_masks_are_warned_of(tmp_path):
-    for number, domain in enumerate(("photo", "sketch")):
-        write_folder(tmp_path / "set" / domain, names=["dog", "horse"], first_label=2 * number)
-    shutil.copy("set/photo/dog/0.png", "set/photo/dog/0_mask.png")
-    first, second = opened("set", class_depth=2).warnings
-    assert "'photo/dog' and 'sketch/dog'" in first and "photo/dog/0_mask.png" in second
 
 
 def test_a_link_to_a_folder_above_brings_in_no_other_class(folder):
