@@ -13,12 +13,13 @@ from fsbench.core.cache import cached_json, digest
 from fsbench.datasets.image_info import ImageInfo, info_key
 from fsbench.datasets.images import Images, known_info
 
-_VERSION = 1
+_VERSION = 2
 _NEIGHBOURS = 16
-_MOST_SIDE = 128
-# In grey levels: between the means of a thumbnail's 16 blocks, and then between pixels at half the smaller size.
-_MOST_BLOCK_CHANGE, _MOST_PIXEL_CHANGE, _MOST_COLOUR_CHANGE = 6, 40, 8
-_MOST_CHANGE = 0.1  # the root mean square, as a share of the picture's own deviation
+_LEAST_SIDE, _MOST_SIDE = 16, 128  # at which two images are compared
+# In grey levels. Real photos at JPEG quality 60 or two thirds of their size stay within these, and distinct ones of one
+# class do not come near.
+_MOST_BLOCK_CHANGE, _MOST_PIXEL_CHANGE, _MOST_MEAN_CHANGE, _MOST_COLOUR_CHANGE = 6, 32, 6, 8
+_MOST_SHARE = 0.2  # of the picture's own deviation, since two plain pictures differ by few levels
 
 
 def originals(images: Images) -> NDArray[np.int64]:
@@ -47,17 +48,12 @@ def _search(images: Images, info: ImageInfo) -> list[tuple[int, int]]:
     for place in np.flatnonzero(near.min(axis=1) < best).tolist():
         # Each is compared with an original, so that the frames of a slow video do not chain into one.
         for other in sorted(set(best[near[place][near[place] < place]].tolist())):
-            first, second = info[place], info[other]
-            is_exact = not (first["is_lossy"] or second["is_lossy"]) and sorted(first["size"]) == sorted(second["size"])
-            if is_exact:  # nothing can have changed their pixels
-                is_copy = (
-                    np.array_equal(first["thumbnail"], second["thumbnail"])
-                    and images.open(order[place]).tobytes() == images.open(order[other]).tobytes()
-                )
+            pair = info[[place, other]]
+            if not pair["is_lossy"].any() and np.array_equal(*np.sort(pair["size"])):  # nothing changed their pixels
+                files = (np.asarray(images.open(order[one])) for one in (place, other))
+                is_copy = np.array_equal(*pair["thumbnail"]) and np.array_equal(*files)
             else:
-                is_copy = _are_close(first["thumbnail"], second["thumbnail"], 2 * _MOST_CHANGE) and _is_same_photo(
-                    opened(place), opened(other)
-                )
+                is_copy = _are_close(*pair["thumbnail"]) and _is_same_photo(opened(place), opened(other))
             if is_copy:
                 best[place] = other
                 break
@@ -72,16 +68,13 @@ def _shrunk(image: Image.Image) -> Image.Image:
 
 def _is_same_photo(first: Image.Image, second: Image.Image) -> bool:
     """At half the smaller's size, where neither an encoder's noise nor the choice of a filter is left."""
-    width, height = (
-        max(1, min(_MOST_SIDE, *(side // 2 for side in sides))) for sides in zip(first.size, second.size, strict=True)
-    )
+    smaller = map(min, first.size, second.size)
+    width, height = (min(side, _MOST_SIDE, max(side // 2, _LEAST_SIDE)) for side in smaller)
     greys = [np.asarray(one.convert("L").resize((width, height), Image.Resampling.BILINEAR)) for one in (first, second)]
     colours = [np.asarray(one.resize((2, 2), Image.Resampling.BOX), dtype=np.float32) for one in (first, second)]
-    return _are_close(greys[0], greys[1], _MOST_CHANGE) and bool(
-        np.abs(colours[0] - colours[1]).max() <= _MOST_COLOUR_CHANGE
-    )
+    return _are_close(*greys) and bool(np.abs(colours[0] - colours[1]).max() <= _MOST_COLOUR_CHANGE)
 
 
-def _are_close(first: NDArray[np.uint8], second: NDArray[np.uint8], share: float) -> bool:
-    change = first.astype(np.float32) - second
-    return bool(np.abs(change).max() <= _MOST_PIXEL_CHANGE and np.sqrt(np.mean(change**2)) < share * first.std())
+def _are_close(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> bool:
+    change, most = first.astype(np.float32) - second, min(_MOST_MEAN_CHANGE, _MOST_SHARE * float(first.std()))
+    return bool(np.abs(change).max() <= _MOST_PIXEL_CHANGE and np.sqrt(np.mean(change**2)) < most)

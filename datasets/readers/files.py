@@ -60,7 +60,8 @@ class Tree:
 
     def __init__(self, path: Path, options: LayoutOptions, entry: Entry | None = None) -> None:
         self.options, self.entry = options, entry
-        self.root, self.file = (path, None) if path.is_dir() else (path.parent, path)
+        self.file = None if path.is_dir() else path
+        self.root = path.parent if self.file else path
         self.excluded, self._listed = Exclusions(options.exclude), dict[str, tuple[list[str], list[str]]]()
 
     def at(self, root: Path) -> "Tree":

@@ -181,7 +181,7 @@ def _image_list(path: Path, tree: Tree, index: _Index, *, is_named: bool) -> _Im
 
     image = _image_heading(table, options, exists) if len(table) else None
     if image and table.header and squeezed(image) not in IMAGE_HEADINGS and _is_a_row(table, image, exists):
-        table, image = table.without_header(), str(table.header[1].index(image) + 1)
+        image, table = str(table.header[1].index(image) + 1), table.without_header()
     folders = [] if name.startswith("..") else folder_of(name).split("/")
     split = next(filter(None, map(split_within, (path.stem, *reversed(folders)))), "")
     if image:

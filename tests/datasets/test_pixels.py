@@ -125,7 +125,8 @@ def with_exif(stored, exif):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_jpeg_with_damaged_exif_is_read_as_it_is_stored():
     plain = encode(photo(0, 32), "JPEG")
-    assert decoding.decode(with_exif(plain, b"MM\0*\xff\xff\xff\xff"), "") == decoding.decode(plain, "")
+    damaged = with_exif(plain, b"MM\0*\xff\xff\xff\xff")
+    assert np.array_equal(decoding.decode(damaged, ""), decoding.decode(plain, ""))
 
 
 @pytest.fixture
