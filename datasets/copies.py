@@ -13,12 +13,13 @@ from fsbench.core.cache import cached_json, digest
 from fsbench.datasets.image_info import ImageInfo, info_key
 from fsbench.datasets.images import Images, known_info
 
-_VERSION = 2
+_VERSION = 1
 _NEIGHBOURS = 16
 _LEAST_SIDE, _MOST_SIDE = 16, 128  # at which two images are compared
 # In grey levels. Real photos at JPEG quality 60 or two thirds of their size stay within these, and distinct ones of one
 # class do not come near.
 _MOST_BLOCK_CHANGE, _MOST_PIXEL_CHANGE, _MOST_MEAN_CHANGE, _MOST_COLOUR_CHANGE = 6, 32, 6, 8
+_ROUNDING = 1.5  # which is all that is left of a fine texture in its thumbnail
 _MOST_SHARE = 0.2  # of the picture's own deviation, since two plain pictures differ by few levels
 
 
@@ -53,7 +54,7 @@ def _search(images: Images, info: ImageInfo) -> list[tuple[int, int]]:
                 files = (np.asarray(images.open(order[one])) for one in (place, other))
                 is_copy = np.array_equal(*pair["thumbnail"]) and np.array_equal(*files)
             else:
-                is_copy = _are_close(*pair["thumbnail"]) and _is_same_photo(opened(place), opened(other))
+                is_copy = _are_close(pair["thumbnail"][0], pair["thumbnail"][1], _ROUNDING) and _is_same_photo(opened(place), opened(other))
             if is_copy:
                 best[place] = other
                 break
@@ -72,9 +73,9 @@ def _is_same_photo(first: Image.Image, second: Image.Image) -> bool:
     width, height = (min(side, _MOST_SIDE, max(side // 2, _LEAST_SIDE)) for side in smaller)
     greys = [np.asarray(one.convert("L").resize((width, height), Image.Resampling.BILINEAR)) for one in (first, second)]
     colours = [np.asarray(one.resize((2, 2), Image.Resampling.BOX), dtype=np.float32) for one in (first, second)]
-    return _are_close(*greys) and bool(np.abs(colours[0] - colours[1]).max() <= _MOST_COLOUR_CHANGE)
+    return _are_close(greys[0], greys[1]) and bool(np.abs(colours[0] - colours[1]).max() <= _MOST_COLOUR_CHANGE)
 
 
-def _are_close(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> bool:
+def _are_close(first: NDArray[np.uint8], second: NDArray[np.uint8], slack: float = 0) -> bool:
     change, most = first.astype(np.float32) - second, min(_MOST_MEAN_CHANGE, _MOST_SHARE * float(first.std()))
-    return bool(np.abs(change).max() <= _MOST_PIXEL_CHANGE and np.sqrt(np.mean(change**2)) < most)
+    return bool(np.abs(change).max() <= _MOST_PIXEL_CHANGE and np.sqrt(np.mean(change**2)) < most + slack)

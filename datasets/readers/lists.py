@@ -281,6 +281,8 @@ def _listing(lists: Sequence[_ImageList], tree: Tree, index: _Index, *, is_named
     files = _merged({one: one.locate(chosen[one].values, tree, index) for one in lists})
     levels, titles = _class_folders([file.name for file in files]), printable(some([one.name for one in lists]))
     if not has_labels:
+        if not levels and is_named:
+            raise InputError(f"{titles} has no label column, and its images lie in no class folders. Add one.")
         if not levels:
             return None
         if not are_alike(levels[0], levels[-1]):

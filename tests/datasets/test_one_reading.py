@@ -76,6 +76,12 @@ def test_labels_in_two_cases_and_an_unknown_heading_are_refused():
         opened(table(lambda name, _: name, "annotator"))
 
 
+def test_a_named_table_of_splits_alone_is_refused():
+    root = table(lambda _, number: "test" if number else "train", "split")
+    with pytest.raises(InputError, match="no label column"):
+        opened(root, labels="labels.csv")
+
+
 def test_label_studios_export_gives_its_choices_and_not_its_annotators():
     (table(lambda name, _: name) / "labels.csv").unlink()
     tasks = [
