@@ -54,7 +54,9 @@ def _search(images: Images, info: ImageInfo) -> list[tuple[int, int]]:
                 files = (np.asarray(images.open(order[one])) for one in (place, other))
                 is_copy = np.array_equal(*pair["thumbnail"]) and np.array_equal(*files)
             else:
-                is_copy = _are_close(pair["thumbnail"][0], pair["thumbnail"][1], _ROUNDING) and _is_same_photo(opened(place), opened(other))
+                is_copy = _are_close(pair["thumbnail"][0], pair["thumbnail"][1], _ROUNDING) and _is_same_photo(
+                    opened(place), opened(other)
+                )
             if is_copy:
                 best[place] = other
                 break

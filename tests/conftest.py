@@ -55,10 +55,15 @@ def indexed_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def empty_cache(indexed_cache, tmp_path, monkeypatch):
-    """With no model and no features."""
+def new_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path / "cache"))
-    return shutil.copytree(indexed_cache, tmp_path / "cache")
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def empty_cache(indexed_cache, new_cache):
+    """With no model and no features."""
+    return shutil.copytree(indexed_cache, new_cache)
 
 
 @pytest.fixture

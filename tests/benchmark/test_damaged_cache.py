@@ -29,19 +29,18 @@ def zero_the_middle(path):
         ("camelu", ["banks"]),
     ],
 )
-def test_zeroed_bytes_are_noticed_and_computed_again(method, kinds, empty_cache):
-
+def test_zeroed_bytes_are_noticed_and_computed_again(method, kinds, new_cache):
     def answers(results):
         fsbench.run(method, dataset="glyphs", preset="smoke", shots=1, episodes=4, no_control=True, results=results)
         return fsbench.load_results(results, level="query")[["predicted", "confidence"]]
 
     before = answers("before")
-    damaged = [path for kind in kinds for path in (empty_cache / kind).rglob("[!.]*.*")]
+    damaged = [path for kind in kinds for path in (new_cache / kind).rglob("[!.]*.*")]
     for path in damaged:
         zero_the_middle(path)
     spoiled = [path.read_bytes() for path in damaged]
     for made_from_them in {"checkpoints", "features"} - set(kinds):
-        shutil.rmtree(empty_cache / made_from_them, ignore_errors=True)
+        shutil.rmtree(new_cache / made_from_them, ignore_errors=True)
     assert answers("after").equals(before)
     assert damaged and all(path.read_bytes() != stored for path, stored in zip(damaged, spoiled, strict=True))
 

@@ -99,7 +99,7 @@ def test_upgrading_adds_the_images_and_computes_nothing(folder, empty_cache):
     assert (after.ci95_images >= after.ci95).equals(after.accuracy.notna())
     named = fsbench.load_results(path, level="query")
     assert named[columns].equals(answers[columns]) and named.image.notna().all()
-    assert not {"checkpoints", "features"} & {one.name for one in empty_cache.iterdir()}
+    assert not [*empty_cache.glob("checkpoints/*"), *empty_cache.glob("features/*")]
     stored = contents(path)
     succeed("upgrade", path)
     assert contents(path) == stored

@@ -59,9 +59,9 @@ def scores(method, support, labels, query):
 @pytest.mark.parametrize("name", METHODS)
 def test_it_passes_the_checker_and_needs_what_it_declares(name, monkeypatch, tmp_path):
     options = {"dataset": "glyphs", "preset": "smoke", "shots": 2, "queries": 2, "episodes": 2, "no_control": True}
-    (model,), (episode_set,) = plan_run(
-        Options.parse(method=name, set=FEW_ROUNDS.get(name), **options | on_tiny_backbone(name))
-    )
+    if name != "alpha-tim":  # whose few rounds move no answer on random features
+        options |= on_tiny_backbone(name)
+    (model,), (episode_set,) = plan_run(Options.parse(method=name, set=FEW_ROUNDS.get(name), **options))
     instance = load(model, 0, CPU)
     configure(instance, episode_set.split)
     monkeypatch.setenv("FSBENCH_CACHE", str(tmp_path))  # which does not know that it has passed

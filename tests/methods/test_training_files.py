@@ -229,12 +229,12 @@ def test_camelus_paper_preset_has_five_queries_in_each_class():
     assert task.query_labels[0].bincount().tolist() == [5] * 5
 
 
-def test_what_is_cached_or_stored_follows_the_umask(empty_cache):
+def test_what_is_cached_or_stored_follows_the_umask(new_cache):
     before = os.umask(0o002)
     try:
         fsbench.run("camelu", preset="smoke", set={"steps": 1}, dataset="glyphs", shots=1, episodes=2)
     finally:
         os.umask(before)
-    files = [path for root in (empty_cache, Path("results")) for path in root.rglob("*") if path.is_file()]
+    files = [path for root in (new_cache, Path("results")) for path in root.rglob("*") if path.is_file()]
     assert {path.stat().st_mode & 0o777 for path in files} == {0o664}
     assert {"checkpoints", "features", "banks"} <= {part for path in files for part in path.parts}

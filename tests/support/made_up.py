@@ -30,7 +30,11 @@ def result(method, dataset, correct, train_on=(), shots=1, seed=0, leakage="clea
         leakage_reason="it saw them",
     )
     sampling, draws = drawn((1000,) * 20, len(correct), FixedSampler(5, shots or 1, queries // 5))
-    return with_hits(made, sampling, draws, (np.arange(queries) < np.array(correct)[:, None]).ravel())
+    made = with_hits(made, sampling, draws, (np.arange(queries) < np.array(correct)[:, None]).ravel())
+    if made.test.sampler == "fixed":
+        return made
+    fixed = replace(made, test=replace(made.test, sampler="fixed"))  # which drew them
+    return replace(without_images(fixed), test=made.test)
 
 
 def drawn(sizes, episodes=500, sampler=None):
