@@ -13,6 +13,7 @@ from pydantic import Field
 from fsbench.core.cache import digest
 from fsbench.datasets.dataset import PYTHON_OBJECT, DatasetSource, Location
 from fsbench.datasets.fixed_set import FixedSetInfo
+from fsbench.datasets.samplers.all_way import AllWaySampler, AllWayValidation
 from fsbench.datasets.samplers.fixed import AnyWaySampler, DirichletSampler
 
 MOST_EPISODES = 1_000_000
@@ -126,6 +127,10 @@ class EpisodeConfig:
         if self.ways is None:
             return self.sampler if self.sampler == AnyWaySampler.name else "variable"
         return f"{self.ways}w{self.shots}s" + (f"-{self.sampler}" if self.has_unequal_queries else "")
+
+    @property
+    def is_all_way(self) -> bool:
+        return self.sampler in (AllWaySampler.name, AllWayValidation.name)
 
     @property
     def has_unequal_queries(self) -> bool:

@@ -1,7 +1,6 @@
 """The one evaluation loop. Query labels stay here; a method never receives them."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -13,20 +12,25 @@ from torch.nn.utils.rnn import pad_sequence
 from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.log import progress
+from fsbench.core.processes import pieces
+from fsbench.core.seeds import derive_seed
 from fsbench.datasets.class_names import words_of_classes
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
-from fsbench.datasets.images import Images
+from fsbench.datasets.images import Images, resized_by
 from fsbench.datasets.labelled import LabelledImages
+from fsbench.datasets.resizing import Resizing, random_view
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.datasets.split import Split
-from fsbench.loaded import LoadedModel
+from fsbench.loaded import Given, LoadedModel
 from fsbench.methods.toolkit.features import embed_images, embed_in_batches, to_unit_range
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.storage.predictions import Answers
 from fsbench.storage.tensors import checksum
 
 _VALUES_PER_BATCH = 2**22
+_VALUES_A_TURN, _LEAST_QUERIES_A_TURN = 2**24, 512
+_MOST_VIEWS_HELD = 2**18
 _SAMPLE_IMAGES = 4
 Inputs = Callable[[NDArray[np.int64]], Tensor]  # positions -> their pixels or features
 Score = Callable[[EpisodeBatch], Tensor]  # -> scores [E,Q,N]
@@ -40,18 +44,43 @@ def evaluate(instance: LoadedModel, episodes: Episodes, label: str, fixed: Fixed
 
 def scoring_function(instance: LoadedModel, episodes: Episodes, fixed: FixedSet | None) -> tuple[Score, int]:
     """Also the number of episodes that it should get at a time."""
-    images, used = episodes.data.images, episodes.used_images
+    data, traits, shape = episodes.data, instance.model.traits, episodes.sampler.shape
     if instance.adapts and fixed is None:
-        return partial(score_from_pixels, instance, instance.pixel_source(images), data=episodes.data), 1
+        return partial(score_from_pixels, instance, instance.pixel_source(data.images), data=data), 1
+    used = episodes.images_as("query", *["support"] * traits.reads_support, *["validation"] * traits.reads_validation)
     if instance.has_features:
-        inputs = _look_up(shared_features(instance, images, used, fixed), used)
+        inputs = _look_up(shared_features(instance, data.images, used, fixed), used)
     else:
-        inputs = instance.pixel_source(images)
+        inputs = instance.pixel_source(data.images)
+    views, sample = _views(instance, episodes, fixed) if traits.views else None, inputs(used[:1])[0]
+    # Pixels are far larger than features, so an inductive method gets a large episode's in turns.
+    in_turns = not (instance.has_features or traits.transductive)
 
     def score(batch: EpisodeBatch) -> Tensor:
-        return _classify(instance, batch, inputs(batch.support), inputs(batch.query), episodes.data)
+        support = (
+            inputs(batch.support) if traits.reads_support else sample.new_zeros(*batch.support.shape, *sample.shape)
+        )
+        step = max(_LEAST_QUERIES_A_TURN, _VALUES_A_TURN // sample.numel()) if in_turns else batch.query.shape[1]
+        turns = (inputs(batch.query[:, first : first + step]) for first in range(0, batch.query.shape[1], step))
+        scores = [_classify(instance, batch, support, query, data, inputs, views) for query in turns]
+        return torch.cat(scores, dim=1) if len(scores) > 1 else scores[0]
 
-    return score, max(1, _VALUES_PER_BATCH // (episodes.sampler.shape.most_images * inputs(used[:1]).numel()))
+    # Each image takes its features on the way in, and a score for each class on the way out.
+    return score, max(1, _VALUES_PER_BATCH // (shape.most_images * max(sample.numel(), shape.most_ways)))
+
+
+def _views(instance: LoadedModel, episodes: Episodes, fixed: FixedSet | None) -> Inputs:
+    """positions [...] -> features [...,V,...]. Those of all the episodes are held at once only if they are few."""
+    traits, images, used = instance.model.traits, episodes.data.images, episodes.images_as("support")
+    crops = [
+        random_view(traits.least_view_area, derive_seed("view", instance.seed, view)) for view in range(traits.views)
+    ]
+
+    def embedded(positions: NDArray[np.int64]) -> Tensor:
+        each = progress(crops, "Embedding the support", "views")
+        return torch.stack([shared_features(instance, images, positions, fixed, crop) for crop in each], dim=1)
+
+    return _look_up(embedded(used), used) if len(used) * len(crops) <= _MOST_VIEWS_HELD else embedded
 
 
 def answer(episodes: Episodes, score: Score, batch_size: int, seed: int, label: str) -> Answers:
@@ -74,12 +103,12 @@ def answer(episodes: Episodes, score: Score, batch_size: int, seed: int, label: 
 
 def first_scores(instance: LoadedModel, episodes: Episodes, count: int, fixed: FixedSet | None = None) -> Tensor:
     """The scores of the first episodes' queries [total,N], on the CPU. Where the ways vary, 0 fills a row."""
-    episodes, rows = replace(episodes, count=min(count, episodes.count)), list[Tensor]()
+    samples, rows = episodes.samples(count), list[Tensor]()
     with instance.model.running():
-        score, _ = scoring_function(instance, episodes, fixed)
-        for batch in episodes.batches(1):
+        score, _ = scoring_function(instance, Episodes.listed(episodes.data, samples), fixed)
+        for batch in samples:
             with seeded(instance.seed, "check"):
-                scores = score(batch.with_queries(episodes.query_order(batch)))
+                scores = score(batch)
             check_scores(scores, [*batch.query.shape, batch.ways], instance.model.name)
             rows += scores[0].cpu()
     return pad_sequence(rows, batch_first=True)
@@ -87,8 +116,13 @@ def first_scores(instance: LoadedModel, episodes: Episodes, count: int, fixed: F
 
 def _confidence(scores: Tensor) -> Tensor:
     """The softmax at the best score. Infinite scores become the largest finite ones, which softmax can take."""
-    by_class = scores.detach().float().nan_to_num().mT.contiguous()  # a short last dimension is slow to reduce
-    return by_class.softmax(dim=1).amax(dim=1)
+    return torch.cat([part.float().nan_to_num().softmax(dim=1).amax(dim=1) for part in by_class(scores)], dim=1)
+
+
+def by_class(scores: Tensor) -> Iterator[Tensor]:
+    """[E,Q,N] -> [E,N,some of Q] in floats, since a short last dimension is slow to reduce, and all may be large."""
+    step = max(1, _VALUES_PER_BATCH // (8 * len(scores) * scores.shape[2]))
+    return ((1.0 * part.detach()).mT.contiguous() for part in scores.split(step, dim=1))
 
 
 def score_from_pixels(
@@ -96,13 +130,16 @@ def score_from_pixels(
 ) -> Tensor:
     """Scores [E,Q,N] with nothing shared between episodes, or cached. Without `data`, class names are made up."""
 
-    def features(place: int) -> tuple[Tensor, ...]:
-        support, query = pixels(batch.support[place]), pixels(batch.query[place])
-        embed = partial(instance.embed, instance.adapt(support))
-        return tuple(embed_in_batches(embed, images) for images in (support, query))
+    def score(episode: EpisodeBatch) -> Tensor:
+        support = pixels(episode.support[0])
+        embed = partial(embed_in_batches, partial(instance.embed, instance.adapt(support)))
 
-    support, query = map(torch.stack, zip(*map(features, range(len(batch))), strict=True))
-    return _classify(instance, batch, support, query, data)
+        def inputs(positions: NDArray[np.int64]) -> Tensor:
+            return torch.cat([embed(pixels(piece)) for piece in pieces(positions, _LEAST_QUERIES_A_TURN)])
+
+        return _classify(instance, episode, embed(support)[None], inputs(episode.query[0])[None], data, inputs)
+
+    return torch.cat([score(batch.select([place])) for place in range(len(batch))])
 
 
 def adapt_to(instance: LoadedModel, fixed: FixedSet) -> object:
@@ -113,9 +150,13 @@ def adapt_to(instance: LoadedModel, fixed: FixedSet) -> object:
 
 
 def shared_features(
-    instance: LoadedModel, images: Images, positions: NDArray[np.int64], fixed: FixedSet | None = None
+    instance: LoadedModel,
+    images: Images,
+    positions: NDArray[np.int64],
+    fixed: FixedSet | None = None,
+    crop: Resizing | None = None,
 ) -> Tensor:
-    """Features [P,...] that hold for every episode, through the feature cache."""
+    """Features [P,...] that hold for every episode, through the feature cache. A `crop` replaces the resizing."""
     state, key, device = None, instance.features_key, instance.device
     if fixed and instance.adapts:
         state = adapt_to(instance, fixed)
@@ -126,8 +167,9 @@ def shared_features(
         with seeded(instance.seed, "embed"):
             sample = embed_in_batches(embed, instance.pixels(images, images.ids.argsort()[:_SAMPLE_IMAGES]))
         key = digest(key, checksum({"features": sample.cpu()}))
+    images, key = (resized_by(images, crop), key and digest(key, crop.key)) if crop else (instance.view(images), key)
     with instance.model.running(), seeded(instance.seed, "embed"):
-        return embed_images(embed, instance.view(images), positions, size, device, key, by_storage=plain).to(device)
+        return embed_images(embed, images, positions, size, device, key, by_storage=plain).to(device)
 
 
 def _look_up(features: Tensor, positions: NDArray[np.int64]) -> Inputs:
@@ -142,20 +184,31 @@ def _look_up(features: Tensor, positions: NDArray[np.int64]) -> Inputs:
 
 
 def _classify(
-    instance: LoadedModel, batch: EpisodeBatch, support: Tensor, query: Tensor, data: LabelledImages | None
+    instance: LoadedModel,
+    batch: EpisodeBatch,
+    support: Tensor,
+    query: Tensor,
+    data: LabelledImages | None,
+    inputs: Inputs,
+    views: Inputs | None = None,
 ) -> Tensor:
-    names = _class_names(batch, data) if instance.model.traits.reads_class_names else ()
+    traits = instance.model.traits
+
+    def given(place: int) -> Given:
+        if data is None:
+            return Given(tuple(f"class {label}" for label in range(batch.ways)))
+        classes, labels = np.zeros(batch.ways, dtype=np.int64), np.zeros(len(data.sizes), dtype=np.int64)
+        classes[batch.support_labels[place]] = data.labels[batch.support[place]]
+        labels[classes], validation = np.arange(batch.ways), None
+        if traits.reads_validation and batch.validation is not None and batch.validation_size:
+            positions = batch.validation[place]
+            validation = inputs(positions), torch.tensor(labels[data.labels[positions]], device=instance.device)
+        words = words_of_classes(data)
+        return Given(tuple(words[number] for number in classes), validation, views and views(batch.support[place]))
+
     # A copy, so that the tensor shares no storage with anything that holds query labels.
-    return instance.classify(support, torch.tensor(batch.support_labels, device=instance.device), query, names)
-
-
-def _class_names(batch: EpisodeBatch, data: LabelledImages | None) -> list[list[str]]:
-    """[E,N], by label."""
-    if data is None:
-        return [[f"class {label}" for label in range(batch.ways)]] * len(batch)
-    classes, words = np.zeros((len(batch), batch.ways), dtype=np.int64), words_of_classes(data)
-    np.put_along_axis(classes, batch.support_labels, data.labels[batch.support], axis=1)
-    return [[words[number] for number in row] for row in classes.tolist()]
+    labels = torch.tensor(batch.support_labels, device=instance.device)
+    return instance.classify(support, labels, query, map(given, range(len(batch))))
 
 
 def check_scores(scores: Tensor, expected: list[int], label: str) -> None:
@@ -174,6 +227,8 @@ def configure(instance: LoadedModel, tested: Split | None) -> None:
     model = instance.model
     if model.traits.reads_domain:
         instance.method.cross_domain = tested is None or not model.is_in_domain(tested)
+    if model.traits.reads_class_names:
+        instance.method.benchmark = tested.benchmark if tested else ""
     if model.centring:
         instance.training_mean = _mean_feature(instance, model.centring.splits_for(tested))
 

@@ -49,7 +49,7 @@ class Verdict:
 
 
 def judge(lineage: Lineage, test: Split) -> Verdict:
-    if findings := [finding for source in lineage for finding in _findings(source, test)]:
+    if findings := [finding for source in lineage for finding in _findings(source, test.tested or test)]:
         return Verdict.of(findings)
     if not lineage:
         return Verdict("clean", "the method is declared to use no training data")

@@ -1,10 +1,10 @@
 """A model in memory. The harness scores a method only through this."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,14 @@ from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.plan.model import Model
 from fsbench.storage.checkpoints import TrainingReport
+
+
+class Given(NamedTuple):
+    """What an episode holds for a method that asks for more than the support. `Method` describes each."""
+
+    class_names: tuple[str, ...] = ()
+    validation: tuple[Tensor, Tensor] | None = None
+    views: Tensor | None = None
 
 
 @dataclass(eq=False)
@@ -138,15 +146,22 @@ class LoadedModel:
         with self.model.running():
             return torch.as_tensor(self.method.embed(images, state)).detach().clone()
 
-    def classify(self, support: Tensor, labels: Tensor, query: Tensor, names: Sequence[Sequence[str]] = ()) -> Tensor:
-        """`names` [E,N] are the classes', by label. A method that reads them gets one episode at a time."""
-        if not self.model.traits.reads_class_names:
+    @property
+    def takes_one_episode(self) -> bool:
+        traits = self.model.traits
+        return traits.reads_class_names or traits.reads_validation or bool(traits.views)
+
+    def classify(self, support: Tensor, labels: Tensor, query: Tensor, given: Iterable[Given] = ()) -> Tensor:
+        """If it `takes_one_episode`, there is a `given` for each."""
+        if not self.takes_one_episode:
             return self._classify(support, labels, query)
-        scores = []
-        for own, *episode in zip(names, support.split(1), labels.split(1), query.split(1), strict=True):
-            self.method.class_names = tuple(own)
+        scores, method = [], self.method
+        for own, *episode in zip(given, support.split(1), labels.split(1), query.split(1), strict=True):
+            if self.model.traits.reads_class_names:
+                method.class_names = own.class_names
+            method.validation, method.views = own.validation, own.views
             scores.append(self._classify(*episode))
-        return torch.cat(scores)
+        return torch.cat(scores) if len(scores) > 1 else scores[0]
 
     def _classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         with self.model.running():

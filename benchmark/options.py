@@ -26,7 +26,8 @@ from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.readers.files import DEEPEST_FOLDER
 from fsbench.datasets.readers.listing import ALL_SPLITS, NO_LABELS, SPLITS, split_named
 from fsbench.datasets.resizing import PREPROCESSING
-from fsbench.datasets.samplers import SAMPLERS
+from fsbench.datasets.samplers import OFFERED, SAMPLERS
+from fsbench.datasets.samplers.all_way import AllWaySampler
 from fsbench.datasets.samplers.base import Sampler
 from fsbench.datasets.samplers.fixed import DEFAULT_SHOTS, FixedSampler
 from fsbench.datasets.samplers.meta_dataset import MetaDatasetSampler
@@ -34,7 +35,6 @@ from fsbench.methods.api.settings import PRESETS
 from fsbench.storage.episode_files import EpisodeFile
 
 DEFAULT_PRESET = "quick"
-_DEFAULT_EPISODES = 500
 _DEFAULT_FIXED_SIZE = 25
 
 
@@ -238,16 +238,25 @@ class EpisodeOptions(OptionGroup, frozen=True):
     )
     ways: Ways | None = option("N", "Classes in an episode.", otherwise=FixedSampler.ways)
     shots: Several[Count] = option(
-        "K,K", "Support images a class.", (), otherwise=",".join(map(str, DEFAULT_SHOTS)), repeatable=True
+        "K,K",
+        "Support images a class.",
+        (),
+        otherwise=f"{','.join(map(str, DEFAULT_SHOTS))}; 1,2,4,8,16 under all-way",
+        repeatable=True,
     )
     queries: Count | None = option("N", "Queries a class; under dirichlet, on average.", otherwise=FixedSampler.queries)
     episodes: int | None = option(
-        "N", "Episodes a cell.", otherwise=_DEFAULT_EPISODES, ge=1, le=MOST_EPISODES, unit="episodes"
+        "N",
+        "Episodes a cell.",
+        otherwise=f"{Sampler.usual_episodes}; {AllWaySampler.usual_episodes} under all-way",
+        ge=1,
+        le=MOST_EPISODES,
+        unit="episodes",
     )
     episodes_from: UserPath | None = option("FILE", "Score the episodes in this CSV file.", names_files=True)
     episode_seed: Seed = option("S", "Chooses the episodes.", 0)
-    sampler: Annotated[str, one_of("sampler", SAMPLERS)] = option(
-        "NAME", f"How episodes are drawn: {', '.join(SAMPLERS)}.", FixedSampler.name
+    sampler: Annotated[str, one_of("sampler", OFFERED)] = option(
+        "NAME", f"How episodes are drawn: {', '.join(OFFERED)}.", FixedSampler.name
     )
     max_ways: Count | None = option("N", "The meta-dataset sampler's most ways.", otherwise=MetaDatasetSampler.max_ways)
     max_support: Count | None = option("N", "Its most support images.", otherwise=MetaDatasetSampler.max_support)
@@ -284,7 +293,7 @@ class EpisodeOptions(OptionGroup, frozen=True):
 
     @property
     def episode_count(self) -> int:
-        return self.episodes or _DEFAULT_EPISODES
+        return self.episodes or SAMPLERS[self.sampler].usual_episodes
 
     @property
     def fixed_draws(self) -> tuple[tuple[int, int], ...]:

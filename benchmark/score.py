@@ -3,13 +3,14 @@
 import platform
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fsbench.checks.checker import Checker
@@ -18,6 +19,7 @@ from fsbench.core.cache import cache_path, digest, lock
 from fsbench.core.device import describe_hardware
 from fsbench.core.errors import FsbenchError, MethodFaultError
 from fsbench.core.files import reporting_full_disk
+from fsbench.core.lineage import Lineage
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.scan import copies_within_classes, require_readable
 from fsbench.evaluate import configure
@@ -25,6 +27,7 @@ from fsbench.leakage import Finding, Verdict, judge
 from fsbench.loaded import LoadedModel
 from fsbench.plan.jobs import Failure, Failures, Job
 from fsbench.plan.model import UNDECLARED
+from fsbench.plan.training_data import TRAINING_ROLE
 from fsbench.storage.predictions import Answers, Predictions
 from fsbench.storage.results import FIXED_FEATURES, Result
 from fsbench.storage.side_files import write_side_files
@@ -149,6 +152,7 @@ class Scorer:
             Predictions.of(answers, episode_set.unscored, keep_true=bool(sampling.listed_images)),
             FIXED_FEATURES if episode_set.fixed and not model.traits.adapts else "",
             sampling,
+            labels_seen=_labels_seen(job, lineage) if test.is_all_way else None,
         )
 
     def _instance(self, job: Job) -> LoadedModel:
@@ -175,6 +179,24 @@ class Scorer:
         return self._answers[key]
 
 
+def _labels_seen(job: Job, lineage: Lineage) -> int:
+    """`tune` chooses on all the draws together, so each then depends on the labels of all."""
+    model, episodes = job.model, job.episode_set.episodes
+    roles = ["support"] * model.traits.reads_support + ["validation"] * bool(
+        model.traits.reads_validation or job.tuning
+    )
+    seen = np.zeros(len(episodes.data), dtype=bool)
+    seen[(episodes if job.tuning else replace(episodes, count=1)).images_as(*roles)] = True
+    for source in lineage:
+        if (
+            source.packed_images
+            and source.role != "centring"
+            and (model.spec.declared.supervised or source.role != TRAINING_ROLE)
+        ):
+            seen |= np.isin(episodes.data.images.ids, source.image_ids)
+    return int(seen.sum())
+
+
 def _conditions(job: Job, instance: LoadedModel, seconds: float) -> dict[str, Any]:
     episode_set, training, device = job.episode_set, job.model.training, instance.device
     centred_on = job.model.centring.splits_for(episode_set.split) if job.model.centring else ()
@@ -187,6 +209,7 @@ def _conditions(job: Job, instance: LoadedModel, seconds: float) -> dict[str, An
         "precision": job.model.precision,
         "preprocessing": instance.preprocessing(),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _RECORDED_PACKAGES},
+        "benchmark": episode_set.split.benchmark,
         "classes": len(episode_set.split.data.sizes),
         "images": len(episode_set.split.data),
         "duplicates_left_out": episode_set.split.duplicates_left_out,

@@ -14,6 +14,7 @@ from fsbench.core.errors import InputError
 from fsbench.core.names import group_by
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import DatasetLoader
+from fsbench.datasets.samplers.all_way import AllWaySampler, AllWayValidation
 from fsbench.leakage import SEVERITY, judge
 from fsbench.plan.jobs import Job, distinct, plan_combinations, varied_settings
 from fsbench.plan.planning import VAL, validation_for
@@ -57,7 +58,9 @@ class Search:
             leakage = max((result.leakage or "clean" for result in results), key=SEVERITY.index)
             ranks.append(Rank(candidate.choices(self.grid), round(accuracy, 9), leakage))  # so ties are exact
         first = self.candidates[0].test[0]
-        verdict = judge((self.validation.split(VAL).as_source("tuning"),), first.episode_set.split)
+        # Under all-way, validation images are part of the protocol. The result counts their labels.
+        seen = () if first.episode_set.config.is_all_way else (self.validation.split(VAL).as_source("tuning"),)
+        verdict = judge(seen, first.episode_set.split)
         return Tuning(
             json.dumps(self.grid, ensure_ascii=False),
             self.validation.name,
@@ -133,7 +136,7 @@ def tune(study: Study) -> runner.Outcome:
 def _require_tunable(study: Study) -> None:
     if all(len(values) == 1 for values in (study.backbones, *study.grid.values())):
         raise InputError("tune needs something to choose from: --grid KEY=A,B, or --backbone A,B.")
-    if study.options.split != "test":
+    if study.options.split != "test" and study.options.sampler != AllWaySampler.name:
         raise InputError("tune chooses on the val classes and scores the test classes. Leave out --split.")
     if study.options.episodes_from:
         raise InputError("tune draws validation episodes like the test episodes, so it takes no --episodes-from.")
@@ -143,11 +146,16 @@ def _searches(study: Study, loader: DatasetLoader) -> Iterator[Search]:
     sources = {
         dataset: validation_for(dataset, study.options, loader) for dataset in map(loader.open, study.options.dataset)
     }
+    if study.options.split == VAL and (name := next((one.name for one in sources if "test" in one.split_names), "")):
+        raise InputError(f"tune chooses on the val images of {name}, and scores its test images. Leave out --split.")
     test_points = plan_combinations(study, loader, tunes=True)
     try:
-        on_val = replace(study, options=study.options.changed(split=VAL, no_control=True))
+        sampler = AllWayValidation.name if study.options.sampler == AllWaySampler.name else study.options.sampler
+        on_val = replace(study, options=study.options.changed(split=VAL, sampler=sampler, no_control=True))
         validation_points = plan_combinations(on_val, loader, tunes=True)
     except InputError as error:
+        if sampler == AllWayValidation.name:
+            raise
         raise InputError(f"On the validation classes: {error} For a folder, --class-split sets their share.") from error
 
     entered: dict[tuple[str, Dataset, str], dict[str, Candidate]] = {}

@@ -51,8 +51,8 @@ def _search(images: Images, info: ImageInfo) -> list[tuple[int, int]]:
         for other in sorted(set(best[near[place][near[place] < place]].tolist())):
             pair = info[[place, other]]
             if not pair["is_lossy"].any() and np.array_equal(*np.sort(pair["size"])):  # nothing changed their pixels
-                files = (np.asarray(images.open(order[one])) for one in (place, other))
-                is_copy = np.array_equal(*pair["thumbnail"]) and np.array_equal(*files)
+                first, second = (np.asarray(images.open(order[one])) for one in (place, other))
+                is_copy = np.array_equal(*pair["thumbnail"]) and np.array_equal(first, second)
             else:
                 is_copy = _are_close(pair["thumbnail"][0], pair["thumbnail"][1], _ROUNDING) and _is_same_photo(
                     opened(place), opened(other)

@@ -155,6 +155,36 @@ class Dataset:
             self._splits[name] = self._build_split(name)
         return self._splits[name]
 
+    def with_support_pools(self, name: str) -> Split:
+        """For the all-way sampler: the split `name`, and in each class after it the train and the other val images.
+
+        An image that is a copy of an earlier pool's is left out, or a query could be its own support.
+        """
+        if not self.divides_images or "train" not in self.split_names:
+            raise InputError(
+                f"The all-way sampler needs train and test images of the same classes, and {self.name} has none. "
+                "Lay them out as train/<class>/ and test/<class>/, or list their splits in a table."
+            )
+        if name not in SPLITS[1:]:
+            raise InputError("The all-way sampler draws the support from the train images. Use --split test or val.")
+        if (key := f"{name} with pools") not in self._splits:
+            tested, has_val = self.split(name), name == "test" and "val" in self.split_names
+            splits = [tested, self.split("train"), *([self.split("val")] if has_val else [])]
+            photos = originals(Images.join([split.data.images for split in splits]))
+            photos_of = np.split(photos, np.cumsum([len(split.data) for split in splits])[:-1])
+            copies = [np.isin(photos_of[pool], np.concatenate([[], *photos_of[:pool]])) for pool in range(len(splits))]
+            parts = [split.data.without(marks) for split, marks in zip(splits, copies, strict=True)]
+            parts += [] if has_val else [tested.data.without(np.ones(len(tested.data), dtype=bool))]
+            self._splits[key] = replace(
+                tested,
+                data=LabelledImages.pooled(parts, parts[1].class_names),  # so that no test image moves a draw
+                duplicates_left_out=sum(split.duplicates_left_out for split in splits)
+                + int(np.concatenate(copies).sum()),
+                skipped=tuple(dict.fromkeys(item for split in splits for item in split.skipped)),
+                tested=tested,
+            )
+        return self._splits[key]
+
     def require_labels(self, purpose: str) -> None:
         if not self.is_labelled:
             raise InputError(

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 from fsbench.core.seeds import counter_hash
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.samplers.base import Classes, EpisodeBatch, Sampler, Shape
+
+_MOST_SAMPLED_QUERIES = 500
 
 
 @dataclass(frozen=True)
@@ -68,15 +71,25 @@ class Episodes:
         ids = self.data.images.ids[batch.query]
         return np.stack([counter_hash(np.bitwise_xor.reduce(row), row).argsort() for row in ids])
 
+    def samples(self, count: int) -> list[EpisodeBatch]:
+        """For a check: the first episodes, one in each batch, as a method gets them but with few queries."""
+        shown = (batch.with_queries(self.query_order(batch)) for batch in islice(self.batches(1), count))
+        return [one.with_queries(np.arange(one.query.size)[None, :_MOST_SAMPLED_QUERIES]) for one in shown]
+
     @cached_property
     def description(self) -> dict[str, Any]:
         return self.sampler.describe() | self.sampler.describe_on(self.data, self.count)
 
     @cached_property
     def used_images(self) -> NDArray[np.int64]:
+        return self.images_as("support", "query")
+
+    def images_as(self, *roles: str) -> NDArray[np.int64]:
+        """The distinct ones in these fields of any batch."""
         used = np.zeros(len(self.data), dtype=bool)
         for batch in self.batches():
-            used[batch.support] = used[batch.query] = True
+            for positions in (getattr(batch, role) for role in roles):
+                used[[] if positions is None else positions] = True
             if used.all():
                 break
         return np.flatnonzero(used)
@@ -88,6 +101,13 @@ class Episodes:
         running = hashlib.sha256()
         for batch in self.batches():
             shape = np.tile([batch.support.shape[1], batch.query.shape[1]], (len(batch), 1))
-            columns = (shape, ids[batch.support], batch.support_labels, ids[batch.query], batch.query_labels)
+            columns: tuple[NDArray[Any], ...] = (
+                shape,
+                ids[batch.support],
+                batch.support_labels,
+                ids[batch.query],
+                batch.query_labels,
+            )
+            columns += (ids[batch.validation],) if batch.validation_size else ()
             running.update(np.hstack([column.astype("<u8") for column in columns]).tobytes())
         return running.hexdigest()[:16]

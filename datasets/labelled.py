@@ -32,6 +32,7 @@ class LabelledImages:
     _groups: ClassGroups | None = None
     _parts: tuple["LabelledImages", ...] = ()
     given_words: Mapping[str, str] = field(default_factory=dict)  # classes' names, from a list of them
+    pools: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 0), dtype=np.int64))  # [C,P], if `pooled`
 
     @classmethod
     def group(cls, images: Images, labels: Sequence[str], groups: ClassGroups | None = None) -> Self:
@@ -51,6 +52,20 @@ class LabelledImages:
         names = sorted(members, key=lambda name: hashlib.sha256(images.ids[members[name]].tobytes()).digest())
         order = np.concatenate([members[name] for name in names])
         return cls(images.select(order), tuple(names), sizes[[numbers[name] for name in names]], groups)
+
+    @classmethod
+    def pooled(cls, parts: Sequence["LabelledImages"], order: Sequence[str]) -> Self:
+        """Classes that share a name become one, with each part's images in turn. `pools` counts those.
+
+        The classes in `order` come first.
+        """
+        names = list(dict.fromkeys([*order, *(name for part in parts for name in part.class_names)]))
+        numbers = {name: number for number, name in enumerate(names)}
+        labels = [np.array([numbers[name] for name in part.class_names])[part.labels] for part in parts]
+        pools = np.stack([np.bincount(own, minlength=len(names)) for own in labels], axis=1)
+        images = Images.join([part.images for part in parts]).select(np.argsort(np.concatenate(labels), kind="stable"))
+        words = {name: text for part in parts for name, text in part.given_words.items()}
+        return cls(images, tuple(names), pools.sum(axis=1), given_words=words, pools=pools)
 
     @classmethod
     def join(cls, parts: Sequence["LabelledImages"]) -> Self:
@@ -92,7 +107,12 @@ class LabelledImages:
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.images.digest, self.sizes.tolist())
+        return digest(self.images.digest, (self.pools if self.pools.size else self.sizes).tolist())
+
+    def without(self, unwanted: NDArray[np.bool_]) -> Self:
+        """`unwanted` [len] marks images. Their classes stay."""
+        sizes = np.bincount(self.labels[~unwanted], minlength=len(self.sizes))
+        return replace(self, images=self.images.select(np.flatnonzero(~unwanted)), sizes=sizes)
 
     def with_at_least(self, count: int) -> Self:
         """The classes that have `count` images or more."""

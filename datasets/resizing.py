@@ -1,5 +1,6 @@
 """From an image of any shape to the square that a network takes."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,9 +8,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 
 PREPROCESSING = SQUASH, NATIVE = "squash", "native"
+_CROP_TRIALS, _MOST_ASPECT = 10, 4 / 3
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,29 @@ def _centre_crop(share: float, interpolation: str, size: int) -> Transform:
 
     scale = transforms.Resize(round(size / share), transforms.InterpolationMode(interpolation))
     return torchvision_steps(transforms.Compose([scale, transforms.CenterCrop(size)]))
+
+
+def random_view(least_area: float, seed: int) -> Resizing:
+    """A random crop and flip. The same image and `seed` give the same view, in any episode, so it can be cached."""
+    return Resizing(f"view {least_area} {seed}", partial(_random_view, least_area, seed))
+
+
+def _random_view(least_area: float, seed: int, size: int) -> Transform:
+    def apply(image: Image.Image) -> Image.Image:
+        """As torchvision's RandomResizedCrop, whose global generator the decoding threads would share."""
+        generator, whole = np.random.default_rng([seed, zlib.crc32(image.tobytes())]), np.array(image.size)
+        areas = whole.prod() * generator.uniform(least_area, 1, _CROP_TRIALS)
+        aspects = _MOST_ASPECT ** generator.uniform(-1, 1, _CROP_TRIALS)
+        trials = np.sqrt([areas * aspects, areas / aspects]).T.round()
+        if len(fitting := trials[((trials > 0) & (trials <= whole)).all(axis=1)]):
+            sides, corner = fitting[0], generator.integers(whole - fitting[0] + 1)
+        else:
+            sides = np.minimum(whole, (whole[::-1] * _MOST_ASPECT).round())
+            corner = (whole - sides) // 2
+        view = image.crop((*corner, *corner + sides)).resize((size, size), Image.Resampling.BICUBIC)
+        return ImageOps.mirror(view) if generator.random() < 0.5 else view
+
+    return Transform(apply, "a random resized crop and flip")
 
 
 def torchvision_steps(pipeline: object) -> Transform:

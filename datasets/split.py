@@ -12,8 +12,10 @@ from fsbench.core.errors import UnreadableImageError
 from fsbench.core.lineage import Lineage, Source, pack, pack_image_ids
 from fsbench.core.log import logger
 from fsbench.datasets.catalogue import CATALOGUE, Kind
+from fsbench.datasets.class_names import words_of_classes
 from fsbench.datasets.images import Images
 from fsbench.datasets.labelled import LabelledImages
+from fsbench.datasets.prompts import benchmark_of
 from fsbench.datasets.scan import scan
 
 OWN_VOCABULARY = "own"
@@ -38,9 +40,14 @@ class Split:
     whole: Images  # the dataset's images, in all its splits
     reading: str  # the dataset's layout and counts
     warnings: tuple[str, ...]  # of what was left out
+    tested: "Split | None" = None  # its queries' own split, where `data` also has the images that supports come from
 
     def __str__(self) -> str:
-        return f"{self.dataset}'s {self.name} split"
+        return self.dataset if self.tested else f"{self.dataset}'s {self.name} split"
+
+    @cached_property
+    def benchmark(self) -> str:
+        return benchmark_of(words_of_classes(self.data), self.vocabulary)
 
     @property
     def digest(self) -> str:

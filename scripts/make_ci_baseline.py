@@ -21,7 +21,8 @@ LONGER = {"camelu-maml.steps": 60, "psco.steps": 40, "meta-gmvae.steps": 60}
 
 if __name__ == "__main__":
     trained = [name for name in registry.BUILT_IN if registry.find(name).trains]
-    frozen = [name for name in registry.BUILT_IN if name not in (*trained, "zero-shot")]  # CLIP is too large for CI
+    on_clip = [name for name in registry.BUILT_IN if registry.find(name).declared.needs_text_tower]  # too large for CI
+    frozen = [name for name in registry.BUILT_IN if name not in (*trained, *on_clip)]
     with tempfile.TemporaryDirectory() as folder:
         spread = fsbench.run(trained, seeds=SEEDS, episodes=100, set=LONGER, results=folder, **CELL)
     shutil.rmtree(BASELINE, ignore_errors=True)

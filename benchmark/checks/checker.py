@@ -6,7 +6,6 @@ A fault is whatever would make the number wrong. docs/adding-a-method.md lists t
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,9 @@ from fsbench.core.errors import MethodFaultError
 from fsbench.core.files import write_text
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet
+from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.samplers.base import EpisodeBatch
-from fsbench.evaluate import adapt_to, answer, check_scores, scoring_function
+from fsbench.evaluate import adapt_to, answer, by_class, check_scores, scoring_function
 from fsbench.loaded import LoadedModel
 from fsbench.methods.toolkit.features import embed_in_batches
 from fsbench.methods.toolkit.seeding import GeneratorStates, seeded
@@ -36,6 +36,7 @@ NOISE_MARGIN = 2.5  # times the change that a method shows by itself
 _UNRELATED = 1.0  # unrelated scores differ by √2
 _TINY = 1e-20
 _IMAGES = 6
+_MOST_CLASSES = 50
 _SATURATED_SHARE = 0.02
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout)
 
@@ -83,7 +84,9 @@ class Checker:
 
     def __init__(self, instance: LoadedModel, episodes: Episodes, label: str, fixed: FixedSet | None = None) -> None:
         self._instance, self._episodes, self._label, self._fixed = instance, episodes, label, fixed
-        shown = [batch.with_queries(episodes.query_order(batch)) for batch in islice(episodes.batches(1), 2)]
+        shown, spec = episodes.samples(2), instance.model.spec
+        if not (spec.origin or spec.declared.fixed_ways):  # a dozen experiments on a thousand classes would take long
+            shown = [_with_few_classes(episode, episodes.data) for episode in shown]
         self._pair = shown[0], shown[-1]
         self._rounding, self._snapshot = ROUNDING, Snapshot(None)
         self.findings: dict[str, Observation] = {}
@@ -207,7 +210,8 @@ class Checker:
 
     def _check_other_queries(self, scores: list[Tensor]) -> None:
         """Half the queries give way to images of few classes, which moves any statistic of the queries."""
-        labels, used, moved = self._episodes.data.labels, self._episodes.used_images, 0.0
+        roles = ("query", "support") if self._instance.model.traits.reads_support else ("query",)
+        labels, used, moved = self._episodes.data.labels, self._episodes.images_as(*roles), 0.0
         for start, (episode, before) in enumerate(zip(self._pair, scores, strict=True)):
             query = episode.query.copy()
             if query.size > 1:
@@ -261,13 +265,24 @@ class Checker:
         def counted(batch: EpisodeBatch) -> Tensor:
             scores = self._score(batch)
             check_scores(scores, [*batch.query.shape, batch.ways], self._label)
-            ties.add(scores)
+            for part in by_class(scores.cpu()):
+                ties.add(part)
             return scores
 
         answers = answer(self._episodes, counted, batch_size, self._instance.seed, self._label)
         evidence = f"{ties.count} of {len(answers.true)} queries have tied best scores"
         self._record(_TIES, FAULT if ties.are_a_fault(len(answers.true)) else PASS, evidence)
         return answers
+
+
+def _with_few_classes(episode: EpisodeBatch, data: LabelledImages) -> EpisodeBatch:
+    """Its queries may then be of other classes, which no experiment minds."""
+    kept = episode.support_labels[0] < _MOST_CLASSES
+    support, labels, validation = episode.support[:, kept], episode.support_labels[:, kept], episode.validation
+    if validation is not None:
+        validation = validation[:, np.isin(data.labels[validation[0]], data.labels[support])]
+    ways = min(episode.ways, _MOST_CLASSES)
+    return replace(episode, ways=ways, support=support, support_labels=labels, validation=validation)
 
 
 @dataclass
@@ -279,9 +294,9 @@ class _Ties:
     has_tiny: bool = False  # or nearly, which shows that those have underflowed
 
     def add(self, scores: Tensor) -> None:
-        by_class = (1.0 * scores.cpu()).mT.contiguous()  # a short last dimension is slow to reduce
-        best, largest = by_class.amax(dim=1), by_class.abs().amax(dim=1)
-        tied = (by_class == best[:, None]).sum(dim=1) > 1
+        """[E,N,Q]."""
+        best, largest = scores.amax(dim=1), scores.abs().amax(dim=1)
+        tied = (scores == best[:, None]).sum(dim=1) > 1
         if float(best.max()) > self.highest:
             self.highest, self.at_highest = float(best.max()), 0
         self.count += int(tied.sum())

@@ -75,7 +75,7 @@ _number_option = click.option(
 
 @plot_command.command()
 @cell_options
-@over_option("episodes")
+@over_option("episodes, or under all-way images")
 @row_options
 @_saved
 def shots(over: str | None, size: "Size | None", results: list[str], recursive: bool, **options: Any) -> "Figure":

@@ -85,7 +85,7 @@ comparison_options = together(
 
 @click.command("table")
 @cell_options
-@over_option("images for the marks, episodes for ±")
+@over_option("images for the marks; for ±, episodes unless they are all-way")
 @click.option("--ranks", is_flag=True, help="Add each row's average rank.")
 @click.option("--paper", metavar="NAME", help="Lay them out as this table of a paper, beside its published figures.")
 @format_option

@@ -29,10 +29,17 @@ def _sampler_reason(model: Model, episode_set: EpisodeSet) -> str | None:
     shape = sampler.shape
     if spec.declared.fixed_ways and not shape.ways:
         return f"a trained model serves a fixed number of ways, and {sampler.title} varies them"
+    if spec.declared.fixed_ways and shape.ways != model.ways:
+        return f"it is built for the first dataset's {model.ways} ways; give this dataset a run of its own"
     if shape.most_ways > (spec.declared.max_ways or inf):
         return f"it takes at most {spec.declared.max_ways} ways, and {sampler.title} has up to {shape.most_ways}"
     if shape.fewest_shots < spec.declared.min_shots or shape.most_shots > (spec.declared.max_shots or inf):
         return f"it limits the shots, and {sampler.title} has from {shape.fewest_shots} to {shape.most_shots}"
+    if model.traits.views and episode_set.dataset.feature_width:
+        return "its views need images, and the dataset holds features; add --set views=0"
+    if model.traits.why_not_one_shot and shape.fewest_shots == 1:
+        is_one_shot = any(batch.support.shape[1] == batch.ways for batch in episode_set.episodes.batches())
+        return model.traits.why_not_one_shot if is_one_shot else None
     return None
 
 

@@ -17,6 +17,7 @@ from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.fixed_set import FixedSet, FixedSetInfo, is_noise
 from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.samplers import SAMPLERS
+from fsbench.datasets.samplers.all_way import AllWayValidation
 from fsbench.datasets.samplers.base import Sampler
 from fsbench.datasets.split import Split
 from fsbench.options import EpisodeOptions
@@ -67,7 +68,7 @@ class EpisodeSet:
             dataset=split.dataset,
             dataset_digest=split.digest,
             variant=split.variant,
-            split=split.name,
+            split="val" if isinstance(sampler, AllWayValidation) else split.name,
             subset=split.subset,
             protocol=self.protocol,
             episodes=self.episodes.count,
@@ -84,16 +85,22 @@ def draw_episodes(
 ) -> list[Episodes]:
     """A set for each sampler, or the file's."""
     dataset.require_labels("evaluation")
-    split = dataset.split(split_name)
+    split = split_for(dataset, split_name, None if isinstance(drawn, EpisodeFile) else drawn[0])
     split.warn_of_omissions()
     if isinstance(drawn, EpisodeFile):
         listed = drawn.on(split)
         _require_storable(listed.count, listed.sampler.shape.most_images)
         return [listed]
-    largest = max(drawn, key=lambda sampler: sampler.shape.most_images)
+    largest = max(drawn, key=lambda sampler: sampler.shape.most_shots)
     largest.check(split.data, str(split))
-    _require_storable(count, min(largest.shape.most_images, len(split.data)))
-    return [Episodes(split.data, sampler, count) for sampler in drawn]
+    _require_storable(count, min(largest.fitted(split.data).shape.most_images, len(split.data)))
+    return [Episodes(split.data, sampler.fitted(split.data), count) for sampler in drawn]
+
+
+def split_for(dataset: Dataset, name: str, sampler: Sampler | None) -> Split:
+    if isinstance(sampler, AllWayValidation):  # the draws are those of the test images, or of val in their place
+        name = "test" if "test" in dataset.split_names else "val"
+    return dataset.with_support_pools(name) if sampler and sampler.takes_all_classes else dataset.split(name)
 
 
 def asked_episodes(dataset: Dataset, options: EpisodeOptions) -> list[Episodes]:
@@ -110,7 +117,8 @@ def under_protocols(
         drawn = draw_fixed_sets(sources.fixed_from, sources.fixed_draws, loader)
         fixed_sets[AZS_2] = [FixedSet(sources.stripped_set)] if sources.stripped_set else drawn
     conditions = [(protocol, fixed) for protocol in sources.protocols for fixed in fixed_sets[protocol]]
-    fixed_ids, split = [fixed.info.ids for _, fixed in conditions if fixed], dataset.split(split_name)
+    fixed_ids = [fixed.info.ids for _, fixed in conditions if fixed]
+    split = split_for(dataset, split_name, episodes.sampler)
     unscored = _unscored(split, episodes, np.concatenate(fixed_ids)) if fixed_ids else None
     return [EpisodeSet(dataset, split, episodes, sources, protocol, fixed, unscored) for protocol, fixed in conditions]
 

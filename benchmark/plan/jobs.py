@@ -14,13 +14,12 @@ from fsbench.core.log import logger
 from fsbench.core.names import canonical
 from fsbench.datasets.fixed_set import FixedSet
 from fsbench.datasets.loading import DatasetLoader
-from fsbench.datasets.samplers.fixed import FixedSampler
 from fsbench.methods.api import registry
 from fsbench.options import Options
 from fsbench.plan.applicability import require_applicable, why_not_applicable
 from fsbench.plan.episodes import EpisodeOpener, EpisodeSet
 from fsbench.plan.model import Model
-from fsbench.plan.planning import one_method, plan_run
+from fsbench.plan.planning import one_method, plan_run, ways_to_build
 from fsbench.plan.resolving import open_model
 from fsbench.plan.revisions import revised
 from fsbench.storage.checkpoints import read_header
@@ -114,8 +113,7 @@ def reopen_jobs(records: Sequence[JobRecord], options: Options) -> list[Job]:
     header = read_header(Path(asked.sources.checkpoint)) if os.path.isfile(asked.sources.checkpoint or "") else None  # noqa: PTH113
     opener = EpisodeOpener(loader)
     episode_sets = [opener.open(record.test, header.fixed_set if header else None) for record in records]
-    shape = episode_sets[0].episodes.sampler.shape
-    ways = shape.ways or (shape.most_ways if episode_sets[0].sources.episode_file else FixedSampler.ways)
+    ways = ways_to_build(spec, episode_sets[0].episodes.sampler)
     seeds, tested = (
         tuple(dict.fromkeys(one.seed for one in records)),
         list(dict.fromkeys(one.dataset for one in episode_sets)),

@@ -1,9 +1,10 @@
 """From options to everything that a run will score: its models and its sets of episodes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -12,9 +13,13 @@ from fsbench.core.errors import InputError, no_effect
 from fsbench.core.log import logger, warning_once
 from fsbench.core.names import canonical, choose, suggestion
 from fsbench.datasets.dataset import Dataset, DatasetSource
+from fsbench.datasets.episodes import Listed
 from fsbench.datasets.fixed_set import NOISE, is_noise
 from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.resizing import NATIVE
+from fsbench.datasets.samplers import SAMPLERS
+from fsbench.datasets.samplers.base import Sampler
+from fsbench.datasets.samplers.fixed import FixedSampler
 from fsbench.methods.api import registry
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.registry import MethodSpec
@@ -51,9 +56,12 @@ def plan_run(
     datasets = _open(loader, options.dataset)
     if not is_part:
         options.require_sampler_effect()
-    scored = [validation_for(one, options, loader) for one in datasets] if tunes and options.split == VAL else datasets
+    on_val_classes = tunes and options.split == VAL
+    scored = [validation_for(one, options, loader) for one in datasets] if on_val_classes else datasets
     drawn = {dataset: asked_episodes(dataset, options) for dataset in dict.fromkeys(scored)}
-    models = resolve_models(specs, options, options.ways_to_build, loader, datasets, is_part=is_part, tunes=tunes)
+    first = drawn[scored[0]][0].sampler
+    ways = partial(ways_to_build, sampler=first) if first.takes_all_classes else options.ways_to_build
+    models = resolve_models(specs, options, ways, loader, datasets, is_part=is_part, tunes=tunes)
     shots = [count for sampler in options.samplers if (count := sampler.describe().get("shots"))]
     for model in models:
         model.check(shots)
@@ -82,6 +90,14 @@ def plan_run(
     if refuse_empty:
         require_applicable(list(product(models, episode_sets)))
     return models + ([] if options.no_control else _controls(models, loader)), episode_sets
+
+
+def ways_to_build(spec: MethodSpec, sampler: Sampler) -> int:
+    """A model that serves any number of ways trains on the usual few, however many it is tested on."""
+    shape = sampler.shape
+    if sampler.takes_all_classes and spec.trains and not spec.declared.fixed_ways:
+        return FixedSampler.ways
+    return shape.ways or (shape.most_ways if isinstance(sampler, Listed) else FixedSampler.ways)
 
 
 def plan_models(options: Options, loader: DatasetLoader | None = None, read: Sequence[Dataset] = ()) -> list[Model]:
@@ -125,7 +141,7 @@ def one_method(named: Sequence[Any]) -> MethodSpec:
 def resolve_models(
     specs: Sequence[MethodSpec],
     options: Options,
-    ways: int,
+    ways: int | Callable[[MethodSpec], int],
     loader: DatasetLoader,
     tested: Sequence[Dataset],
     *,
@@ -167,7 +183,9 @@ def resolve_models(
             named=(*overrides[spec.name], *(["image_size"] if options.image_size else [])),
             sources=own,
         )
-        models.append(model := open_model(spec, asked, ways, loader, tested, options.seeds))
+        models.append(
+            model := open_model(spec, asked, ways(spec) if callable(ways) else ways, loader, tested, options.seeds)
+        )
         if model.training:
             model.training.view(model.spec, model.traits)
             if model.traits.validates:
@@ -361,6 +379,8 @@ def _first_training_dataset(models: Sequence[Model], loader: DatasetLoader) -> D
 
 def validation_for(tested: Dataset, options: Options, loader: DatasetLoader) -> Dataset:
     """For `tune`: the tested dataset, or else the first of the training datasets, that has val classes."""
+    if SAMPLERS[options.sampler].takes_all_classes:  # its draws have validation images of their own
+        return tested
     training = options.train_on or options.dataset[:1]
     candidates = list(dict.fromkeys([tested, *map(loader.open, training)]))
     for dataset in candidates:

@@ -153,7 +153,9 @@ class Centring:
 
     @classmethod
     def on_their_own(cls, tested: Sequence[Dataset]) -> Self:
-        return cls((), tuple(dataset.split("train") for dataset in tested if "train" in dataset.split_names))
+        """Train images of the tested classes themselves would be a leak."""
+        fit = [dataset for dataset in tested if "train" in dataset.split_names and not dataset.divides_images]
+        return cls((), tuple(dataset.split("train") for dataset in fit))
 
     def splits_for(self, tested: Split | None) -> list[Split]:
         """None stands for images of no dataset."""

@@ -29,7 +29,7 @@ from fsbench.plan.planning import one_method, resolve_models
 FIT_OPTIONS = (
     *("preset", "backbone", "weights_key", "preprocess", "image_size", "set", "train_on", "checkpoint", "data"),
     *("skip_unreadable", "labels", "image_column", "label_column", "class_depth", "pixel_range", "device", "quiet"),
-    *("precision", "workers", "exclude", "class_names", "image_kind"),
+    *("precision", "workers", "exclude", "class_names", "image_kind", "pixel_mean", "pixel_std"),
 )
 
 
@@ -69,7 +69,8 @@ def plan_examples(options: Options, examples: Any) -> Examples:
     (model,) = resolve_models([spec], options, len(data.sizes), loader, [dataset])
     model.check(data.sizes.tolist())
     require_any_balance(model)
-    if reason := why_no_names(model, words_of_classes(data)):
+    reason = why_no_names(model, words_of_classes(data)) or (model.traits.views and "a classifier keeps no views")
+    if reason := reason or (data.sizes.max() == 1 and model.traits.why_not_one_shot):
         raise InputError(f"Cannot predict with {model.name}: {reason}.")
     return Examples(model, data, dataset.listing.scaling.pixel_range if dataset.listing.scaling else None)
 

@@ -29,7 +29,7 @@ from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.evaluate import check_scores, configure, shared_features
-from fsbench.loaded import LoadedModel
+from fsbench.loaded import Given, LoadedModel
 from fsbench.methods.api import registry
 from fsbench.methods.backbones.loading import WITH_GELU
 from fsbench.methods.toolkit.features import embed_images, embed_in_batches, to_unit_range
@@ -235,7 +235,7 @@ def _classify(
     # The queries come sorted by class.
     order = np.random.default_rng(checksum({"query": query[:1].cpu()})).permutation(len(query))
     with seeded(instance.seed, "classify"):
-        scores = instance.classify(support[None].clone(), labels[None].clone(), query[order][None], [classes])
+        scores = instance.classify(support[None].clone(), labels[None].clone(), query[order][None], [Given(classes)])
     check_scores(scores, [1, len(query), int(labels.max()) + 1], instance.model.name)
     return scores[0][order.argsort()].float()
 

@@ -14,6 +14,7 @@ from matplotlib import rc_context, rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import ConnectionPatch
 from matplotlib.transforms import ScaledTranslation
 from numpy.typing import NDArray
 
@@ -28,8 +29,9 @@ from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, scope_words
 from fsbench.report.style import NONE, Style
 from fsbench.report.table import Layout
 from fsbench.stats.cells import Cell
-from fsbench.stats.comparison import require_intervals
+from fsbench.stats.comparison import interval_scope, require_intervals
 from fsbench.stats.intervals import CLASSES, EPISODES
+from fsbench.stats.means import Mean, averaged_columns, mean_of
 
 Size = tuple[float, float]  # width and height, in inches
 BACKGROUND = 200
@@ -49,6 +51,8 @@ _NARROWEST_PANEL, _LOWEST_PANEL = 1.5, 1.3  # inches, with its title and labels
 _DODGE, _WIDEST_DODGE = 3.5, 0.09  # points between series, and the share of a panel that they all may take
 _EM = 0.56  # a letter's mean width, in font sizes
 Panel = dict[str, list[Cell]]  # by label
+Curves = dict[str, list[Mean]]
+_ZERO_SHOT = "zero-shot"
 
 
 def panels(rows: int, columns: int) -> tuple[Figure, list[list[Axes]]]:
@@ -128,12 +132,16 @@ def accuracy_chart(
     if not any(cell.applicable for cell in cells):
         raise InputError("None of these cells has a score to plot.")
     require_intervals(cells, layout.over)
-    names, scope = DisplayNames.of(cells, style), layout.over or EPISODES
+    names, scope = DisplayNames.of(cells, style), interval_scope(cells, layout.over)
     scored = [(label, cell) for label, cell in zip(names.labels, cells, strict=True) if cell.applicable]
     models = sorted({model_key(cell) for cell in (*among, *cells)})
     models = models if len(models) <= COLOURS else list(dict.fromkeys(model_key(cell) for _, cell in scored))
     numbers = {label: models.index(model_key(cell)) for label, cell in scored}
-    panels = _panels(scored, layout.datasets)
+    by_dataset = _panels(scored, layout.datasets)
+    panels = [{label: [Mean((cell,)) for cell in own] for label, own in panel.items()} for panel in by_dataset]
+    titles = _titles(by_dataset, names)
+    if means := _means(by_dataset):
+        panels, titles = [means, *panels], [f"Mean of {len(next(iter(means.values()))[0].cells)} datasets", *titles]
 
     columns = min(len(panels), max(1, int(size[0] / _NARROWEST_PANEL)) if size else _PANELS_IN_A_ROW)
     rows = math.ceil(len(panels) / columns)
@@ -141,10 +149,13 @@ def accuracy_chart(
     width = size[0] if size else max(_PANEL_INCHES[0] * columns, 5.5)
     figure = Figure(figsize=size or (width, _PANEL_INCHES[1] * rows), layout="constrained")
     handles, used = dict[str, Any](), set[str]()
-    for place, (panel, title) in enumerate(zip(panels, _titles(panels, names), strict=True)):
+    for place, (panel, title) in enumerate(zip(panels, titles, strict=True)):
         axes = figure.add_subplot(rows, columns, place + 1)
         handles |= _draw(axes, panel, numbers, scope, style.std, 72 * width / columns)
-        statuses = {label: {str(cell.runs[0].leakage) for cell in points} for label, points in panel.items()}
+        statuses = {
+            label: {str(cell.runs[0].leakage) for one in points for cell in one.cells}
+            for label, points in panel.items()
+        }
         used |= {status for found in statuses.values() for status in found}
         axes.set_title(_wrapped(title + _mark_panel(axes, statuses, handles), width / columns - 0.5), size="medium")
         axes.set_ylabel("" if place % columns else "Accuracy (%)")
@@ -222,6 +233,21 @@ def _panels(scored: Sequence[tuple[str, Cell]], datasets: Sequence[str]) -> list
     return [panels[key] for key in sorted(panels)]
 
 
+def _means(panels: Sequence[Panel]) -> Curves:
+    columns = [
+        (panel, cell)
+        for panel in panels
+        for cell in {one.test.shots: one for own in panel.values() for one in own}.values()
+    ]
+    curves: Curves = {}
+    for shots, places in averaged_columns([cell for _, cell in columns]).items():
+        for label in columns[places[0]][0]:
+            cells = [{one.test.shots: one for one in columns[place][0].get(label, ())}.get(shots) for place in places]
+            if mean := mean_of(cells):
+                curves.setdefault(label, []).append(mean)
+    return curves
+
+
 def _titles(panels: Sequence[Panel], names: DisplayNames) -> list[str]:
     def heading(test: EpisodeConfig) -> tuple[str, ...]:
         shape = f"{test.ways}-way" if test.ways else test.task
@@ -232,23 +258,45 @@ def _titles(panels: Sequence[Panel], names: DisplayNames) -> list[str]:
     return [", ".join([*heading(test), *details[test]]) for test in tests]
 
 
-def _draw(axes: Axes, panel: Panel, numbers: dict[str, int], scope: str, std: bool, points: float) -> dict[str, Any]:
+def _draw(axes: Axes, curves: Curves, numbers: dict[str, int], scope: str, std: bool, points: float) -> dict[str, Any]:
     """`points` is the panel's width. Series are moved a little apart, so that no bar hides another."""
-    shots = sorted({cell.test.shots for cells in panel.values() for cell in cells if cell.test.shots})
-    step, handles = min(_DODGE, _WIDEST_DODGE * points * 2 / len(panel) / max(1, len(shots) / 2)), {}
-    for place, (label, cells) in enumerate(panel.items()):
-        cells.sort(key=lambda cell: cell.test.shots or 0)
+    # Under all-way, zero-shot is the same at any shots. It is one point, at which the heads that build on it start.
+    origins = {label: own[0] for label, own in curves.items() if _is_zero_shot(own[0].cells[0])}
+    by_shots = {label: {one.cells[0].test.shots: one for one in own} for label, own in curves.items()}
+    by_shots |= {label: {0: origin} for label, origin in origins.items()}
+    shots = sorted({count for own in by_shots.values() for count in own if count is not None})
+    step, handles = min(_DODGE, _WIDEST_DODGE * points * 2 / len(curves) / max(1, len(shots) / 2)), {}
+    step *= len(shots) / max(len(shots), max(shots, default=1) / 2) if shots else 1
+    for place, (label, own) in enumerate(by_shots.items()):
         look = colour_and_marker(numbers[label])
-        look["linestyle"] = _LINES[numbers[label] // COLOURS % len(_LINES)]
-        across, up = [cell.test.shots or place for cell in cells], [cell.accuracy for cell in cells]
-        bars = [(cell.std if std else cell.interval(scope)) or 0 for cell in cells]
+        look["linestyle"] = "" if label in origins else _LINES[numbers[label] // COLOURS % len(_LINES)]
+        across, means = zip(
+            *sorted((place if count is None else count, one) for count, one in own.items()), strict=True
+        )
+        bars = [
+            ((one.cells[0].std if len(one.cells) == 1 else 0) if std else one.interval(scope)) or 0 for one in means
+        ]
+        up = [one.accuracy for one in means]
         handles[label] = drawn = axes.errorbar(across, up, bars, capsize=1.5, markersize=4, linewidth=1.1, **look)
-        shift = (place - (len(panel) - 1) / 2) * step / 72 if shots else 0
+        shift = (place - (len(curves) - 1) / 2) * step / 72 if shots and label not in origins else 0
+        moved = axes.transData + ScaledTranslation(shift, 0, axes.figure.dpi_scale_trans)
         for artist in drawn.get_children():
-            artist.set_transform(axes.transData + ScaledTranslation(shift, 0, axes.figure.dpi_scale_trans))
+            artist.set_transform(moved)
+        for origin in origins.values():
+            if label not in origins and _text_side(origin.cells[0]) == _text_side(means[0].cells[0]):
+                ends = {"coordsA": axes.transData, "coordsB": moved, "color": look["color"], "linestyle": ":"}
+                axes.add_artist(ConnectionPatch((0, origin.accuracy), (across[0], up[0]), **ends))
     axes.set(xticks=shots, xlabel="Shots" if shots else "")
-    axes.margins(x=0.16)
+    axes.margins(x=0.05 if origins else 0.16)
     return handles
+
+
+def _is_zero_shot(cell: Cell) -> bool:
+    return cell.test.is_all_way and cell.model.method == _ZERO_SHOT
+
+
+def _text_side(cell: Cell) -> tuple[str, Any]:
+    return cell.model.backbone_digest, cell.model.settings.get("prompt")
 
 
 def _mark_panel(axes: Axes, statuses: dict[str, set[str]], handles: dict[str, Any]) -> str:

@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from fsbench.config import EpisodeConfig
 from fsbench.core.device import MIXED_PRECISION
-from fsbench.core.names import by_fact, some
+from fsbench.core.names import by_fact, group_by, some
+from fsbench.datasets.prompts import USUAL, usual_prompts
 from fsbench.datasets.resizing import NATIVE
+from fsbench.datasets.samplers.all_way import AllWaySampler
 from fsbench.datasets.samplers.fixed import AnyWaySampler
 from fsbench.report.labels import setting_text
 from fsbench.stats.cells import Cell
@@ -74,6 +76,32 @@ def tuning_notes(cells: LabelledCells, in_full: bool) -> list[str]:
         over = f" over {' and '.join(grid)}" if in_full else ""
         notes.append(f"{label}: chosen on {source}:val{over}: {'; '.join(choices)}.")
     return notes
+
+
+def label_notes(cells: LabelledCells) -> list[str]:
+    """For each all-way dataset, as in "Labels seen in a draw of pets at 1, 4 shots: 37, 148 by A; 74, 296 by B"."""
+    counted = [(label, cell) for label, cell in cells if cell.runs[0].labels_seen is not None]
+    notes = []
+    for (dataset, split), own in group_by(counted, lambda pair: (pair[1].test.dataset, pair[1].test.split)).items():
+        shots, counts = sorted({cell.test.shots or 0 for _, cell in own}), []
+        for label, row in group_by(own, lambda pair: pair[0]).items():
+            seen = {cell.test.shots: str(cell.runs[0].labels_seen) for _, cell in row}
+            counts.append(
+                (label, "none" if set(seen.values()) == {"0"} else "/".join(seen.get(one, "-") for one in shots))
+            )
+        name, by_whom = dataset + f" ({split})" * (split != "test"), "; ".join(by_fact(counts, "{fact} by {names}"))
+        notes.append(f"Labels seen in a draw of {name}, at {'/'.join(map(str, shots))} shots: {by_whom}.")
+    return notes
+
+
+def prompt_notes(cells: LabelledCells) -> list[str]:
+    """A prompt that the user set is among a row's settings."""
+    facts = []
+    for _, cell in cells:
+        if cell.model.reads_class_names and cell.model.settings.get("prompt") == USUAL:
+            first, *others = usual_prompts(cell.runs[0].provenance.get("benchmark", ""))
+            facts.append((cell.test.dataset, f"'{first}'" + f" and {len(others)} more, averaged" * bool(others)))
+    return by_fact(dict.fromkeys(facts), "Usual prompt on {names}: {fact}")
 
 
 def _changes(cell: Cell) -> list[str]:
@@ -151,6 +179,9 @@ def _near_copies(cell: Cell) -> str:
 
 
 def _size(test: EpisodeConfig) -> str:
+    if test.is_all_way:
+        scored = f"all the {test.split} images" if test.sampler == AllWaySampler.name else "its validation images"
+        return f"{test.episodes} draws of the support, each scored on {scored}"
     return ", ".join(
         filter(None, [f"{test.episodes} episodes" + (" from a file" if test.sampler == "file" else ""), _shape(test)])
     )

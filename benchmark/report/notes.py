@@ -12,6 +12,8 @@ from fsbench.report.conditions import (
     conditions,
     episode_facts,
     episode_summary,
+    label_notes,
+    prompt_notes,
     tuning_notes,
 )
 from fsbench.report.labels import DisplayNames
@@ -30,13 +32,12 @@ _NO_IMAGES = (
     "some results there do not know their images. `fsbench upgrade` adds those, and "
     "--over episodes tests for these same images alone."
 )
-_CLASS_NAMES = (
-    "Reads class names: it is given the tested classes' names, so it competes for the marks only where all do."
-)
+_CLASS_NAMES = "Reads class names: it is given the tested classes' names."
 _CENTRES = {
     OWN_TRAIN_CLASSES: "the mean of the tested dataset's train classes",
-    SUPPORT: "each episode's support mean, a departure, since there are no train classes and no --train-on",
+    SUPPORT: "each episode's support mean, a departure, since there are no other classes and no --train-on",
 }
+_WHOLE_POOL = "Where the support is every train image, intervals and marks hold for these train images only."
 _FEW_NAMES = 3
 _NO_DEVIATION = "There is none for one seed, nor for an untrained method that no seed changes."
 _TRANSDUCTIVE = "Transductive: a query's score depends on the other queries."
@@ -73,6 +74,9 @@ def notes_for(
     skipped = [(name, str(len(items))) for name, cell in tested if (items := cell.runs[0].provenance.get("skipped"))]
     always = [
         *_flag(cells, lambda cell: cell.model.reads_class_names, _CLASS_NAMES),
+        *prompt_notes(cells),
+        *label_notes(cells),
+        *_flag(stored, _holds_whole_pool, _WHOLE_POOL),
         *_normalised(stored, datasets),
         *by_fact(
             skipped, "{names}: {fact} unreadable or missing test or training items were skipped; the results list them."
@@ -142,6 +146,10 @@ def untestable_notes(searches: Sequence[Sequence[Cell]], subject: str) -> list[s
 
 def _flag(cells: LabelledCells, applies: Callable[[Cell], bool], note: str) -> list[str]:
     return [note] if any(applies(cell) for _, cell in cells) else []
+
+
+def _holds_whole_pool(cell: Cell) -> bool:
+    return bool(cell.test.is_all_way and cell.draws and cell.draws.support_share == 1)
 
 
 def _centring(cells: LabelledCells) -> list[str]:

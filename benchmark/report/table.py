@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress, takewhile
+from itertools import compress, starmap, takewhile, zip_longest
 from statistics import fmean
 
 from fsbench.config import EpisodeConfig
@@ -12,64 +12,90 @@ from fsbench.report.notes import IN_DOMAIN_MARK, deviation, leakage_mark, notes_
 from fsbench.report.sheet import BEST, CLOSE, EMPTY, Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import Style
 from fsbench.stats.cells import Cell
-from fsbench.stats.comparison import paired_difference, scope_for
-from fsbench.stats.intervals import EPISODES, significant, tied_ranks
+from fsbench.stats.comparison import interval_scope, scope_for
+from fsbench.stats.intervals import significant, tied_ranks
+from fsbench.stats.means import Mean, averaged_columns, mean_of
 
 _MARKS = {"text": ("*", "~"), "markdown": ("Bold", "~")}
 _RANK_NOTE = (
     "The average rank is Meta-Dataset's, over the rows that fill every column: scores within their joint interval "
-    "over episodes of the best remaining one share a rank. Leaked and transductive cells, and those that read "
-    "class names, rank behind all others."
+    "of the best remaining one share a rank. Leaked and transductive cells rank behind all others."
 )
+MEAN = "Mean"
+_MEAN_NOTE = f"{MEAN}: over the datasets, without weights. Its interval and marks hold for these datasets only."
 
 
 @dataclass(frozen=True)
 class Layout:
     ranks: bool = False
-    over: str | None = None  # papers print the interval over episodes, so it stays unless the user chooses a scope
+    over: str | None = None  # the scope of the intervals and the marks, if the user has chosen one
     datasets: Sequence[str] = ()  # their order, if it is not that of the cells
 
 
 def score_text(cell: Cell, scope: str, std: bool = False) -> str:
     if not cell.applicable:
         return "n/a"
-    spread = deviation(cell) if std else cell.interval(scope)
-    return f"{cell.accuracy:.2f}" + ("" if spread is None else f" ± {spread:.2f}")
+    return _with_spread(cell.accuracy, deviation(cell) if std else cell.interval(scope))
+
+
+def _with_spread(accuracy: float, spread: float | None) -> str:
+    return f"{accuracy:.2f}" + ("" if spread is None else f" ± {spread:.2f}")
 
 
 def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: str = "text") -> Sheet:
     """Cells share a column only if they share their episodes, and a row only if they share their model."""
-    names, over = DisplayNames.of(cells, style), layout.over
+    names, spread = DisplayNames.of(cells, style), interval_scope(cells, layout.over)
     label_of = dict(zip(map(id, cells), names.labels, strict=True))
     columns, rows = _columns(cells, layout.datasets, names), _rows(cells)
     grid = [list(map({_column_key(cell): cell for cell in row}.get, columns)) for row in rows]
-    searches = [rivals for column in zip(*grid, strict=True) if (rivals := _rivals(column))]
-    scope = scope_for([cell for rivals in searches if len(rivals) > 1 for cell in rivals], over)
+    averaged = averaged_columns([next(filter(None, column)) for column in zip(*grid, strict=True)])
+    sources = [*([place] for place in range(len(columns))), *averaged.values()]
+    scores = [[mean_of([row[place] for place in places]) for places in sources] for row in grid]
+    searches = [rivals for column in zip(*scores, strict=True) if (rivals := _rivals(column))]
+    scope = scope_for(
+        [cell for rivals in searches if len(rivals) > 1 for one in rivals for cell in one.cells], layout.over
+    )
     tested = [(rivals, _close(rivals, scope)) for rivals in searches if len(rivals) > 1]
-    standings = {id(cell): CLOSE for _, close in tested for cell in close or ()}
-    standings |= {id(cell): BEST for rivals in searches for cell in rivals if _ties(cell, rivals[0])}
+    standings = {id(one): CLOSE for _, close in tested for one in close or ()}
+    standings |= {id(one): BEST for rivals in searches for one in rivals if _ties(one, rivals[0])}
     ranks = _average_ranks(grid) if layout.ranks or all(cell.test.ways is None for cell in cells) else {}
 
-    def score(cell: Cell) -> Field:
-        marks = (IN_DOMAIN_MARK if cell.in_domain and cell.applicable else "") + leakage_mark(cell)
-        return Field(score_text(cell, over or EPISODES, style.std), marks, standings.get(id(cell), ""), True, cell)
+    def field(cell: Cell | None, mean: Mean | None) -> Field:
+        """A mean over datasets has no `cell`, and all the marks of those behind it."""
+        behind = [cell] if cell else mean.cells if mean else ()
+        in_domain = IN_DOMAIN_MARK if any(one.in_domain and one.applicable for one in behind) else ""
+        marks, standing = in_domain + "".join(dict.fromkeys(map(leakage_mark, behind))), standings.get(id(mean), "")
+        if cell:
+            return Field(score_text(cell, spread, style.std), marks, standing, True, cell)
+        return (
+            Field(_with_spread(mean.accuracy, None if style.std else mean.interval(spread)), marks, standing, True)
+            if mean
+            else EMPTY
+        )
 
     lines = []
     for place, row in enumerate(rows):
-        fields = [Field(label_of[id(row[0])]), *(score(cell) if cell else EMPTY for cell in grid[place])]
+        fields = [Field(label_of[id(row[0])]), *starmap(field, zip_longest(grid[place], scores[place]))]
         fields += [Field(f"{ranks[place]:.2f}", is_number=True) if place in ranks else EMPTY] if ranks else []
         lines.append(Line(fields, method=row[0].model.title))
-    headings = [Heading("Method"), *columns.values(), *([Heading("Average rank")] if ranks else [])]
+    headings = [Heading("Method"), *columns.values(), *(Heading(f"{shots}s", MEAN) for shots in averaged)]
+    headings += [Heading("Average rank")] if ranks else []
 
     labelled = [(label_of[id(cell)], cell) for row in rows for cell in row]
-    untestable = untestable_notes([rivals for rivals, close in tested if close is None], "Gaps to the best")
+    untested = [
+        [one.cells[0] for one in rivals] for rivals, close in tested if close is None and len(rivals[0].cells) == 1
+    ]
     own = _standing_notes(cells, scope, format_name) + Notes.of(
-        untestable + ([_RANK_NOTE] if ranks else []) + names.notes
+        untestable_notes(untested, "Gaps to the best")
+        + [_MEAN_NOTE] * bool(averaged)
+        + [_RANK_NOTE] * bool(ranks)
+        + names.notes
     )
-    if any(len(cell.runs) == 2 and cell.std for rivals, _ in tested for cell in rivals) and CLOSE in standings.values():
+    rivalling = [cell for rivals, _ in tested for one in rivals for cell in one.cells]
+    if any(len(cell.runs) == 2 and cell.std for cell in rivalling) and CLOSE in standings.values():
         own += Notes.of(["With only two seeds, even a large gap may not be significant."])
     unranked = ["No ranks: fewer than two rows fill every column."] if layout.ranks and not ranks else []
-    notes = notes_for(labelled, None if style.std else over or EPISODES, own, names) + Notes(advice=unranked)
+    notes = notes_for(labelled, None if style.std else spread, own, names) + Notes(advice=unranked)
     return Sheet(headings, lines, notes, title="Few-shot accuracy")
 
 
@@ -77,41 +103,40 @@ def _standing_notes(cells: Sequence[Cell], scope: str, format_name: str) -> Note
     best, close = _MARKS.get(format_name, ("Bold", "Underlined"))
     short = f"{best}: the column's best. {close}: not significantly worse, over "
     long = (
-        f"{short}{scope_words(scope)}: paired, at 5%, with Holm's correction. Leaked and transductive cells, and "
-        "those that read class names, compete only where there are no others."
+        f"{short}{scope_words(scope)}: paired, at 5%, with Holm's correction. Leaked and transductive cells compete "
+        "only where there are no others."
     )
     few = f"{short}{scope}."
-    if len(set(map(_advantages, cells))) > 1:
+    if len({_advantages(cell) for cell in cells}) > 1:
         few += " A leaked or transductive cell gets neither, unless its whole column is so."
     return Notes([few], [long])
 
 
-def _advantages(cell: Cell) -> tuple[bool, ...]:
-    return cell.runs[0].leakage == "leaked", cell.model.reads_class_names, cell.model.transductive
+def _advantages(*cells: Cell) -> tuple[bool, ...]:
+    return any(cell.runs[0].leakage == "leaked" for cell in cells), any(cell.model.transductive for cell in cells)
 
 
-def _rivals(column: Sequence[Cell | None]) -> list[Cell]:
-    """The cells with the fewest unfair advantages, the best first."""
-    scored = [cell for cell in column if cell and cell.applicable]
-    fewest = min(map(_advantages, scored), default=None)
-    return sorted((cell for cell in scored if _advantages(cell) == fewest), key=lambda cell: -cell.accuracy)
+def _rivals(column: Sequence[Mean | None]) -> list[Mean]:
+    """Those with the fewest unfair advantages, the best first."""
+    by_advantages = group_by(filter(None, column), lambda one: _advantages(*one.cells))
+    return sorted(by_advantages[min(by_advantages)], key=lambda one: -one.accuracy) if by_advantages else []
 
 
-def _close(rivals: Sequence[Cell], scope: str) -> list[Cell] | None:
+def _close(rivals: Sequence[Mean], scope: str) -> list[Mean] | None:
     """Those not significantly worse than the first, or None if that cannot be tested.
 
     It stops at one that is worse, so a lower, noisier score has no mark.
     """
     best, *others = rivals
-    differences = [paired_difference(best, cell, scope) for cell in others]
+    differences = [best.less(one, scope) for one in others]
     if not all(found.parts for found in differences):
         return None
     worse = list(compress(others, significant(differences)))
-    return list(takewhile(lambda cell: not (worse and _ties(cell, worse[0])), others))
+    return list(takewhile(lambda one: not (worse and _ties(one, worse[0])), others))
 
 
-def _ties(cell: Cell, other: Cell) -> bool:
-    return abs(cell.accuracy - other.accuracy) < 1e-9  # but for the order of summing
+def _ties(one: Mean, other: Mean) -> bool:
+    return abs(one.accuracy - other.accuracy) < 1e-9  # but for the order of summing
 
 
 def _average_ranks(grid: list[list[Cell | None]]) -> dict[int, float]:
@@ -128,7 +153,9 @@ def _ranks(column: Sequence[Cell]) -> list[float]:
     """As for the best, a cell competes only with those that have the same advantages."""
     ranks: dict[int, float] = {}
     for _, cells in sorted(group_by(column, _advantages).items()):
-        among = tied_ranks([cell.accuracy for cell in cells], [cell.ci95 or 0 for cell in cells])
+        among = tied_ranks(
+            [cell.accuracy for cell in cells], [cell.interval(interval_scope(cells, None)) or 0 for cell in cells]
+        )
         ranks |= {id(cell): len(ranks) + rank for cell, rank in zip(cells, among, strict=True)}
     return [ranks[id(cell)] for cell in column]
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fsbench.config import EpisodeConfig, ModelConfig, cell_key
 from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.errors import InputError
-from fsbench.stats.intervals import CLASSES, EPISODES, IMAGES, episode_interval, interval
+from fsbench.stats.intervals import CLASSES, EPISODES, IMAGES, Difference, difference, episode_interval, interval
 from fsbench.stats.jackknife import Variances, variances
 from fsbench.storage.predictions import Predictions, episode_means
 from fsbench.storage.results import Result, damaged
@@ -111,6 +111,13 @@ class Cell:
             return self.ci95
         return interval(self._variances, scope) if self._variances else self.own_intervals.get(scope)
 
+    def spread(self, scope: str) -> Difference:
+        """The accuracy with the parts of that interval, which a mean over datasets adds up."""
+        found = difference(self.scores.mean(axis=0, keepdims=True), np.zeros_like(self.scores[:1]))
+        if scope == EPISODES or not found.parts:
+            return found
+        return found.over(scope, self._variances) if self._variances else Difference(found.mean, ())
+
     @property
     def own_intervals(self) -> dict[str, float | None]:
         """What a single result on listed episodes records, for when it is copied without its side file."""
@@ -194,6 +201,7 @@ class Cell:
             "centred_on": model.centred_on,
             "reads_class_names": model.reads_class_names,
             "grid": model.grid,
+            "labels_seen": first.labels_seen,
         }
 
 

@@ -38,6 +38,11 @@ def scope_for(cells: Sequence[Cell], over: str | None) -> str:
     return over or IMAGES
 
 
+def interval_scope(cells: Sequence[Cell], over: str | None) -> str:
+    """Papers print it over episodes. But all-way episodes share their queries, whose variance that would miss."""
+    return over or (IMAGES if any(cell.test.is_all_way for cell in cells) else EPISODES)
+
+
 def require_intervals(cells: Sequence[Cell], over: str | None) -> None:
     """Raise if the user has chosen a scope in which one of `cells` has no interval of its own."""
     scope_for([cell for cell in cells if cell.applicable and over and over not in cell.own_intervals], over)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +53,7 @@ class Difference:
         if added is None:
             return Difference(self.mean, ())
         degrees = degrees if scope == IMAGES else min(degrees, variances.class_count - 1)
-        return Difference(self.mean, ((variance + added, degrees), *repeats))
+        return Difference(self.mean, ((variance + added, degrees), variances.queries, *repeats))
 
     def detectable_drop(self, tolerance: float, level: float, queries: int) -> float | None:
         """The drop, in points, that `p_below(-tolerance)` would put under `level` with the chance `POWER`.
@@ -108,11 +109,13 @@ def episode_interval(scores: NDArray[np.float64]) -> float | None:
 
 def interval(variances: Variances, scope: str) -> float | None:
     """Of one accuracy, for new images or classes."""
-    if scope == IMAGES:
-        return half_width(variances.episodes + variances.images, variances.episode_count - 1)
-    if variances.classes is None:
-        return None
-    return half_width(variances.episodes + variances.classes, min(variances.class_count, variances.episode_count) - 1)
+    return Difference(0, ((variances.episodes, variances.episode_count - 1),)).over(scope, variances).ci95
+
+
+def mean_difference(differences: Sequence[Difference]) -> Difference:
+    """Of independent ones, such as those on several datasets."""
+    parts = tuple((part / len(differences) ** 2, degrees) for one in differences for part, degrees in one.parts)
+    return Difference(fmean(one.mean for one in differences), parts if all(one.parts for one in differences) else ())
 
 
 def difference(first: Scores, second: Scores) -> Difference:

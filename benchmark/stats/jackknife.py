@@ -1,7 +1,7 @@
 """How much a mean over episodes would vary with new images, or with new classes. docs/intervals.md derives it.
 
-This is an infinitesimal jackknife: the sum of each image's, or each class's, squared influence on the mean, less
-the part of that sum that is only the sampler's noise.
+For most samplers this is an infinitesimal jackknife: the sum of each image's, or each class's, squared influence on
+the mean, less the part of that sum that is only the sampler's noise.
 """
 
 from dataclasses import dataclass
@@ -26,6 +26,7 @@ class Variances:
     classes: float | None  # None if every episode holds the same classes
     class_count: int
     episode_count: int
+    queries: tuple[float, int] = (0.0, 1)  # where all episodes share them, what those add, and its degrees of freedom
 
 
 def variances(draws: Draws, values: Floats, scored: NDArray[np.bool_]) -> Variances:
@@ -34,12 +35,33 @@ def variances(draws: Draws, values: Floats, scored: NDArray[np.bool_]) -> Varian
     weights = scored / (count * np.bincount(episodes, scored))[episodes]  # of each query in the mean
     means: Floats = np.bincount(episodes, count * weights * values).astype(np.float64)  # [E]
     over_episodes, least = float(means.var(ddof=1)) / count, 0.0
+    if draws.support_share is not None:
+        return _crossed(draws, values, scored, over_episodes)
     if np.ptp(draws.ways) or np.ptp(draws.slot_shots):
         # Large support sets make the whole estimate noisy. The queries' share of it is precise, and is the least.
         means, least = _less_shapes(draws, means), _over_images(draws, values, weights, None)
     images = max(least, _over_images(draws, values, weights, means))
     class_count, classes = _over_classes(draws, means)
     return Variances(over_episodes, images, None if classes is None else max(classes, images), class_count, count)
+
+
+def _crossed(draws: Draws, values: Floats, scored: NDArray[np.bool_], over_episodes: float) -> Variances:
+    """Every draw of the support meets every test image, so this is a two-way analysis of variance in each class."""
+    count, share = len(draws.ways), draws.support_share or 0
+    images = draws.query[scored].reshape(count, -1)
+    table = np.take_along_axis(values[scored].reshape(count, -1), images.argsort(axis=1), axis=1)  # [E,n]
+    _, firsts, classes, sizes = np.unique(
+        draws.classes_of(np.sort(images[0])), return_index=True, return_inverse=True, return_counts=True
+    )
+    # A class's one image cannot be told from the class, so it is compared with all the images.
+    centres = np.where(sizes > 1, np.add.reduceat(table, firsts, axis=1) / sizes, table.mean(axis=1, keepdims=True))
+    deviations, weights = table - centres[:, classes], (sizes / (sizes - 1).clip(min=1))[classes] / len(classes) ** 2
+    residual = float(weights @ deviations.var(axis=0, ddof=1))  # of one draw's mean
+    of_queries = float(weights @ deviations.mean(axis=0) ** 2) - residual / count  # `over_episodes` has the rest
+    # Draws from one pool share a part of their luck, which is the larger the more of the pool each one holds.
+    of_pool = max(0.0, count * over_episodes - residual) * share / (1 - share) if share < 1 else 0.0
+    degrees = max(1, len(classes) - int((sizes > 1).sum()))
+    return Variances(over_episodes, of_pool, None, len(sizes), count, (max(0.0, of_queries), degrees))
 
 
 def _less_shapes(draws: Draws, means: Floats) -> Floats:

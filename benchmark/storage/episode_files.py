@@ -16,7 +16,7 @@ from fsbench.datasets.readers.files import composed
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.datasets.split import Split
 
-_ROLES = ("support", "query")
+_ROLES = ("support", "query", "validation")
 
 
 class Row(NamedTuple):
@@ -30,11 +30,12 @@ class Row(NamedTuple):
 def episode_records(episodes: Episodes) -> Iterator[dict[str, int | str]]:
     data = episodes.data
     for number, episode in enumerate(episodes.batches(1)):
-        roles = ((episode.support[0], episode.support_labels[0]), (episode.query[0], episode.query_labels[0]))
-        for role, (positions, labels) in zip(_ROLES, roles, strict=True):
-            for position, name, label in zip(positions, data.images.names(positions), labels.tolist(), strict=True):
-                class_name = data.class_names[data.labels[position]]
-                yield {"episode": number, "role": role, "class": class_name, "image": name, "label": label}
+        labels = dict(zip(data.labels[episode.support[0]].tolist(), episode.support_labels[0].tolist(), strict=True))
+        for role in _ROLES if episode.validation_size else _ROLES[:2]:
+            positions = getattr(episode, role)[0]
+            for own, name in zip(data.labels[positions].tolist(), data.images.names(positions), strict=True):
+                class_name = data.class_names[own]
+                yield {"episode": number, "role": role, "class": class_name, "image": name, "label": labels[own]}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class EpisodeFile:
         columns = {name: (name,) for name in ("episode", "role", "class", "image")}
         for number, row in read_rows(path, columns, {"label": ("label",)}):
             if row["role"].lower() not in _ROLES:
-                raise InputError(f"Line {number} of {path} has the role '{row['role']}'. Use support or query.")
+                raise InputError(f"Line {number} of {path} has the role '{row['role']}'. Use {', '.join(_ROLES)}.")
             image = composed(row["image"]).replace("\\", "/").removeprefix("./")
             line = Row(number, row["role"].lower(), row["class"], image, row.get("label"))
             episodes.setdefault(row["episode"], []).append(line)
@@ -63,7 +64,7 @@ class EpisodeFile:
     def shape(self) -> dict[str, set[int]]:
         """The numbers of episodes, ways, shots and queries a class that occur."""
         counts = Counter((name, line.role, line.class_name) for name, lines in self.episodes.items() for line in lines)
-        shots, queries = ({count for key, count in counts.items() if key[1] == role} for role in _ROLES)
+        shots, queries = ({count for key, count in counts.items() if key[1] == role} for role in _ROLES[:2])
         return {"episodes": {len(self.episodes)}, "ways": self.ways, "shots": shots, "queries": queries}
 
     def on(self, split: Split) -> Episodes:
@@ -81,7 +82,8 @@ class EpisodeFile:
             if position is None:
                 raise InputError(
                     f"{where} names '{line.image}', which is not one image of {split}. Its images have names like "
-                    f"'{split.data.images.names([0])[0]}', and copies are left out. Check --dataset and --split."
+                    f"'{split.data.images.names([0])[0]}', and copies are left out. Check --dataset and --split; "
+                    "all-way episodes need --split all."
                 )
             if position in located:
                 raise InputError(f"{where} repeats the image of line {located[position].number} within an episode.")
@@ -91,12 +93,12 @@ class EpisodeFile:
     def _episode(self, name: str, lines: dict[int, Row], split: Split) -> EpisodeBatch:
         where, data = f"Episode {name} of {self.path}", split.data
         positions = np.array(list(lines))
-        classes, in_support = data.labels[positions], np.array([line.role == "support" for line in lines.values()])
+        classes, roles = data.labels[positions], np.array([line.role for line in lines.values()])
         distinct = np.unique(classes)
         groupings = [(line.class_name, line.label, true) for line, true in zip(lines.values(), classes, strict=True)]
         if not len(set(groupings)) == len({grouping[0] for grouping in groupings}) == len(distinct):
             raise InputError(f"{where} groups its images into other classes than {split.dataset} does.")
-        if len(distinct) < 2 or in_support.all() or set(classes[in_support]) != set(distinct):
+        if len(distinct) < 2 or "query" not in roles or set(classes[roles == "support"]) != set(distinct):
             raise InputError(f"{where} needs two classes or more, a query, and a support image for each class.")
 
         given = [line.label for line in lines.values() if line.label]
@@ -108,8 +110,8 @@ class EpisodeFile:
             seed = np.bitwise_xor.reduce(data.images.ids[positions])
             order = counter_hash(seed, data.images.ids[positions]).argsort()
             labels = counter_hash(seed, distinct).argsort()[np.searchsorted(distinct, classes)]
-        support, query = order[in_support[order]], order[~in_support[order]]
-        parts = (positions[support], labels[support], positions[query], labels[query])
+        support, query, validation = (order[roles[order] == role] for role in _ROLES)
+        parts = (positions[support], labels[support], positions[query], labels[query], positions[validation])
         return EpisodeBatch(len(distinct), *(part[None] for part in parts))
 
 

@@ -42,6 +42,7 @@ class Result:
     note: str = ""
     sampling: Sampling | None = None  # None if its images are unknown
     tuning: Tuning | None = None
+    labels_seen: int | None = None  # under all-way: the dataset's labelled images behind one episode's answers
     file: Annotated[Path | None, Field(exclude=True)] = field(default=None, compare=False)  # that it was read from
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, Self
 
@@ -13,6 +13,7 @@ from pydantic import Field
 
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.samplers import SAMPLERS
+from fsbench.datasets.samplers.all_way import POOLS
 from fsbench.datasets.samplers.base import EpisodeBatch, Sampler
 from fsbench.storage.predictions import MOST_IMAGES, pack, unpack
 
@@ -33,6 +34,7 @@ class Draws:
     support_slots: Numbers
     query: Numbers  # [all the queries], in the order of a result's predictions
     query_slots: Numbers
+    support_share: float | None = None  # the sampler's
 
     @classmethod
     def of(cls, sizes: NDArray[np.int64], batches: Iterable[EpisodeBatch]) -> Self:
@@ -44,7 +46,8 @@ class Draws:
                 [part.astype(np.int32).ravel() for part in (np.full(len(batch), batch.ways), *support, *query)]
             )
             slots += batch.ways * len(batch)
-        return cls(sizes, *map(np.concatenate, zip(*parts, strict=True)))
+        joined: list[Any] = [np.concatenate(part) for part in zip(*parts, strict=True)]
+        return cls(sizes, *joined)
 
     @cached_property
     def checksum(self) -> str:
@@ -119,6 +122,7 @@ class Sampling:
     group_sizes: str = ""
     group_members: str = ""
     takes_whole_groups: bool = False
+    pool_sizes: str = ""  # where the support and the queries come from different images of a class
     listed_images: _Count = 0  # in all the episodes, where those are listed in a side file and not drawn
     intervals: dict[str, float | None] = field(default_factory=dict, hash=False)  # by scope; for want of that file
 
@@ -129,6 +133,8 @@ class Sampling:
         details: dict[str, Any] = {"listed_images": len(draws.support) + len(draws.query)}
         if sampler.name in SAMPLERS:
             details = {"settings": vars(sampler)}
+        if data.pools.size:
+            details["pool_sizes"] = pack(data.pools)
         if sampler.keeps_within_groups and (len(data.class_groups) > 1 or data.takes_whole_groups):
             details |= {
                 "groups": len(data.class_groups),
@@ -156,6 +162,13 @@ class Sampling:
         return np.cumsum(self.sizes) - self.sizes
 
     @cached_property
+    def pools(self) -> NDArray[np.int64]:
+        pools = unpack(self.pool_sizes, self.classes * len(POOLS), "pools").astype(np.int64).reshape(self.classes, -1)
+        if (pools.sum(axis=1) != self.sizes).any():
+            raise ValueError("its pools do not add up to its classes")
+        return pools
+
+    @cached_property
     def class_groups(self) -> list[list[int]]:
         if not self.groups:
             return [list(range(self.classes))]
@@ -178,4 +191,5 @@ def redraw(sampling: Sampling, sampler_name: str, count: int) -> Draws:
     sampler = sampling.sampler(sampler_name)
     if count * min(sampler.shape.most_images, int(sampling.sizes.sum())) > MOST_IMAGES:
         raise ValueError(f"its episodes may hold more than the limit of {MOST_IMAGES:,} images")
-    return Draws.of(sampling.sizes, sampler.batches(sampling, count, 1024))
+    draws = Draws.of(sampling.sizes, sampler.batches(sampling, count, 1024))
+    return replace(draws, support_share=sampler.support_share(sampling))

@@ -169,9 +169,9 @@ def _part(array: Array, arrays: int, files: Sequence[Unpacked], tree: Tree) -> _
         lambda path: re.findall(r"\d+", path.stem) == re.findall(r"\d+", where.stem),
     ):
         fitting = [entry for entry in fitting if is_near(entry[0].path)] or fitting
-    if not fitting:
+    counts = [len(cells) for file, key, cells in lists if _is_of_labels(_heading(file.path, key))]
+    if not fitting or (counts and array.count not in counts and not options.label_column):
         array = replace(array, count=min(array.count, (tree.entry and tree.entry.most_per_class) or array.count))
-        counts = [len(cells) for file, key, cells in lists if _is_of_labels(_heading(file.path, key))]
         if not array.classes:  # its own name is a class, as Quick Draw's "train" is
             split = _split_of(where.with_name("_"), folder_of(array.key), tree)
         return _Part(array, _labels_by_shape(array, arrays, counts), [split] * array.count, (where, array.key))

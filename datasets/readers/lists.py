@@ -275,6 +275,8 @@ def _of_class_folders(table: Table, name: str, split: str, tree: Tree) -> _Image
 
 def _listing(lists: Sequence[_ImageList], tree: Tree, index: _Index, *, is_named: bool) -> Listing | None:
     """With `is_named`, the user has said that the tables are meant, so the folders have no say."""
+    if not lists:
+        return None
     chosen = _labels_of(lists, tree, index, is_named)
     has_labels = any(labels.values for labels in chosen.values())
     lists = [one for one in lists if chosen[one].values or one.splits or one.named_split]

@@ -39,6 +39,7 @@ class Stream(IntEnum):
     """Each kind of draw hashes its own number."""
 
     CLASSES, MEMBERS, SUPPORT_ORDER, QUERY_ORDER, GROUP, SUPPORT_SIZE, SHOTS, REDRAW, SHARES = range(9)
+    VALIDATION_ORDER = 9
 
 
 def shuffled(
@@ -59,13 +60,19 @@ class EpisodeBatch:
     support_labels: NDArray[np.int64]  # [E,S]
     query: NDArray[np.int64]  # [E,Q]
     query_labels: NDArray[np.int64]  # [E,Q]
+    validation: NDArray[np.int64] | None = None  # [E,V], which have the labels of their classes' support
 
     def __len__(self) -> int:
         return len(self.support)
 
     def select(self, episodes: Any) -> Self:
         parts = (self.support, self.support_labels, self.query, self.query_labels)
-        return type(self)(self.ways, *(part[list(episodes)] for part in parts))
+        validation = None if self.validation is None else self.validation[list(episodes)]
+        return replace(type(self)(self.ways, *(part[list(episodes)] for part in parts)), validation=validation)
+
+    @property
+    def validation_size(self) -> int:
+        return 0 if self.validation is None else self.validation.shape[1]
 
     def with_queries(self, order: NDArray[np.int64] | None) -> Self:
         """`order` [E,Q] gives the place that each query comes from."""
@@ -83,6 +90,9 @@ class Classes(Protocol):
 
     @property
     def starts(self) -> NDArray[np.int64]: ...
+
+    @property
+    def pools(self) -> NDArray[np.int64]: ...
 
     @property
     def class_groups(self) -> list[list[int]]: ...
@@ -111,11 +121,21 @@ class Sampler(ABC):
     title: ClassVar[str]  # for messages
     keeps_within_groups: ClassVar[bool] = False
     shuffles_queries: ClassVar[bool] = True
+    takes_all_classes: ClassVar[bool] = False  # with the support from the train images, and the queries from others
+    usual_episodes: ClassVar[int] = 500
 
     @classmethod
     def from_options(cls, **given: Any) -> list[Self]:
         """One for each column of the table."""
         return [cls(**given)]
+
+    def fitted(self, data: LabelledImages) -> Self:
+        """With whatever of its shape the data decides."""
+        return self
+
+    def support_share(self, data: Classes) -> float | None:
+        """Where all episodes have the same queries: the mean share of a class's train images that a support holds."""
+        return None
 
     @property
     @abstractmethod

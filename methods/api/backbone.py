@@ -56,14 +56,14 @@ def unknown_normalisation(name: object, readings: Iterable[Normalisation]) -> st
 
 
 class TextTower(Protocol):
-    """It puts texts and a backbone's features into one space, at unit length."""
+    """It puts texts and a backbone's features into one space, where vectors are scaled to `unit` length."""
 
     scale: float  # of their cosines, as it was trained
 
-    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+    def embed_texts(self, texts: Sequence[str], unit: bool = True) -> Tensor:
         """-> [len,J], on the CPU."""
 
-    def embed_features(self, features: Tensor) -> Tensor:
+    def embed_features(self, features: Tensor, unit: bool = True) -> Tensor:
         """[...,width] -> [...,J]."""
 
 

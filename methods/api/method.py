@@ -50,6 +50,10 @@ class Method:
     reads_class_names: ClassVar[bool] = False
     """Whether it reads `class_names`. It then gets one episode at a time, and tables mark it."""
     needs_text_tower: ClassVar[bool] = False
+    reads_validation: ClassVar[bool] = False
+    """Whether it reads `validation`. It then gets one episode at a time, and results count those labels."""
+    reads_support: ClassVar[bool] = True
+    """If not, the support's features are zeros, and results count no labels."""
     reads_training_mean: ClassVar[bool] = False
     random_features: ClassVar[bool] = False
     """Whether `embed` samples on purpose."""
@@ -79,6 +83,12 @@ class Method:
     """None unless the method declares that it needs one."""
     class_names: tuple[str, ...]
     """The episode's, by label, if it `reads_class_names`."""
+    benchmark: str = ""
+    """Which of CoOp's eleven datasets is tested, if any, and if it `reads_class_names`."""
+    validation: tuple[Tensor, Tensor] | None = None
+    """The episode's embedded validation images [V,...] and their labels [V], if it `reads_validation` and has any."""
+    views: Tensor | None = None
+    """[S,V,...]: embedded random crops of the episode's support, if its traits ask for `views`."""
     training_mean: Tensor | None = None
     """[D]: the training images' mean feature, if it `reads_training_mean` and there are any."""
     cross_domain: bool = False

@@ -63,7 +63,12 @@ BUILT_IN = {
     "tim": "transductive:TIM",
     "alpha-tim": "transductive:AlphaTIM",
     "pt-map": "transductive:PTMAP",
-    "zero-shot": "zero_shot:ZeroShot",
+    "zero-shot": "text_heads:ZeroShot",
+    "tip-adapter": "text_heads:TipAdapter",
+    "proker": "text_heads:ProKeR",
+    "gda": "text_heads:GDA",
+    "clap": "text_heads:CLAP",
+    "lp++": "text_heads:LPPlusPlus",
 }
 _GROUPS = {"cactus": ("cactus-maml", "cactus-protonet")}
 

@@ -34,6 +34,11 @@ class Traits:
     reads_training_mean: bool = False  # likewise its `training_mean`: the training images' mean feature, or None
     reads_class_names: bool = False  # whether to set its `class_names`, by label, before each episode; tables mark it
     needs_text_tower: bool = False
+    reads_support: bool = True
+    reads_validation: bool = False  # whether to set its `validation` before each episode
+    views: int = 0  # likewise its `views`: this many random crops of each support image
+    least_view_area: float = 0.5  # as a share of the image
+    why_not_one_shot: str = ""  # why it degenerates if every class has one image; empty if it does not
     assumes_balance: bool = False  # whether it spreads the queries over the classes, so that `predict` refuses it
     random_features: bool = False  # whether `embed` samples on purpose
     mixes_precision: bool = False  # whether its own network may run in bfloat16, as backbones do

@@ -149,7 +149,7 @@ def _in_other_layout(shapes: Mapping[str, Sequence[int]]) -> list[str]:
 
 def _resnet(path: Path, network: Network | None, choice: Choice) -> Backbone:
     """As torchvision runs its own, or CNAPs its own."""
-    architecture = network and resnet_name(network.shapes, network.prefix)
+    architecture = resnet_name(network.shapes, network.prefix) if network else None
     if network is None or architecture is None:
         keys = [key for shapes in wrappers(path).values() for key in shapes]
         if adapters := networks.adapters(keys):

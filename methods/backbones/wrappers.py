@@ -102,14 +102,14 @@ class OpenClipTower:
         self.scale = float(model.logit_scale.detach().exp())
 
     @torch.no_grad()
-    def embed_texts(self, texts: Sequence[str]) -> Tensor:
-        return self._model.encode_text(self._tokenizer(list(texts)), normalize=True)
+    def embed_texts(self, texts: Sequence[str], unit: bool = True) -> Tensor:
+        return self._model.encode_text(self._tokenizer(list(texts)), normalize=unit)
 
-    def embed_features(self, features: Tensor) -> Tensor:
+    def embed_features(self, features: Tensor, unit: bool = True) -> Tensor:
         if self._projection is not None:
             self._projection = self._projection.to(features.device)
             features = features @ self._projection
-        return functional.normalize(features, dim=-1)
+        return functional.normalize(features, dim=-1) if unit else features
 
 
 class TransformersTower:
@@ -123,11 +123,11 @@ class TransformersTower:
         self.scale = float(self._model.logit_scale.detach().exp())
 
     @torch.no_grad()
-    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+    def embed_texts(self, texts: Sequence[str], unit: bool = True) -> Tensor:
         most = self._model.config.text_config.max_position_embeddings
         tokens = self._tokenizer(list(texts), padding=True, truncation=True, max_length=most, return_tensors="pt")
         pooled = self._model.text_model(input_ids=tokens.input_ids, attention_mask=tokens.attention_mask).pooler_output
-        return functional.normalize(self._model.text_projection(pooled), dim=-1)
+        return self.embed_features(self._model.text_projection(pooled), unit)
 
-    def embed_features(self, features: Tensor) -> Tensor:
-        return functional.normalize(features, dim=-1)
+    def embed_features(self, features: Tensor, unit: bool = True) -> Tensor:
+        return functional.normalize(features, dim=-1) if unit else features

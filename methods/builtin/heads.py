@@ -11,6 +11,7 @@ from torch.nn import functional
 from fsbench.methods.api.method import Method
 from fsbench.methods.toolkit.heads import (
     as_float64,
+    by_rows,
     class_means,
     episodes_per_piece,
     in_cpu_sized_pieces,
@@ -18,6 +19,7 @@ from fsbench.methods.toolkit.heads import (
     linear_probe,
     nearest_centroid,
     one_hot,
+    squared_distances,
 )
 from fsbench.methods.toolkit.settings import CentringSettings, ProbeSettings
 
@@ -94,7 +96,15 @@ class Ridge(FrozenHead):
 
     def classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
         support, query = (functional.normalize(part, dim=-1) for part in (support, query))
-        return kernel_ridge(support @ support.mT, labels, query @ support.mT, self.settings.penalty)
+        if support.shape[1] <= support.shape[2]:
+            return kernel_ridge(support @ support.mT, labels, query @ support.mT, self.settings.penalty)
+        # With more images than features, the same regression is solved in the features.
+        centre, sizes = support.mean(dim=1, keepdim=True), torch.stack([row.bincount() for row in labels])[..., None]
+        centred = support - centre
+        scatter, sums = as_float64(centred.mT @ centred), as_float64(sizes * class_means(centred, labels))
+        scatter.diagonal(dim1=1, dim2=2).add_(self.settings.penalty)
+        weights = torch.linalg.solve(scatter, sums.mT).to(support.dtype).to(support.device)
+        return torch.baddbmm(sizes.mT / support.shape[1] - centre @ weights, query, weights)
 
 
 class LinearProbe(FrozenHead):
@@ -218,16 +228,45 @@ class Mahalanobis(FrozenHead):
         """
         support, query = as_float64(support), as_float64(query)
         labels, centre = labels.to(support.device), support.mean(dim=1, keepdim=True)
-        basis = torch.linalg.qr((support - centre).mT).Q  # [E,D,R]
-        support, inside = (support - centre) @ basis, (query - centre) @ basis
+        support, query = support - centre, query - centre
+        if support.shape[1] < support.shape[2]:
+            basis = torch.linalg.qr(support.mT).Q  # [E,D,R]
+            support, query = support @ basis, query @ basis
+        means, shots = class_means(support, labels), torch.stack([row.bincount() for row in labels])
+        of_task, firsts = support.mT @ support / (support.shape[1] - 1), shots.cumsum(dim=1) - shots
+        by_class = support.take_along_dim(labels.argsort(stable=True)[..., None], dim=1)
+        found = query.new_zeros(*query.shape[:2], shots.shape[1])
+        for count in shots.unique().tolist():
+            classes = (shots == count).any(dim=0).nonzero()[:, 0]
+            places = (firsts[:, classes, None] + torch.arange(count, device=labels.device)).clamp(
+                max=labels.shape[1] - 1
+            )
+            members = by_class.take_along_dim(places.flatten(1)[..., None], dim=1).unflatten(1, (-1, count))
+            distances = _blended_distances(members, means[:, classes], of_task, query)
+            found[..., classes] += distances.mul_(shots[:, None, classes] == count)
+        return found.sub_(found.amin(dim=-1, keepdim=True)).neg_().float().to(self.device)
 
-        of_task = support.mT @ support / (support.shape[1] - 1)
-        identity, distances = torch.eye(basis.shape[2], device=support.device), []
-        classes = zip(class_means(support, labels).split(1, 1), one_hot(labels, support).split(1, 2), strict=True)
-        for mean, is_member in classes:
-            shots, deviations = is_member.sum(dim=1, keepdim=True), (support - mean) * is_member
-            of_class = deviations.mT @ deviations / (shots - 1).clamp(min=1)
-            root = torch.linalg.cholesky((shots * of_class + of_task) / (shots + 1) + identity)
-            distances.append(torch.linalg.solve_triangular(root, (inside - mean).mT, upper=False).square().sum(dim=1))
-        found = torch.stack(distances, dim=-1)
-        return (found.amin(dim=-1, keepdim=True) - found).float().to(self.device)
+
+def _blended_distances(members: Tensor, means: Tensor, of_task: Tensor, query: Tensor) -> Tensor:
+    """members [E,N,K,R], means [E,N,R], of_task [E,R,R] and query [E,Q,R] -> squared distances [E,Q,N].
+
+    The covariance is (K·the class's + the task's)/(K + 1) + I. Classes of K images share all but their own term,
+    whose rank is below K, so Woodbury's identity gives every inverse from one.
+    """
+    shots = members.shape[2]
+
+    def whitened(rows: Tensor, matrix: Tensor) -> Tensor:
+        root = torch.linalg.cholesky(matrix + torch.eye(matrix.shape[-1], device=matrix.device))
+        return torch.linalg.solve_triangular(root.mT, rows, upper=True, left=False)
+
+    parts = (members - means[:, :, None]).flatten(1, 2), means, query
+    own, means, query = (whitened(part, of_task / (shots + 1)) for part in parts)
+    own = own.unflatten(1, (-1, shots)) * (shots / (shots + 1) / max(shots - 1, 1)) ** 0.5
+    own = whitened(own.mT, own @ own.mT).mT.contiguous()  # [E,N,K,R]
+    offsets = (own @ means[..., None]).flatten(1)[:, None]
+
+    def distances(rows: Tensor) -> Tensor:
+        along = (rows @ own.flatten(1, 2).mT).sub_(offsets).square_().unflatten(2, (-1, shots))
+        return squared_distances(rows, means).sub_(along.sum(dim=-1))
+
+    return by_rows(distances, query, offsets.shape[2])

@@ -11,6 +11,7 @@ from fsbench.methods.toolkit.settings import ProbeSettings
 Head = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _VALUES_IN_CACHE = 2**19
+_VALUES_AT_ONCE = 2**22
 
 
 def one_hot(labels: Tensor, like: Tensor) -> Tensor:
@@ -28,20 +29,34 @@ def signed_power(features: Tensor, power: float | Tensor) -> Tensor:
     return (features.abs() + 1e-6).pow(power).copysign(features + 0)  # adding 0 turns -0.0 into 0.0
 
 
+def class_sums(rows: Tensor, labels: Tensor, ways: int) -> Tensor:
+    """Of one episode: rows [S,D] and labels [S] -> [N,D]."""
+    return rows.new_zeros(ways, rows.shape[1]).index_add(0, labels, rows)
+
+
+def by_rows(score: Callable[[Tensor], Tensor], query: Tensor, width: int) -> Tensor:
+    """query [...,Q,D] -> scores [...,Q,N], a few queries at a time, since each takes `width` values on the way."""
+    step = max(1, _VALUES_AT_ONCE // (width * query.shape[:-2].numel()))
+    return torch.cat([*map(score, query.split(step, dim=-2))], dim=-2)
+
+
 def class_means(support: Tensor, labels: Tensor) -> Tensor:
     """-> [E,N,D]."""
+    if len(support) == 1 and labels.shape[1] * (ways := int(labels.max()) + 1) > _VALUES_AT_ONCE:
+        return (class_sums(support[0], labels[0], ways) / labels[0].bincount()[:, None])[None]
     members = one_hot(labels, support).mT
     return members @ support / members.sum(dim=-1, keepdim=True)
 
 
 def squared_distances(rows: Tensor, columns: Tensor) -> Tensor:
     """[E,A,D] and [E,B,D] -> [E,A,B]."""
-    # Written so that nothing as large as `rows` is made.
-    return rows.norm(dim=-1, keepdim=True).square() - 2 * (rows @ columns.mT) + columns.square().sum(-1)[:, None]
+    # Written so that nothing as large as `rows`, or as the result, is made on the way.
+    products = rows @ (-2 * columns).mT
+    return products.add_(rows.norm(dim=-1, keepdim=True).square()).add_(columns.square().sum(-1)[:, None])
 
 
 def nearest_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-    return -squared_distances(query, class_means(support, labels))
+    return squared_distances(query, class_means(support, labels)).neg_()
 
 
 def nearest_unit_centroid(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
@@ -81,14 +96,21 @@ def linear_probe(support: Tensor, labels: Tensor, query: Tensor, settings: Probe
     Weights and bias stay a combination of the support vectors, so SGD runs on its [S,N] coefficients
     and the result is the same as on the [D,N] weights.
     """
-    targets = one_hot(labels, support)
-    gram = support @ support.mT + 1  # the 1 is the bias's constant input
+    targets, is_large = one_hot(labels, support), support.shape[1] > 2 * support.shape[2]
+    # The 1 is the bias's constant input. A large support's [S,S] products are never made.
+    gram = None if is_large else support @ support.mT + 1
+
+    def logits(rows: Tensor, products: Tensor | None) -> Tensor:
+        if products is None:
+            return torch.baddbmm(coefficients.sum(dim=1, keepdim=True), rows, support.mT @ coefficients)
+        return products @ coefficients
+
     coefficients, velocity = torch.zeros_like(targets), torch.zeros_like(targets)
     for _ in range(settings.probe_steps):
-        errors = ((gram @ coefficients).softmax(dim=-1) - targets) / support.shape[1]
+        errors = (logits(support, gram).softmax(dim=-1) - targets) / support.shape[1]
         velocity = settings.probe_momentum * velocity + errors + settings.probe_weight_decay * coefficients
         coefficients = coefficients - settings.probe_rate * velocity
-    return (query @ support.mT + 1) @ coefficients
+    return logits(query, None if is_large else query @ support.mT + 1)
 
 
 def cosine_knn(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:

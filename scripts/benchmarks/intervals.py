@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
 from fresh_sets import UNEQUAL, gaussian, rates
 from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.loading import DatasetLoader
+from fsbench.datasets.samplers.all_way import AllWaySampler
 from fsbench.datasets.samplers.fixed import FixedSampler
 from fsbench.datasets.samplers.meta_dataset import MetaDatasetSampler
 from fsbench.stats.intervals import CLASSES, IMAGES
@@ -47,6 +48,20 @@ SIMULATED = [
         for options in kinds
     ),
 ]
+# Classes, train and test images in each, shots and draws.
+ALL_WAY = [
+    (IMAGES, [train + test] * classes, {"sampler": AllWaySampler(shots), "episodes": draws, "train": train})
+    for classes, train, test, shots, draws in (
+        (20, 200, 50, 1, 10),
+        (20, 200, 50, 16, 10),
+        (20, 200, 50, 4, 3),
+        (20, 20, 12, 1, 10),
+        (20, 20, 12, 16, 10),
+        (20, 20, 200, 16, 3),
+        (5, 40, 200, 4, 10),
+        (5, 40, 20, 4, 100),
+    )
+]
 
 
 def mirrored_halves(data: LabelledImages, pixels: np.ndarray, sizes: list[int]) -> Draw:
@@ -65,6 +80,7 @@ def mirrored_halves(data: LabelledImages, pixels: np.ndarray, sizes: list[int]) 
 def report(source: str, draw: Draw, scope: str, sizes: list[int], options: dict[str, Any], sets: int) -> None:
     found, shots = rates(draw, sizes, scope, sets, **options), options["sampler"].describe().get("shots", "variable")
     size = sizes[0] if len(set(sizes)) == 1 else f"{min(sizes)} to {max(sizes)}"
+    size = f"({options['train']} + {sizes[0] - options['train']})" if "train" in options else size
     facts = [source, scope, f"{len(sizes)} × {size}", shots, options.get("episodes", 500), options.get("seeds", 1)]
     print(*facts, *(f"{rate:.1f}" for rate in vars(found).values()), sep=" | ", flush=True)
 
@@ -73,7 +89,7 @@ if __name__ == "__main__":
     data, sets = DatasetLoader(sys.argv[1]).open("cifar-fs").split("test").data, int((sys.argv[2:] or [1000])[0])
     pixels = data.images.pixels(np.arange(len(data)), SIDE).astype(np.float32) / 255
     print("data | over | classes × images | shots | episodes | seeds | false verdicts | coverage | both over episodes")
-    for scope, sizes, options in REAL:
+    for scope, sizes, options in REAL + ALL_WAY:
         report("CIFAR-FS", mirrored_halves(data, pixels, sizes), scope, sizes, options, sets)
-    for scope, sizes, options in SIMULATED:
+    for scope, sizes, options in SIMULATED + ALL_WAY:
         report("Gaussian", gaussian(sizes, scope), scope, sizes, options, sets)

@@ -131,7 +131,7 @@ def test_loading_runs_no_code_that_the_file_names(examples):
 
 def test_another_backbone_is_refused(examples):
     first, second = (torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten()) for _ in range(2))
-    model = fsbench.Classifier.fit(examples, backbone=first, image_size=8)
+    model = fsbench.Classifier.fit(examples, backbone=first, image_size=8, pixel_mean=0.5, pixel_std=0.25)
     model.save("kept.safetensors")
     assert fsbench.Classifier.load("kept.safetensors", backbone=first).predict(NEW).equals(model.predict(NEW))
     for backbone, message in ((None, "Pass that again"), (second, "not the backbone that embedded")):

@@ -18,7 +18,11 @@ from layouts import photo, photo_folders, write
 
 def official_classes(name, root):
     """The official test classes, with made-up images."""
-    write_folder(root / name, names=CATALOGUE[name].official["classes"]["test"][:20], per_class=1)
+    write_folder(
+        root / name / (CATALOGUE[name].partition or ""),
+        names=CATALOGUE[name].official["classes"]["test"][:20],
+        per_class=1,
+    )
     return split_of(name, data=root)
 
 
@@ -141,7 +145,7 @@ def test_near_copies_are_found_in_a_run_and_from_a_checkpoint_without_its_data(t
 
 def test_near_copies_within_a_tested_class_are_noted(tmp_path):
     root = photo_folders(tmp_path / "data", list("abcde"))
-    write(root / "a" / "again.jpg", encode(photo(0), "JPEG"))
+    write(root / "a" / "again.jpg", encode(photo(0).point(lambda level: level + 9), "JPEG"))
     fsbench.run(Pixels, dataset=root, episodes=2)
     assert "2 of 51 images have a near copy in their class" in " ".join(cli("table", "--notes", "all").stdout.split())
 

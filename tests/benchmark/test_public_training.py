@@ -87,7 +87,9 @@ def test_two_processes_train_it_to_the_weights_of_one():
     one, two = (load_file(f"{name}.safetensors")["weight"] for name in ("one", "two"))
     assert read_header(Path("two.safetensors")).report.processes == 2
     assert (one - two).norm() < 1e-3 * one.norm()
-    (row, _) = cli_rows("run", *OPTIONS, "--checkpoint", "two.safetensors", "--shots", 1, "--episodes", 2)
+    (row, _) = cli_rows(
+        "run", *OPTIONS, "--backbone", TINY_BACKBONE, "--checkpoint", "two.safetensors", "--episodes", 2, "--shots", 1
+    )
     assert row["method"] == "head"
 
 

@@ -192,7 +192,8 @@ def test_a_row_does_not_mix_cmfs_default_gate_with_release_1s():
     assert score == 10 and "no gate=no-norm" in differences
     stored(3, "cub", "no-norm")
     assert measured("cmf-2", "Birds")["CMF"][0] == 30 and not measured("cmf-2", "Textures")
-    assert re.findall(r"^cnap-cmf \((.*?)\)", cli("table").stdout, re.MULTILINE) == ["gate=after-norm", "gate=no-norm"]
+    rows = re.findall(r"^cnap-cmf \((.*?)\)", cli("table").stdout, re.MULTILINE)
+    assert sorted(rows) == ["gate=after-norm", "gate=no-norm"]
 
 
 def test_an_ablations_rows_never_mix_two_forms_of_the_model():

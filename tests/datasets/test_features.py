@@ -125,7 +125,7 @@ def test_a_model_trained_on_images_scores_its_backbones_features_as_it_scores_th
 @pytest.mark.parametrize(
     ("changes", "arguments", "cause"),
     [
-        ({"labels": None}, [], "540 rows of features and no labels"),
+        ({"labels": None}, [], "has no label column"),
         ({"labels": LABELS[1:]}, [], "540 rows of features and 539 labels"),
         ({"labels": LABELS.astype(object)}, [], "dtype=str"),
         ({"label": LABELS % 7}, [], "several columns that could be the class"),

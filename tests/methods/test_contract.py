@@ -31,7 +31,8 @@ from helpers import (
     write_folder,
 )
 
-METHODS = [name for name in registry.method_names() if name != "zero-shot"]  # it needs a CLIP, and has its own tests
+# Those that need a CLIP have their own tests.
+METHODS = [name for name in registry.method_names() if not registry.find(name).declared.needs_text_tower]
 TRAINED = [name for name in METHODS if registry.find(name).stores]
 UNSUPERVISED = [name for name in TRAINED if not registry.find(name).declared.supervised]
 

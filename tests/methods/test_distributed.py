@@ -113,5 +113,5 @@ def test_two_processes_divide_the_work_and_take_the_gradients_of_one(runs):
     for path in (runs / "cache-one" / "checkpoints").glob("*.safetensors"):
         other = runs / "cache-two" / "checkpoints" / path.name
         assert (read_header(path).report.processes, read_header(other).report.processes) == (1, 2)
-        if read_header(path).method != "cnaps":  # its set encoder's running statistics are the leader's
+        if read_header(path).model.method != "cnaps":  # its set encoder's running statistics are the leader's
             torch.testing.assert_close(load_file(other), load_file(path), atol=1e-5, rtol=1e-4)

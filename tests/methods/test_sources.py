@@ -212,6 +212,11 @@ FAMILIES = {
 def saved_family(family, folder, **options):
     torch.manual_seed(0)
     model, processor, features = FAMILIES[family]()
+    if family == "efficientnet":  # which loses the image until its batch norms fit
+        for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+            norm.momentum = 1
+            torch.nn.init.ones_(norm.weight)
+        model(torch.randn(16, 3, 32, 32))
     model.save_pretrained(folder, **options)
     processor.save_pretrained(folder)
     return model.eval(), processor, features

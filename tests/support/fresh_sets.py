@@ -3,7 +3,7 @@
 Each method is a nearest-mean classifier on its own half of an image's features.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -41,14 +41,15 @@ def gaussian(sizes, scope):
     return draw
 
 
-def rates(draw, sizes, scope, sets, sampler=None, episodes=500, episode_seeds=50, seeds=1):
+def rates(draw, sizes, scope, sets, sampler=None, episodes=500, episode_seeds=50, seeds=1, train=0):
     """Coverage is of the first method's mean accuracy over all the sets.
 
     With `seeds`, each run drops some features. A verdict is on new runs every time, and an accuracy on the same ones.
+    Under all-way, `train` of each class's images are its train images.
     """
     generator, sampler, found = np.random.default_rng(1), sampler or FixedSampler(), []
     for number in range(sets):
-        batches, draws = _episodes(tuple(sizes), sampler, episodes, number * episode_seeds // sets)
+        batches, draws = _episodes(tuple(sizes), sampler, episodes, number * episode_seeds // sets, train)
         counts, scored, halves = np.bincount(draws.query_episodes), np.ones(len(draws.query), bool), draw(generator)
         hits = [_runs(half, batches, seeds, generator) for half in halves]
         kept = hits[0] if seeds == 1 else _runs(halves[0], batches, seeds, np.random.default_rng(0))
@@ -66,10 +67,12 @@ def rates(draw, sizes, scope, sets, sampler=None, episodes=500, episode_seeds=50
 
 
 @lru_cache(maxsize=1)
-def _episodes(sizes, sampler, count, seed):
-    classes = Sampling(len(sizes), pack(sizes), "")
+def _episodes(sizes, sampler, count, seed, train):
+    classes = Sampling(
+        len(sizes), pack(sizes), "", pool_sizes=pack([(size - train, train, 0) for size in sizes] if train else [])
+    )
     batches = list(type(sampler)(**vars(sampler) | {"seed": seed}).batches(classes, count, count))
-    return batches, Draws.of(classes.sizes, batches)
+    return batches, replace(Draws.of(classes.sizes, batches), support_share=sampler.support_share(classes))
 
 
 def _runs(features, batches, seeds, generator):
