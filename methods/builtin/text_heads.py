@@ -7,7 +7,7 @@ q is a query. All these vectors have unit length.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -31,12 +31,16 @@ _WITHOUT_VIEWS = {preset: {"views": 0} for preset in ("smoke", "quick", "small")
 _FEW_VALIDATION_IMAGES = "It searches on the draw's few validation images, where the authors take the whole val split."
 
 
+def _as_one_text(given: Any) -> Any:
+    """--grid takes a value with commas in brackets, and Python and study files take lists."""
+    if isinstance(given, str) and given.startswith("[") and given.endswith("]"):
+        return given[1:-1]
+    return BETWEEN_PROMPTS.join(map(str, given)) if isinstance(given, list | tuple) else given
+
+
 @dataclass(frozen=True)
 class PromptSettings(MethodSettings):
-    # Several are averaged.
-    prompt: Annotated[
-        str, BeforeValidator(lambda given: BETWEEN_PROMPTS.join(given) if isinstance(given, list | tuple) else given)
-    ] = USUAL
+    prompt: Annotated[str, BeforeValidator(_as_one_text)] = USUAL  # several are averaged
 
     def check(self, ways: int, image_size: int, backbone: Backbone | None) -> None:
         for prompt in self.prompts(""):

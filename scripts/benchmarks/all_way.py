@@ -18,8 +18,9 @@ from torch.nn.functional import normalize, one_hot
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
 
-from fsbench.methods.builtin.text_heads import Cache
 from made_up_clip import Task
+
+from fsbench.methods.builtin.text_heads import Cache
 
 WAYS, SHOTS, QUERIES, WIDTH = 1000, 16, 50_000, 512
 PIECE = 1000  # queries at a time, so that the bare products fit in memory too

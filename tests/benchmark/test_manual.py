@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from itertools import product
 from pathlib import Path
 
 import click
@@ -11,7 +12,7 @@ from huggingface_hub import constants
 import fsbench
 from fsbench.cli.main import main
 from fsbench.study import Study
-from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, sweep, write_catalogue_folders, write_folder
+from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, sweep, tiny_clip, write_catalogue_folders, write_folder
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 TUTORIAL = REPOSITORY / "docs" / "tutorial.md"
@@ -43,6 +44,11 @@ def users_files(tmp_path, monkeypatch):
     write_catalogue_folders("mini-imagenet", "cifar-fs", "cub", classes=10, per_class=11)
     for number, name in enumerate(["train-classes", "test-classes", "images", "examples"]):
         write_folder(Path("my", name), first_label=1000 + 10 * number)
+    for part, name in product(("train", "test"), ("my/flowers", "my/pets")):
+        write_folder(Path(name, part), per_class=20, first_label=2000 + 20 * len(name + part), names=list("abcde"))
+    for name in ("flowers", "cifar-100"):
+        Path(name).symlink_to("my/flowers")
+    Path("scripts").symlink_to(REPOSITORY / "scripts")
     Path("my/unsorted").symlink_to("images/class1020")
     Path("my_method.py").write_text(PIXELS_SOURCE.replace("Pixels", "MyMethod"))
     for name, source in zip(
@@ -53,6 +59,10 @@ def users_files(tmp_path, monkeypatch):
     Path("results/reference").symlink_to(REPOSITORY / "results" / "reference")
 
 
+def clip():
+    return Path("clip") if Path("clip").exists() else tiny_clip(Path("clip"))
+
+
 def run_commands(page):
     for line in commands(page):
         words = [str(Path(word).expanduser()) if word[0] == "~" else word for word in shlex.split(line, comments=True)]
@@ -61,6 +71,7 @@ def run_commands(page):
             assert (REPOSITORY / next(word for word in words if word.startswith("scripts/"))).is_file(), line
             continue
         arguments, output = (words[program + 1 : -2], words[-1]) if ">" in words else (words[program + 1 :], None)
+        arguments = [str(clip()) if word.startswith("open_clip:") else word for word in arguments]
         parameters = check_options(arguments)
         if not TESTED_ELSEWHERE.search(line):
             result = cli(*arguments, *(word for name in SHRINKING.keys() & parameters for word in SHRINKING[name]))

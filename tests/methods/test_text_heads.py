@@ -223,6 +223,9 @@ def test_prompts(options):
     both = confidences("both", prompt="{} texture. | a {}, drawn")
     assert both.equals(confidences("listed", prompt=["a {}, drawn", "{} texture."]))
     assert not both.equals(confidences("usual"))
+    run = "run", "--method", "zero-shot", "--dataset", "textures", "--backbone", "clip", "--shots", 1, "--queries", 1
+    rows = cli_rows(*run, "--episodes", 2, "--no-control", "--grid", "prompt=[a {}, drawn],{} texture.")
+    assert [row["settings"] for row in rows] == ['{"prompt": "a {}, drawn"}', '{"prompt": "{} texture."}']
 
 
 def test_heads_that_read_names_compete_for_best(options):
