@@ -37,6 +37,9 @@ def _sampler_reason(model: Model, episode_set: EpisodeSet) -> str | None:
         return f"it limits the shots, and {sampler.title} has from {shape.fewest_shots} to {shape.most_shots}"
     if model.traits.views and episode_set.dataset.feature_width:
         return "its views need images, and the dataset holds features; add --set views=0"
+    rows, most = (shape.ways or 0) * shape.fewest_shots * max(1, model.traits.views), model.traits.most_support_rows
+    if rows > (most or inf):
+        return f"it takes at most {most:,} support images or views of them, and this has {rows:,}"
     if model.traits.why_not_one_shot and shape.fewest_shots == 1:
         is_one_shot = any(batch.support.shape[1] == batch.ways for batch in episode_set.episodes.batches())
         return model.traits.why_not_one_shot if is_one_shot else None

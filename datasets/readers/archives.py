@@ -35,13 +35,11 @@ _BOX_ENLARGEMENT = 1.2
 
 
 def claims(tree: Tree) -> list[Claim]:
-    """A user who names a table or a depth, or who has put CoOp's list into the archive, means that."""
-    if tree.file or tree.options.tables or tree.options.class_depth is not None:
+    """A user who names a table or a depth means that."""
+    if tree.file or tree.options.tables or tree.options.class_depth is not None or tree.coop_lists:
         return []
     found: dict[str, Claim] = {}
     for top in (tree.root / wrapper for wrapper in tree.wrappers):
-        if not (tree.entry or tree.options.ignores_tables) and any(top.glob("split_zhou_*.json")):
-            return []
         for title, folders, markers, read in _ARCHIVES:
             for root in (top / folder for folder in folders):
                 is_marked = all(any(one.is_dir() == name.endswith("/") for one in root.glob(name)) for name in markers)

@@ -121,6 +121,13 @@ class Tree:
         return chain
 
     @cached_property
+    def coop_lists(self) -> list[Path]:
+        """Whoever has put CoOp's list into a dataset means it, and not the lists that came with the archive."""
+        if self.file or self.entry or self.options.ignores_tables:
+            return []
+        return [path for wrapper in self.wrappers for path in sorted((self.root / wrapper).glob("split_zhou_*.json"))]
+
+    @cached_property
     def top_files(self) -> list[str]:
         """Where tables, shards and arrays lie: down to two folders below the wrappers."""
         if self.file:

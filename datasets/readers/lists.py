@@ -129,7 +129,7 @@ class _ImageList:
 def read_lists(tree: Tree) -> Listing | None:
     """None if no table gives the images classes or splits."""
     index, options = _Index(lambda: filter(is_image, tree.below())), tree.options
-    if named := [tree.file] if tree.file else tables.named_tables(tree):
+    if named := [tree.file] if tree.file else tables.named_tables(tree) or tree.coop_lists:
         lists = [_image_list(path, tree, index, is_named=True) for path in named]
         return _listing([one for one in lists if one], tree, index, is_named=True)
     try:

@@ -20,7 +20,7 @@ def claim_image_files(tree: Tree) -> Claim | None:
         is_table = tree.file.name.lower().endswith((*tables.SUFFIXES, *tables.WORKBOOKS))
         return Claim("a label table", lambda: _read_image_files(tree), is_sure=False) if is_table else None
     found = list(islice(filter(is_image, tree.below()), _MOST_ILLUSTRATIONS + 1))
-    is_sure = len(found) > _MOST_ILLUSTRATIONS or len(set(map(folder_of, found))) > 1
+    is_sure = len(found) > _MOST_ILLUSTRATIONS or len(set(map(folder_of, found))) > 1 or bool(tree.coop_lists)
     return Claim(f"image files ({''.join(found[:1])})", lambda: _read_image_files(tree), is_sure)
 
 

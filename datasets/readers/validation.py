@@ -220,5 +220,6 @@ def _require_one_to_one(pairs: Sequence[tuple[str, str]], path: Path) -> None:
 
 
 def _plain(name: str) -> str:
-    """A spreadsheet drops a number's leading zeros."""
+    """A spreadsheet drops a number's leading zeros, and pandas may add a point."""
+    name = re.sub(r"^(\d+)\.0+$", r"\1", name)
     return str(int(name)) if name.isdecimal() else folded(composed(name))

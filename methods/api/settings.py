@@ -38,6 +38,7 @@ class Traits:
     reads_validation: bool = False  # whether to set its `validation` before each episode
     views: int = 0  # likewise its `views`: this many random crops of each support image
     least_view_area: float = 0.5  # as a share of the image
+    most_support_rows: int | None = None  # its limit on an episode's support images, or on all their views
     why_not_one_shot: str = ""  # why it degenerates if every class has one image; empty if it does not
     assumes_balance: bool = False  # whether it spreads the queries over the classes, so that `predict` refuses it
     random_features: bool = False  # whether `embed` samples on purpose

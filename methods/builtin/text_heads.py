@@ -274,6 +274,9 @@ class ProKeRSettings(ViewSettings):
     beta: PositiveFloat | None = None  # the kernel's sharpness; by default the authors' for these shots, like the next
     penalty: Annotated[float, Field(ge=1e-3)] | None = None  # λ; less would drown in the kernel's rounding
 
+    def traits(self, declared: Traits, ways: int) -> Traits:
+        return replace(declared, views=self.views, most_support_rows=2**16)  # their kernel then takes 17 GB
+
 
 class ProKeR(TextHead):
     """Kernel ridge regression on what zero-shot gets wrong: qTᵀ + k(q, X)·(I + k(X, X)/λ)⁻¹(Y − XTᵀ)."""

@@ -213,6 +213,12 @@ def test_gda_on_one_plain_shot_is_not_applicable(options):
     assert fsbench.run("gda", sampler="all-way", shots=1, preset="paper", **options).accuracy.notna().all()
 
 
+def test_proker_refuses_a_kernel_that_would_not_fit():
+    np.savez("f.npz", features=np.random.default_rng(0).random((68_000, 16)), labels=["ant", "bee"] * 34_000)
+    run = "run", "--method", "proker", "--dataset", "f.npz", "--ways", 2, "--shots", 33_000, "--episodes", 1
+    assert "at most 65,536 support images" in cli(*run, "--backbone", tiny_clip(Path("clip"))).stderr
+
+
 def test_prompts(options):
     def confidences(results, **settings):
         fsbench.run("zero-shot", sampler="all-way", shots=1, set=settings, results=results, **options)
