@@ -79,6 +79,7 @@ class ModelConfig(ModelChoices):
     grid: str = ""  # as JSON: the values that `tune` chose its settings from
     tuned_on: str = ""  # the dataset whose val classes chose
     tuning_digest: str = ""
+    names_digest: str = ""  # of the tested classes' names in words, if it reads them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,9 +172,9 @@ class Tuning:
 
 def cell_key(model: ModelConfig, test: EpisodeConfig) -> str:
     """Equal for results that differ in nothing but the seed."""
-    return digest(
-        *({one.name: getattr(part, one.name) for one in fields(part) if one.compare} for part in (model, test))
-    )
+    parts = [{one.name: getattr(part, one.name) for one in fields(part) if one.compare} for part in (model, test)]
+    names = parts[0].pop("names_digest")
+    return digest(*parts, *filter(None, [names]))
 
 
 def holds_objects(model: ModelConfig, test: EpisodeConfig) -> bool:

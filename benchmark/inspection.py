@@ -39,6 +39,7 @@ def inspect(dataset: Dataset) -> tuple[RecordTable, dict[str, list[str]]]:
     lists = {
         UNREADABLE: list(dict.fromkeys(message for split in splits for message in split.skipped)),
         "Official classes that are absent": _absent_classes(dataset),
+        "Classes that have other names in words": _names_in_words(splits),
         "Copies": list(_copies(dataset)),
         "Near copies within a class": [pair for split in splits for pair in near_copy_pairs(split)],
     }
@@ -49,6 +50,10 @@ def inspect(dataset: Dataset) -> tuple[RecordTable, dict[str, list[str]]]:
         notes.append("Resized: the images' sizes are not the official ones, so they were shrunk or cropped.")
     notes.append("images leaves out unreadable files and copies. The size is the median width × height.")
     return RecordTable([_describe(dataset, split) for split in splits], notes), lists
+
+
+def _names_in_words(splits: list[Split]) -> list[str]:
+    return sorted({f"{name}: {words}" for split in splits for name, words in split.data.given_words.items()})
 
 
 def near_copy_pairs(split: Split) -> list[str]:

@@ -17,7 +17,7 @@ from fsbench.stats.selection import Folders
 from fsbench.storage.results import Result
 from fsbench.storage.side_files import read_names, write_side_files
 
-_COMPLETE, _COMPLETED = "up to date", "images added"
+_COMPLETE, _REWRITTEN, _COMPLETED = "up to date", "in today's format now", "images added"
 
 
 def with_images(result: Result, episode_set: EpisodeSet) -> Result:
@@ -46,11 +46,12 @@ def rewrite(folders: Folders, data: str | None) -> tuple[RecordTable, bool]:
                 outcome = f"images unknown: {error}"
         if (text := result.to_json()).encode() != path.read_bytes():
             write_text(path, text)
+            outcome = _REWRITTEN if outcome == _COMPLETE else outcome
         outcomes[str(path.parent), outcome] += 1
     records: list[dict[str, Any]] = [
         {"folder": folder, "results": count, "outcome": outcome} for (folder, outcome), count in outcomes.items()
     ]
-    return RecordTable(records, []), {outcome for _, outcome in outcomes} <= {_COMPLETE, _COMPLETED}
+    return RecordTable(records, []), {outcome for _, outcome in outcomes} <= {_COMPLETE, _REWRITTEN, _COMPLETED}
 
 
 def _same_episodes(result: Result, opener: EpisodeOpener) -> EpisodeSet:

@@ -52,8 +52,7 @@ class Split:
     @property
     def digest(self) -> str:
         """Covers the class names too, because leakage and some methods depend on them."""
-        words = [self.data.given_words] if self.data.given_words else []
-        return digest(self.data.digest, self.data.class_names, self.vocabulary, *words)
+        return digest(self.data.digest, self.data.class_names, self.vocabulary)
 
     @cached_property
     def resized(self) -> int | None:

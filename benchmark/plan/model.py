@@ -13,6 +13,7 @@ from fsbench.core.device import FULL_PRECISION, computing_in
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage, undeclared
 from fsbench.core.processes import reporting_no_memory
+from fsbench.datasets.class_names import words_of_classes
 from fsbench.datasets.fixed_set import FixedSetInfo
 from fsbench.datasets.images import Images, resized_by
 from fsbench.datasets.labelled import LabelledImages, labelled_resized_by
@@ -54,7 +55,7 @@ class Model:
     is_control: bool = False  # whether it was added beside another method
 
     def config(self, tested: Split | None = None) -> ModelConfig:
-        """Its record. Only the mean that it centres on can depend on the `tested` split."""
+        """Its record. Only the mean that it centres on, and the names that it reads, depend on the `tested` split."""
         spec, backbone, header, network = self.spec, self.backbone, self.checkpoint_header, self.checkpoint_network
         held = header.model.backbone if header and self.traits.adapts_backbone else ""
         declared = self.declarations.describe(self.known_lineage()) if self.declarations.by_role else ("", "")
@@ -86,6 +87,7 @@ class Model:
             transductive=self.traits.transductive,
             frozen_backbone=bool(spec.declared.frozen_backbone),
             reads_class_names=self.traits.reads_class_names,
+            names_digest=digest(words_of_classes(tested.data)) if tested and self.traits.reads_class_names else "",
             declared=declared[0],
             declared_digest=declared[1],
             sources=replace(self.asked.sources, method=registry.portable(spec), backbone=backbone and backbone.source),

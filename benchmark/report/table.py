@@ -183,9 +183,13 @@ def _column_order(test: EpisodeConfig) -> tuple[object, ...]:
 
 
 def _rows(cells: Sequence[Cell]) -> list[list[Cell]]:
-    """One model gets a second row only for a column that it fills twice, as under two leakage verdicts."""
+    """A model that fills a column twice, as on data that was read with other options, shows the newer cell.
+
+    It gets a second row only where the two say different things of its leakage.
+    """
+    twins = group_by(cells, lambda cell: (model_key(cell), _column_key(cell), cell.runs[0].leakage))
     candidates: dict[object, list[list[Cell]]] = {}
-    for cell in cells:
+    for cell in (max(alike, key=lambda one: one.age) if len(alike) > 1 else alike[0] for alike in twins.values()):
         rows = candidates.setdefault(model_key(cell), [])
         row = next((row for row in rows if _column_key(cell) not in map(_column_key, row)), None)
         if row is None:

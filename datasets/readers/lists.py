@@ -48,7 +48,7 @@ _Place = tuple[tuple[str, ...], int]  # the folders before a cell, and how many 
 
 
 class _Index:
-    """Paths by their names, forgiving a missing suffix, the case, and the spelling of accents."""
+    """Paths by their names, forgiving a missing suffix, the case, the spelling of accents, and lost leading zeros."""
 
     def __init__(self, paths: Callable[[], Iterable[str]]) -> None:
         self._paths = paths
@@ -58,7 +58,9 @@ class _Index:
         found: dict[str, list[str]] = {}
         for path in self._paths():
             for key in (f"/{_key(path)}", base_name(_key(path))):
-                for spelling in (key, key.rpartition(".")[0]) if is_image(key) else (key,):
+                stem = key.rpartition(".")[0]
+                number = re.sub(r"(?<![^/])0+(?=\d+$)", "", stem)
+                for spelling in dict.fromkeys((key, stem, number)) if is_image(key) else (key,):
                     found.setdefault(spelling, []).append(path)
         return found
 

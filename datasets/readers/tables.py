@@ -118,9 +118,12 @@ def _read_delimited(path: Path, text: str, known: set[str], is_pairs: bool) -> T
         width, count = _usual_width(lines)
         return width > 1 and _known_header(lines, known) is not None, count / len(lines) if width > 1 else 0
 
-    delimiter = max(DELIMITERS, key=fitness)
+    delimiter = max(DELIMITERS + " " * text.startswith('"'), key=fitness)  # R's write.table quotes, between spaces
     is_plain = path.suffix.lower() == ".txt" and fitness(delimiter) < (False, 0.9)
     lines = _plain_lines(text, is_pairs) if is_plain else list(filled_lines(text, delimiter, path))
+    width = len(lines[0][1]) if lines else 0
+    if width > 1 and all(cells[:-width] == [str(row)] for row, (_, cells) in enumerate(lines[1:], 1)):
+        lines[1:] = [(number, cells[1:]) for number, cells in lines[1:]]  # it gives its row numbers no heading
     place = _known_header(lines[:_LINES_TRIED], known)
     if place is None and lines and not is_plain:
         # Titles fill fewer cells than rows do. Any line that names an image is a row.

@@ -53,6 +53,9 @@ def _validated(listing: Listing, options: LayoutOptions, excluded: Exclusions, i
         listing = _select(listing, kept)
     if not listing.labels:
         raise InputError(f"It has no images. {listing.gaps[0].message if listing.gaps else ''}".strip())
+    whole = {cell: re.sub(r"^(-?\d+)\.0$", r"\1", composed(cell)) for cell in {*listing.labels} - {*listing.classes}}
+    words = {whole.get(label, label): text for label, text in listing.words.items()}
+    listing = replace(listing, labels=[whole.get(cell, cell) for cell in listing.labels], words=words)
     if options.class_names:
         listing = _with_words(listing, Path(options.class_names).expanduser())
     if set(listing.classes) != {UNLABELLED}:
@@ -92,11 +95,8 @@ def _select(listing: Listing, rows: Sequence[int]) -> Listing:
 
 def _with_classes(listing: Listing, is_published: bool) -> Listing:
     """Rows with no label are left out. So are those with several, as BSCD-FSL does on ChestX."""
-    whole = {
-        cell: re.sub(r"^(-?\d+)\.0$", r"\1", composed(cell)) for cell in set(listing.labels) - set(listing.classes)
-    }
-    labels = [whole.get(cell, cell) for cell in listing.labels]
-    distinct, unsure = set(labels), set(whole.values())
+    labels, distinct = listing.labels, set(listing.labels)
+    unsure = distinct - set(listing.classes)
     # Beside other negative numbers, or as one of -1 and 1, it is a class.
     is_number = distinct == {_WITHHELD, "1"} or any(re.fullmatch(r"-[0-8]\d*", name) for name in distinct - {_WITHHELD})
     missing = {name for name in unsure if _MISSING.fullmatch(name) or (name == _WITHHELD and not is_number)}
@@ -107,7 +107,7 @@ def _with_classes(listing: Listing, is_published: bool) -> Listing:
         _refuse_doubtful(
             unsure - missing, distinct - missing - several, listing.words if "class_names" in listing.hints_used else ()
         )
-    listing = replace(listing, labels=labels, gaps=[gap for gap in listing.gaps if gap.label not in {"", *missing}])
+    listing = replace(listing, gaps=[gap for gap in listing.gaps if gap.label not in {"", *missing}])
     if not missing | several:
         return listing
     if not (kept := [row for row, label in enumerate(labels) if label not in missing and label not in several]):
@@ -188,7 +188,9 @@ def _with_words(listing: Listing, path: Path) -> Listing:
     if len(columns) == 1:
         if {_plain(name) for name in classes if name.isdecimal()} != set(map(str, range(len(table)))):
             raise UnfitOptionError(
-                "class_names", f"{path} has only names. Give it two columns: the class, and its name."
+                "class_names",
+                f"{path} lists {len(table)} names, and the classes are not the numbers 0 to {len(table) - 1}. Give it "
+                "two columns: the class, and its name.",
             )
         columns = {"": list(map(str, range(len(table))))} | columns
     found = {

@@ -178,7 +178,8 @@ def standing_alone(
         return replace(network, key=network.key or key)
     if strays and refuses:
         named = network.key or ".".join(network.path)
-        remedy = f"If the features do not depend on that, add --weights-key {named}" if named else ""
+        is_a_block = 4 * len(taken) < len(strays)  # of a network under other keys, as nn.Sequential gives them
+        remedy = f"If the features do not depend on that, add --weights-key {named}" if named and not is_a_block else ""
         raise InputError(f"Cannot use {path}: {why_unused(strays, remedy)}.")
     return network
 

@@ -70,6 +70,7 @@ def settled(backbone: Backbone) -> Backbone:
     if len(backbone.normalisations) > 1 and not (backbone.told or backbone.is_recorded):
         is_timm = backbone.architecture.startswith("vit_") and "." not in backbone.architecture
         tag = f" Or name the weights that it is like, as in {backbone.architecture}.dino:FILE." if is_timm else ""
+        tag += " In Python, those are pixel_mean= and pixel_std=." if backbone.weights is None else ""
         raise InputError(unknown_normalisation(backbone.name, backbone.normalisations) + tag)
     if backbone.weights and backbone.revision not in hub.PINNED.values() and not backbone.is_recorded:
         backbone.verify()

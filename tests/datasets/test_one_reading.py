@@ -270,3 +270,31 @@ def test_a_method_gets_the_names_that_the_user_gives_and_no_stale_result():
     before = opened(root, class_names="names.txt").split("test").digest
     write(Path("names.txt"), "elm tree\noak tree\nash tree\nfir tree\nyew tree\n")
     assert opened(root, class_names="names.txt").split("test").digest != before
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("labels.txt", '"filename" "label"', '"{file}.png" "kind {label}"'),
+        ("labels.txt", '"filename" "label"', '"{row}" "{file}.png" "kind {label}"'),
+        ("labels.tsv", '"filename"\t"label"', '{row}\t"{file}.png"\t"kind {label}"'),
+        ("labels.csv", "id,label", "{number},kind {label}"),
+    ],
+)
+def test_tables_as_r_and_spreadsheets_write_them(name, header, row):
+    rows = [row.format(file=f"{n:04}", number=n, row=n + 1, label="abc"[n % 3]) for n in range(12)]
+    for number in range(12):
+        write(Path("data/images", f"{number:04}.png"), encode(photo(number)))
+    write(Path("data", name), "\n".join([header, *rows]))
+    data = opened("data").split("test").data
+    found = dict(zip(data.images.names(range(12)), np.array(data.class_names)[data.labels], strict=True))
+    assert found == {f"images/{n:04}.png": f"kind {'abc'[n % 3]}" for n in range(12)}
+
+
+def test_class_names_fit_labels_that_pandas_wrote_as_floats():
+    for number in range(9):
+        write(Path("data", f"{number}.png"), encode(photo(number)))
+    write(Path("data/labels.csv"), "file,label\n8.png,\n" + "".join(f"{n}.png,{n % 2}.0\n" for n in range(8)))
+    write(Path("names.txt"), "cat\ndog\n")
+    assert opened("data", class_names="names.txt").split("test").data.given_words == {"0": "cat", "1": "dog"}
+    assert "1: dog" in cli("data", "inspect", "data", "--class-names", "names.txt").stdout
