@@ -7,10 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fsbench.api import load_results, run, tune
+    from fsbench.api import compare, load_results, run, table, tune
     from fsbench.core.errors import FsbenchError
     from fsbench.datasets.images import Images
     from fsbench.datasets.labelled import LabelledImages
+    from fsbench.episode_data import episodes
     from fsbench.methods.api.backbone import Backbone
     from fsbench.methods.api.context import FitContext, TaskBatch, TaskMaker, Tasks
     from fsbench.methods.api.method import Method, NetworkMethod
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
     from fsbench.predict.classifier import Classifier
 
 _NAMES = {
-    "api": ("load_results", "run", "tune"),
+    "api": ("compare", "load_results", "run", "table", "tune"),
+    "episode_data": ("episodes",),
     "core.errors": ("FsbenchError",),
     "datasets.images": ("Images",),
     "datasets.labelled": ("LabelledImages",),
@@ -45,9 +47,12 @@ __all__ = [
     "Tasks",
     "TrainingSettings",
     "Traits",
+    "compare",
+    "episodes",
     "load_results",
     "register",
     "run",
+    "table",
     "tune",
 ]
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -12,10 +13,14 @@ from fsbench import runner, tuning
 from fsbench.core.log import quietly, warning_once
 from fsbench.core.names import choose
 from fsbench.methods.api.method import Method
+from fsbench.report.style import ALL, FEW, FORMATS, NONE, Style
+from fsbench.report.writing import advise
 from fsbench.stats.cells import gather
 from fsbench.stats.frames import cell_frame, class_frame, episode_frame, query_frame
+from fsbench.stats.intervals import SCOPES
 from fsbench.stats.selection import Folders, PathLike
 from fsbench.study import STUDY_FIELDS, Study
+from fsbench.views import stored_comparison, stored_table
 
 Methods = str | type[Method] | Sequence[str | type[Method]]
 
@@ -68,3 +73,53 @@ def load_results(
     """
     frame_of = _LEVELS[choose("level", level, _LEVELS)]
     return frame_of(gather(Folders.of(results, recursive).results()))
+
+
+def table(
+    results: PathLike | Sequence[PathLike] = "results",
+    *,
+    format: str = "text",
+    method: Any = (),
+    dataset: Any = (),
+    split: Any = (),
+    protocol: Any = (),
+    shots: Any = (),
+    over: str | None = None,
+    ranks: bool = False,
+    paper: str | None = None,
+    recursive: bool = False,
+    rename: Mapping[str, str] | Sequence[str] | str = (),
+    notes: str = FEW,
+    **style: Any,
+) -> str:
+    """What `fsbench table` prints with the same options. `style` takes `std`, `caption`, `label` and `width`."""
+    renamed = [f"{old}={new}" for old, new in rename.items()] if isinstance(rename, Mapping) else _texts(rename)
+    look = Style(notes=choose("amount of notes", notes, (FEW, ALL, NONE)), rename=renamed, **style)
+    facets = {"method": method, "dataset": dataset, "split": split, "protocol": protocol, "shots": shots}
+    name, scope = choose("format", format, FORMATS), over and choose("scope", over, SCOPES)
+    return stored_table(
+        name, ranks, paper, scope, results, recursive, look, **{key: _texts(one) for key, one in facets.items()}
+    )
+
+
+def compare(
+    a: PathLike,
+    b: PathLike,
+    results: PathLike | Sequence[PathLike] = "results",
+    *,
+    dataset: Any = (),
+    split: Any = (),
+    shots: Any = (),
+    over: str | None = None,
+    recursive: bool = False,
+) -> pd.DataFrame:
+    """The paired differences, with the columns of `fsbench compare A B --format csv`."""
+    facets = {"dataset": _texts(dataset), "split": _texts(split), "shots": _texts(shots)}
+    scope = over and choose("scope", over, SCOPES)
+    found = stored_comparison(os.fspath(a), os.fspath(b), results, recursive, scope, Style(), **facets)
+    advise(found.cautions)
+    return pd.DataFrame(found.records)
+
+
+def _texts(given: Any) -> list[str]:
+    return list(map(str, given if isinstance(given, list | tuple | range) else [] if given is None else [given]))

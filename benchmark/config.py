@@ -6,7 +6,7 @@ A field that is not compared is no part of the key.
 """
 
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -19,6 +19,7 @@ from fsbench.datasets.samplers.fixed import AnyWaySampler, DirichletSampler
 MOST_EPISODES = 1_000_000
 PROTOCOLS = STANDARD, AZS_1, AZS_2 = "standard", "azs-1", "azs-2"
 OWN_TRAIN_CLASSES, SUPPORT = "own train classes", "support"
+IMPORTED = "imported"  # as a method's version
 TUNED_BACKBONE = "--backbone"  # among a grid's keys, where no setting can have that name
 
 
@@ -81,6 +82,20 @@ class ModelConfig(ModelChoices):
     tuning_digest: str = ""
     names_digest: str = ""  # of the tested classes' names in words, if it reads them
 
+    @classmethod
+    def imported(
+        cls, name: str, transductive: bool, declared: str, declared_digest: str, sources: ModelSources
+    ) -> Self:
+        """Of another program, of which nothing else is known."""
+        blank: dict[str, Any] = {one.name: one.type() for one in fields(cls) if one.type in (str, int, bool)}
+        blank |= {"method": name, "title": name, "method_version": IMPORTED, "transductive": transductive}
+        blank |= {"declared": declared, "declared_digest": declared_digest}
+        return cls(settings={}, train_on=(), sources=sources, **blank)
+
+    @property
+    def is_imported(self) -> bool:
+        return self.method_version == IMPORTED
+
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeSources:
@@ -128,6 +143,11 @@ class EpisodeConfig:
         if self.ways is None:
             return self.sampler if self.sampler == AnyWaySampler.name else "variable"
         return f"{self.ways}w{self.shots}s" + (f"-{self.sampler}" if self.has_unequal_queries else "")
+
+    @property
+    def tuned_task(self) -> str:
+        """What a test shares with the validation that chose for it. Under all-way, that may have other ways."""
+        return f"{self.shots}s" if self.is_all_way else self.task
 
     @property
     def is_all_way(self) -> bool:

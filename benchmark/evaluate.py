@@ -1,7 +1,9 @@
 """The one evaluation loop. Query labels stay here; a method never receives them."""
 
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,13 +25,21 @@ from fsbench.datasets.resizing import Resizing, random_view
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.datasets.split import Split
 from fsbench.loaded import Given, LoadedModel
-from fsbench.methods.toolkit.features import embed_images, embed_in_batches, to_unit_range
+from fsbench.methods.toolkit.features import (
+    embed_images,
+    embed_in_batches,
+    read_verified,
+    to_unit_range,
+    write_verifiable,
+)
 from fsbench.methods.toolkit.seeding import seeded
 from fsbench.storage.predictions import Answers
 from fsbench.storage.tensors import checksum
 
 _VALUES_PER_BATCH = 2**22
 _VALUES_A_TURN, _LEAST_QUERIES_A_TURN = 2**24, 512
+_VALUES_A_TUNED_TURN = 2**28  # more, since each turn tunes the backbone again
+_SNAPSHOT_SECONDS = 5
 _MOST_VIEWS_HELD = 2**18
 _SAMPLE_IMAGES = 4
 Inputs = Callable[[NDArray[np.int64]], Tensor]  # positions -> their pixels or features
@@ -54,19 +64,21 @@ def scoring_function(instance: LoadedModel, episodes: Episodes, fixed: FixedSet 
         inputs = instance.pixel_source(data.images)
     views, sample = _views(instance, episodes, fixed) if traits.views else None, inputs(used[:1])[0]
     # Pixels are far larger than features, so an inductive method gets a large episode's in turns.
-    in_turns = not (instance.has_features or traits.transductive)
+    in_turns, tunes = not (instance.has_features or traits.transductive), instance.method.tunes_backbone
+    most = _VALUES_A_TUNED_TURN if tunes else _VALUES_A_TURN
 
     def score(batch: EpisodeBatch) -> Tensor:
         support = (
             inputs(batch.support) if traits.reads_support else sample.new_zeros(*batch.support.shape, *sample.shape)
         )
-        step = max(_LEAST_QUERIES_A_TURN, _VALUES_A_TURN // sample.numel()) if in_turns else batch.query.shape[1]
+        step = max(_LEAST_QUERIES_A_TURN, most // sample.numel()) if in_turns else batch.query.shape[1]
         turns = (inputs(batch.query[:, first : first + step]) for first in range(0, batch.query.shape[1], step))
         scores = [_classify(instance, batch, support, query, data, inputs, views) for query in turns]
         return torch.cat(scores, dim=1) if len(scores) > 1 else scores[0]
 
     # Each image takes its features on the way in, and a score for each class on the way out.
-    return score, max(1, _VALUES_PER_BATCH // (shape.most_images * max(sample.numel(), shape.most_ways)))
+    values = shape.most_images * max(sample.numel(), shape.most_ways)
+    return score, 1 if tunes else max(1, _VALUES_PER_BATCH // values)
 
 
 def _views(instance: LoadedModel, episodes: Episodes, fixed: FixedSet | None) -> Inputs:
@@ -83,22 +95,40 @@ def _views(instance: LoadedModel, episodes: Episodes, fixed: FixedSet | None) ->
     return _look_up(embedded(used), used) if len(used) * len(crops) <= _MOST_VIEWS_HELD else embedded
 
 
-def answer(episodes: Episodes, score: Score, batch_size: int, seed: int, label: str) -> Answers:
-    counts, predicted, true, confidence = [], [], [], []
+def answer(
+    episodes: Episodes, score: Score, batch_size: int, seed: int, label: str, snapshot: Path | None = None
+) -> Answers:
+    """A long cell keeps its answers so far in `snapshot`. It goes on from those if it still gives the first ones."""
+    kept = read_verified(snapshot, "answers") if snapshot else None  # [2,queries]: the label and the confidence
+    counts, true, found, done, saved = [], [], list[Tensor](), 0, time.monotonic()
     with progress(None, label, "episodes", total=episodes.count) as bar:
         for number, batch in enumerate(episodes.batches(batch_size)):
-            order = episodes.query_order(batch)
-            with seeded(seed, "classify", number):
-                scores = score(batch.with_queries(order))
-            check_scores(scores, [*batch.query.shape, batch.ways], label)
-            if order is not None:
-                scores = scores.cpu().take_along_dim(torch.from_numpy(order.argsort())[..., None], dim=1)
+            part = None if kept is None else kept[:, done : done + batch.query.size]
+            if part is None or number == 0 or part.shape[1] < batch.query.size:
+                with seeded(seed, "classify", number):
+                    fresh = _answers(episodes, batch, score, label)
+                if number == 0 and not (part is not None and part.shape == fresh.shape and part.allclose(fresh)):
+                    kept = None
+                part = fresh
+            found.append(part)
             counts += [batch.query.shape[1]] * len(batch)
-            predicted.append(scores.argmax(dim=-1).cpu().numpy().astype(np.uint16).ravel())
             true.append(batch.query_labels.astype(np.uint16).ravel())
-            confidence.append(_confidence(scores).cpu().numpy().ravel())
+            done += batch.query.size
+            if snapshot and time.monotonic() - saved > _SNAPSHOT_SECONDS and (kept is None or done > kept.shape[1]):
+                write_verifiable(snapshot, {"answers": torch.cat(found, dim=1)})
+                saved = time.monotonic()
             bar.update(len(batch))
-    return Answers(np.array(counts), np.concatenate(predicted), np.concatenate(true), np.concatenate(confidence))
+    predicted, confidence = torch.cat(found, dim=1).numpy()
+    return Answers(np.array(counts), predicted.astype(np.uint16), np.concatenate(true), confidence)
+
+
+def _answers(episodes: Episodes, batch: EpisodeBatch, score: Score, label: str) -> Tensor:
+    """[2,queries], in the sampler's order."""
+    order = episodes.query_order(batch)
+    scores = score(batch.with_queries(order))
+    check_scores(scores, [*batch.query.shape, batch.ways], label)
+    found = torch.stack([scores.argmax(dim=-1).float(), _confidence(scores)]).cpu()
+    return (found if order is None else found.take_along_dim(torch.from_numpy(order.argsort())[None], dim=2)).flatten(1)
 
 
 def first_scores(instance: LoadedModel, episodes: Episodes, count: int, fixed: FixedSet | None = None) -> Tensor:
@@ -197,8 +227,7 @@ def _classify(
     def given(place: int) -> Given:
         if data is None:
             return Given(tuple(f"class {label}" for label in range(batch.ways)))
-        classes, labels = np.zeros(batch.ways, dtype=np.int64), np.zeros(len(data.sizes), dtype=np.int64)
-        classes[batch.support_labels[place]] = data.labels[batch.support[place]]
+        classes, labels = batch.select([place]).classes(data.labels)[0], np.zeros(len(data.sizes), dtype=np.int64)
         labels[classes], validation = np.arange(batch.ways), None
         if traits.reads_validation and batch.validation is not None and batch.validation_size:
             positions = batch.validation[place]

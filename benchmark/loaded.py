@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -17,6 +18,7 @@ from fsbench.datasets.images import Images, inputs_of, resized_by
 from fsbench.methods.api.backbone import Backbone, backbone_info
 from fsbench.methods.api.extractor import preprocessing
 from fsbench.methods.api.method import Method, NetworkMethod
+from fsbench.methods.api.snapshot import Snapshot
 from fsbench.methods.toolkit.features import to_unit_range
 from fsbench.methods.toolkit.pixels import PixelSource
 from fsbench.methods.toolkit.seeding import seeded
@@ -52,6 +54,8 @@ class LoadedModel:
             method = kind()
             method.settings, method.image_size = copy.deepcopy(model.settings), model.image_size
             method.ways, method.device, method.backbone = model.ways, device, backbone
+            if kind.tunes_backbone:
+                method.network = backbone.tunable()
             method.build()
         if isinstance(method, NetworkMethod):
             if not isinstance(getattr(method, "network", None), torch.nn.Module):
@@ -106,7 +110,7 @@ class LoadedModel:
 
     def preprocessing(self) -> dict[str, Any] | None:
         method, backbone = self.method, self.backbone
-        if backbone and method.frozen_backbone:
+        if backbone and self.model.spec.runs_on_backbone:
             known = backbone_info(backbone)["preprocessing"]
             if method.image_size == backbone.image_size or not known:
                 return known
@@ -149,7 +153,7 @@ class LoadedModel:
     @property
     def takes_one_episode(self) -> bool:
         traits = self.model.traits
-        return traits.reads_class_names or traits.reads_validation or bool(traits.views)
+        return bool(traits.reads_class_names or traits.reads_validation or traits.views or self.method.tunes_backbone)
 
     def classify(self, support: Tensor, labels: Tensor, query: Tensor, given: Iterable[Given] = ()) -> Tensor:
         """If it `takes_one_episode`, there is a `given` for each."""
@@ -164,5 +168,8 @@ class LoadedModel:
         return torch.cat(scores) if len(scores) > 1 else scores[0]
 
     def _classify(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-        with self.model.running():
+        with self.model.running(), ExitStack() as afterwards:
+            if self.method.tunes_backbone:
+                afterwards.callback(setattr, self.method, "network", self.method.network)
+                afterwards.callback(Snapshot(self.method.network).restore)
             return torch.as_tensor(self.method.classify(support, labels, query)).detach().clone()

@@ -327,6 +327,13 @@ class ModelOptions(OptionGroup, frozen=True):
     train_on: Named = option(
         "A,B", "Training data.", (), otherwise="the first dataset's train classes", repeatable=True, names_files=True
     )
+    tune_on: Named = option(
+        "DATASET",
+        "For tune: choose on this dataset's val classes, or on all of a plain folder's.",
+        (),
+        otherwise="the tested dataset's",
+        names_files=True,
+    )
     preset: Annotated[str | None, one_of("preset", PRESETS)] = option(
         "NAME", "smoke, quick, small or paper.", otherwise=DEFAULT_PRESET
     )
@@ -444,4 +451,6 @@ class Options(ExecutionOptions, ModelOptions, EpisodeOptions, DataOptions, froze
 
     def loader(self) -> DatasetLoader:
         reading = {keyword: getattr(self, keyword) for keyword in DataOptions.model_fields if keyword != "data"}
-        return DatasetLoader(self.data, named=(*self.dataset, *self.train_on, *self.fixed_from), **reading)
+        return DatasetLoader(
+            self.data, named=(*self.dataset, *self.train_on, *self.tune_on, *self.fixed_from), **reading
+        )

@@ -21,6 +21,7 @@ from fsbench.core.errors import FsbenchError, MethodFaultError
 from fsbench.core.files import reporting_full_disk
 from fsbench.core.lineage import Lineage
 from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.resizing import Lookup
 from fsbench.datasets.scan import copies_within_classes, require_readable
 from fsbench.evaluate import configure
 from fsbench.leakage import Finding, Verdict, judge
@@ -51,6 +52,9 @@ def check_inputs(jobs: Sequence[Job], device: torch.device) -> None:
         for dataset in (job.episode_set.dataset, *(job.model.training.datasets if job.model.training else ())):
             if dataset.feature_width and job.model.backbone:
                 job.model.backbone.require_width(dataset.feature_width)
+        if isinstance(lookup := job.model.resizing, Lookup):
+            episodes = job.episode_set.episodes
+            lookup.features(episodes.data.images.names(episodes.used_images))
     episode_sets = dict.fromkeys(job.episode_set for job in jobs)
     for split in dict.fromkeys(episode_set.split for episode_set in episode_sets):
         require_readable(split.data.images)
@@ -174,7 +178,9 @@ class Scorer:
         episodes, fixed = job.episode_set.episodes, job.fixed
         key = episodes, fixed.info.digest if fixed else None
         if key not in self._answers:
-            answers = Checker(instance, episodes, label, fixed).evaluate()
+            snapshot = cache_path("answers", digest(job.key, instance.weights, self._device.type))
+            answers = Checker(instance, episodes, label, fixed).evaluate(snapshot)
+            snapshot.unlink(missing_ok=True)
             self._answers[key] = answers, Replay.of(instance, episodes, fixed) if job.model.spec.origin else None
         return self._answers[key]
 
@@ -182,11 +188,10 @@ class Scorer:
 def _labels_seen(job: Job, lineage: Lineage) -> int:
     """`tune` chooses on all the draws together, so each then depends on the labels of all."""
     model, episodes = job.model, job.episode_set.episodes
-    roles = ["support"] * model.traits.reads_support + ["validation"] * bool(
-        model.traits.reads_validation or job.tuning
-    )
+    is_tuned = bool(job.tuning and job.tuning.dataset == job.episode_set.dataset.name)
+    roles = ["support"] * model.traits.reads_support + ["validation"] * bool(model.traits.reads_validation or is_tuned)
     seen = np.zeros(len(episodes.data), dtype=bool)
-    seen[(episodes if job.tuning else replace(episodes, count=1)).images_as(*roles)] = True
+    seen[(episodes if is_tuned else replace(episodes, count=1)).images_as(*roles)] = True
     for source in lineage:
         if (
             source.packed_images

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 from fsbench.checks.repeating import require_own_weights, require_restored
-from fsbench.checks.snapshot import Snapshot
 from fsbench.config import ModelSources
 from fsbench.core import distributed
 from fsbench.core.cache import file_digest, lock
@@ -34,6 +33,7 @@ from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.context import LAST_STAGE, FitContext, TaskMaker, Tasks
 from fsbench.methods.api.method import NetworkMethod
 from fsbench.methods.api.settings import TrainingSettings
+from fsbench.methods.api.snapshot import Snapshot
 from fsbench.methods.api.weights import read_weights
 from fsbench.methods.builtin.camelu import MixedTasks
 from fsbench.methods.toolkit import training

@@ -17,7 +17,7 @@ from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.samplers.all_way import AllWaySampler, AllWayValidation
 from fsbench.leakage import SEVERITY, judge
 from fsbench.plan.jobs import Job, distinct, plan_combinations, varied_settings
-from fsbench.plan.planning import VAL, validation_for
+from fsbench.plan.planning import VAL, validation_advice, validation_for
 from fsbench.report.studies import ranking, workload
 from fsbench.report.writing import RecordTable
 from fsbench.storage.results import Result
@@ -156,7 +156,8 @@ def _searches(study: Study, loader: DatasetLoader) -> Iterator[Search]:
     except InputError as error:
         if sampler == AllWayValidation.name:
             raise
-        raise InputError(f"On the validation classes: {error} For a folder, --class-split sets their share.") from error
+        advice = validation_advice(next(iter(sources)), study.options)
+        raise InputError(f"On the validation classes: {error} {advice}") from error
 
     entered: dict[tuple[str, Dataset, str], dict[str, Candidate]] = {}
     for tests, validations in zip(test_points, validation_points, strict=True):
@@ -190,7 +191,7 @@ def _applicable(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _by_search(jobs: Sequence[Job]) -> dict[tuple[str, Dataset, str], list[Job]]:
-    return group_by(jobs, lambda job: (job.model.name, job.episode_set.dataset, job.episode_set.config.task))
+    return group_by(jobs, lambda job: (job.model.name, job.episode_set.dataset, job.episode_set.config.tuned_task))
 
 
 def _is_control_of(job: Job, jobs: Sequence[Job]) -> bool:

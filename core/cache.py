@@ -26,7 +26,7 @@ _SILENT_WAIT_SECONDS = 5
 # Each kind's folders in the cache, and what they hold.
 KINDS = {
     "checkpoints": (("checkpoints", "curves"), "Trained models, and the curves of `plot curves`"),
-    "training": (("training",), "Snapshots of unfinished training runs"),
+    "training": (("training", "answers"), "Snapshots of unfinished training runs and cells"),
     "features": (("features", "banks", "checks"), "Embedded images and views"),
     "pixels": (("pixels", "arrays"), "Decoded images"),
     "indexes": (

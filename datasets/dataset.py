@@ -167,6 +167,9 @@ class Dataset:
             )
         if name not in SPLITS[1:]:
             raise InputError("The all-way sampler draws the support from the train images. Use --split test or val.")
+        if name not in self.split_names:
+            other = self.split_names[-1]
+            raise InputError(f"{self.name} has no {name} images. To score its {other} images, add --split {other}.")
         if (key := f"{name} with pools") not in self._splits:
             tested, has_val = self.split(name), name == "test" and "val" in self.split_names
             splits = [tested, self.split("train"), *([self.split("val")] if has_val else [])]

@@ -16,15 +16,15 @@ Line = tuple[int, list[str]]  # the line's number, and its cells
 Row = tuple[int, dict[str, str]]  # the line's number, and its values
 
 
-def read_rows(path: Path, required: Columns, optional: Columns | None = None) -> list[Row]:
-    """The rows under the first line that has all the `required` headings. Blank rows are skipped."""
+def read_rows(path: Path, required: Columns, optional: Columns) -> list[Row]:
+    """The filled rows under the first line that has all the `required` headings. Those columns must have values."""
     text = read_text(path)
     for delimiter in DELIMITERS:
         lines = filled_lines(text, delimiter, path)
         for _, (_, headings) in zip(range(MOST_TITLE_ROWS), lines, strict=False):
-            places = _places(headings, {**required, **(optional or {})}, path)
+            places = _places(headings, {**required, **optional}, path)
             if places.keys() >= required.keys():
-                rows = [_row(*line, places, len(headings), path) for line in lines]
+                rows = [_row(*line, places, required, len(headings), path) for line in lines]
                 if not rows:
                     raise InputError(f"{path} has a header but no rows.")
                 return rows
@@ -77,11 +77,11 @@ def _places(headings: list[str], columns: Columns, path: Path) -> dict[str, int]
     return places
 
 
-def _row(line: int, cells: list[str], places: dict[str, int], width: int, path: Path) -> Row:
+def _row(line: int, cells: list[str], places: dict[str, int], required: Columns, width: int, path: Path) -> Row:
     if any(cells[width:]):
         raise InputError(f"Line {line} of {path} has more values than the header. Quote any that hold the separator.")
     values = {name: unquoted(cells[at]) if at < len(cells) else "" for name, at in places.items()}
-    for name, value in values.items():
-        if not value:
+    for name in required:
+        if not values[name]:
             raise InputError(f"Line {line} of {path} has no {name}.")
     return line, values

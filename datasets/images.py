@@ -21,7 +21,7 @@ from fsbench.core.seeds import counter_hash
 from fsbench.datasets.decoding import decode
 from fsbench.datasets.deep_images import PixelRange
 from fsbench.datasets.image_info import INFO, ImageInfo, content_id
-from fsbench.datasets.resizing import SQUASHING, Resizing
+from fsbench.datasets.resizing import SQUASHING, Lookup, Resizing
 
 # One record per image. `id` names the content; `store` and `row` say where it lies, and `stored_id` what lies
 # there; `turns` (quarter turns) and `inverted` are applied after decoding.
@@ -218,6 +218,11 @@ def indexed(store: Store, info: ImageInfo) -> Images:
 
 
 def features_in(values: NDArray[Any], path: Path, prefix: str) -> Images:
+    features = checked_features(values, path)
+    return Images.from_store(FeatureStore(features, path, prefix), [content_id(row.tobytes()) for row in features])
+
+
+def checked_features(values: NDArray[Any], path: Path) -> NDArray[np.float32]:
     """[N,D], with any axes of length 1."""
     if values.dtype.kind not in "biuf" or sum(side > 1 for side in values.shape[1:]) != 1 or not values.size:
         raise InputError(
@@ -232,7 +237,7 @@ def features_in(values: NDArray[Any], path: Path, prefix: str) -> Images:
     largest = float(max(features.max(), -features.min()))
     if not 1e-4 <= largest <= 1e6:
         raise InputError(f"The largest feature in {path} is {largest:g}. Rescale them, so that it is from 1e-4 to 1e6.")
-    return Images.from_store(FeatureStore(features, path, prefix), [content_id(row.tobytes()) for row in features])
+    return features
 
 
 def scaled_by(images: Images, pixel_range: PixelRange, is_deep: NDArray[np.bool_]) -> Images:
@@ -256,6 +261,8 @@ def known_info(images: Images) -> tuple[ImageInfo, NDArray[np.bool_]]:
 
 def feature_width(images: Images) -> int:
     """0 unless they are precomputed features."""
+    if isinstance(images._resizing, Lookup):
+        return images._resizing.width
     store = images._sources[0].store if images._sources else None
     return store.features.shape[1] if isinstance(store, FeatureStore) else 0
 
@@ -269,6 +276,9 @@ def inputs_of(images: Images, positions: ArrayLike, size: int) -> NDArray[np.uin
     """positions [...] -> their pixels [...,3,size,size], as bytes or in 0..1; or their precomputed features [...,D]."""
     if are_bytes(images, size):
         return images.pixels(positions, size)
+    if isinstance(images._resizing, Lookup):
+        names = replace(images, _hides_paths=False).names(np.ravel(positions))
+        return images._resizing.features(names).reshape(*np.shape(positions), images._resizing.width)
     if not feature_width(images):
         return images._squares(positions, size, images._resizing.exactly, np.float32)
     records = images._records[np.asarray(positions, dtype=np.int64)]

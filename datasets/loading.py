@@ -90,7 +90,7 @@ class DatasetLoader:
     def _reopen(self, source: DatasetSource) -> Dataset:
         """Under its own name and options, whatever this loader's are."""
         for dataset in (*self.opened.values(), *self._reopened):
-            if (dataset.name, dataset.source.reading) == (source.name, source.reading):
+            if vars(dataset.source) == vars(source):
                 return dataset
         location = source.location
         if (

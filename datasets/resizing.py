@@ -1,7 +1,7 @@
 """From an image of any shape to the square that a network takes."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -45,6 +45,14 @@ class Resizing:
     def exactly(self, image: Image.Image, size: int) -> NDArray[Any]:
         """The same in bytes, or in floats if its transform gives those."""
         return np.asarray(self.at(size).apply(image)).transpose(2, 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lookup(Resizing):
+    """It takes a resizing's place where a file has the images' features: no image is opened."""
+
+    features: Callable[[Sequence[str]], NDArray[np.float32]] = field(compare=False, repr=False)  # by path
+    width: int
 
 
 def _squash(size: int) -> Transform:

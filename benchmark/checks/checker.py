@@ -6,6 +6,7 @@ A fault is whatever would make the number wrong. docs/adding-a-method.md lists t
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from fsbench.checks.snapshot import Snapshot
 from fsbench.core.cache import cache_path, digest
 from fsbench.core.device import deterministic_kernels
 from fsbench.core.errors import MethodFaultError
@@ -25,6 +25,7 @@ from fsbench.datasets.labelled import LabelledImages
 from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.evaluate import adapt_to, answer, by_class, check_scores, scoring_function
 from fsbench.loaded import LoadedModel
+from fsbench.methods.api.snapshot import Snapshot
 from fsbench.methods.toolkit.features import embed_in_batches
 from fsbench.methods.toolkit.seeding import GeneratorStates, seeded
 from fsbench.storage.predictions import Answers
@@ -91,9 +92,9 @@ class Checker:
         self._rounding, self._snapshot = ROUNDING, Snapshot(None)
         self.findings: dict[str, Observation] = {}
 
-    def evaluate(self) -> Answers:
-        """As `evaluation.evaluate`, with experiments before and after. A built-in model has them only once."""
-        instance, model = self._instance, self._instance.model
+    def evaluate(self, snapshot: Path | None = None) -> Answers:
+        """As `evaluate.answer`, with experiments before and after. A built-in model has them only once."""
+        instance, model, self._unfinished = self._instance, self._instance.model, snapshot
         choices = model.training_choices, model.values, model.ways, instance.weights, instance.device.type
         passed = cache_path("checks", digest(*choices, bool(self._fixed))) if model.spec.origin is None else None
         with model.running():
@@ -269,7 +270,7 @@ class Checker:
                 ties.add(part)
             return scores
 
-        answers = answer(self._episodes, counted, batch_size, self._instance.seed, self._label)
+        answers = answer(self._episodes, counted, batch_size, self._instance.seed, self._label, self._unfinished)
         evidence = f"{ties.count} of {len(answers.true)} queries have tied best scores"
         self._record(_TIES, FAULT if ties.are_a_fault(len(answers.true)) else PASS, evidence)
         return answers

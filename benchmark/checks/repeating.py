@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from fsbench.checks.checker import MIXED_ROUNDING, NOISE_MARGIN, ROUNDING, change, finite
-from fsbench.checks.snapshot import Snapshot
 from fsbench.core.device import FULL_PRECISION, deterministic_kernels
 from fsbench.core.errors import FullDiskError, InputError, MethodFaultError, NoMemoryError, first_line
 from fsbench.datasets.episodes import Episodes
@@ -18,6 +17,7 @@ from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.datasets.split import Split
 from fsbench.evaluate import configure, first_scores
 from fsbench.loaded import LoadedModel
+from fsbench.methods.api.snapshot import Snapshot
 
 _EPISODES, _PROJECTIONS = 4, 8
 
@@ -113,7 +113,7 @@ class Replay:
     def of(cls, instance: LoadedModel, episodes: Episodes, fixed: FixedSet | None) -> "Replay":
         with instance.model.running(), deterministic_kernels(instance.device):
             snapshot = Snapshot(instance.method)
-            scores = finite(first_scores(instance, episodes, _EPISODES, fixed))
+            scores = finite(first_scores(instance, episodes, 1 if instance.method.tunes_backbone else _EPISODES, fixed))
             snapshot.rewind()
         centred = (scores - scores.mean(dim=-1, keepdim=True)).flatten()
         directions = torch.from_numpy(np.random.RandomState(0).randn(_PROJECTIONS, len(centred)))

@@ -17,7 +17,10 @@ _PATH = click.Path(path_type=Path)
 
 
 @click.command("check")
-@click.option("--baseline", type=_PATH, metavar="DIR", required=True, help="The results to hold today's against.")
+@click.option("--baseline", type=_PATH, metavar="DIR|FILE", required=True, help="The results to hold today's against.")
+@click.option("--method", metavar="A,B", multiple=True, help="Only its cells of these methods, as in `table`.")
+@click.option("--dataset", metavar="A,B", multiple=True, help="Only those on these datasets.")
+@click.option("--shots", metavar="K,K", multiple=True, help="Only those with these numbers of shots.")
 @click.option("--results", type=_PATH, metavar="DIR", help="Read today's results from here, and run nothing.")
 @click.option(
     "--tolerance", metavar="[METHOD=]POINTS", multiple=True, help="The drop that is let pass.  [default: 0.5]"
@@ -38,6 +41,7 @@ def check_command(
     data: str | None,
     device: str,
     format_name: str,
+    **facets: Sequence[str],
 ) -> None:
     """Run a baseline's cells again, from an empty cache, and fail on a regression.
 
@@ -50,11 +54,19 @@ def check_command(
     from fsbench.regression import reports
     from fsbench.regression.baseline import rerun, update_baseline
     from fsbench.regression.verdicts import judge_cells, match_cells
-    from fsbench.stats.selection import stored_cells
-    from fsbench.storage.results import ResultStore
+    from fsbench.stats.cells import gather
+    from fsbench.stats.selection import matching, stored_cells
+    from fsbench.storage.results import ResultStore, read_result
 
     baseline = baseline.expanduser()
-    old = stored_cells(baseline, "--baseline")
+    old = gather([read_result(baseline)]) if baseline.is_file() else stored_cells(baseline, "--baseline")
+    baseline, old = baseline.parent if baseline.is_file() else baseline, matching(old, facets.pop("method"), facets)
+    if not results and (imported := [cell for cell in old if cell.model.is_imported]):
+        logger.warning(f"{len(imported)} imported cells are not checked, since fsbench cannot run their programs.")
+        if not (old := [cell for cell in old if not cell.model.is_imported]):
+            raise InputError(
+                "No cell is left to check. Import the program's new answers elsewhere, and pass --results."
+            )
     tolerances = _tolerances(tolerance, {cell.model.method for cell in old})
     for path, option in ((markdown, "--markdown"), (junit, "--junit")):
         if path:

@@ -10,7 +10,9 @@ import click
 
 from fsbench.cli.shared import (
     episode_options,
+    flag_for,
     flags,
+    format_option,
     group_flags,
     model_options,
     overwrite_option,
@@ -19,8 +21,8 @@ from fsbench.cli.shared import (
 )
 from fsbench.core.errors import InputError
 from fsbench.core.names import choose
-from fsbench.options import DataOptions
-from fsbench.plan.episodes import asked_episodes
+from fsbench.options import DataOptions, EpisodeOptions
+from fsbench.plan.episodes import one_set_of_episodes
 
 _SHOWN = 10
 _all_option = click.option(
@@ -156,15 +158,10 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
     from fsbench.storage.episode_files import episode_records
 
     parsed = parse_analysis(options, dataset="glyphs")
-    parsed.require_sampler_effect()
-    if len(parsed.dataset) > 1 or len(parsed.samplers) > 1:
-        raise InputError("An episode file holds one dataset and one number of shots. Export each by itself.")
     if output:
         output = output.expanduser()
         require_free(output, overwrite)
-    loader = parsed.loader()
-    (episodes,) = asked_episodes(loader.open(parsed.dataset[0]), parsed)
-    loader.require_options_used(class_split=False)
+    episodes = one_set_of_episodes(parsed)
     require_readable(episodes.data.images)
     text = write_records(list(episode_records(episodes)), "csv")
     if output:
@@ -172,3 +169,30 @@ def export(output: Path | None, overwrite: bool, **options: Any) -> None:
     else:
         click.echo(text)
     logger.info(f"Exported {episodes.count} episodes with the fingerprint {episodes.fingerprint}.")
+
+
+@click.command("import")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--name", metavar="NAME", required=True, help="What tables call the method.")
+@flag_for("dataset", required=True, otherwise=None, metavar="NAME|PATH", help="The dataset that its images are in.")
+@group_flags(EpisodeOptions, "dataset protocol fixed_from fixed_size fixed_seeds")
+@click.option("--seed", "seeds", type=click.IntRange(min=0), metavar="S", help="Its training run.  [default: 0]")
+@click.option("--transductive", is_flag=True, help="Declare that a query's answer depends on the other queries.")
+@flags("backbone_trained_on", "checkpoint_trained_on", "results")
+@group_flags(DataOptions)
+@click.option("--overwrite", is_flag=True, help="Replace other answers of this name and seed.")
+@format_option
+def import_command(
+    file: Path, name: str, transductive: bool, overwrite: bool, format_name: str, **options: Any
+) -> None:
+    """Store another program's predictions, to put them in tables and to compare them.
+
+    FILE is an episode file, as from `fsbench episodes export`, with a `predicted` class for each query. Its sampler
+    and shape are found from the file; give any other options that the export had.
+    """
+    from fsbench.importing import import_answers
+    from fsbench.report.formats import render
+    from fsbench.stats.cells import gather
+
+    result = import_answers(file.expanduser(), name, parse(options), transductive=transductive, overwrite=overwrite)
+    click.echo(render(gather([result]), format_name))

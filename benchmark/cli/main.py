@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from fsbench.cli.checking import audit_command, check_command
-from fsbench.cli.data import data_command, episodes_command
+from fsbench.cli.data import data_command, episodes_command, import_command
 from fsbench.cli.listing import cache_command, list_command
 from fsbench.cli.papers import analyse_command, reproduce_command
 from fsbench.cli.plotting import plot_command
@@ -101,6 +101,7 @@ for command in (
     plot_command,
     data_command,
     episodes_command,
+    import_command,
     list_command,
     cache_command,
     upgrade_command,

@@ -22,6 +22,7 @@ from fsbench.options import (
     flag,
     flag_of,
 )
+from fsbench.report.style import FORMATS
 from fsbench.study import STUDY_FIELDS, Study
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -99,7 +100,7 @@ def group_flags(group: type[OptionGroup], without: str = "") -> Decorator:
 format_option = click.option(
     "--format",
     "format_name",
-    type=click.Choice(["text", "markdown", "latex", "csv", "json", "html"], case_sensitive=False),
+    type=click.Choice(FORMATS, case_sensitive=False),
     default="text",
     show_default=True,
     help="How to print the table.",
@@ -128,7 +129,7 @@ launch_options = group_flags(ExecutionOptions, "device quiet")
 scoring_options = together(
     method_option,
     group_flags(EpisodeOptions),
-    group_flags(ModelOptions, "method no_control"),
+    group_flags(ModelOptions, "method no_control tune_on"),
     group_flags(DataOptions),
     flags("device"),
     quiet_option,

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fsbench.cli.shared import Decorator, flags, format_option, notes_option, together
-from fsbench.core.errors import InputError
 from fsbench.report.style import FOR_PROGRAMS, FULL_WIDTH, Style
 
 if TYPE_CHECKING:
@@ -101,29 +100,9 @@ def table_command(
     **options: Any,
 ) -> None:
     """Print the stored results."""
-    from fsbench.stats.selection import Folders
+    from fsbench.views import stored_table
 
-    style, folders = take_style(options), Folders.of(results, recursive)
-    if paper is None:
-        from fsbench.report.formats import render
-        from fsbench.report.table import Layout
-        from fsbench.stats.selection import select
-
-        chosen = select(folders, **options)
-        if format_name in FOR_PROGRAMS:
-            return click.echo(render(chosen.records, format_name, Layout(ranks, over), style, chosen.elsewhere))
-        return click.echo(render(chosen.cells, format_name, Layout(ranks, over, chosen.datasets), style, chosen.advice))
-    if ranks or any(options.values()):
-        raise InputError(
-            "--paper sets the rows and columns, so it goes with no --method, --dataset, --split, --protocol, --shots "
-            "or --ranks."
-        )
-    from fsbench.papers.catalogue import find_suite
-    from fsbench.papers.layout import paper_table
-    from fsbench.papers.matching import stored_figures
-
-    suite = find_suite(paper)
-    return click.echo(paper_table(suite, stored_figures(suite, folders), format_name, over, style))
+    click.echo(stored_table(format_name, ranks, paper, over, results, recursive, take_style(options), **options))
 
 
 @click.command("upgrade")
@@ -176,14 +155,7 @@ def selected_cells(
     return chosen.records if format_name in FOR_PROGRAMS else chosen.current_records
 
 
-def comparison(
-    a: str, b: str, results: Sequence[str], recursive: bool, over: str | None, **options: Any
-) -> "Comparison":
-    from fsbench.report.comparisons import Comparison
-    from fsbench.stats.comparison import compare
-    from fsbench.stats.selection import Folders, side
+def comparison(**options: Any) -> "Comparison":
+    from fsbench.views import stored_comparison
 
-    style, folders = take_style(options), Folders.of(results, recursive)
-    first, second = (side(spec, folders, **options) for spec in (a, b))
-    advice = list(dict.fromkeys([*first.advice, *second.advice]))
-    return Comparison(*compare(first.current_records, second.current_records, over), advice, style)
+    return stored_comparison(style=take_style(options), **options)

@@ -20,7 +20,7 @@ from fsbench.datasets.samplers import SAMPLERS
 from fsbench.datasets.samplers.all_way import AllWayValidation
 from fsbench.datasets.samplers.base import Sampler
 from fsbench.datasets.split import Split
-from fsbench.options import EpisodeOptions
+from fsbench.options import EpisodeOptions, Options
 from fsbench.stats.intervals import CLASSES, IMAGES, interval
 from fsbench.stats.jackknife import variances
 from fsbench.storage.episode_files import EpisodeFile
@@ -105,6 +105,17 @@ def split_for(dataset: Dataset, name: str, sampler: Sampler | None) -> Split:
 
 def asked_episodes(dataset: Dataset, options: EpisodeOptions) -> list[Episodes]:
     return draw_episodes(dataset, options.split, options.episode_file or options.samplers, options.episode_count)
+
+
+def one_set_of_episodes(options: Options) -> Episodes:
+    """For other programs."""
+    options.require_sampler_effect()
+    if len(options.dataset) > 1 or len(options.samplers) > 1:
+        raise InputError("A set of episodes has one dataset and one number of shots. Name one of each.")
+    loader = options.loader()
+    (episodes,) = asked_episodes(loader.open(options.dataset[0]), options)
+    loader.require_options_used(class_split=False)
+    return episodes
 
 
 def under_protocols(

@@ -115,7 +115,7 @@ class Model:
     @property
     def resizing(self) -> Resizing:
         """Of its test images, and on a frozen backbone of its training images too."""
-        if self.backbone and self.spec.declared.frozen_backbone:
+        if self.backbone and self.spec.runs_on_backbone:
             return self.backbone.resizing
         layout, asked = self.checkpoint_layout, self.asked.preprocess
         own = self.traits.resizing or (layout.resizing if layout and asked == NATIVE else None)
@@ -160,7 +160,7 @@ class Model:
         """What `fit` receives, and the names of the classes that were too small for a task."""
         assert self.training is not None
         data, left_out = self.training.view(self.spec, self.traits)
-        if not self.spec.declared.frozen_backbone:
+        if not self.spec.runs_on_backbone:
             return data, left_out
         if isinstance(data, Images):
             return resized_by(data, self.resizing), left_out

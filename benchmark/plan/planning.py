@@ -18,6 +18,7 @@ from fsbench.datasets.fixed_set import NOISE, is_noise
 from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.resizing import NATIVE
 from fsbench.datasets.samplers import SAMPLERS
+from fsbench.datasets.samplers.all_way import AllWaySampler
 from fsbench.datasets.samplers.base import Sampler
 from fsbench.datasets.samplers.fixed import FixedSampler
 from fsbench.methods.api import registry
@@ -54,9 +55,11 @@ def plan_run(
     """
     specs, loader = resolve_methods(options.method), loader or options.loader()
     datasets = _open(loader, options.dataset)
+    if options.tune_on and not tunes:
+        raise no_effect("--tune-on", "outside `fsbench tune`")
     if not is_part:
         options.require_sampler_effect()
-    on_val_classes = tunes and options.split == VAL
+    on_val_classes = tunes and options.split == VAL and options.sampler != AllWaySampler.name
     scored = [validation_for(one, options, loader) for one in datasets] if on_val_classes else datasets
     drawn = {dataset: asked_episodes(dataset, options) for dataset in dict.fromkeys(scored)}
     first = drawn[scored[0]][0].sampler
@@ -334,7 +337,7 @@ def _controls(models: Sequence[Model], loader: DatasetLoader) -> list[Model]:
     """A control for each distinct frozen backbone that has none yet."""
     first_users: dict[str, tuple[Model, Backbone]] = {}
     for model in sorted(models, key=lambda model: model.name != registry.CONTROL):
-        if model.backbone and (model.spec.declared.frozen_backbone or model.traits.adapts_backbone):
+        if model.backbone and (model.spec.runs_on_backbone or model.traits.adapts_backbone):
             first_users.setdefault(model.backbone.features_key, (model, model.backbone))
     control, controls = registry.find(registry.CONTROL), []
     for user, backbone in first_users.values():
@@ -378,15 +381,37 @@ def _first_training_dataset(models: Sequence[Model], loader: DatasetLoader) -> D
 
 
 def validation_for(tested: Dataset, options: Options, loader: DatasetLoader) -> Dataset:
-    """For `tune`: the tested dataset, or else the first of the training datasets, that has val classes."""
-    if SAMPLERS[options.sampler].takes_all_classes:  # its draws have validation images of their own
-        return tested
-    training = options.train_on or options.dataset[:1]
-    candidates = list(dict.fromkeys([tested, *map(loader.open, training)]))
+    """For `tune`: `--tune-on`, or else the first of the tested and the training datasets that has val classes."""
+    named, is_all_way = _open(loader, options.tune_on), SAMPLERS[options.sampler].takes_all_classes
+    if len(named) > 1:
+        raise InputError("--tune-on takes one dataset.")
+    if is_all_way:  # its draws have validation images of their own
+        return named[0] if named else tested
+    if named and named[0] is not tested and not named[0].has_own_split:
+        reading = named[0].source.reading | {"class_split": (0.0, 1.0, 0.0), "class_split_seed": 0}
+        return loader.open(replace(named[0].source, reading=reading))
+    candidates = named or list(dict.fromkeys([tested, *map(loader.open, options.train_on or options.dataset[:1])]))
     for dataset in candidates:
         if VAL in dataset.split_names:
             return dataset
     raise InputError(
         f"tune chooses on validation classes, and there are none in {' or '.join(one.name for one in candidates)}. "
-        "Divide a folder's classes with --class-split 60,20,20, or name a dataset that has some with --train-on."
+        + validation_advice(tested, options)
+    )
+
+
+def validation_advice(tested: Dataset, options: Options) -> str:
+    """With a split of a folder's classes that fills the episodes of each part."""
+    elsewhere = "Choose on other data with --tune-on DATASET, such as glyphs or another folder"
+    if tested.has_own_split and not (tested.class_split or tested.divides_images):
+        return f"{elsewhere}."
+    count, ways = len(set(tested.listing.labels)), options.ways_to_build
+    trains = not options.train_on and any(spec.trains for spec in resolve_methods(options.method))
+    most = count // (2 + trains)
+    if most < 2:
+        return f"{elsewhere}."
+    share = max(min(ways, most), count // 5)
+    shares = f"{count - 2 * share},{share},{share}" if trains else f"0,{share},{count - share}"
+    return f"{elsewhere}; or divide its {count} classes with --class-split {shares}" + (
+        f" --ways {most}." if most < ways else "."
     )

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from fsbench.config import ModelChoices, ModelConfig
-from fsbench.core.errors import InputError
+from fsbench.core.errors import InputError, no_effect
 from fsbench.core.log import logger
 from fsbench.datasets.catalogue import Kind
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import DatasetLoader
-from fsbench.datasets.resizing import NATIVE, SQUASH, SQUASHING
+from fsbench.datasets.resizing import NATIVE, SQUASH, SQUASHING, Lookup
 from fsbench.methods.api.backbone import Backbone, Normalisation, unknown_normalisation
 from fsbench.methods.api.registry import MethodSpec
 from fsbench.methods.api.settings import MethodSettings
@@ -57,6 +57,8 @@ def open_model(
         model = _from_checkpoint(path, spec, asked, ways, kind, seeds)
     else:
         model = _resolved(spec, asked, ways, kind, seeds, backbone)
+    if model.backbone and isinstance(model.backbone.resizing, Lookup):
+        _require_own_paths(model, [*tested, *named])
     centring = None
     if model.traits.reads_training_mean:
         splits = TrainingData.choose(named, named[0]).splits if named else ()
@@ -69,6 +71,25 @@ def open_model(
         centring=centring,
         declarations=Declarations.read(sources, loader),
     )
+
+
+def _require_own_paths(model: Model, datasets: Sequence[Dataset]) -> None:
+    """Of a model whose features are looked up by path."""
+    assert model.backbone
+    name, traits, seen = model.backbone.name, model.traits, dict[str, tuple[int, str]]()
+    if not model.spec.declared.frozen_backbone or traits.views or (traits.makes_views and not model.checkpoint):
+        remedy = " Add --set tasks=kmeans." if hasattr(model.settings, "tasks") else ""
+        raise InputError(f"{name} holds features, and {model.name} must run its backbone on images.{remedy}")
+    if model.image_size:
+        raise no_effect("--image-size", f"on {name}, which holds features")
+    for dataset in dict.fromkeys(datasets) if len(set(datasets)) > 1 else ():
+        images = dataset.listing.images
+        for path, content in zip(images.names(range(len(images))), images.ids.tolist(), strict=True):
+            if (first := seen.setdefault(path, (content, dataset.name)))[0] != content:
+                raise InputError(
+                    f"{first[1]} and {dataset.name} both have an image '{path}', so {name} cannot serve both. Run "
+                    "them apart, each with its own file."
+                )
 
 
 def _resolved(
@@ -85,7 +106,7 @@ def _resolved(
     spec, preset = spec.variant(asked.settings), asked.preset or DEFAULT_PRESET
     values, preset_size = spec.preset_values(preset, kind)
     settings, image_size = spec.settings(values | asked.settings), asked.image_size or preset_size
-    traits, is_frozen = spec.traits(settings, ways), spec.declared.frozen_backbone
+    traits, is_frozen = spec.traits(settings, ways), spec.runs_on_backbone
     if traits.adapts_backbone and not holds_backbone:
         named = _with_backbone(asked, RESNET_18) if asked.sources.backbone is None else asked
         backbone = _backbone(named, preset, image_size)
@@ -165,7 +186,7 @@ def _own(header: CheckpointHeader, spec: MethodSpec, asked: ModelChoices, ways: 
     for key in changed:
         if key not in spec.declared.test_settings or header.fixed_set:
             raise InputError(f"it was trained with {key}={trained[key]}, which --set cannot change")
-    backbone = _frozen_backbone(header, asked) if spec.declared.frozen_backbone else None
+    backbone = _frozen_backbone(header, asked) if spec.runs_on_backbone else None
     every = tuple(sorted({*stored.changed, *changed}))
     model = Model(spec, asked, stored.preset, settings, every, ways, stored.image_size, backbone, (header.seed,))
     return replace(model, checkpoint_header=header)
@@ -227,7 +248,7 @@ def _foreign(path: Path, spec: MethodSpec, asked: ModelChoices, ways: int, kind:
     backbone = None
     if layout.backbone and layout.backbone.removesuffix(WITH_GELU) == named:
         asked = _with_backbone(asked, layout.backbone)  # with the activation that the checkpoint was trained on
-    if spec.declared.frozen_backbone and named is None:
+    if spec.runs_on_backbone and named is None:
         if layout.backbone:
             logger.info(f"{path} holds no extractor. Taking {layout.backbone}, as published; --backbone takes another.")
             asked = _with_backbone(asked, layout.backbone)

@@ -20,6 +20,7 @@ from fsbench.datasets.readers.folders import read_classes
 from fsbench.datasets.readers.listing import UNLABELLED, LayoutOptions, Listing
 from fsbench.datasets.readers.objects import images_from
 from fsbench.datasets.readers.validation import with_pixels_settled
+from fsbench.datasets.resizing import Lookup
 from fsbench.datasets.scan import SKIP_REMEDY, require_readable, scan, why_unreadable
 from fsbench.options import Options
 from fsbench.plan.applicability import why_no_names
@@ -69,6 +70,8 @@ def plan_examples(options: Options, examples: Any) -> Examples:
     (model,) = resolve_models([spec], options, len(data.sizes), loader, [dataset])
     model.check(data.sizes.tolist())
     require_any_balance(model)
+    if model.backbone and isinstance(model.backbone.resizing, Lookup):
+        raise InputError(f"{model.backbone.name} has no features for new images. Name its extractor as the --backbone.")
     reason = why_no_names(model, words_of_classes(data)) or (model.traits.views and "a classifier keeps no views")
     if reason := reason or (data.sizes.max() == 1 and model.traits.why_not_one_shot):
         raise InputError(f"Cannot predict with {model.name}: {reason}.")

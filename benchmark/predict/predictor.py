@@ -225,6 +225,7 @@ def _calibrated(
     classify, has_features = partial(_classify, instance, classes), instance.has_features
     # A transductive method needs other queries beside each.
     alone = len(labels) <= _MOST_HELD_OUT_ALONE[has_features] and not instance.model.traits.transductive
+    alone &= not instance.method.tunes_backbone  # which would be tuned for each
     held_out = hold_out(classify, support, labels, one_at_a_time=alone, has_features=has_features)
     return fit_temperature(classify, support, labels), held_out
 
@@ -270,11 +271,7 @@ def _saved_model(header: ClassifierHeader, weights: bytes | None, method: Any, b
         raise InputError(f"its method is {saved.method}, not {spec.name}")
     if spec.trains and weights is None:
         raise InputError(f"it holds no weights, and {spec.name} now trains")
-    if (
-        backbone is None
-        and saved.sources.backbone == PYTHON_OBJECT
-        and (weights is None or spec.declared.frozen_backbone)
-    ):
+    if backbone is None and saved.sources.backbone == PYTHON_OBJECT and (weights is None or spec.runs_on_backbone):
         raise InputError("its backbone is a torch.nn.Module. Pass that again as `backbone`")
     named = saved.sources.backbone if backbone is None else Options.parse(backbone=backbone).backbone
     sources = ModelSources(backbone=named, checkpoint=weights and _as_file(weights))
@@ -287,7 +284,7 @@ def _saved_model(header: ClassifierHeader, weights: bytes | None, method: Any, b
         )
         raise InputError(f"{error}{moved}") from error
     if (
-        model.spec.declared.frozen_backbone
+        model.spec.runs_on_backbone
         and model.backbone
         and saved.backbone_digest not in ("", model.backbone.features_key)
     ):

@@ -8,9 +8,9 @@ from fsbench.config import holds_objects
 from fsbench.core.cache import empty_cache
 from fsbench.core.device import select_device
 from fsbench.core.errors import InputError
-from fsbench.datasets.fixed_set import is_noise
 from fsbench.datasets.loading import DatasetLoader
 from fsbench.options import Options
+from fsbench.plan.finding import Finder
 from fsbench.plan.jobs import Failure, JobRecord, reopen_jobs
 from fsbench.regression.verdicts import CellCheck
 from fsbench.score import check_inputs, store_results
@@ -23,14 +23,14 @@ def rerun(baseline: Sequence[Cell], data: str | None, device: str, scratch: Path
     """For each cell, today's result, stored in `scratch`, or why there is none. The cache is not used."""
     select_device(device)
     with empty_cache():
-        for cell in baseline:
-            _require_inputs(cell, data)
-        return [_rerun(cell, data, device, scratch) for cell in baseline]
+        finder = Finder(DatasetLoader(data))
+        records = [_records(cell, finder) for cell in baseline]  # absent data is no regression, and stops all work
+        return [_rerun(own, data, device, scratch) for own in records]
 
 
-def _require_inputs(cell: Cell, data: str | None) -> None:
-    """Data that is not there is no regression, and is known before any training."""
-    model, sources = cell.model, cell.test.sources
+def _records(cell: Cell, finder: Finder) -> list[JobRecord]:
+    """What the user left to the preset is today's, since that is being checked too. A winner is not chosen again."""
+    model, first = cell.model, cell.runs[0]
     if holds_objects(model, cell.test):
         raise InputError(
             f"{model.method} on {cell.test.dataset} was run on Python objects, so it cannot be run again "
@@ -39,28 +39,26 @@ def _require_inputs(cell: Cell, data: str | None) -> None:
     file = Path(str(model.sources.method).rpartition(":")[0]).expanduser().resolve()
     if not file.is_relative_to(Path.cwd().resolve()):  # a baseline is data, and must not choose what code is run
         raise InputError(
-            f"{cell.runs[0].file} names the method {model.sources.method}, which is outside the working folder, so "
+            f"{first.file} names the method {model.sources.method}, which is outside the working folder, so "
             "check will not run it. Run check from a folder that holds it, or run it yourself and pass --results."
         )
-    loader = DatasetLoader(data)
-    for source in (sources.dataset, *model.sources.train_on, *sources.fixed_from):
-        if not is_noise(source.location):
-            loader.open(source)
-
-
-def _rerun(cell: Cell, data: str | None, device: str, scratch: Path) -> Cell | Failure:
-    """What the user left to the preset is today's, since that is being checked too. A winner is not chosen again."""
-    model = cell.model
+    test, model = finder.episodes(first), finder.model(first)
     settings = {key: value for key, value in model.settings.items() if key in (*model.changed, *model.named)}
     image_size = model.image_size if model.frozen_backbone or "image_size" in model.named else 0
-    asked = replace(model, settings=settings, image_size=image_size)
+    return [
+        JobRecord(replace(model, settings=settings, image_size=image_size), test, run.seed, run.tuning)
+        for run in cell.runs
+    ]
+
+
+def _rerun(records: Sequence[JobRecord], data: str | None, device: str, scratch: Path) -> Cell | Failure:
     try:
-        records = [JobRecord(asked, cell.test, run.seed, run.tuning) for run in cell.runs]
         jobs, chosen = reopen_jobs(records, Options.parse(data=data, results=scratch)), select_device(device)
         check_inputs(jobs, chosen)
         failures = store_results(jobs, chosen)
     except Exception as error:  # a crash in one method is that cell's failure, and must not lose the report
-        return Failure.report(error, f"{model.method} on {cell.test.dataset} {cell.test.task}")
+        model, test = records[0].model, records[0].test
+        return Failure.report(error, f"{model.method} on {test.dataset} {test.task}")
     return next(iter(failures.values()), None) or gather(filter(None, (job.stored() for job in jobs)))[0]
 
 

@@ -288,6 +288,7 @@ def _draw(axes: Axes, curves: Curves, numbers: dict[str, int], scope: str, std: 
                 axes.add_artist(ConnectionPatch((0, origin.accuracy), (across[0], up[0]), **ends))
     axes.set(xticks=shots, xlabel="Shots" if shots else "")
     axes.margins(x=0.05 if origins else 0.16)
+    axes.set_ylim(*np.clip(axes.get_ylim(), -2, 102))
     return handles
 
 

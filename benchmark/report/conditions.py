@@ -80,7 +80,11 @@ def tuning_notes(cells: LabelledCells, in_full: bool) -> list[str]:
 
 def label_notes(cells: LabelledCells) -> list[str]:
     """For each all-way dataset, as in "Labels seen in a draw of pets at 1, 4 shots: 37, 148 by A; 74, 296 by B"."""
-    counted = [(label, cell) for label, cell in cells if cell.runs[0].labels_seen is not None]
+    counted = [
+        (re.sub(r" \(reads class names\)|, reads class names", "", label), cell)
+        for label, cell in cells
+        if cell.runs[0].labels_seen is not None
+    ]
     notes = []
     for (dataset, split), own in group_by(counted, lambda pair: (pair[1].test.dataset, pair[1].test.split)).items():
         shots, counts = sorted({cell.test.shots or 0 for _, cell in own}), []

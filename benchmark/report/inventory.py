@@ -114,7 +114,7 @@ def _preset_table(heading: str, method: MethodSpec, kind: Kind, every_setting: b
 def _values(method: MethodSpec, preset: str, kind: Kind) -> dict[str, str]:
     changed, image_size = method.preset_values(preset, kind)
     inputs: dict[str, Any] = {"--image-size": image_size}
-    if method.declared.frozen_backbone:
+    if method.runs_on_backbone:
         inputs["--backbone"], inputs["--image-size"] = PRESET_BACKBONES[preset]
     if method.paper_traits().adapts_backbone:
         inputs["--backbone"] = PRESET_BACKBONES[preset][0] if preset != "paper" else "the authors' ResNet-18"

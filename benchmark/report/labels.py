@@ -8,7 +8,7 @@ from itertools import count, product
 from string import ascii_uppercase
 from typing import Any, Self
 
-from fsbench.config import AZS_1, AZS_2, OWN_TRAIN_CLASSES, STANDARD, SUPPORT, TUNED_BACKBONE, EpisodeConfig
+from fsbench.config import AZS_1, AZS_2, IMPORTED, OWN_TRAIN_CLASSES, STANDARD, SUPPORT, TUNED_BACKBONE, EpisodeConfig
 from fsbench.core.errors import InputError
 from fsbench.core.names import group_by
 from fsbench.report.style import Style
@@ -156,6 +156,7 @@ def label_models(cells: Sequence[Cell]) -> list[Label]:
         shown = distinguish([facts[key] for key in family], [*always, "tuned", "protocol"])
         for key, details in zip(family, shown, strict=True):
             kinds = {
+                IMPORTED: any(cell.model.is_imported for cell in members[key]),
                 "transductive": any(cell.model.transductive for cell in members[key]),
                 "reads class names": any(cell.model.reads_class_names for cell in members[key]),
             }

@@ -38,6 +38,7 @@ _CENTRES = {
     SUPPORT: "each episode's support mean, a departure, since there are no other classes and no --train-on",
 }
 _WHOLE_POOL = "Where the support is every train image, intervals and marks hold for these train images only."
+_IMPORTED = "Imported: another program gave these answers on the same episodes. fsbench did not run or check it."
 _FEW_NAMES = 3
 _NO_DEVIATION = "There is none for one seed, nor for an untrained method that no seed changes."
 _TRANSDUCTIVE = "Transductive: a query's score depends on the other queries."
@@ -74,6 +75,7 @@ def notes_for(
     skipped = [(name, str(len(items))) for name, cell in tested if (items := cell.runs[0].provenance.get("skipped"))]
     always = [
         *_flag(cells, lambda cell: cell.model.reads_class_names, _CLASS_NAMES),
+        *_flag(cells, lambda cell: cell.model.is_imported, _IMPORTED),
         *prompt_notes(cells),
         *label_notes(cells),
         *_flag(stored, _holds_whole_pool, _WHOLE_POOL),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fsbench.core.errors import InputError, no_effect
 from fsbench.core.names import canonical, suggestion
 
+FORMATS = ("text", "markdown", "latex", "csv", "json", "html")
 FOR_PROGRAMS = ("csv", "json")
 FEW, ALL, NONE = "few", "all", "none"
 FULL_WIDTH = 6.5  # inches, which a two-column paper has for a table that spans both

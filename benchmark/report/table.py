@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress, starmap, takewhile, zip_longest
+from itertools import compress, takewhile
 from statistics import fmean
 
 from fsbench.config import EpisodeConfig
 from fsbench.core.names import group_by
+from fsbench.datasets.samplers.all_way import AllWaySampler
 from fsbench.report.labels import DisplayNames, distinguish, model_key, test_facts, with_details
 from fsbench.report.notes import IN_DOMAIN_MARK, deviation, leakage_mark, notes_for, scope_words, untestable_notes
 from fsbench.report.sheet import BEST, CLOSE, EMPTY, Field, Heading, Line, Notes, Sheet
@@ -50,7 +51,8 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     grid = [list(map({_column_key(cell): cell for cell in row}.get, columns)) for row in rows]
     averaged = averaged_columns([next(filter(None, column)) for column in zip(*grid, strict=True)])
     sources = [*([place] for place in range(len(columns))), *averaged.values()]
-    scores = [[mean_of([row[place] for place in places]) for places in sources] for row in grid]
+    behind = [[[row[place] for place in places] for places in sources] for row in grid]
+    scores = [list(map(mean_of, row)) for row in behind]
     searches = [rivals for column in zip(*scores, strict=True) if (rivals := _rivals(column))]
     scope = scope_for(
         [cell for rivals in searches if len(rivals) > 1 for one in rivals for cell in one.cells], layout.over
@@ -60,22 +62,22 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     standings |= {id(one): BEST for rivals in searches for one in rivals if _ties(one, rivals[0])}
     ranks = _average_ranks(grid) if layout.ranks or all(cell.test.ways is None for cell in cells) else {}
 
-    def field(cell: Cell | None, mean: Mean | None) -> Field:
-        """A mean over datasets has no `cell`, and all the marks of those behind it."""
-        behind = [cell] if cell else mean.cells if mean else ()
+    def field(places: Sequence[Cell | None], mean: Mean | None) -> Field:
+        """A mean over datasets has all the marks of the cells behind it."""
+        behind = [cell for cell in places if cell]
+        if len(behind) < len(places):
+            return EMPTY
         in_domain = IN_DOMAIN_MARK if any(one.in_domain and one.applicable for one in behind) else ""
         marks, standing = in_domain + "".join(dict.fromkeys(map(leakage_mark, behind))), standings.get(id(mean), "")
-        if cell:
-            return Field(score_text(cell, spread, style.std), marks, standing, True, cell)
-        return (
-            Field(_with_spread(mean.accuracy, None if style.std else mean.interval(spread)), marks, standing, True)
-            if mean
-            else EMPTY
-        )
+        if len(behind) == 1:
+            return Field(score_text(behind[0], spread, style.std), marks, standing, True, behind[0])
+        if mean is None:
+            return Field("n/a", is_number=True)
+        return Field(_with_spread(mean.accuracy, None if style.std else mean.interval(spread)), marks, standing, True)
 
     lines = []
     for place, row in enumerate(rows):
-        fields = [Field(label_of[id(row[0])]), *starmap(field, zip_longest(grid[place], scores[place]))]
+        fields = [Field(label_of[id(row[0])]), *map(field, behind[place], scores[place])]
         fields += [Field(f"{ranks[place]:.2f}", is_number=True) if place in ranks else EMPTY] if ranks else []
         lines.append(Line(fields, method=row[0].model.title))
     headings = [Heading("Method"), *columns.values(), *(Heading(f"{shots}s", MEAN) for shots in averaged)]
@@ -95,7 +97,9 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     if any(len(cell.runs) == 2 and cell.std for cell in rivalling) and CLOSE in standings.values():
         own += Notes.of(["With only two seeds, even a large gap may not be significant."])
     unranked = ["No ranks: fewer than two rows fill every column."] if layout.ranks and not ranks else []
-    notes = notes_for(labelled, None if style.std else spread, own, names) + Notes(advice=unranked)
+    has_few_draws = any(cell.test.is_all_way and cell.test.episodes < AllWaySampler.usual_episodes for cell in cells)
+    advice = unranked + ["Few draws give wide intervals. Raise --episodes to 10 or more."] * has_few_draws
+    notes = notes_for(labelled, None if style.std else spread, own, names) + Notes(advice=advice)
     return Sheet(headings, lines, notes, title="Few-shot accuracy")
 
 

@@ -202,6 +202,7 @@ class Cell:
             "reads_class_names": model.reads_class_names,
             "grid": model.grid,
             "labels_seen": first.labels_seen,
+            "imported": model.is_imported,
         }
 
 

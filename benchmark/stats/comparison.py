@@ -7,8 +7,19 @@ from functools import cached_property
 from typing import Any
 
 from fsbench.core.errors import InputError
+from fsbench.core.names import group_by
 from fsbench.stats.cells import Cell, common_scores
-from fsbench.stats.intervals import ALPHA, CLASSES, EPISODES, IMAGES, SCOPES, Difference, difference, holm
+from fsbench.stats.intervals import (
+    ALPHA,
+    CLASSES,
+    EPISODES,
+    IMAGES,
+    SCOPES,
+    Difference,
+    difference,
+    holm,
+    mean_difference,
+)
 from fsbench.stats.jackknife import variances
 
 MEANINGS = {
@@ -91,7 +102,16 @@ class Pair:
     @property
     def covers_training(self) -> bool:
         """Whether the variation between training runs is known on each side that has any."""
-        return all(len(cell.runs) > 1 or not cell.model.train_on for cell in (self.first, self.second))
+        return all(
+            len(cell.runs) > 1 or not (cell.model.train_on or cell.model.is_imported)
+            for cell in (self.first, self.second)
+        )
+
+
+def overall(pairs: Sequence[Pair]) -> Difference:
+    """The mean of the pairs' differences, in the scope of their verdicts."""
+    by_dataset = group_by(pairs, lambda pair: pair.first.test.dataset).values()
+    return mean_difference([[pair.differences[pair.over] for pair in alike] for alike in by_dataset])
 
 
 def compare(firsts: Sequence[Cell], seconds: Sequence[Cell], over: str | None = None) -> tuple[list[Pair], list[Cell]]:
@@ -145,7 +165,7 @@ def _refusal(first: Cell, second: Cell) -> str:
     causes = [option for key, option in options.items() if getattr(first.test, key) != getattr(second.test, key)]
     remedy = "Run both on the same episodes."
     if not (causes or (first.model.image_size and second.model.image_size)):
-        remedy = "Two files of features count as other images. Score the images, with each extractor as --backbone."
+        remedy = "Two files of features count as other images. Score the images, with each file as the --backbone."
     return (
         f"{first.model.method} and {second.model.method} were scored on different episodes of {first.test.dataset}, "
         f"{first.test.task} (fingerprints {first.test.fingerprint} and {second.test.fingerprint}), so they cannot be "

@@ -1,8 +1,9 @@
 """Intervals, paired differences, Holm's correction and ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import fmean
 
 import numpy as np
@@ -28,6 +29,7 @@ class Difference:
 
     mean: float
     parts: tuple[tuple[float, int], ...]
+    repeats: int = 0  # how many of the parts, at the end, are those of training runs
 
     @property
     def ci95(self) -> float | None:
@@ -53,7 +55,7 @@ class Difference:
         if added is None:
             return Difference(self.mean, ())
         degrees = degrees if scope == IMAGES else min(degrees, variances.class_count - 1)
-        return Difference(self.mean, ((variance + added, degrees), variances.queries, *repeats))
+        return Difference(self.mean, ((variance + added, degrees), variances.queries, *repeats), len(repeats))
 
     def detectable_drop(self, tolerance: float, level: float, queries: int) -> float | None:
         """The drop, in points, that `p_below(-tolerance)` would put under `level` with the chance `POWER`.
@@ -112,10 +114,26 @@ def interval(variances: Variances, scope: str) -> float | None:
     return Difference(0, ((variances.episodes, variances.episode_count - 1),)).over(scope, variances).ci95
 
 
-def mean_difference(differences: Sequence[Difference]) -> Difference:
-    """Of independent ones, such as those on several datasets."""
-    parts = tuple((part / len(differences) ** 2, degrees) for one in differences for part, degrees in one.parts)
-    return Difference(fmean(one.mean for one in differences), parts if all(one.parts for one in differences) else ())
+def mean_difference(by_dataset: Sequence[Sequence[Difference]]) -> Difference:
+    """The mean over all these cells. Datasets are independent.
+
+    A dataset's cells share its images, and all cells may share their training runs. Those parts are taken to move
+    together, which can only widen the interval.
+    """
+    every = [one for alike in by_dataset for one in alike]
+
+    def together(parts: Iterable[Sequence[tuple[float, int]]]) -> list[tuple[float, int]]:
+        sources = [list(filter(None, source)) for source in zip_longest(*parts)]
+        return [
+            ((sum(math.sqrt(part) for part, _ in source) / len(every)) ** 2, min(degrees for _, degrees in source))
+            for source in sources
+        ]
+
+    own = [
+        part for alike in by_dataset for part in together(one.parts[: len(one.parts) - one.repeats] for one in alike)
+    ]
+    runs = together(one.parts[len(one.parts) - one.repeats :] for one in every)
+    return Difference(fmean(one.mean for one in every), (*own, *runs) if all(one.parts for one in every) else ())
 
 
 def difference(first: Scores, second: Scores) -> Difference:
@@ -131,7 +149,9 @@ def matched_difference(first: Scores, second: Scores) -> Difference:
 def _from_means(by_episode: NDArray[np.float64], *by_repeat: NDArray[np.float64]) -> Difference:
     sources = [means for means in (by_episode, *by_repeat) if len(means) > 1 and len(by_episode) > 1]
     parts = tuple((float(means.var(ddof=1)) / len(means), len(means) - 1) for means in sources)
-    return Difference(round(float(by_episode.mean()), 10), parts)  # equal scores must not differ by rounding
+    return Difference(
+        round(float(by_episode.mean()), 10), parts, len(parts[1:])
+    )  # equal scores must not differ by rounding
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

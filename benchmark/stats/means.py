@@ -25,10 +25,12 @@ class Mean:
         """For these datasets, and not for new ones."""
         if len(self.cells) == 1:
             return self.cells[0].interval(scope)
-        return mean_difference([cell.spread(scope) for cell in self.cells]).ci95
+        return mean_difference([[cell.spread(scope)] for cell in self.cells]).ci95
 
     def less(self, other: "Mean", scope: str) -> Difference:
-        return mean_difference([paired_difference(*pair, scope) for pair in zip(self.cells, other.cells, strict=True)])
+        return mean_difference(
+            [[paired_difference(*pair, scope)] for pair in zip(self.cells, other.cells, strict=True)]
+        )
 
 
 def averaged_columns(columns: Sequence[Cell]) -> dict[int, list[int]]:

@@ -135,7 +135,7 @@ def select(folders: Folders, method: Sequence[str] = (), **facets: Sequence[str]
     """Each list is as typed, with commas, and orders the cells too."""
     unread, below = folders.unread(), list[Cell]()
     with suppress(InputError):
-        below = _matching(unread, method, facets, is_strict=False) if unread else []
+        below = matching(unread, method, facets, is_strict=False) if unread else []
     try:
         selection = _select(folders.cells, method, facets)
     except InputError as error:
@@ -148,7 +148,7 @@ def select(folders: Folders, method: Sequence[str] = (), **facets: Sequence[str]
 
 def _would_match(folders: Folders, method: Sequence[str], facets: dict[str, Sequence[str]]) -> bool:
     with suppress(InputError):
-        return bool(_matching(folders.cells, method, facets))
+        return bool(matching(folders.cells, method, facets))
     return False
 
 
@@ -163,7 +163,7 @@ def side(spec: str, folders: Folders, **facets: Sequence[str]) -> Selection:
 
 
 def _select(stored: list[Cell], method: Sequence[str], facets: dict[str, Sequence[str]]) -> Selection:
-    records = _matching(stored, method, facets)
+    records = matching(stored, method, facets)
     kept, cells, advice = set(map(id, records)), dict[int, Cell](), []
     for chosen in [_chosen(stored, *selector) for selector in _selectors(method, stored)] or [stored]:
         shown, notes = current([cell for cell in chosen if id(cell) in kept], stored)
@@ -176,7 +176,7 @@ def _select(stored: list[Cell], method: Sequence[str], facets: dict[str, Sequenc
     )
 
 
-def _matching(
+def matching(
     cells: list[Cell], method: Sequence[str], facets: dict[str, Sequence[str]], is_strict: bool = True
 ) -> list[Cell]:
     """Unless it `is_strict`, a name that matches nothing is no error."""

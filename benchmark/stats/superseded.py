@@ -47,7 +47,7 @@ def _is_candidate(cell: Cell, winner: Cell) -> bool:
     """Whether it is among the validation cells that the `winner` was chosen by."""
     model, tuning = cell.model, winner.runs[0].tuning
     assert tuning
-    if (cell.test.split, cell.test.dataset, cell.test.task) != ("val", tuning.dataset, winner.test.task):
+    if (cell.test.split, cell.test.dataset, cell.test.tuned_task) != ("val", tuning.dataset, winner.test.tuned_task):
         return False
     values = model.settings | {TUNED_BACKBONE: model.backbone}
     choices = {key: values.get(key) for key in winner.tuned_keys}

@@ -151,6 +151,10 @@ class ResultStore:
         write_text(path, result.to_json())
         return path
 
+    @property
+    def has_results(self) -> bool:
+        return any(self.folder.glob("[!.]*.json"))
+
     def read_all(self) -> list[Result]:
         """Subfolders are other collections, and are not read."""
         if not self.folder.is_dir():

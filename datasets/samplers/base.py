@@ -70,6 +70,12 @@ class EpisodeBatch:
         validation = None if self.validation is None else self.validation[list(episodes)]
         return replace(type(self)(self.ways, *(part[list(episodes)] for part in parts)), validation=validation)
 
+    def classes(self, labels: NDArray[np.int64]) -> NDArray[np.int64]:
+        """[E,N]: the class behind each label, given every image's class number."""
+        classes = np.zeros((len(self), self.ways), dtype=np.int64)
+        np.put_along_axis(classes, self.support_labels, labels[self.support], axis=1)
+        return classes
+
     @property
     def validation_size(self) -> int:
         return 0 if self.validation is None else self.validation.shape[1]

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
@@ -142,7 +143,11 @@ class Backbone:
         return module(images.to(self.device))
 
     def text_tower(self) -> TextTower:
-        """A new one. A method that calls this declares `needs_text_tower`."""
+        """This method's own, loaded once. A method that calls this declares `needs_text_tower`."""
+        return self._text_tower
+
+    @cached_property
+    def _text_tower(self) -> TextTower:
         import torch
 
         if self.load_text_tower is None:
@@ -166,6 +171,12 @@ class Backbone:
         if str(device) not in self._own:
             self._own[str(device)] = self._frozen().to(device)
         return self._own[str(device)]
+
+    def tunable(self) -> nn.Module:
+        """A new copy of the module behind `embed`, whose weights need gradients."""
+        from fsbench.methods.api.extractor import Extractor
+
+        return Extractor(self._frozen().network, self.image_size).requires_grad_().to(self.device)
 
     def verify(self) -> None:
         """Raises unless it loads. Each content is tried once, which needs torch."""

@@ -44,8 +44,8 @@ def preprocessing(modules: Iterable[nn.Module], resizing: Resizing, image_size: 
     return {"resizing": resizing.at(image_size).description, "mean": mean, "std": std}
 
 
-class FrozenExtractor(nn.Module):
-    """images [B,3,H,W] in 0..1 -> features [B,width]. It has no training mode."""
+class Extractor(nn.Module):
+    """images [B,3,H,W] in 0..1 -> features [B,width]. It starts frozen, and in evaluation mode."""
 
     def __init__(self, network: nn.Module, image_size: int) -> None:
         super().__init__()
@@ -53,12 +53,15 @@ class FrozenExtractor(nn.Module):
         self.eval()
         self.width: int = self(torch.zeros(1, 3, image_size, image_size)).shape[1]
 
+    def forward(self, images: Tensor) -> Tensor:
+        return in_mixed_precision(self.network, images.contiguous(memory_format=torch.channels_last))
+
+
+class FrozenExtractor(Extractor):
+    """It has no training mode. A method may still unfreeze its own copy, or train what lies before it."""
+
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        # A method may unfreeze its own copy, or train what lies before it. Otherwise no graph is built.
-        return in_mixed_precision(self.network, images.contiguous(memory_format=torch.channels_last))
 
 
 def freeze(load: Callable[[], nn.Module], image_size: int, label: str) -> FrozenExtractor:

@@ -40,6 +40,8 @@ class Method:
     """The datasets behind any weights that the method brings itself: () for none, None if undeclared."""
     frozen_backbone: ClassVar[bool] = False
     """Whether `embed` is the frozen `--backbone`. Such a method gets a control beside it."""
+    tunes_backbone: ClassVar[bool] = False
+    """Whether it gets pixels, and a `network` that it may change. Such a method gets a control too."""
     fixed_ways: ClassVar[bool] = False
     """Whether it has weights for each class number, and so serves only the ways that it was trained for."""
     adapts_with_labels: ClassVar[bool] = False
@@ -81,6 +83,8 @@ class Method:
     device: torch.device
     backbone: Backbone
     """None unless the method declares that it needs one."""
+    network: Any
+    """If it `tunes_backbone`: a copy of the backbone in evaluation mode, which is restored for each episode."""
     class_names: tuple[str, ...]
     """The episode's, by label, if it `reads_class_names`."""
     benchmark: str = ""
@@ -136,7 +140,6 @@ class NetworkMethod(Method):
     """
 
     Settings: ClassVar[type] = TrainingSettings
-    network: Any
 
     def state_dict(self) -> Mapping[str, Tensor]:
         return dict(self.network.state_dict())

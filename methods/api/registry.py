@@ -55,6 +55,7 @@ BUILT_IN = {
     "simpleshot": "heads:SimpleShot",
     "linear-probe": "heads:LinearProbe",
     "finetune": "heads:Finetune",
+    "finetune-backbone": "finetune_backbone:FinetuneBackbone",
     "ridge": "heads:Ridge",
     "logistic": "heads:Logistic",
     "mahalanobis": "heads:Mahalanobis",
@@ -114,6 +115,11 @@ class MethodSpec:
         return overrides(self.declared, "state_dict")
 
     @property
+    def runs_on_backbone(self) -> bool:
+        """Whether its images are prepared as the `--backbone` takes them."""
+        return bool(self.declared.frozen_backbone or self.declared.tunes_backbone)
+
+    @property
     def variants(self) -> dict[str, Self]:
         """By their switches."""
         found = vars(self.declared).get("setting_variants", {})
@@ -150,10 +156,11 @@ class MethodSpec:
         same: dict[str, Any] = {
             one.name: bool(getattr(method, one.name)) for one in fields(Traits) if hasattr(Method, one.name)
         }
+        needs_labels = method.adapts_with_labels or method.tunes_backbone
         declared = Traits(
             adapts=overrides(method, "adapt"),
-            why_no_fixed_set="its adaptation needs the support's labels" if method.adapts_with_labels else "",
-            needs_backbone=bool(method.frozen_backbone),
+            why_no_fixed_set="its adaptation needs the support's labels" if needs_labels else "",
+            needs_backbone=self.runs_on_backbone,
             validation_sampler=FixedSampler(ways, method.min_shots),
             **same,
         )
@@ -268,6 +275,8 @@ def _validated(method: Any, origin: str) -> type[Method]:
         raise InputError(f"{origin} defines neither predict nor classify.")
     if overrides(method, "state_dict") != overrides(method, "load_state_dict"):
         raise InputError(f"{origin} must define both state_dict and load_state_dict, or neither.")
+    if method.tunes_backbone and (method.frozen_backbone or overrides(method, "embed")):
+        raise InputError(f"{origin} tunes its backbone on pixels. Leave out frozen_backbone and embed.")
     if not is_dataclass(method.Settings):
         raise InputError(f"The Settings of {origin} must be a dataclass.")
     for kind in method.Settings.__mro__ if issubclass(method.Settings, MethodSettings) else ():

@@ -129,9 +129,9 @@ def unknown_activation(name: object, quick: str, plain: str) -> InputError:
     )
 
 
-def require_extra(module: str, extra: str, name: str) -> None:
+def require_extra(module: str, package: str, name: str, extra: str = "") -> None:
     if importlib.util.find_spec(module) is None:
         raise InputError(
-            f"The backbone {name} needs the {module} library. Install it with: pip install {extra}. In a clone of "
-            f"fsbench, `pip install '.[{module.replace('_', '-')}]'` does the same."
+            f"{name} needs the {module} library. Install it with: pip install {package}. In a clone of fsbench, "
+            f"`pip install '.[{extra or module.replace('_', '-')}]'` does the same."
         )

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from fsbench.core.errors import InputError, no_effect
 from fsbench.datasets.resizing import NATIVE, SQUASH, SQUASHING
 from fsbench.methods.api.backbone import Backbone, unknown_normalisation
-from fsbench.methods.backbones import files, hub, objects, open_clip_models, repositories, timm_models
+from fsbench.methods.backbones import feature_files, files, hub, objects, open_clip_models, repositories, timm_models
 from fsbench.methods.backbones.loading import GELU, WITH_GELU
 from fsbench.methods.backbones.networks import Choice
 
 # The first that knows the value answers. The last knows every value, if only to refuse it.
 SOURCES: tuple[Callable[[Choice], Backbone | None], ...] = (
     objects.find,
+    feature_files.find,
     open_clip_models.find,
     files.find,
     files.find_dinov2,

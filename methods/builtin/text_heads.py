@@ -317,7 +317,9 @@ class GDASettings(ViewSettings):
     alpha: NonNegativeFloat | None = None  # the discriminant's weight; by default searched for
 
     def traits(self, declared: Traits, ways: int) -> Traits:
-        reason = "" if self.views > 1 else "one image of each class has no covariance; give it views, or more shots"
+        reason = (
+            "" if self.views > 1 else "one image of each class has no covariance; give it more shots, or --set views=10"
+        )
         return replace(declared, views=self.views, reads_validation=self.alpha is None, why_not_one_shot=reason)
 
 

@@ -112,29 +112,29 @@ def key_on(device: torch.device, key: str) -> str:
 
 def cached_tensor(kind: str, key: str, compute: Callable[[], Tensor]) -> Tensor:
     path = cache_path(kind, f"{key}.safetensors")
-    value = _read_verified(path, "value")
+    value = read_verified(path, "value")
     if value is None:
         value = compute().cpu().contiguous()
-        _write_verifiable(path, {"value": value})
+        write_verifiable(path, {"value": value})
     return value
 
 
 def shared_tensor(path: Path, compute: Callable[[], Tensor]) -> Tensor:
     """The tensor in `path`, computed if it is absent or damaged. Every process gets rank 0's."""
-    value = distributed.broadcast(_read_verified(path, "value"))
+    value = distributed.broadcast(read_verified(path, "value"))
     if value is None:
         value = distributed.broadcast(compute().cpu().contiguous())
         if distributed.rank() == 0:
-            _write_verifiable(path, {"value": value})
+            write_verifiable(path, {"value": value})
     return value
 
 
-def _write_verifiable(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_verifiable(path: Path, tensors: dict[str, Tensor]) -> None:
     with atomic_path(path) as partial:
         save_file(tensors, partial, {name: str(checksum({name: tensor})) for name, tensor in tensors.items()})
 
 
-def _read_verified(path: Path, name: str) -> Tensor | None:
+def read_verified(path: Path, name: str) -> Tensor | None:
     """None if the file is absent. A damaged one is removed."""
     try:
         with suppress(SafetensorError), safe_open(path, "pt") as file:
@@ -166,19 +166,19 @@ def _batches(
 def _stored_features(folder: Path, ids: NDArray[np.uint64]) -> Iterator[tuple[NDArray[np.int64], Tensor]]:
     """For each shard that has some of the sorted `ids`: their places in `ids`, and their features."""
     for path in sorted(folder.glob("*.safetensors")):
-        stored_ids = _read_verified(path, "ids")
+        stored_ids = read_verified(path, "ids")
         if stored_ids is not None:
             stored = stored_ids.numpy().view(np.uint64)
             rows = np.searchsorted(ids, stored).clip(max=len(ids) - 1)
             wanted = ids[rows] == stored
-            if wanted.any() and (features := _read_verified(path, "features")) is not None:
+            if wanted.any() and (features := read_verified(path, "features")) is not None:
                 yield rows[wanted], features[wanted]
 
 
 def _store(folder: Path, ids: NDArray[np.uint64], features: Tensor) -> None:
     name = hashlib.sha256(ids.tobytes()).hexdigest()[:32]
     tensors = {"ids": torch.from_numpy(ids.view(np.int64)), "features": features.contiguous()}
-    _write_verifiable(folder / f"{name}.safetensors", tensors)
+    write_verifiable(folder / f"{name}.safetensors", tensors)
 
 
 def batch_size(image_size: int, device: torch.device) -> int:

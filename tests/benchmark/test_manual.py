@@ -17,7 +17,7 @@ from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, sweep, tiny_clip, 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 TUTORIAL = REPOSITORY / "docs" / "tutorial.md"
 SHRINKING = {"preset": ["--preset", "smoke"], "episodes": ["--episodes", "2"]}
-TESTED_ELSEWHERE = re.compile(r"data get|--launcher slurm|--jobs|^torchrun")
+TESTED_ELSEWHERE = re.compile(r"data get|--launcher slurm|--jobs|^torchrun|fsbench import|\.npz|--tune-on cub")
 
 
 def blocks(page, language):
@@ -52,7 +52,7 @@ def users_files(tmp_path, monkeypatch):
     Path("my/unsorted").symlink_to("images/class1020")
     Path("my_method.py").write_text(PIXELS_SOURCE.replace("Pixels", "MyMethod"))
     for name, source in zip(
-        ["pixels.py", "head.py"], blocks(REPOSITORY / "docs" / "adding-a-method.md", "python"), strict=True
+        ["pixels.py", "head.py", "tuned.py"], blocks(REPOSITORY / "docs" / "adding-a-method.md", "python"), strict=True
     ):
         Path(name).write_text(source)
     Path("results").mkdir()

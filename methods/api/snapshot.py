@@ -1,4 +1,4 @@
-"""A method's state in memory, so that the checker can put it back between experiments."""
+"""A method's state in memory, so that it can be put back between episodes and between the checker's experiments."""
 
 import argparse
 import random
@@ -63,6 +63,9 @@ class Snapshot:
             if value.layout == torch.strided and not (value.is_meta or nn.parameter.is_lazy(value)):
                 values = value.detach().to("cpu", copy=True)
                 self._values.append(partial(_restore_tensor, value, value.data, values))
+                if isinstance(value, nn.Parameter):
+                    self._values.append(partial(setattr, value, "requires_grad", value.requires_grad))
+                    self._values.append(partial(setattr, value, "grad", value.grad))
                 if value.is_leaf and value.requires_grad:
                     self._parameters.append((value, values))
                     self._values.append(partial(setattr, value, "grad", value.grad))
