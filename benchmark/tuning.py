@@ -148,6 +148,10 @@ def _searches(study: Study, loader: DatasetLoader) -> Iterator[Search]:
     }
     if study.options.split == VAL and (name := next((one.name for one in sources if "test" in one.split_names), "")):
         raise InputError(f"tune chooses on the val images of {name}, and scores its test images. Leave out --split.")
+    for dataset in (one for one in sources if one.class_split and one.split_names[-1] == "test"):
+        if len(dataset.split("test").data.sizes) < study.options.ways_to_build:
+            advice = validation_advice(dataset, study.options)
+            raise InputError(f"--class-split leaves {dataset.name} fewer test classes than the ways. {advice}")
     test_points = plan_combinations(study, loader, tunes=True)
     try:
         sampler = AllWayValidation.name if study.options.sampler == AllWaySampler.name else study.options.sampler
