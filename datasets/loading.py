@@ -62,6 +62,7 @@ class DatasetLoader:
         )
         self._reopened: list[Dataset] = []
         self._names: dict[str | Path | int, str] = {}
+        self._moved: dict[str, Path] = {}  # catalogue datasets that were found by their content
         self._unfit: dict[str, UnfitOptionError] = {}
         self.opened: dict[str | Path | int, Dataset] = {}
 
@@ -100,7 +101,11 @@ class DatasetLoader:
             and not location.startswith(hub.PREFIX)
         ):
             location = Path(location)  # it may have a catalogue dataset's name
+        moved = {}
+        if source.name in CATALOGUE and isinstance(location, str) and Path(location).is_absolute():
+            moved, location = {source.name: Path(location)}, source.name
         loader = DatasetLoader(self.data_folder, named=[location], **source.reading)
+        loader._moved = moved
         loader._names = {loader._key(location): source.name}
         dataset = loader.open(location)
         dataset.source = replace(source, name=dataset.name)
@@ -216,7 +221,7 @@ class DatasetLoader:
         return printable(next(name for name in choices if _squeeze(name) not in taken))
 
     def _path_of(self, entry: Entry) -> Path:
-        path = self.locate(entry)
+        path = self._moved.get(entry.name) or self.locate(entry)
         if path is None:
             where = f"is not in {self.data_folder}" if self.data_folder else "needs a data folder"
             raise InputError(

@@ -13,12 +13,12 @@ from fsbench.config import STANDARD, EpisodeConfig, ModelConfig
 from fsbench.core.cache import file_digest
 from fsbench.core.errors import InputError
 from fsbench.core.log import log_level, logger
+from fsbench.core.names import squeezed
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.dataset import PYTHON_OBJECT, DatasetSource
 from fsbench.datasets.fixed_set import is_noise
 from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.readers.files import is_image
-from fsbench.datasets.readers.listing import ALL_SPLITS, NO_LABELS
 from fsbench.methods.api.backbone import Normalisation
 from fsbench.methods.backbones import files
 from fsbench.methods.backbones.networks import Choice
@@ -26,6 +26,7 @@ from fsbench.methods.backbones.recorded import find_again
 from fsbench.options import DEFAULT_PRESET
 from fsbench.plan.episodes import EpisodeOpener
 from fsbench.plan.training_data import TrainingData
+from fsbench.storage import upgrade
 from fsbench.storage.results import Result
 from fsbench.storage.side_files import read_names
 
@@ -48,24 +49,18 @@ class Finder:
 
         def fits(candidate: EpisodeConfig) -> bool:
             sources = replace(candidate.sources, protocols=(STANDARD,))
-            return (
-                self.opener.open(replace(plain, split=candidate.split, sources=sources)).config.fingerprint
-                == test.fingerprint
-            )
+            found = self.opener.open(replace(plain, split=candidate.split, sources=sources))
+            return found.config.fingerprint == test.fingerprint
 
-        # Release 2 merged splits that divide images, and preferred class folders to a table.
-        candidates = (
-            replace(
-                test,
-                split=split,
-                sources=replace(test.sources, dataset=replace(source, reading=reading), episode_file=file),
-            )
-            for source in self._places(test.sources.dataset, names.images[0] if names else "")
-            for reading in (source.reading, {"labels": (NO_LABELS,)} | source.reading)
-            for split in (test.split, ALL_SPLITS)
-            for file in (self._files(test.sources.episode_file) if test.sources.episode_file else [None])
-        )
-        if found := _first(fits, candidates):
+        def candidates() -> Iterator[EpisodeConfig]:
+            listed = test.sources.episode_file
+            for source in self._places(test.sources.dataset, names.images[0] if names else ""):
+                for reading, split in upgrade.possible_readings(source.reading, test.split):
+                    for file in self._files(listed) if listed else [None]:
+                        sources = replace(test.sources, dataset=replace(source, reading=reading), episode_file=file)
+                        yield replace(test, split=split, sources=sources)
+
+        if found := _first(fits, candidates()):
             _report(test.sources.dataset.location, found.sources.dataset.location)
             return found
         self._require(test.sources.dataset, result)
@@ -84,7 +79,7 @@ class Finder:
             found = find_again(choice, model.preset or DEFAULT_PRESET, model.image_size, model.backbone_digest)
             return found.features_key == model.backbone_digest
 
-        if model.train_digest:
+        if model.train_digest and not _first(trains_alike, iter([sources.train_on])):
             combinations = product(*(list(self._places(source, "")) for source in sources.train_on))
             if found := _first(trains_alike, islice(combinations, _MOST_COMBINATIONS)):
                 sources = replace(sources, train_on=found)
@@ -126,12 +121,14 @@ class Finder:
     def _places(self, source: DatasetSource, image: str) -> Iterator[DatasetSource]:
         """The likeliest first. To open one reads all its files, so it must hold the dataset's `image`, if known."""
         yield source
-        if source.name in CATALOGUE or source.location == PYTHON_OBJECT:
+        if source.location == PYTHON_OBJECT:
             return
-        old = Path(source.location)
-        for path in sorted(self._paths, key=lambda path: path.name != old.name):
+        old = Path(f"{source.name}.parquet" if source.name in CATALOGUE else source.location)
+        for path in sorted(self._paths, key=lambda path: squeezed(path.stem) != squeezed(old.stem)):
             is_alike = path.suffix == old.suffix if path.is_file() else not is_image(image) or (path / image).exists()
-            if is_alike and (image or path.name == old.name or path.parent == self._loader.data_folder):
+            if is_alike and (
+                image or squeezed(path.stem) == squeezed(old.stem) or path.parent == self._loader.data_folder
+            ):
                 moved = {key: self._beside(value, old, path) for key, value in source.reading.items()}
                 yield replace(source, location=str(path), reading=moved)
 

@@ -1,7 +1,7 @@
 """Laying cells out with models down, and datasets and shots across."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, takewhile
 from statistics import fmean
 
@@ -63,17 +63,7 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     ranks = _average_ranks(grid) if layout.ranks or all(cell.test.ways is None for cell in cells) else {}
 
     def field(places: Sequence[Cell | None], mean: Mean | None) -> Field:
-        """A mean over datasets has all the marks of the cells behind it."""
-        behind = [cell for cell in places if cell]
-        if len(behind) < len(places):
-            return EMPTY
-        in_domain = IN_DOMAIN_MARK if any(one.in_domain and one.applicable for one in behind) else ""
-        marks, standing = in_domain + "".join(dict.fromkeys(map(leakage_mark, behind))), standings.get(id(mean), "")
-        if len(behind) == 1:
-            return Field(score_text(behind[0], spread, style.std), marks, standing, True, behind[0])
-        if mean is None:
-            return Field("n/a", is_number=True)
-        return Field(_with_spread(mean.accuracy, None if style.std else mean.interval(spread)), marks, standing, True)
+        return replace(_field(places, mean, spread, style.std), emphasis=standings.get(id(mean), ""))
 
     lines = []
     for place, row in enumerate(rows):
@@ -83,24 +73,38 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     headings = [Heading("Method"), *columns.values(), *(Heading(f"{shots}s", MEAN) for shots in averaged)]
     headings += [Heading("Average rank")] if ranks else []
 
+    own = _standing_notes(cells, scope, format_name) + Notes.of(_limits_of_tests(tested))
+    own += Notes.of([_MEAN_NOTE] * bool(averaged) + [_RANK_NOTE] * bool(ranks) + names.notes)
+    advice = ["No ranks: fewer than two rows fill every column."] if layout.ranks and not ranks else []
+    if any(cell.test.is_all_way and cell.test.episodes < AllWaySampler.usual_episodes for cell in cells):
+        advice.append(f"Few draws give wide intervals. Raise --episodes to {AllWaySampler.usual_episodes} or more.")
     labelled = [(label_of[id(cell)], cell) for row in rows for cell in row]
-    untested = [
-        [one.cells[0] for one in rivals] for rivals, close in tested if close is None and len(rivals[0].cells) == 1
-    ]
-    own = _standing_notes(cells, scope, format_name) + Notes.of(
-        untestable_notes(untested, "Gaps to the best")
-        + [_MEAN_NOTE] * bool(averaged)
-        + [_RANK_NOTE] * bool(ranks)
-        + names.notes
-    )
-    rivalling = [cell for rivals, _ in tested for one in rivals for cell in one.cells]
-    if any(len(cell.runs) == 2 and cell.std for cell in rivalling) and CLOSE in standings.values():
-        own += Notes.of(["With only two seeds, even a large gap may not be significant."])
-    unranked = ["No ranks: fewer than two rows fill every column."] if layout.ranks and not ranks else []
-    has_few_draws = any(cell.test.is_all_way and cell.test.episodes < AllWaySampler.usual_episodes for cell in cells)
-    advice = unranked + ["Few draws give wide intervals. Raise --episodes to 10 or more."] * has_few_draws
     notes = notes_for(labelled, None if style.std else spread, own, names) + Notes(advice=advice)
     return Sheet(headings, lines, notes, title="Few-shot accuracy")
+
+
+def _field(places: Sequence[Cell | None], mean: Mean | None, scope: str, std: bool) -> Field:
+    """Of one cell, or of a mean over datasets, which has all the marks of the cells behind it."""
+    cells = [cell for cell in places if cell]
+    if len(cells) < len(places):
+        return EMPTY
+    in_domain = IN_DOMAIN_MARK if any(cell.in_domain and cell.applicable for cell in cells) else ""
+    marks = in_domain + "".join(dict.fromkeys(map(leakage_mark, cells)))
+    if len(cells) == 1:
+        return Field(score_text(cells[0], scope, std), marks, is_number=True, cell=cells[0])
+    if mean is None:
+        return Field("n/a", is_number=True)
+    return Field(_with_spread(mean.accuracy, None if std else mean.interval(scope)), marks, is_number=True)
+
+
+def _limits_of_tests(tested: Sequence[tuple[list[Mean], list[Mean] | None]]) -> list[str]:
+    """From each column's rivals, and those of them that are close to the best."""
+    untested = [rivals for rivals, close in tested if close is None and len(rivals[0].cells) == 1]
+    notes = untestable_notes([[one.cells[0] for one in rivals] for rivals in untested], "Gaps to the best")
+    cells = [cell for rivals, _ in tested for one in rivals for cell in one.cells]
+    if any(len(cell.runs) == 2 and cell.std for cell in cells) and any(close for _, close in tested):
+        notes.append("With only two seeds, even a large gap may not be significant.")
+    return notes
 
 
 def _standing_notes(cells: Sequence[Cell], scope: str, format_name: str) -> Notes:

@@ -12,6 +12,7 @@ from fsbench.config import MOST_EPISODES, Tuning
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.dataset import PYTHON_OBJECT
 from fsbench.datasets.fixed_set import NOISE
+from fsbench.datasets.readers.listing import ALL_SPLITS, NO_LABELS
 from fsbench.storage.predictions import Predictions, pack_mistakes, unpack
 
 Document = dict[str, Any]
@@ -105,6 +106,13 @@ def earlier_training_choices(choices: Document) -> list[Document]:
     settings = {key: value for key, value in choices["settings"].items() if (key, value) not in unstated.items()}
     first = {key: value for key, value in choices.items() if key != "precision"} | {"settings": settings}
     return [first] if choices["precision"] == _FLOAT32 else [first | {"precision": choices["precision"]}, first]
+
+
+def possible_readings(reading: Document, split: str) -> list[tuple[Document, str]]:
+    """Of a result's dataset. Releases 1 and 2 merged splits that divide images, and preferred folders to a table."""
+    return [
+        (options, name) for options in (reading, {"labels": (NO_LABELS,)} | reading) for name in (split, ALL_SPLITS)
+    ]
 
 
 def _model(old: Document) -> Document:

@@ -12,7 +12,7 @@ from easyfsl.methods import PrototypicalNetworks
 
 import fsbench
 from fsbench.stats.intervals import difference, mean_difference
-from helpers import TINY_BACKBONE, Pixels, cli, cli_rows, encode, instance_of, write_folder
+from helpers import TINY_BACKBONE, Pixels, cli, cli_rows, encode, instance_of, write_catalogue_folders, write_folder
 from layouts import photo, write
 
 SHAPE = {"dataset": "digits", "shots": 2, "queries": 3, "episodes": 6}
@@ -237,6 +237,13 @@ def test_a_co_author_finds_moved_data_and_weights_by_content_and_checks_one_cell
     assert (row["task"], row["outcome"], row["now"]) == ("5w5s", "pass", row["baseline"])
     (row,) = cli_rows("check", "--baseline", min(Path("results").glob("simpleshot*")), "--data", "theirs")
     assert (row["method"], row["outcome"]) == ("SimpleShot", "pass")
+
+
+def test_a_catalogue_dataset_is_found_below_the_data_folder():
+    write_catalogue_folders("cub", classes=5, per_class=3)
+    fsbench.run("centroid", dataset="cub", data="data", backbone=TINY_BACKBONE, shots=1, queries=1, episodes=3)
+    Path("data/old").mkdir(), Path("data/cub").rename("data/old/birds")
+    assert cli("check", "--baseline", "results", "--data", "data").exit_code == 0
 
 
 @pytest.mark.parametrize(("method", "classes"), [("ridge", 11), ("ridge", 7), ("caml", 16)])

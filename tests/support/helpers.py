@@ -94,7 +94,7 @@ class OnFeatures(Pixels):
 
 def on_tiny_backbone(method):
     """Options for a test that is not about the backbone."""
-    return {"backbone": TINY_BACKBONE} if registry.find(method).declared.frozen_backbone else {}
+    return {"backbone": TINY_BACKBONE} if registry.find(method).runs_on_backbone else {}
 
 
 def sweep(cases, but=()):
