@@ -27,7 +27,7 @@ _SILENT_WAIT_SECONDS = 5
 KINDS = {
     "checkpoints": (("checkpoints", "curves"), "Trained models, and the curves of `plot curves`"),
     "training": (("training", "answers"), "Snapshots of unfinished training runs and cells"),
-    "features": (("features", "banks", "checks"), "Embedded images and views"),
+    "features": (("features", "banks", "checks", "texts"), "Embedded images, views and prompts"),
     "pixels": (("pixels", "arrays"), "Decoded images"),
     "indexes": (
         ("annotations", "backbones", "copies", "digests", "downloads", "files", "parquet", "scans", "shapes", "sides"),

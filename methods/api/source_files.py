@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -80,10 +80,15 @@ def nodes(text: bytes) -> Iterator[ast.AST]:
         yield from ast.walk(ast.parse(text))
 
 
+@lru_cache(maxsize=256)  # every run hashes its method's files again
+def _imports(text: bytes) -> list[ast.AST]:
+    return [node for node in nodes(text) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
 def imported_packages(text: bytes) -> set[str]:
     """The first names of its absolute imports."""
     names = set()
-    for node in nodes(text):
+    for node in _imports(text):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
@@ -100,7 +105,7 @@ def _local_imports(file: Path, text: bytes) -> Iterator[Path]:
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
     folders = [*(folder for entry in sys.path if not is_library(folder := Path(entry).resolve())), file.parent, root]
-    for node in nodes(text):
+    for node in _imports(text):
         if isinstance(node, ast.Import):
             names, bases = [alias.name for alias in node.names], folders
         elif isinstance(node, ast.ImportFrom):

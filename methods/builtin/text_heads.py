@@ -7,6 +7,7 @@ q is a query. All these vectors have unit length.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -14,11 +15,14 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, Po
 from torch import Tensor
 from torch.nn import functional
 
+from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
+from fsbench.core.log import progress
 from fsbench.datasets.prompts import PLAIN_PROMPT, USUAL, usual_prompts
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.settings import MethodSettings, Traits
 from fsbench.methods.builtin.heads import FrozenHead
+from fsbench.methods.toolkit.features import cached_tensor
 from fsbench.methods.toolkit.heads import as_float64, by_rows, class_sums
 
 NAME, BETWEEN_PROMPTS = "{}", "|"
@@ -83,8 +87,9 @@ class TextHead(FrozenHead):
         """[N,prompts,D]. A class at a time, so that its vectors do not depend on the episode that has it first."""
         prompts = self.settings.prompts(self.benchmark)
         wanted = [tuple(prompt.replace(NAME, name) for prompt in prompts) for name in self.class_names]
-        for texts in set(wanted) - self._embedded.keys():
-            self._embedded[texts] = self.tower.embed_texts(texts, unit=False)
+        for texts in progress(set(wanted) - self._embedded.keys(), "Embedding the prompts", "classes"):
+            embed = partial(self.tower.embed_texts, texts, unit=False)
+            self._embedded[texts] = cached_tensor("texts", digest(self.backbone.digest, texts), embed)
         return torch.stack([self._embedded[texts] for texts in wanted]).to(self.device)
 
     def texts(self) -> Tensor:

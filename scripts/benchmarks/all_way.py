@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
 
 from made_up_clip import Task
 
+from fsbench.core.cache import empty_cache
 from fsbench.methods.builtin.text_heads import Cache
 
 WAYS, SHOTS, QUERIES, WIDTH = 1000, 16, 50_000, 512
@@ -56,10 +57,13 @@ def bare(name: str, task: Task) -> None:
 def race(name: str) -> str:
     task = Task([SHOTS] * WAYS, queries=QUERIES, width=WIDTH)
 
-    def draw() -> None:
-        task.logits(name, **SETTINGS.get(name, {}))
+    method = task.method(name, **SETTINGS.get(name, {}))
 
-    first = seconds(draw)
+    def draw() -> None:
+        method.classify(task.support[None], task.labels[None], task.query[None])
+
+    with empty_cache():
+        first = seconds(draw)  # which embeds the texts
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     rounds = [(seconds(lambda: bare(name, task)), seconds(draw)) for _ in range(5 if first < 3 else 1)]
     least, ours = np.median(rounds, axis=0)

@@ -20,7 +20,7 @@ from fsbench.plan.episodes import asked_episodes
 from fsbench.report.charts import accuracy_chart
 from fsbench.stats.intervals import IMAGES
 from fsbench.stats.selection import stored_cells
-from helpers import FEW_ROUNDS, Pixels, cli, cli_rows, on_tiny_backbone, tiny_clip
+from helpers import FEW_ROUNDS, Pixels, cli, cli_rows, on_tiny_backbone, sweep, tiny_clip
 from layouts import encode, photo, write
 
 NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
@@ -218,10 +218,7 @@ def test_training_on_the_train_images_is_a_leak_and_counts_their_labels():
 METHODS = [name for name in registry.BUILT_IN if not registry.find(name).declared.needs_text_tower]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [name if name in ("maml", "cnaps", "tim") else pytest.param(name, marks=pytest.mark.sweep) for name in METHODS],
-)
+@pytest.mark.parametrize("name", sweep(METHODS, but=["maml", "tim"]))
 def test_every_method_takes_all_the_ways(name):
     spec = registry.find(name)
     options = {"train_on": "glyphs"} if spec.trains else {}

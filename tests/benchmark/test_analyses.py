@@ -86,6 +86,7 @@ def test_a_loss_has_compares_interval_over_images():
     assert loss["ci95_images"] == compared["ci95_images"] and float(loss["ci95_images"]) >= float(loss["ci95"]) > 0
 
 
+@pytest.mark.sweep
 def test_a_curve_ends_on_the_runs_own_score_where_a_fixed_set_holds_queries(folder):
     options = {"method": "cnaps", "preset": "smoke", "train_on": "glyphs", "dataset": folder, "shots": 1, "episodes": 4}
     options |= {"protocol": "azs-1", "set": {"steps": 2}, "no_control": True}
@@ -95,6 +96,7 @@ def test_a_curve_ends_on_the_runs_own_score_where_a_fixed_set_holds_queries(fold
     assert row.unscored_queries and accuracy == pytest.approx(row.accuracy)
 
 
+@pytest.mark.sweep
 def test_the_spread_starts_from_the_runs_own_episodes():
     rows = cli_rows("analyse", "spread", "--method", "cnaps,simpleshot", *SMOKE, "--episodes", 2, "--shots", 1)
     assert [row["varied"] for row in rows] == ["support", "adaptation"] * 2 + ["support"] * 2

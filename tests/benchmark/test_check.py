@@ -30,6 +30,7 @@ def files(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+@pytest.mark.sweep
 def test_unchanged_code_passes_whatever_the_cells_were_run_with(tmp_path):
     folder, small = (
         write_folder(tmp_path / "mine", classes=12),

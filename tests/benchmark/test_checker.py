@@ -515,6 +515,7 @@ class Logging(fsbench.NetworkMethod):
 """
 
 
+@pytest.mark.sweep
 def test_what_fit_logs_is_kept_and_raises_no_alarm():
     Path("logging_method.py").write_text(LOGGING)
     source = f"""

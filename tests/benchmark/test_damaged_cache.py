@@ -19,6 +19,7 @@ def zero_the_middle(path):
     path.write_bytes(stored)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("method", "kinds"),
     [

@@ -22,7 +22,7 @@ OWN = {
     "psco": {"adaptation": "always", "adaptation_steps": 2},
     "cnaps": {"steps": 1, "head": "mahalanobis"},
     "cnap-cmf": {"steps": 1},
-    "pt-map": {"rounds": 1},
+    "pt-map": {"rounds": 1, "sharpness": 1},  # at which Sinkhorn ends soon
     "camelu-ridge": {"most_train_ways": 5},
 }
 

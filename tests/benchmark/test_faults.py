@@ -49,6 +49,7 @@ def test_after_sigkill_in_training_a_rerun_takes_only_the_remaining_steps():
     assert predictions_in("results") == serial_predictions("Learner")
 
 
+@pytest.mark.sweep
 def test_after_ctrl_c_in_scoring_a_rerun_takes_only_the_remaining_cell():
     Path("pause 5 shots").touch()
     process = start(*run_of("Learner"))

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 import fsbench
 from fsbench.methods.api import inputs
-from helpers import cli, cli_rows, write_folder
+from helpers import cli, cli_rows, sweep, write_folder
 
 RUN = {"dataset": "digits", "shots": 1, "episodes": 20}
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -139,7 +139,7 @@ def stored(folder="results"):
     return len(list(Path(folder).glob("*.json")))
 
 
-@pytest.mark.parametrize("stage", ["import", "build", "embed"])
+@pytest.mark.parametrize("stage", sweep(["import", "build", "embed"], but=["build"]))
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_changed_input_gives_new_features_and_a_new_score(method, route, stage):
     change = method(route, stage)
@@ -150,6 +150,7 @@ def test_a_changed_input_gives_new_features_and_a_new_score(method, route, stage
     assert sees(results="new") == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", sorted(ROUTES.keys() - {"unseen"}))
 def test_an_input_that_only_fit_reads_counts_and_changing_it_back_costs_nothing(method, route):
     change = method(route, "fit")

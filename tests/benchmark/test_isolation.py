@@ -79,6 +79,7 @@ class Scribbling(OnFeatures):
         return scores
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("method", [Zeroing, Hooking, Scribbling])
 def test_what_a_method_alters_reaches_no_other_method_or_later_run(method, monkeypatch, tmp_path):
     options = RUN | {"preset": "smoke", "episodes": 6}

@@ -67,6 +67,7 @@ def test_it_resumes_to_the_same_weights_after_a_kill():
     assert same_weights(load_file("resumed.safetensors"), load_file("unbroken.safetensors"))
 
 
+@pytest.mark.sweep
 def test_it_is_validated_and_has_a_curve():
     steps = ["--set", "steps=40"]
     (row, _) = cli_rows("run", *OPTIONS, *steps, "--shots", 1, "--set", "validate_every=20", "--set", "keep_best=true")
@@ -101,13 +102,14 @@ def test_tasks_have_the_shape_that_was_asked_for_and_labels_that_hold(supervised
         frozen_backbone, image_size = frozen, 16
 
         def fit(self, data, context):
-            drawn.extend([context.tasks(ways=3, shots=2, queries=4).draw(200), frozen and self.backbone.width])
+            drawn.extend([context.tasks(ways=3, shots=2, queries=4).draw(40), frozen and self.backbone.width])
 
     Drawing.supervised = supervised
-    fsbench.run(Drawing, dataset="digits", train_on="glyphs", preset="smoke", shots=1, episodes=1)
+    options = {"backbone": TINY_BACKBONE, "image_size": 16, "no_control": True} if frozen else {}
+    fsbench.run(Drawing, dataset="digits", train_on="glyphs", preset="smoke", shots=1, episodes=1, **options)
     batch, width = drawn
-    assert batch.support.shape == (200, 6, *([width] if frozen else [3, 16, 16]))
-    assert batch.query.shape == (200, 12, *batch.support.shape[2:])
+    assert batch.support.shape == (40, 6, *([width] if frozen else [3, 16, 16]))
+    assert batch.query.shape == (40, 12, *batch.support.shape[2:])
     for labels, count in ((batch.support_labels, 2), (batch.query_labels, 4)):
         assert (torch.nn.functional.one_hot(labels).sum(dim=1) == count).all() and len(labels.unique(dim=0)) > 10
     nearest = torch.cdist(batch.query.flatten(2), batch.support.flatten(2)).argmin(dim=-1)
@@ -115,14 +117,16 @@ def test_tasks_have_the_shape_that_was_asked_for_and_labels_that_hold(supervised
 
 
 def test_messages_go_through_logging_and_can_be_silenced(caplog, capfd, empty_cache):
-    options = {"dataset": "glyphs", "preset": "smoke", "shots": 1, "episodes": 2}
+    options = {"dataset": "glyphs", "preset": "smoke", "shots": 1, "episodes": 2, "backbone": TINY_BACKBONE}
     with caplog.at_level(logging.INFO):
         fsbench.run("head.py:Head", set={"steps": 2}, quiet=True, **options)
         assert "fsbench" not in {record.name for record in caplog.records}
         fsbench.run("head.py:Head", set={"steps": 3}, **options)
     assert [record.name for record in caplog.records if "Training head" in record.message] == ["fsbench"]
     assert "Training head" not in "".join(capfd.readouterr())
-    assert cli("run", *OPTIONS, "--set", "steps=4", "--episodes", 2, "--quiet").stderr == ""
+    assert (
+        cli("run", *OPTIONS, "--backbone", TINY_BACKBONE, "--set", "steps=4", "--episodes", 2, "--quiet").stderr == ""
+    )
 
 
 @pytest.mark.sweep

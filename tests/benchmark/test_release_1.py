@@ -131,6 +131,7 @@ def test_results_load_in_python(folder):
     assert sorted(now.accuracy.dropna()) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.sweep
 def test_check_runs_the_stored_requests_again():
     rows = cli_rows("check", "--baseline", "results/untrained")
     assert [row["outcome"] for row in rows] == ["pass"] * len(read_rows("results/untrained.csv"))

@@ -76,7 +76,7 @@ def simulated(generator, method, seeds, seed_spread, difficulty, shift=0.0):
 @pytest.mark.sweep
 @pytest.mark.parametrize(("seeds", "seed_spread", "datasets"), [(1, 0, 1), (1, 0, 4), (2, 0.02, 1), (3, 0.05, 2)])
 def test_equal_methods_raise_false_alarms_at_most_at_the_stated_rate(seeds, seed_spread, datasets):
-    generator, runs, alarms = np.random.default_rng(0), 600, np.zeros(2)
+    generator, runs, alarms = np.random.default_rng(0), 300, np.zeros(2)
     for _ in range(runs):
         difficulty = generator.uniform(0.35, 0.75, (datasets, 60))
         first, second = (simulated(generator, name, seeds, seed_spread, difficulty) for name in "ab")

@@ -91,6 +91,7 @@ def test_an_option_with_no_effect_is_refused(option):
     assert result.exit_code == 2 and "has no effect" in result.stderr and not Path("results").exists()
 
 
+@pytest.mark.sweep
 def test_an_option_that_acts_on_one_method_is_taken_without_a_word(caplog):
     options = {"dataset": "digits", "episodes": 2, "shots": 1, "preset": "smoke", "set": {"steps": 1}}
     with caplog.at_level(logging.WARNING):

@@ -99,6 +99,7 @@ def test_reproduce_runs_what_it_can_marks_the_rest_and_repeats_nothing():
     assert [row["gap"] for row in cli_rows("table", "--paper", "camelu-7")] == [row["gap"] for row in rows]
 
 
+@pytest.mark.sweep
 def test_stand_ins_are_offered_used_on_request_and_named():
     run = [
         "reproduce",

@@ -61,6 +61,7 @@ def test_a_catalogue_name_finds_a_folder_and_imposes_its_split(tmp_path):
         DatasetLoader(tmp_path).open("cub")
 
 
+@pytest.mark.sweep
 @needs_shared_data
 @pytest.mark.parametrize(
     ("name", "classes", "images", "subset"),

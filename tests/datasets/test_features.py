@@ -62,6 +62,7 @@ def test_every_form_of_the_file_gives_the_same_result():
     assert len(rows) == 5 and len({(row["accuracy"], row["fingerprint"]) for row in rows}) == 1
 
 
+@pytest.mark.sweep
 def test_every_method_on_frozen_features_takes_them_and_can_be_checked():
     methods = "centroid,linear-probe,finetune,caml,camelu"
     rows = cli_rows(
@@ -85,9 +86,10 @@ def test_two_files_are_not_silently_taken_for_one_extractors():
     assert "of one extractor" in cli(*RUN, "--method", "caml", "--train-on", files[0], "--dataset", files[1]).stderr
     for file, results in zip(files, "ab", strict=True):
         cli(*RUN, "--method", "simpleshot", "--dataset", file, "--results", results)
-    assert "each extractor as --backbone" in cli("compare", "a", "b").stderr
+    assert "each file as the --backbone" in cli("compare", "a", "b").stderr
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("width", [24, 128, 512])
 def test_caml_learns_from_features_of_any_width(width, empty_cache):
     features = FEATURES @ np.linalg.qr(np.random.default_rng(0).normal(size=(width, 24)))[0].T

@@ -34,6 +34,7 @@ def test_a_timm_name_gives_timms_features():
     )
 
 
+@pytest.mark.sweep
 def test_dinov2_gives_the_features_of_the_transformers_library():
     transformers = pytest.importorskip("transformers")
     images, reference = (torch.rand(2, 3, 56, 56), transformers.AutoModel.from_pretrained("facebook/dinov2-small"))
@@ -84,6 +85,7 @@ def test_a_pickle_cannot_run_code(option):
     assert os.listdir() == ["weights.pth"]  # noqa: PTH208
 
 
+@pytest.mark.sweep
 def test_weights_that_cannot_be_downloaded_are_explained(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path), "FSBENCH_CACHE": str(tmp_path)}
     command = [sys.executable, "-m", "fsbench", "run", "--method", "camelu"]
@@ -135,6 +137,7 @@ def test_new_weights_under_an_old_name_are_not_answered_from_the_cache():
     assert len(accuracies) == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("pretraining", ["supervised", "simclr"])
 def test_a_backbone_pretrained_here_carries_its_lineage(pretraining):
     assert cli("train", "--method", pretraining, "--preset", "smoke", "--output", "net.safetensors").exit_code == 0

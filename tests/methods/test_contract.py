@@ -57,7 +57,7 @@ def scores(method, support, labels, query):
         return method.classify(support[None], labels[None], query[None])[0].detach().float()
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", sweep(METHODS, but=["camelu", "ridge", "tim", "protonet"]))
 def test_it_passes_the_checker_and_needs_what_it_declares(name, monkeypatch, tmp_path):
     options = {"dataset": "glyphs", "preset": "smoke", "shots": 2, "queries": 2, "episodes": 2, "no_control": True}
     if name != "alpha-tim":  # whose few rounds move no answer on random features

@@ -35,6 +35,7 @@ RUN += ["--set", "steps=2", "--set", "bank_images=32"]
 SIMPLESHOT = {"preset": "smoke", "dataset": "digits", "shots": 1, "episodes": 3}
 
 
+@pytest.mark.sweep
 def test_each_precision_has_its_own_results_weights_and_features(empty_cache, monkeypatch):
     mixed = cli(*RUN, "--precision", "bfloat16")
     notes = "CAML: steps=2, bank_images=32, bfloat16. MAML (transductive): steps=2. SimpleShot: bfloat16."
@@ -127,6 +128,7 @@ def test_batch_norms_are_folded_only_where_the_features_stay_the_same():
         torch.testing.assert_close(faster(images), network(images), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.sweep
 def test_cached_features_need_neither_timm_nor_the_backbone():
     options = SIMPLESHOT | {"train_on": "glyphs", "preprocess": "native", "image_size": 32, "set": {"steps": 1}}
     first = fsbench.run("camelu", **options)

@@ -15,6 +15,7 @@ class Task:
     scale = 100.0
 
     def __init__(self, shots, views=0, queries=40, width=24):
+        self.digest = repr((shots, views, queries, width))
         generator, ways = torch.Generator().manual_seed(0), len(shots)
         shared, means = (torch.randn(count, width, generator=generator) for count in (1, ways))
 
@@ -42,7 +43,7 @@ class Task:
     def embed_features(self, features, unit=True):
         return normalize(features, dim=-1) if unit else features
 
-    def logits(self, name, benchmark="", **values):
+    def method(self, name, benchmark="", **values):
         spec = registry.find(name)
         values |= {"prompt": PROMPTS} if spec.declared.needs_text_tower else {}
         method, settings = spec.variant(values).load()(), spec.settings(values)
@@ -52,5 +53,9 @@ class Task:
         method.class_names = tuple(map(str, range(len(self.texts))))
         method.validation = self.validation if traits.reads_validation else None
         method.views = self.views[:, : traits.views] if traits.views else None
+        return method
+
+    def logits(self, *arguments, **values):
+        method = self.method(*arguments, **values)
         with seeded("head"):
             return method.classify(self.support[None], self.labels[None], self.query[None])[0]
