@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import fsbench
 from fsbench.storage.predictions import pack
-from helpers import FIXTURES, cli, cli_rows, python
+from helpers import FIXTURES, cli, cli_rows, picture, python
 
 RESULT, CHECKPOINT = FIXTURES / "result-v1.json", FIXTURES / "checkpoint-v1.safetensors"
 RESULTS_2 = FIXTURES / "results-v2"
@@ -58,6 +58,18 @@ def test_a_version_2_checkpoint_keeps_its_preprocessing_and_its_score():
     method = f"{FIXTURES / 'scaling.py'}:Scaling"
     row = fsbench.run(method, checkpoint=FIXTURES / "checkpoint-v2.safetensors", dataset="digits", shots=1, episodes=20)
     assert row.preprocess[0] == "native" and row.accuracy[0] == pytest.approx(57.4, abs=0.5)
+
+
+def test_the_samples_of_todays_formats_open_whole():
+    found = fsbench.load_results(FIXTURES / "results-v3")
+    assert (found.accuracy.round(2).tolist(), found.imported.tolist()) == ([39.08, 80], [False, True])
+    assert (found.labels_seen[0], round(found.ci95_images[0], 2)) == (12, 8.14)
+    assert fsbench.load_results(FIXTURES / "results-v3", level="query").image.notna().all()
+    method = f"{FIXTURES / 'scaling.py'}:Scaling"
+    row = fsbench.run(method, checkpoint=FIXTURES / "checkpoint-v3.safetensors", dataset="digits", shots=1, episodes=20)
+    assert row.accuracy[0] == pytest.approx(60.2, abs=0.5)
+    answers = fsbench.Classifier.load(FIXTURES / "classifier-v2.safetensors").predict([picture(1, 50), picture(0, 51)])
+    assert answers["class"].tolist() == ["class1", "class0"] and answers.confidence[0] == pytest.approx(0.72, abs=0.01)
 
 
 @pytest.mark.parametrize(
