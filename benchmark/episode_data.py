@@ -1,7 +1,7 @@
 """`fsbench.episodes`: the episodes that `run` scores, as a torch Dataset for a loop of your own."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from fsbench.core.log import quietly
 from fsbench.datasets.class_names import words_of_classes
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.images import inputs_of
+from fsbench.datasets.samplers.base import EpisodeBatch
 from fsbench.datasets.scan import require_readable
 from fsbench.methods.api.method import Method
 from fsbench.methods.toolkit.features import to_unit_range
@@ -53,10 +54,14 @@ class EpisodeDataset(Dataset[Episode]):
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Episode]:
-        return map(self.__getitem__, range(len(self)))
+        return map(self._episode, self._batches)
 
-    def __getitem__(self, number: int) -> Episode:
-        batch, data = self._batches[number], self._episodes.data
+    def __getitem__(self, place: Any) -> Any:
+        batches = self._batches[place]
+        return list(map(self._episode, batches)) if isinstance(batches, list) else self._episode(batches)
+
+    def _episode(self, batch: EpisodeBatch) -> Episode:
+        data = self._episodes.data
         classes, words = batch.classes(data.labels)[0], words_of_classes(data)
         labels = np.zeros(len(data.sizes), dtype=np.int64)
         labels[classes] = np.arange(batch.ways)
@@ -69,11 +74,11 @@ class EpisodeDataset(Dataset[Episode]):
         validation = batch.support[0, :0] if batch.validation is None else batch.validation[0]
         return Episode(*labelled(batch.support[0]), *labelled(batch.query[0]), *names, *labelled(validation))
 
-    def save(self, path: str | os.PathLike[str], predicted: Sequence[Any] | None = None) -> None:
+    def save(self, path: str | os.PathLike[str], predicted: Iterable[Any] | None = None) -> None:
         """Write their episode file. For `fsbench import`, give each episode's `predicted` labels [Q]."""
         records = list(episode_records(self._episodes))
         if predicted is not None:
-            names = iter(self._named(predicted))
+            names = iter(self._named(list(predicted)))
             records = [row | {"predicted": next(names) if row["role"] == "query" else ""} for row in records]
         write_text(Path(path).expanduser(), write_records(records, "csv") + "\n")
 
@@ -82,11 +87,12 @@ class EpisodeDataset(Dataset[Episode]):
             raise InputError(f"There are {len(self)} episodes, and predictions for {len(predicted)}.")
         data, names = self._episodes.data, list[str]()
         for number, (batch, given) in enumerate(zip(self._batches, predicted, strict=True)):
-            labels = torch.as_tensor(given).cpu().numpy()
-            if labels.shape != batch.query[0].shape or not np.isin(labels, range(batch.ways)).all():
+            labels = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given)
+            is_whole = labels.dtype.kind in "iuf" and np.isin(labels, range(batch.ways)).all()
+            if labels.shape != batch.query[0].shape or not is_whole:
                 raise InputError(
-                    f"Episode {number} needs {batch.query.size} labels from 0 to {batch.ways - 1}, and has values of "
-                    f"shape {list(labels.shape)}. If they are scores, take their argmax."
+                    f"Episode {number} needs {batch.query.size} whole numbers from 0 to {batch.ways - 1}, such as the "
+                    f"argmax of its scores. It has {labels.dtype} of shape {list(labels.shape)}: {labels.ravel()[:5]}."
                 )
             names += [data.class_names[own] for own in batch.classes(data.labels)[0, labels.astype(np.int64)]]
         return names

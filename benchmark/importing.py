@@ -17,6 +17,7 @@ from fsbench.core.lineage import undeclared
 from fsbench.core.names import canonical
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.episodes import Episodes
+from fsbench.datasets.readers.listing import ALL_SPLITS
 from fsbench.datasets.samplers import OFFERED, SAMPLERS
 from fsbench.datasets.samplers.base import Sampler
 from fsbench.datasets.split import Split
@@ -109,6 +110,7 @@ def _episodes_of(file: EpisodeFile, dataset: Dataset, options: Options, store: R
     if best is None:
         raise refusals[0]
     if likeness[best] < 0.75:
+        file.require_images_of(dataset.split(ALL_SPLITS))
         raise InputError(
             f"The episodes in {file.path} are not those that fsbench draws on {dataset.name}. Repeat their "
             "export's options, such as --split and --episode-seed. For episodes of your own, add --episodes-from FILE."

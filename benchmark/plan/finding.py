@@ -31,6 +31,7 @@ from fsbench.storage.results import Result
 from fsbench.storage.side_files import read_names
 
 _DEEPEST, _MOST_PATHS, _MOST_COMBINATIONS = 5, 20_000, 500
+_WEIGHT_SUFFIXES = (".npz", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")
 _MOST_FOLDERS_IN_ONE = 50  # more are a dataset's classes, and hold no dataset
 
 
@@ -92,9 +93,11 @@ class Finder:
                 sources, checkpoint=same or next(self._files(sources.checkpoint, by_name=True), sources.checkpoint)
             )
         architecture, path = files.parts(sources.backbone or "")
-        if path.suffix and not path.exists() and model.backbone == path.name:
+        if path.suffix in _WEIGHT_SUFFIXES and not path.exists() and model.backbone == path.name:
             spelled = (f"{architecture}:{file}" if architecture else file for file in self._files(str(path)))
-            sources = replace(sources, backbone=_first(embeds_alike, spelled) or sources.backbone)
+            if (named := _first(embeds_alike, spelled)) is None:
+                raise InputError(f"{result.file} needs the backbone {path}, and no file under --data has its content.")
+            sources = replace(sources, backbone=named)
         return replace(model, sources=sources)
 
     def _by_name(self, source: DatasetSource, result: Result) -> DatasetSource:

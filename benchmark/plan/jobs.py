@@ -19,7 +19,7 @@ from fsbench.options import Options
 from fsbench.plan.applicability import require_applicable, why_not_applicable
 from fsbench.plan.episodes import EpisodeOpener, EpisodeSet
 from fsbench.plan.model import Model
-from fsbench.plan.planning import one_method, plan_run, ways_to_build
+from fsbench.plan.planning import one_method, plan_run, require_settings_used, ways_to_build
 from fsbench.plan.resolving import open_model
 from fsbench.plan.revisions import revised
 from fsbench.storage.checkpoints import read_header
@@ -138,6 +138,7 @@ def plan_combinations(study: Study, loader: DatasetLoader, tunes: bool = False) 
             raise
     asked = [job for jobs in planned for job in jobs if not job.model.is_control]
     require_applicable([(job.model, job.episode_set) for job in asked])
+    require_settings_used([job.model for job in asked])
     by_method = [[job.model for job in asked if job.model.name == name] for name in {job.model.name for job in asked}]
     varied = {canonical(key) for models in by_method for key in varied_settings(study, models)}
     for key, values in study.grid.items():

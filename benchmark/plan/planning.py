@@ -11,7 +11,7 @@ from typing import Any
 from fsbench.config import AZS_2, STANDARD, EpisodeSources, ModelChoices, ModelSources
 from fsbench.core.errors import InputError, no_effect
 from fsbench.core.log import logger, warning_once
-from fsbench.core.names import canonical, choose, suggestion
+from fsbench.core.names import canonical, choose, group_by, suggestion
 from fsbench.datasets.dataset import Dataset, DatasetSource
 from fsbench.datasets.episodes import Listed
 from fsbench.datasets.fixed_set import NOISE, is_noise
@@ -92,6 +92,7 @@ def plan_run(
         episode_sets += under_protocols(options.split, episodes, sources, loader)
     if refuse_empty:
         require_applicable(list(product(models, episode_sets)))
+        require_settings_used([] if is_part else models)
     return models + ([] if options.no_control else _controls(models, loader)), episode_sets
 
 
@@ -108,6 +109,7 @@ def plan_models(options: Options, loader: DatasetLoader | None = None, read: Seq
     specs, loader = resolve_methods(options.method), loader or options.loader()
     read = read or [loader.open(options.dataset[0])]
     models = resolve_models(specs, options, options.ways_to_build, loader, read)
+    require_settings_used(models)
     for model in models:
         model.check([])
     return models
@@ -323,10 +325,15 @@ def _require_effect(asked: Options, models: Sequence[Model], is_part: bool, tune
         raise no_effect("--precision", f"on {names}, whose networks stay in float32")
     if asked.train_on and not (tunes or any(model.training or model.centring for model in models)):
         raise no_effect("--train-on", f"on {names}, which {'do' if len(models) > 1 else 'does'} not train")
-    for model in models:
-        unused = model.settings.unused() if isinstance(model.settings, MethodSettings) else {}
-        for key in unused.keys() & set(model.asked.named) & set(model.changed):
-            raise no_effect(f"--set {key}", unused[key])
+
+
+def require_settings_used(models: Sequence[Model]) -> None:
+    """By some model of each method, which may have several in a grid."""
+    for alike in group_by(models, lambda model: model.name).values():
+        unused = [model.settings.unused() if isinstance(model.settings, MethodSettings) else {} for model in alike]
+        for key in sorted({key for model in alike for key in model.changed if key in model.asked.named}):
+            if all(key in one for one in unused):
+                raise no_effect(f"--set {key}", unused[0][key])
 
 
 def _open(loader: DatasetLoader, named: Sequence[Any]) -> list[Dataset]:
@@ -403,6 +410,8 @@ def validation_for(tested: Dataset, options: Options, loader: DatasetLoader) -> 
 def validation_advice(tested: Dataset, options: Options) -> str:
     """With a split of a folder's classes that fills the episodes of each part."""
     elsewhere = "Choose on other data with --tune-on DATASET, such as glyphs or another folder"
+    if options.tune_on:
+        return "Give --tune-on a dataset with more classes and images, or leave it out."
     if tested.has_own_split and not (tested.class_split or tested.divides_images):
         return f"{elsewhere}."
     count, ways = len(set(tested.listing.labels)), options.ways_to_build

@@ -25,7 +25,7 @@ from fsbench.datasets.scan import SKIP_REMEDY, require_readable, scan, why_unrea
 from fsbench.options import Options
 from fsbench.plan.applicability import why_no_names
 from fsbench.plan.model import Model
-from fsbench.plan.planning import one_method, resolve_models
+from fsbench.plan.planning import one_method, require_settings_used, resolve_models
 
 FIT_OPTIONS = (
     *("preset", "backbone", "weights_key", "preprocess", "image_size", "set", "train_on", "checkpoint", "data"),
@@ -68,6 +68,7 @@ def plan_examples(options: Options, examples: Any) -> Examples:
 
     options = options.changed(set={**spec.declared.prediction_settings, **options.set})
     (model,) = resolve_models([spec], options, len(data.sizes), loader, [dataset])
+    require_settings_used([model])
     model.check(data.sizes.tolist())
     require_any_balance(model)
     if model.backbone and isinstance(model.backbone.resizing, Lookup):

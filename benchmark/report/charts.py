@@ -49,6 +49,7 @@ _PANELS_IN_A_ROW = 3
 _PANEL_INCHES = 4.0, 3.3
 _NARROWEST_PANEL, _LOWEST_PANEL = 1.5, 1.3  # inches, with its title and labels
 _DODGE, _WIDEST_DODGE = 3.5, 0.09  # points between series, and the share of a panel that they all may take
+_MOST_SHIFT = 0.3  # of one shot, over all the series
 _EM = 0.56  # a letter's mean width, in font sizes
 Panel = dict[str, list[Cell]]  # by label
 Curves = dict[str, list[Mean]]
@@ -266,7 +267,7 @@ def _draw(axes: Axes, curves: Curves, numbers: dict[str, int], scope: str, std: 
     by_shots |= {label: {0: origin} for label, origin in origins.items()}
     shots = sorted({count for own in by_shots.values() for count in own if count is not None})
     step, handles = min(_DODGE, _WIDEST_DODGE * points * 2 / len(curves) / max(1, len(shots) / 2)), {}
-    step *= len(shots) / max(len(shots), max(shots, default=1) / 2) if shots else 1
+    step = min(step, _MOST_SHIFT * points / max([1, *shots]) / len(curves))
     for place, (label, own) in enumerate(by_shots.items()):
         look = colour_and_marker(numbers[label])
         look["linestyle"] = "" if label in origins else _LINES[numbers[label] // COLOURS % len(_LINES)]

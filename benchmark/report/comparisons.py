@@ -160,7 +160,8 @@ class Comparison:
             notes.append("With several seeds, the interval includes the variation between training runs.")
         if not all(pair.covers_training for pair in pairs):
             notes.append(_ONE_SEED)
-            advice.append("Run with --seeds 0,1,2 to judge the methods.")
+            imported = ", or import further runs with --seed," * any(cell.model.is_imported for cell in cells)
+            advice.append(f"Run with --seeds 0,1,2{imported} to judge the methods.")
         if self.unpaired:
             names = [f"{cell.model.method} on {cell.test.dataset} {cell.test.task}" for cell in self.unpaired]
             advice.append(

@@ -31,7 +31,7 @@ def conditions(cell: Cell) -> str:
         model.declared and f"declared {model.declared}",
         model.weights_key and f"its {model.weights_key}",
         f"{model.image_size} px" if model.image_size else "",
-        "native resize and crop" if model.preprocess == NATIVE else "",
+        "native resize and crop" if model.preprocess == NATIVE and model.image_size else "",
         f"mixed precision ({MIXED_PRECISION})" if cell.precision == MIXED_PRECISION else "",
         f"mean of {seeds} seeds" if seeds > 1 else ("one training run" if model.train_on else ""),
         selected_on and f"selected on {selected_on}",
@@ -94,7 +94,9 @@ def label_notes(cells: LabelledCells) -> list[str]:
                 (label, "none" if set(seen.values()) == {"0"} else "/".join(seen.get(one, "-") for one in shots))
             )
         name, by_whom = dataset + f" ({split})" * (split != "test"), "; ".join(by_fact(counts, "{fact} by {names}"))
-        notes.append(f"Labels seen in a draw of {name}, at {'/'.join(map(str, shots))} shots: {by_whom}.")
+        notes.append(
+            f"Labels seen in a draw of {name}, at {'/'.join(map(str, shots))} shot{'s' * (shots != [1])}: {by_whom}."
+        )
     return notes
 
 

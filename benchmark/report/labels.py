@@ -9,6 +9,7 @@ from string import ascii_uppercase
 from typing import Any, Self
 
 from fsbench.config import AZS_1, AZS_2, IMPORTED, OWN_TRAIN_CLASSES, STANDARD, SUPPORT, TUNED_BACKBONE, EpisodeConfig
+from fsbench.core.cache import digest
 from fsbench.core.errors import InputError
 from fsbench.core.names import group_by
 from fsbench.report.style import Style
@@ -18,7 +19,7 @@ from fsbench.stats.selection import short_backbone
 _OF_THE_BACKBONE = ("backbone", "weights key", "image size", "preprocess", "normalisation", "backbone weights")
 # These are named wherever a table has several, even if no one method has.
 ACROSS_METHODS = ("trained on", "preset", "backbone")
-_LONGEST_DETAILS = 48
+_LONGEST_DETAILS, _LONGEST_TEXT = 48, 100
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ class Label:
 
 
 def setting_text(key: str, value: Any) -> str:
-    return str(value) if key == TUNED_BACKBONE else f"{key}={value}"
+    if key == TUNED_BACKBONE:
+        return str(value)
+    is_long = isinstance(value, str) and len(value) > _LONGEST_TEXT  # as many prompts are
+    return f"{key}={value[: _LONGEST_TEXT // 2]}... ({digest(value)[:6]})" if is_long else f"{key}={value}"
 
 
 def _normalisation(*parts: tuple[float, ...]) -> str:

@@ -50,6 +50,7 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     columns, rows = _columns(cells, layout.datasets, names), _rows(cells)
     grid = [list(map({_column_key(cell): cell for cell in row}.get, columns)) for row in rows]
     averaged = averaged_columns([next(filter(None, column)) for column in zip(*grid, strict=True)])
+    averaged = {shots: own for shots, own in averaged.items() if any(all(row[at] for at in own) for row in grid)}
     sources = [*([place] for place in range(len(columns))), *averaged.values()]
     behind = [[[row[place] for place in places] for places in sources] for row in grid]
     scores = [list(map(mean_of, row)) for row in behind]

@@ -227,7 +227,11 @@ def _chosen(stored: list[Cell], method: str, conditions: Sequence[str]) -> list[
         typed, _, wanted = condition.partition("=")
         facts = [{"tuned": bool(cell.model.grid)} | cell.model.settings | cell.row() for cell in cells]
         key = choose("column or setting", typed, dict.fromkeys(key for known in facts for key in known))
-        cells = [cell for cell, known in zip(cells, facts, strict=True) if _spells(wanted, key, known.get(key))]
+        cells = [
+            cell
+            for cell, known in zip(cells, facts, strict=True)
+            if _spells(wanted, key, known.get(key)) or (key == "backbone" and wanted == cell.model.sources.backbone)
+        ]
         if not cells:
             values = sorted({str(known.get(key)).replace(",", "+") for known in facts})
             raise InputError(f"No stored {method} result has {condition}. The values are: {', '.join(values)}.")

@@ -90,6 +90,13 @@ class EpisodeFile:
         ]
         return Episodes.listed(split.data, drawn)
 
+    def require_images_of(self, split: Split) -> None:
+        """In its first episode."""
+        lines = next(iter(self.episodes.values()))
+        self._locate(lines, _positions_by_name(split), split)
+        if not any(line.role == "support" for line in lines):
+            raise InputError(f"{self.path} has no support rows. Keep them, since they show which episodes these are.")
+
     def first_images(self, split: Split, role: str) -> set[int | None]:
         """Their positions, with None for those that the split lacks."""
         positions = _positions_by_name(split)

@@ -19,8 +19,6 @@ from fsbench.methods.backbones.networks import Choice
 from fsbench.methods.backbones.objects import precomputed
 from fsbench.methods.backbones.pretraining import undeclared_pretraining
 
-_AMBIGUOUS = -1
-
 
 def find(choice: Choice) -> Backbone | None:
     path = Path(choice.named).expanduser()
@@ -28,29 +26,23 @@ def find(choice: Choice) -> Backbone | None:
         return None
     if choice.normalisation or choice.preprocess == SQUASH:
         raise InputError(f"{path} holds features, so --preprocess, --pixel-mean and --pixel-std have no effect.")
-    names, features = _read(path)
-    # A path may also be written from a folder above the dataset.
-    tails: dict[str, int] = {}
-    for row, parts in enumerate(name.split("/") for name in names):
-        for tail in ("/".join(parts[start:]) for start in range(1, len(parts))):
-            tails[tail] = _AMBIGUOUS if tail in tails else row
-    rows = tails | {name: row for row, name in enumerate(names)}
+    rows, features = _read(path)
 
     def look_up(wanted: Sequence[str]) -> NDArray[np.float32]:
-        found = [rows.get(composed(name), _AMBIGUOUS) for name in wanted]
-        if lacking := [name for name, row in zip(wanted, found, strict=True) if row == _AMBIGUOUS]:
+        if lacking := [name for name in wanted if composed(name) not in rows]:
             raise InputError(
-                f"{path} has no single row for {len(lacking):,} images, such as {some_quoted(lacking, 2)}. Its `image` "
-                f"must hold each one's path within the dataset, and has {some_quoted(names[:2])}."
+                f"{path} has no row for {len(lacking):,} images, such as {some_quoted(lacking, 2)}. Its `image` must "
+                f"hold each one's path from the dataset's own folder, and has {some_quoted(rows, 2)}."
             )
-        return features[found]
+        return features[[rows[composed(name)] for name in wanted]]
 
     lookup = Lookup(f"features {file_digest(path)}", SQUASHING.make, features=look_up, width=features.shape[1])
     lineage = undeclared_pretraining(f"the extractor of {path.name}")
     return replace(precomputed(lookup.width), name=path.name, identity=(lookup.key,), lineage=lineage, native=lookup)
 
 
-def _read(path: Path) -> tuple[list[str], NDArray[np.float32]]:
+def _read(path: Path) -> tuple[dict[str, int], NDArray[np.float32]]:
+    """Each path's row, and the features."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             if not {"image", "features"} <= set(arrays):
@@ -72,4 +64,4 @@ def _read(path: Path) -> tuple[list[str], NDArray[np.float32]]:
     for row, name in enumerate(names):
         if firsts[name] != row and not np.allclose(features[firsts[name]], features[row], rtol=1e-3, atol=1e-4):
             raise InputError(f"{path} has different features for '{name}' in rows {firsts[name]} and {row}.")
-    return names, features
+    return firsts, features

@@ -1,5 +1,6 @@
 """Libraries' models as modules from images to features, and their text towers."""
 
+import copy
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
@@ -103,7 +104,13 @@ class OpenClipTower:
 
     @torch.no_grad()
     def embed_texts(self, texts: Sequence[str], unit: bool = True) -> Tensor:
-        return self._model.encode_text(self._tokenizer(list(texts)), normalize=unit)
+        model, tokens = self._model, self._tokenizer(list(texts))
+        if getattr(model, "text_pool_type", "") == "argmax" and model.attn_mask is not None:
+            # No token sees a later one, so the padding, which is most of the work, changes nothing.
+            length, model = int(tokens.argmax(dim=1).max()) + 1, copy.copy(model)
+            tokens, cut = tokens[:, :length], model.positional_embedding[:length]
+            vars(model).update(positional_embedding=cut, attn_mask=model.attn_mask[:length, :length])
+        return model.encode_text(tokens, normalize=unit)
 
     def embed_features(self, features: Tensor, unit: bool = True) -> Tensor:
         if self._projection is not None:

@@ -92,6 +92,8 @@ def test_stored_results_show_the_seed_and_the_number_of_episodes():
         ),
         (lambda rows: rows.assign(predicted=rows.label), "`predicted_label` its number"),
         (lambda rows: rows.drop(columns="predicted"), "no class in the column `predicted`"),
+        (lambda rows: rows[rows.role == "query"], "no support rows"),
+        (lambda rows: rows.assign(image="elsewhere/x" + rows.image + "x"), "which is not one image of digits"),
         (lambda rows: answered(episode_seed=7), "--episode-seed"),
     ],
 )
@@ -129,20 +131,22 @@ def test_all_way_draws_go_out_and_come_back():
     episodes.save("answers.csv", [one.query_labels for one in episodes])
     (row,) = cli_rows("import", "answers.csv", "--name", "oracle", "--dataset", "data")
     assert (row["sampler"], row["accuracy"]) == ("all-way", "100.0000")
-    with pytest.raises(fsbench.FsbenchError, match="take their argmax"):
-        episodes.save("answers.csv", [torch.rand(12, 3)] * 10)
+    for wrong in (torch.rand(12, 3), first.query_labels > 0, first.query_labels + 1, ["a"] * 12):
+        with pytest.raises(fsbench.FsbenchError, match="needs 12 whole numbers from 0 to 2"):
+            episodes.save("answers.csv", (wrong for _ in range(10)))
+    assert [len(one.query) for one in episodes[:2]] == [12, 12]
 
 
-def features_of(folder, name, noise, prefix=""):
+def features_of(folder, name, noise):
     paths = sorted(path.relative_to(folder) for path in folder.rglob("*.png"))
     labels = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
     values = np.eye(8)[labels] + noise * np.random.default_rng(0).normal(size=(len(paths), 8))
-    np.savez(name, image=[f"{prefix}{path}" for path in paths], features=values)
+    np.savez(name, image=list(map(str, paths)), features=values)
     return dict(zip(map(str, paths), values, strict=True))
 
 
 def test_two_files_of_features_get_a_paired_verdict(folder):
-    rough, _ = features_of(folder, "rough.npz", 0.8), features_of(folder, "fine.npz", 0.2, "/data/shapes/")
+    rough, _ = features_of(folder, "rough.npz", 0.8), features_of(folder, "fine.npz", 0.2)
     found = fsbench.run(
         "centroid", dataset=folder, backbone=["rough.npz", "fine.npz"], shots=1, episodes=40, no_control=True
     )
@@ -171,7 +175,7 @@ def test_a_method_trains_on_a_file_of_features(folder):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda image, features: {"image": image[1:], "features": features[1:]}, "no single row for 1 images"),
+        (lambda image, features: {"image": image[1:], "features": features[1:]}, "no row for 1 images"),
         (
             lambda image, features: {"image": [Path(one).name for one in image], "features": features},
             "different features",

@@ -267,9 +267,9 @@ def test_a_method_gets_the_names_that_the_user_gives_and_no_stale_result():
     root = write_folder(Path("set"), names=list("01234"))
     write(Path("names.txt"), "oak tree\nelm tree\nash tree\nfir tree\nyew tree\n")
     assert fsbench.run(Reader, dataset=root, class_names="names.txt", shots=1, episodes=2).accuracy.item() == 100
-    before = opened(root, class_names="names.txt").split("test").digest
     write(Path("names.txt"), "elm tree\noak tree\nash tree\nfir tree\nyew tree\n")
-    assert opened(root, class_names="names.txt").split("test").digest != before
+    fsbench.run(Reader, dataset=root, class_names="names.txt", shots=1, episodes=2)
+    assert len(fsbench.load_results()) == 2 and fsbench.table().count("reader") == 1
 
 
 @pytest.mark.parametrize(

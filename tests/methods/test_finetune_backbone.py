@@ -175,6 +175,11 @@ def test_an_interrupted_cell_goes_on_from_its_answers(is_edited, monkeypatch, em
     assert fsbench.load_results(level="query").equals(fsbench.load_results("unbroken", level="query"))
 
 
+def test_a_setting_needs_an_effect_on_only_one_point_of_a_grid():
+    run = "run", "--method", NAME, "--backbone", TINY_BACKBONE, "--set", "lora_rank=2", "--dry-run", "--grid"
+    assert cli(*run, "part=norms,lora").exit_code == 0 and "no effect" in cli(*run, "part=norms,all").stderr
+
+
 def test_features_cannot_be_tuned():
     np.savez("features.npz", image=["a.png"], features=[[1.0, 2.0]])
     assert "must run its backbone on images" in cli("run", "--method", NAME, "--backbone", "features.npz").stderr
