@@ -17,6 +17,7 @@ from fsbench.datasets.class_names import words_of_classes
 from fsbench.datasets.episodes import Episodes
 from fsbench.datasets.images import inputs_of
 from fsbench.datasets.samplers.base import EpisodeBatch
+from fsbench.datasets.samplers.fixed import FixedSampler
 from fsbench.datasets.scan import require_readable
 from fsbench.methods.api.method import Method
 from fsbench.methods.toolkit.features import to_unit_range
@@ -103,6 +104,8 @@ def episodes(dataset: Any = "glyphs", **options: Any) -> EpisodeDataset:
     if unknown := options.keys() - _KEYWORDS:
         raise TypeError(f"fsbench.episodes has no option '{min(unknown)}'.")
     parsed = Options.parse(dataset=dataset, **options)
+    if parsed.sampler == FixedSampler.name and not (parsed.shots or parsed.episodes_from):
+        parsed = parsed.changed(shots=(5,))  # as in an export
     with quietly(parsed.quiet):
         drawn = one_set_of_episodes(parsed)
         require_readable(drawn.data.images)

@@ -15,9 +15,9 @@ from fsbench.core.errors import InputError
 from fsbench.core.files import require_writable
 from fsbench.core.lineage import undeclared
 from fsbench.core.names import canonical
+from fsbench.datasets.catalogue import ALL_SPLITS
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.episodes import Episodes
-from fsbench.datasets.readers.listing import ALL_SPLITS
 from fsbench.datasets.samplers import OFFERED, SAMPLERS
 from fsbench.datasets.samplers.base import Sampler
 from fsbench.datasets.split import Split

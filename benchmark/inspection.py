@@ -13,10 +13,10 @@ from PIL import ImageOps
 from fsbench.config import ModelSources
 from fsbench.core.errors import InputError
 from fsbench.core.lineage import Lineage, undeclared
+from fsbench.datasets.catalogue import SPLITS
 from fsbench.datasets.copies import originals
 from fsbench.datasets.dataset import Dataset
 from fsbench.datasets.loading import DatasetLoader
-from fsbench.datasets.readers.listing import SPLITS
 from fsbench.datasets.scan import copies_within_classes, require_readable, scan
 from fsbench.datasets.split import Split, SplitSource
 from fsbench.leakage import Verdict, judge

@@ -20,11 +20,11 @@ from fsbench.core.device import FULL_PRECISION, PRECISIONS, check_device_name, c
 from fsbench.core.errors import InputError, no_effect
 from fsbench.core.log import logger
 from fsbench.core.names import canonical, choose
-from fsbench.datasets.catalogue import IMAGE_KINDS
+from fsbench.datasets.catalogue import ALL_SPLITS, IMAGE_KINDS, SPLITS
 from fsbench.datasets.deep_images import PixelRange
 from fsbench.datasets.loading import DatasetLoader
 from fsbench.datasets.readers.files import DEEPEST_FOLDER
-from fsbench.datasets.readers.listing import ALL_SPLITS, NO_LABELS, SPLITS, split_named
+from fsbench.datasets.readers.listing import NO_LABELS, split_named
 from fsbench.datasets.resizing import PREPROCESSING
 from fsbench.datasets.samplers import OFFERED, SAMPLERS
 from fsbench.datasets.samplers.all_way import AllWaySampler

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from fsbench.core.names import squeezed
 from fsbench.datasets.labelled import ClassGroups
-from fsbench.datasets.readers.listing import ALL_SPLITS, SPLITS
 
 PACKAGE = Path(__file__).parent
 
@@ -18,6 +17,7 @@ Kind = Literal["photos", "characters"]
 IMAGE_KINDS: dict[str, Kind] = {"photos": "photos", "drawings": "characters"}  # by the words of --image-kind
 
 WORDNET = "wordnet"
+SPLITS, ALL_SPLITS = ("train", "val", "test"), "all"
 
 
 @dataclass(frozen=True)

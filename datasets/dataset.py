@@ -15,11 +15,11 @@ from pydantic import PlainSerializer
 from fsbench.core.errors import InputError
 from fsbench.core.names import some, some_quoted
 from fsbench.core.seeds import derive_seed
-from fsbench.datasets.catalogue import IMAGE_KINDS, WORDNET, Entry, Kind
+from fsbench.datasets.catalogue import ALL_SPLITS, IMAGE_KINDS, SPLITS, WORDNET, Entry, Kind
 from fsbench.datasets.copies import originals
 from fsbench.datasets.images import Images, feature_width, known_info, rotated_name
 from fsbench.datasets.labelled import LabelledImages
-from fsbench.datasets.readers.listing import ALL_SPLITS, SPLITS, UNLABELLED, Listing
+from fsbench.datasets.readers.listing import UNLABELLED, Listing
 from fsbench.datasets.scan import scan, why_unreadable
 from fsbench.datasets.split import OWN_VOCABULARY, Split
 

@@ -91,7 +91,11 @@ class DatasetLoader:
     def _reopen(self, source: DatasetSource) -> Dataset:
         """Under its own name and options, whatever this loader's are."""
         for dataset in (*self.opened.values(), *self._reopened):
-            if vars(dataset.source) == vars(source):
+            own = dataset.source
+            is_there = own.location is source.location or (
+                isinstance(own.location, str) and own.location == source.location
+            )
+            if is_there and (own.name, own.reading) == (source.name, source.reading):
                 return dataset
         location = source.location
         if (

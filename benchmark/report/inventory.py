@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fsbench.datasets.catalogue import CATALOGUE, Kind
+from fsbench.datasets.catalogue import CATALOGUE, SPLITS, Kind
 from fsbench.datasets.download import manual_steps
 from fsbench.datasets.loading import DatasetLoader
-from fsbench.datasets.readers.listing import SPLITS
 from fsbench.methods.api import registry
 from fsbench.methods.api.registry import MethodSpec
 from fsbench.methods.api.settings import PRESETS

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter
 
 from fsbench.config import MOST_EPISODES, Tuning
-from fsbench.datasets.catalogue import CATALOGUE
+from fsbench.datasets.catalogue import ALL_SPLITS, CATALOGUE
 from fsbench.datasets.dataset import PYTHON_OBJECT
 from fsbench.datasets.fixed_set import NOISE
-from fsbench.datasets.readers.listing import ALL_SPLITS, NO_LABELS
+from fsbench.datasets.readers.listing import NO_LABELS
 from fsbench.storage.predictions import Predictions, pack_mistakes, unpack
 
 Document = dict[str, Any]

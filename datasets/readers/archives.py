@@ -16,6 +16,7 @@ from PIL import Image
 from fsbench.core.cache import cached_json, digest, file_stamp
 from fsbench.core.errors import InputError, UnreadableImageError, first_line
 from fsbench.core.seeds import counter_hash
+from fsbench.datasets.catalogue import SPLITS
 from fsbench.datasets.decoding import as_ppm, decode
 from fsbench.datasets.delimited import read_text
 from fsbench.datasets.image_info import Box, within
@@ -23,7 +24,7 @@ from fsbench.datasets.images import Images, indexed
 from fsbench.datasets.readers.array_files import Load, images_of, unpack
 from fsbench.datasets.readers.files import File, FileStore, Tree, info_of_files, list_files
 from fsbench.datasets.readers.folders import read_classes, subfolders
-from fsbench.datasets.readers.listing import SPLITS, Claim, Listing
+from fsbench.datasets.readers.listing import Claim, Listing
 from fsbench.datasets.readers.pickles import read_pickle
 
 Parts = Sequence[tuple[str, str]]  # for each of a file's boxes: its class, and a tag that tells it from the others

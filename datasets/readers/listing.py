@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import some, squeezed
+from fsbench.datasets.catalogue import SPLITS
 from fsbench.datasets.deep_images import PixelRange, Scaling
 from fsbench.datasets.images import Images
 
 UNLABELLED = ""  # the class of every image in a flat folder
-SPLITS = ("train", "val", "test")
 SPLIT_NUMBERS = dict(zip("012", SPLITS, strict=True))  # in arrays, which may hold no text
-ALL_SPLITS = "all"
 NO_LABELS = "none"
 SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 SPLIT_SPELLINGS |= {split: split for split in SPLITS}

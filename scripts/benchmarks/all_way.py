@@ -113,5 +113,5 @@ if __name__ == "__main__":
         alone(race, head)
     if not sys.argv[1:]:
         alone(search)
-        alone(whole_run, {"test": 24}, 64, "--method simpleshot,ridge --ways 1000 --shots 1,5 --episodes 20")
+        alone(whole_run, {"test": 24}, 64, "--method simpleshot --ways 1000 --shots 1")
         alone(whole_run, {"train": 32, "test": 50}, WIDTH, "--method simpleshot,ridge --sampler all-way --shots 16")

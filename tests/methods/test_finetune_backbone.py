@@ -146,6 +146,23 @@ def test_each_episode_starts_from_the_backbone_whatever_was_done_to_it(empty_cac
     assert not list(empty_cache.glob("features/*/*")) and not list(empty_cache.glob("pixels/*"))
 
 
+def test_a_backbone_that_fit_trains_is_where_each_episode_starts():
+    class Trained(fsbench.NetworkMethod):
+        tunes_backbone = True
+
+        def fit(self, data, context):
+            next(self.network.parameters()).data.fill_(0.25)[..., 0] = -0.5
+
+        def predict(self, support, labels, query):
+            first = next(self.network.parameters()).data
+            assert set(first.unique().tolist()) == {0.25, -0.5}
+            first.neg_()
+            return -torch.cdist(self.network(query), self.network(support)) @ torch.eye(5)[labels]
+
+    first = fsbench.run(Trained, train_on="glyphs", **RUN)
+    assert first.method.tolist() == ["trained", "simpleshot"]
+
+
 def test_the_manuals_example_passes_the_audit():
     manual = (REPOSITORY / "docs" / "adding-a-method.md").read_text(encoding="utf-8")
     Path("tuned.py").write_text(
