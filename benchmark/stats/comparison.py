@@ -10,7 +10,6 @@ from fsbench.core.errors import InputError
 from fsbench.core.names import group_by
 from fsbench.stats.cells import Cell, common_scores
 from fsbench.stats.intervals import (
-    ALPHA,
     CLASSES,
     EPISODES,
     IMAGES,
@@ -94,10 +93,6 @@ class Pair:
     def differences(self) -> dict[str, Difference]:
         """By scope."""
         return {scope: paired_difference(self.first, self.second, scope) for scope in SCOPES}
-
-    @property
-    def is_significant(self) -> bool:
-        return self.p_value is not None and self.p_value < ALPHA
 
     @property
     def covers_training(self) -> bool:

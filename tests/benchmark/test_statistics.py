@@ -80,7 +80,7 @@ def test_equal_methods_raise_false_alarms_at_most_at_the_stated_rate(seeds, seed
     for _ in range(runs):
         difficulty = generator.uniform(0.35, 0.75, (datasets, 60))
         first, second = (simulated(generator, name, seeds, seed_spread, difficulty) for name in "ab")
-        alarms[0] += any(pair.is_significant for pair in compare(first, second, "episodes")[0])
+        alarms[0] += any(pair.p_value < 0.05 for pair in compare(first, second, "episodes")[0])
         alarms[1] += any(outcome.failures for outcome in judge_cells(first, second, {"": 0}))
     assert stats.binomtest(int(alarms.max()), runs, 0.05, alternative="greater").pvalue > 0.05
     assert alarms.min() > 0, "a test that never fires has no power either"
