@@ -58,7 +58,7 @@ class Flat(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         output = self.module(images)
-        if isinstance(output, Tensor) and output.ndim >= 2 and output.numel() == len(images) * output.shape[1]:
+        if isinstance(output, Tensor) and output.ndim >= 2 and output.shape[2:].numel() == 1:
             return output.flatten(1)
         found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(f"A backbone must give one tensor [B, D] for images [B, 3, H, W], and this gives {found}.")

@@ -11,6 +11,7 @@ from stored import REFERENCE, cells_of, evidence, figures_of, markdown, signed
 
 from fsbench.cli.main import main
 from fsbench.config import AZS_2, STANDARD
+from fsbench.methods.backbones.loading import WITH_GELU
 from fsbench.papers.catalogue import all_suites, find_suite
 from fsbench.report.notes import IN_DOMAIN_MARK, leakage_mark
 from fsbench.report.table import score_text
@@ -79,8 +80,9 @@ def extractors() -> str:
     rows = []
     for row in (row for row in suite.rows if row.backbone and len(row.train_on) == 1):
         rows.append([row.label, "CAMeLU, published", *(f"{row.published[number]:.2f}" for number in columns)])
+        backbone = row.backbone.removesuffix(WITH_GELU)  # as a cell names it
         for method in ("camelu", "simpleshot", "camelu-ridge"):
-            found = (scores.get((row.backbone, method, one.dataset, one.shots), NOT_RUN) for one in columns.values())
+            found = (scores.get((backbone, method, one.dataset, one.shots), NOT_RUN) for one in columns.values())
             rows.append(["", f"`{method}`", *found])
     return markdown(["Extractor", "Method", *(one.heading for one in columns.values())], rows)
 

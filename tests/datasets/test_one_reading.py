@@ -269,7 +269,7 @@ def test_a_method_gets_the_names_that_the_user_gives_and_no_stale_result():
     assert fsbench.run(Reader, dataset=root, class_names="names.txt", shots=1, episodes=2).accuracy.item() == 100
     write(Path("names.txt"), "elm tree\noak tree\nash tree\nfir tree\nyew tree\n")
     fsbench.run(Reader, dataset=root, class_names="names.txt", shots=1, episodes=2)
-    assert len(fsbench.load_results()) == 2 and fsbench.table().count("reader") == 1
+    assert len(fsbench.load_results()) == 2 and fsbench.table(notes="none").count("reader") == 1
 
 
 @pytest.mark.parametrize(
