@@ -39,6 +39,7 @@ _PASSING_VARIABLES = re.compile(
     r"|TMPDIR|HOSTNAME|OLDPWD|SHLVL|_"
 )
 _TRACED_CALLS = 100_000  # tracing slows the smallest networks by a quarter, so a long training soon goes without
+_FILE_CLOCK_LAG = 0.02  # seconds; files are stamped by a clock that ticks at least this often
 _active: list["Watcher"] = []
 
 
@@ -171,6 +172,7 @@ class Watcher:
                 if next(calls) > _TRACED_CALLS:
                     sys.settrace(None)
 
+        time.sleep(_FILE_CLOCK_LAG)  # or what it writes at once would seem older than the stage, and so an input
         before, self._is_tracing = sys.gettrace(), True
         sys.settrace(before or trace)  # a debugger keeps its own
         try:
