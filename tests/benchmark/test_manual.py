@@ -17,7 +17,9 @@ from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, sweep, tiny_clip, 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 TUTORIAL = REPOSITORY / "docs" / "tutorial.md"
 SHRINKING = {"preset": ["--preset", "smoke"], "episodes": ["--episodes", "2"]}
-TESTED_ELSEWHERE = re.compile(r"data get|--launcher slurm|--jobs|^torchrun|fsbench import|\.npz|--tune-on (cub|cifar-fs)")
+TESTED_ELSEWHERE = re.compile(
+    r"data get|--launcher slurm|--jobs|^torchrun|fsbench import|\.npz|--tune-on (cub|cifar-fs)"
+)
 
 
 def blocks(page, language):
