@@ -6,10 +6,8 @@ import shutil
 import sqlite3
 import sys
 import textwrap
-import time
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +15,6 @@ import torch
 from safetensors.torch import save_file
 
 import fsbench
-from fsbench.methods.api import inputs
 from helpers import cli, cli_rows, sweep, write_folder
 
 RUN = {"dataset": "digits", "shots": 1, "episodes": 20}
@@ -252,8 +249,7 @@ def test_what_is_read_natively_at_import_and_used_by_fit_counts(method):
         assert sees(name, train_on="glyphs") == value
 
 
-def test_a_file_that_fit_makes_once_counts_when_the_user_replaces_it(method, monkeypatch):
-    monkeypatch.setattr(inputs, "time", SimpleNamespace(time_ns=lambda: time.time_ns() + 10**9))  # file times lag
+def test_a_file_that_fit_makes_once_counts_when_the_user_replaces_it(method):
     change = method("torch", "fit")
     name = with_fit("""
         if not (HERE / "w.pt").exists():
