@@ -576,8 +576,8 @@ class MixedBank:
         view_parts, query_parts = [], []
         with progress(None, "Embedding views", "images", total=len(chosen)) as bar:
             for chunk in (tuple(part.tolist()) for part in chosen.split(_BANK_CHUNK)):
-                # A share takes one random number whatever its distribution, so such banks have the same views.
-                view_parts.append(features_of(chunk, slice(views), "views", tasks.mixer.how))
+                # Only a patch takes further random numbers, so all other banks have the same views.
+                view_parts.append(features_of(chunk, slice(views), "views", tasks.mixer.how == "patch"))
                 query_parts.append(features_of(chunk, slice(views, None), "queries", astuple(tasks.mixer)))
                 bar.update(len(chunk))
         return cls(torch.cat(view_parts), torch.cat(query_parts), tasks.balanced)
