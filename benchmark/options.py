@@ -41,7 +41,7 @@ _DEFAULT_FIXED_SIZE = 25
 LOCAL, SLURM = "local", "slurm"
 DEFAULT_SLURM_MINUTES = 240
 # These decide how many processes a job has, or where its outcome goes.
-_RESERVED = ("array", "error", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "wrap")
+_RESERVED = ("array", "error", "nodes", "ntasks", "ntasks-per-gpu", "ntasks-per-node", "output", "signal", "wrap")
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 

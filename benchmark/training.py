@@ -1,6 +1,7 @@
 """Getting a model into memory, by training it or from a file, and the context that `fit` gets."""
 
 import copy
+import gc
 import math
 import shutil
 import time
@@ -21,7 +22,7 @@ from fsbench.config import ModelSources
 from fsbench.core import distributed
 from fsbench.core.cache import file_digest, lock
 from fsbench.core.device import describe_hardware
-from fsbench.core.errors import InputError, MethodFaultError, TrainingDivergedError
+from fsbench.core.errors import InputError, MethodFaultError, NoMemoryError, TrainingDivergedError
 from fsbench.core.log import logger
 from fsbench.core.names import some
 from fsbench.datasets.images import Images
@@ -101,7 +102,7 @@ def _train_once(
         folder = training_folder(path)
         with model.running():
             untrained = Snapshot(model.spec.load())
-        trained, info = train(model.for_training(), seed, device, folder, workers)
+        trained, info = _train_within_memory(model.for_training(), seed, device, folder, workers)
         state = trained.state()
         try:
             require_own_weights(trained, untrained)
@@ -118,6 +119,27 @@ def _train_once(
                 write_checkpoint(path, state, info)
             shutil.rmtree(folder, ignore_errors=True)
     return info, trained if state is None else None
+
+
+def _train_within_memory(
+    model: Model, seed: int, device: torch.device, folder: Path, workers: int | None
+) -> tuple[LoadedModel, CheckpointHeader]:
+    """A smaller training batch would give another model. So a full GPU hands the activations to the host instead."""
+    try:
+        return train(model, seed, device, folder, workers)
+    except NoMemoryError as error:
+        if device.type != "cuda" or distributed.world_size() > 1:
+            raise
+        refusal = str(error)
+    gc.collect()  # the failed attempt's tensors
+    logger.info("The GPU's memory ran out. Going on from the last snapshot, with the activations in main memory.")
+    try:
+        with torch.autograd.graph.save_on_cpu():
+            return train(model, seed, device, folder, workers)
+    except RuntimeError as error:
+        if "saved tensor hooks" not in str(error):  # which torch.func, and so MAML, cannot have
+            raise
+        raise NoMemoryError(refusal) from error
 
 
 def _cached_info(path: Path) -> CheckpointHeader | None:
@@ -183,12 +205,21 @@ def train(
     return instance, describe_checkpoint(model, seed, report)
 
 
-def fit(instance: LoadedModel, folder: Path, validate_each: Validate, workers: int | None = None) -> "TrainingContext":
+def fit(
+    instance: LoadedModel,
+    folder: Path,
+    validate_each: Validate,
+    workers: int | None = None,
+    *,
+    sample: Images | LabelledImages | None = None,
+    context_class: "type[TrainingContext] | None" = None,
+) -> "TrainingContext":
+    """A `sample` takes the training data's place."""
     model, seed = instance.model, instance.seed
-    data, left_out = model.training_view()
+    data, left_out = (sample, ()) if sample else model.training_view()
     choices = ", ".join([model.preset, *model.named_values, f"seed {seed}"])
     logger.info(f"Training {model.name} ({choices}) on {len(data)} images of {', '.join(model.train_on)}.")
-    context = TrainingContext(
+    context = (context_class or TrainingContext)(
         seed,
         instance.device,
         folder,

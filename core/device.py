@@ -35,11 +35,28 @@ def check_device_name(name: str) -> str:
     return spelled
 
 
+def usable_gpus() -> list[int]:
+    """Those that CUDA can start, and that this build of torch has kernels for."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return []
+    built = [match for name in torch.cuda.get_arch_list() if (match := re.match(r"(sm|compute)_(\d+)(\d)", name))]
+
+    def has_kernels(major: int, minor: int) -> bool:
+        """A binary serves its own generation, and `compute` code is compiled for any later one."""
+        older = [match for match in built if (int(match[2]), int(match[3])) <= (major, minor)]
+        return not built or any(match[1] == "compute" or int(match[2]) == major for match in older)
+
+    return [gpu for gpu in range(torch.cuda.device_count()) if has_kernels(*torch.cuda.get_device_capability(gpu))]
+
+
 def select_device(name: str) -> torch.device:
     import torch
 
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        gpus = usable_gpus()
+        name = "cpu" if not gpus else f"cuda:{gpus[0]}" if gpus[0] else "cuda"
     if name == "cuda" and distributed.under_torchrun():
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     device = torch.device(name)
@@ -50,6 +67,11 @@ def select_device(name: str) -> torch.device:
     }
     if not present[device.type]:
         raise InputError(f"torch finds no device '{name}' on this machine. Use --device auto or cpu.")
+    if device.type == "cuda" and (device.index or 0) not in usable_gpus():
+        raise InputError(
+            f"torch {torch.__version__} cannot run on '{name}': the driver is too old for it, or it has no kernels for "
+            "that GPU. Install a build of torch that suits them, or use --device cpu."
+        )
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     return device
@@ -57,10 +79,8 @@ def select_device(name: str) -> torch.device:
 
 def devices_in_turn(name: str, count: int) -> list[str]:
     """A device for each of `count` processes. Unless `name` says which GPU, they take the GPUs in turn."""
-    import torch
-
-    gpus = torch.cuda.device_count() if name in ("auto", "cuda") else 0
-    return [f"cuda:{number % gpus}" if gpus else name for number in range(count)]
+    gpus = usable_gpus() if name in ("auto", "cuda") else []
+    return [f"cuda:{gpus[number % len(gpus)]}" if gpus else name for number in range(count)]
 
 
 def chosen_precision() -> str | None:
@@ -74,19 +94,28 @@ def default_precision(name: str) -> str:
     if may_have_gpu and name.startswith(("auto", "cuda")):
         import torch
 
-        if (number := int(name.partition(":")[2] or 0)) < torch.cuda.device_count() and torch.cuda.is_available():
+        gpus = usable_gpus()
+        if (number := min(gpus, default=0) if name == "auto" else int(name.partition(":")[2] or 0)) in gpus:
             return MIXED_PRECISION if torch.cuda.get_device_capability(number) >= (8, 0) else FULL_PRECISION
     return MIXED_PRECISION if name.startswith("cuda") else FULL_PRECISION
 
 
 @contextmanager
 def computing_in(precision: str) -> Iterator[None]:
+    """In float32 a GPU does not take TF32, whose 10 bits would give other features than a CPU's under their key."""
     global _precision
+    torch = sys.modules.get("torch")
+    switches = [torch.backends.cudnn, torch.backends.cuda.matmul] if torch and precision == FULL_PRECISION else []
+    switched = [switch for switch in switches if _precision != precision and switch.allow_tf32]
     before, _precision = _precision, precision
+    for switch in switched:
+        switch.allow_tf32 = False
     try:
         yield
     finally:
         _precision = before
+        for switch in switched:
+            switch.allow_tf32 = True
 
 
 def precision_on(device: torch.device) -> str:

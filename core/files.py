@@ -73,6 +73,14 @@ def size_on_disk(path: Path) -> int:
     return min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
 
 
+def has_sparse_files(folder: Path) -> bool:
+    """Whether a file's unwritten parts take no room there. On Windows and on FAT they do."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".tmp") as file:
+        file.truncate(2**22)
+        return size_on_disk(Path(file.name)) < 2**22
+
+
 def parse_json(stored: bytes) -> Any:
     """As `json.loads`, but deep nesting is a ValueError here, and not a RecursionError now or later."""
     return from_json(stored.decode(json.detect_encoding(stored)))

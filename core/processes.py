@@ -102,13 +102,17 @@ def follow_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def lacks_memory(error: BaseException) -> bool:
+    """torch has a class for this on a GPU alone."""
+    return isinstance(error, MemoryError | NoMemoryError) or bool(re.search(_NO_MEMORY, str(error)))
+
+
 @contextmanager
 def reporting_no_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # torch has a class for this on a GPU alone.
-        if not (isinstance(error, MemoryError) or re.search(_NO_MEMORY, str(error))):
+        if not lacks_memory(error):
             raise
         asked = re.search(r"(?i)allocate ([\d.]+ \w+)", str(error))
         raise NoMemoryError(

@@ -29,6 +29,8 @@ class Entry:
     kind: Kind = "photos"
     stored_as: tuple[str, ...] = ()  # other names that its file or folder may have
     embedded: bool = False
+    cropped_as: str = ""  # another name of a copy that is cropped already
+    unlike_papers: str = ""  # how it differs from the data of the papers' tables
     partition: str | None = None  # use only this part of the source's images
     rotations: bool = False  # each quarter turn of a class is a further class
     inverted: bool = False
@@ -163,13 +165,20 @@ _ENTRIES = (
     ),
     _CUB,
     replace(_CUB, name="cub-chen", summary="CUB, Chen et al.'s 100/50/50 split", split_file="cub_100_50_50"),
-    replace(_CUB, name="cub-frn", summary="CUB, FRN's and CAML's 100/50/50 split", split_file="cub_100_50_50_frn"),
+    replace(
+        _CUB,
+        name="cub-frn",
+        summary="CUB, FRN's and CAML's 100/50/50 split",
+        split_file="cub_100_50_50_frn",
+        stored_as=(*_CUB.stored_as, "cub-fewshot-raw"),
+    ),
     replace(
         _CUB,
         name="cub-frn-cropped",
         summary="The same, cropped to the bird",
         split_file="cub_100_50_50_frn",
         cropped=True,
+        cropped_as="cub-fewshot-cropped",
         original_sides=None,
     ),
     _AIRCRAFT,
@@ -236,6 +245,7 @@ _ENTRIES = (
         "quickdraw_md",
         kind="characters",
         original_sides=(28, 28),
+        unlike_papers="the first 5,000 drawings of each Quick Draw class",
         most_per_class=5000,  # all 50 million drawings would take hours to index and gigabytes to list
     ),
     Entry(
@@ -269,7 +279,8 @@ _ENTRIES = (
     replace(
         _MSCOCO,
         name="mscoco-whole",
-        summary="COCO 2017's whole images, all for training, as in CAMeLU",
+        summary="COCO 2017's whole images, all for training",
+        unlike_papers="each MSCOCO image once, in the class of its largest box, and not once for each of its classes",
         split_file="mscoco_whole",
         cropped=False,
         original_sides=(500, 640),

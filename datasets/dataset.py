@@ -249,12 +249,13 @@ class Dataset:
         return ", ".join(filter(None, [variant, scaled, named]))
 
     def _is_subset(self, split: str, count: int) -> bool:
+        """Or a larger set, as the hub's miniImageNet is."""
         if not (self.entry and self.entry.official):
             return False
         official = self.entry.official["images"]
         if split in SPLITS and split in official:
-            return bool(count < official[split])
-        return bool(len(self._usable_rows) < (official.get("all") or sum(official.values())))
+            return bool(count != official[split])
+        return bool(len(self._usable_rows) != (official.get("all") or sum(official.values())))
 
     @cached_property
     def _usable_rows(self) -> Sequence[int]:
@@ -262,7 +263,9 @@ class Dataset:
         rows: Sequence[int] = range(len(listing.labels))
         if entry and entry.excluded_files:
             names = listing.images.names(rows)
-            rows = [row for row in rows if names[row].rpartition("/")[2].partition(".")[0] not in entry.excluded_files]
+            # The hub's copy has the class's id after the file's own name.
+            stems = ("_".join(re.split(r"[_.]", name.rpartition("/")[2])[:2]) for name in names)
+            rows = [row for row, stem in enumerate(stems) if stem not in entry.excluded_files]
         if not (entry and entry.partition):
             return rows
         # The layout's splits stand for the source's own parts, unless they divide the classes.

@@ -133,19 +133,23 @@ class DatasetLoader:
                 f"{_PURPOSES[keyword]}. Leave it out."
             )
 
+    def require_data_folder(self) -> None:
+        if self.data_folder and not self.data_folder.is_dir():
+            raise InputError(f"The data folder {self.data_folder} does not exist. Check --data or FSBENCH_DATA.")
+
     def locate(self, entry: Entry) -> Path | None:
         if entry.embedded:
             return PACKAGE / "embedded" / f"{entry.name}.parquet"
         if self.data_folder is None:
             return None
-        if not self.data_folder.is_dir():
-            raise InputError(f"The data folder {self.data_folder} does not exist. Check --data or FSBENCH_DATA.")
+        self.require_data_folder()
         # The data folder may be the dataset itself.
         paths = [*sorted(self.data_folder.iterdir()), self.data_folder]
-        for name in (entry.name, *entry.stored_as):
+        for name in filter(None, (entry.name, entry.cropped_as, *entry.stored_as)):
             for path in paths:
                 lacks_boxes = entry.cropped and name != entry.name and path.suffix == ".parquet"
-                if _squeeze(path.name).removesuffix(".parquet") == _squeeze(name) and not lacks_boxes:
+                is_named = _squeeze(path.name).removesuffix(".parquet") == _squeeze(name)
+                if is_named and not lacks_boxes and (not path.is_dir() or any(path.iterdir())):
                     return path
         caches = self.data_folder.glob(LEARN2LEARN_CACHES)
         return self.data_folder if any(path.name.startswith(f"{entry.name}-cache-") for path in caches) else None
@@ -241,7 +245,7 @@ class DatasetLoader:
         listing = read_arrays(tree, caches) if caches else read_path(tree)
         if feature_width(listing.images):
             raise InputError(f"{path} holds features, and {entry.name} names images. Give its path as the dataset.")
-        is_named_for_it = _squeeze(path.name).removesuffix(".parquet") == _squeeze(entry.name)
+        is_named_for_it = _squeeze(path.name).removesuffix(".parquet") in map(_squeeze, (entry.name, entry.cropped_as))
         if entry.cropped and not (listing.is_cropped or is_named_for_it):
             raise InputError(
                 f"{entry.name} is cropped to boxes, and {path} has none. Use the official archive, or put images "

@@ -1,10 +1,8 @@
 """`fsbench data` and `fsbench episodes`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import click
 
@@ -36,39 +34,44 @@ def data_command() -> None:
 
 
 @data_command.command()
-@click.argument("name")
+@click.argument("name", required=False)
+@click.option("--for", "table", metavar="TABLE", help="Get the datasets and the weights of a paper's table.")
+@flag_for("preset", otherwise="all", help="With --for: only what this preset needs.")
 @click.option("--data", metavar="DIR", help="The folder to put it in.  [default: $FSBENCH_DATA]")
 @click.option("--mirror", metavar="URL", help="Fetch the same file names from this address.")
-def get(name: str, data: str | None, mirror: str | None) -> None:
-    """Download, check and unpack a catalogue dataset. An interrupted download resumes."""
-    from fsbench.core.files import require_writable
-    from fsbench.core.log import logger
-    from fsbench.datasets import download
-    from fsbench.datasets.catalogue import CATALOGUE
-    from fsbench.datasets.download import fetch_dataset
-    from fsbench.datasets.loading import DatasetLoader
+@click.option("--skip-checksums", is_flag=True, help="Accept archives that are not the official ones.")
+def get(
+    name: str | None, table: str | None, preset: str | None, data: str | None, mirror: str | None, skip_checksums: bool
+) -> None:
+    """Download, check and unpack a catalogue dataset, or all that a paper's table needs.
 
-    entry, loader = CATALOGUE[choose("dataset", name, CATALOGUE)], DatasetLoader(data)
-    if entry.embedded:
-        return logger.info(f"{entry.name} comes with fsbench. There is nothing to download.")
-    folder = loader.data_folder
-    if folder and folder.exists() and (found := loader.locate(entry)):
-        logger.info(f"{entry.name} is there already. `fsbench data inspect {entry.name}` says whether it is whole.")
-        return click.echo(found)
-    target = (folder or Path("DATA")) / download.source_of(entry.name)
-    if steps := download.manual_steps(entry.name):
-        listed = "\n".join(f"  {number}. {step.format(folder=target)}" for number, step in enumerate(steps, 1))
-        raise InputError(f"fsbench does not download {entry.name}. To get it:\n{listed}")
-    if folder is None:
-        raise InputError("Name a folder for the data with --data DIR, or set FSBENCH_DATA.")
+    It shows the sizes first. An interrupted download resumes.
+    """
+    from fsbench.core.log import logger
+    from fsbench.datasets.catalogue import CATALOGUE
+    from fsbench.datasets.loading import DatasetLoader
+    from fsbench.methods.api.settings import PRESETS
+    from fsbench.papers.catalogue import find_suite
+    from fsbench.papers.supplies import Supplies
+
+    if bool(name) == bool(table) or (preset and not table):
+        raise InputError("Write `fsbench data get DATASET`, or `fsbench data get --for TABLE [--preset NAME]`.")
     if mirror and not mirror.lower().startswith(("http://", "https://")):
         raise InputError(f"--mirror takes an http or https address, not '{mirror}'.")
-    require_writable(folder, "--data")
-    wanted = download.downloads(entry.name)
-    if mirror:
-        wanted = [replace(item, url=f"{mirror.rstrip('/')}/{quote(item.file_name)}", mirrors=()) for item in wanted]
-    fetch_dataset(wanted, target)
-    return click.echo(target)
+    supplies = Supplies(DatasetLoader(data))
+    if table:
+        needs = supplies.missing(find_suite(table), [choose("preset", preset, PRESETS)] if preset else PRESETS)
+    else:
+        entry = CATALOGUE[choose("dataset", str(name), CATALOGUE)]
+        if entry.embedded:
+            return logger.info(f"{entry.name} comes with fsbench. There is nothing to download.")
+        if found := supplies.dataset(entry.name):
+            logger.info(f"{entry.name} is there already. `fsbench data inspect {entry.name}` says whether it is whole.")
+            return click.echo(found)
+        needs = [supplies.dataset_need(entry.name)]
+    for path in supplies.get(needs, mirror, verifies=not skip_checksums, are_all_required=not table):
+        click.echo(path)
+    return None
 
 
 @data_command.command()

@@ -1,6 +1,5 @@
 """`fsbench reproduce` and `fsbench analyse`."""
 
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -18,13 +17,14 @@ from fsbench.cli.shared import (
     setting_options,
 )
 from fsbench.cli.tables import cell_options, selected_cells, selection_options
-from fsbench.report.style import FOR_PROGRAMS, Style
+from fsbench.report.style import Style
 
 
 @click.command("reproduce")
 @click.argument("name")
-@click.option("--dry-run", is_flag=True, help="List the cells, and what is missing, and run nothing.")
-@click.option("--stand-ins", is_flag=True, help="Let smaller datasets take the place of missing ones.")
+@click.option("--dry-run", is_flag=True, help="Say what is missing, how long it takes and what would differ.")
+@click.option("--stand-ins", is_flag=True, help="Let other data and backbones take the place of the paper's.")
+@click.option("--authors-checkpoints", is_flag=True, help="Score the authors' trained models, where they publish one.")
 @flag_for("seeds", otherwise="0, or the paper's under --preset paper")
 @flag_for("episodes", otherwise="the paper's")
 @flags("max_ways", "max_support", "max_queries", "backbone_trained_on", "data", "skip_unreadable")
@@ -32,31 +32,25 @@ from fsbench.report.style import FOR_PROGRAMS, Style
 @launch_options
 @format_option
 @notes_option
-def reproduce_command(name: str, dry_run: bool, stand_ins: bool, format_name: str, notes: str, **options: Any) -> None:
+def reproduce_command(
+    name: str, dry_run: bool, stand_ins: bool, authors_checkpoints: bool, format_name: str, notes: str, **options: Any
+) -> None:
     """Run the missing cells of a paper's table, and print it beside the published figures.
 
     `fsbench list tables` gives the names. Missing data leaves a marked gap, and stops nothing else.
     """
     from fsbench.papers.catalogue import find_suite
     from fsbench.papers.layout import paper_table
-    from fsbench.papers.reproduction import Reproduction
+    from fsbench.papers.planning import plan_of
+    from fsbench.papers.reproduction import Reproduction, Resolver
 
     suite = find_suite(name)
-    reproduction = Reproduction(suite, given(options), stand_ins)
-    if not dry_run:
-        figures, outcome = reproduction.run()
-        echo_once(paper_table(suite, figures, format_name, style=Style(notes)))
-        return outcome.raise_failures()
-    listing = reproduction.listing()
-    if format_name not in FOR_PROGRAMS:  # each reason once, under the list
-        reasons = list(dict.fromkeys(record["reason"] for record in listing.records if record["reason"]))
-        numbered = [
-            record | {"reason": record["reason"] and f"[{reasons.index(record['reason']) + 1}]"}
-            for record in listing.records
-        ]
-        legend = [f"[{number}] {reason}" for number, reason in enumerate(reasons, 1)]
-        listing = replace(listing, records=numbered, notes=listing.notes + legend)
-    return click.echo(listing.render(format_name))
+    reproduction = Reproduction(Resolver(suite, given(options), stand_ins, authors_checkpoints), downloads=not dry_run)
+    if dry_run:
+        return click.echo(plan_of(reproduction, format_name))
+    figures, outcome = reproduction.run()
+    echo_once(paper_table(suite, figures, format_name, style=Style(notes)))
+    return outcome.raise_failures()
 
 
 @click.group("analyse")

@@ -1,4 +1,4 @@
-"""Reading the suites."""
+"""The papers' tables: their rows and columns, their published figures, and the weights that they use."""
 
 import tomllib
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from fsbench.core.names import choose
+from fsbench.datasets.sources import Download
 
 # Smaller data that `--stand-ins` lets take a dataset's place.
 STAND_INS = {"imagenet-964": "imagenet-pool", "imagenet-md": "tiny-imagenet", "aircraft-md": "aircraft"}
@@ -16,22 +17,46 @@ STAND_INS = {"imagenet-964": "imagenet-pool", "imagenet-md": "tiny-imagenet", "a
 
 @dataclass(frozen=True)
 class Weights:
-    """A file that fsbench cannot download. It is looked for in the data folder, under `weights/`."""
+    """A file that the papers' authors publish or use. It is kept in the data folder, as weights/NAME.pth."""
 
     trained_on: str
-    how_to_get: str
+    megabytes: int  # roughly
+    download: Download
+    preprocess: str = ""  # as a paper's backbone
+    stand_in_set: dict[str, Any] = field(default_factory=dict)  # what its rows must set on the presets' backbone
+    model_of: str = ""  # the method, if it is a whole trained model
 
 
+_BOLTS = "https://pl-bolts-weights.s3.us-east-2.amazonaws.com"
+_CAMELU = "https://1drv.ms/u/c/9f13dc7f5f014c7b"
 WEIGHTS = {
     "resnet50-imagenet-964": Weights(
         "imagenet-964",
-        "Train it: fsbench train --method supervised --preset paper --set network=resnet50 --train-on imagenet-964",
+        102,
+        Download(
+            (f"{_CAMELU}/EYXb6ievANpFl7VpatW1EioBCxidDoCh-er9dIcnPHtphQ?e=btu7SM&download=1",), name="resnet50.pth"
+        ),
+        "squash",
+    ),
+    "camelu-imagenet-964": Weights(
+        "imagenet-964",
+        1230,
+        Download(
+            (f"{_CAMELU}/EW61j3qxgNRIvGT8if-p2OwBaxHyz35clSAod5KBwNZpKQ?e=Z5LkfG&download=1",), name="best_model.pth"
+        ),
+        model_of="camelu",
     ),
     "resnet50-simclr": Weights(
-        "imagenet-1k", "The paper uses PyTorch Lightning Bolts' SimCLR; save its encoder's state dict"
+        "imagenet-1k", 110, Download((f"{_BOLTS}/simclr/bolts_simclr_imagenet/simclr_imagenet.ckpt",)), "squash"
     ),
     "resnet50-swav": Weights(
-        "imagenet-1k", "The paper uses PyTorch Lightning Bolts' SwAV; save its encoder's state dict"
+        "imagenet-1k", 110, Download((f"{_BOLTS}/swav/swav_imagenet/swav_imagenet.pth.tar",)), "squash"
+    ),
+    "resnet18-cnaps": Weights(
+        "imagenet-md",
+        45,
+        Download(("https://github.com/cambridge-mlg/cnaps/raw/master/models/pretrained_resnet.pt.tar",)),
+        stand_in_set={"stem": "imagenet"},
     ),
 }
 
@@ -44,6 +69,7 @@ class Paper:
     seeds: int
     conditions: str
     image_size: int  # at which its named extractors ran
+    backbones: dict[str, str]  # among WEIGHTS, by method, for the rows that name none
 
 
 PAPERS = {
@@ -54,6 +80,7 @@ PAPERS = {
         3,
         "full-size images, three training runs, and for CAMeLU and CAML a ResNet-50 trained on ImageNet-964, at 224 px",
         224,
+        {"camelu": "resnet50-imagenet-964", "caml": "resnet50-imagenet-964", "meta-gmvae": "resnet50-simclr"},
     ),
     "cmf": Paper(
         "Li, Wang and Ye, Canonical Mean Filter for Almost Zero-Shot Multi-Task Classification",
@@ -62,6 +89,7 @@ PAPERS = {
         1,
         "Meta-Dataset's full-size episodes (its 'one-shot'), 110,000 training tasks and CNAPs' own ResNet-18 at 84 px",
         84,
+        {"cnaps": "resnet18-cnaps", "cnap-cmf": "resnet18-cnaps"},
     ),
 }
 
@@ -129,6 +157,16 @@ class Suite:
     @property
     def source(self) -> Paper:
         return PAPERS[self.paper]
+
+    def weights_of(self, row: Row) -> str:
+        """The backbone that the row has in the paper, if that is among WEIGHTS."""
+        return row.weights or ("" if row.backbone else self.source.backbones.get(row.method, ""))
+
+    def authors_model(self, row: Row) -> str:
+        """The published checkpoint that is this row's model, if there is one."""
+        is_plain = not (self.analysis or row.set) and self.weights_of(row) == self.source.backbones.get(row.method)
+        models: dict[object, str] = {(one.model_of, (one.trained_on,)): name for name, one in WEIGHTS.items()}
+        return models.get((row.method, row.train_on), "") if is_plain else ""
 
     @property
     def places(self) -> list[tuple[int, int]]:

@@ -1,13 +1,13 @@
 """A paper's table, with the measured figures beside the published ones."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fsbench.core.names import by_fact, group_by, some
 from fsbench.papers.catalogue import Column, Row, Suite
+from fsbench.papers.differences import Conditions, differences, has_stand_in
 from fsbench.papers.figures import Figures, Place
-from fsbench.report.labels import setting_text
 from fsbench.report.notes import leakage_mark, notes_for
 from fsbench.report.sheet import EMPTY, Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import FOR_PROGRAMS, Style
@@ -18,7 +18,7 @@ from fsbench.stats.comparison import require_intervals
 from fsbench.stats.intervals import EPISODES
 
 _GAP = "gap"
-_FULL_LIMITS = (50, 500, 10)
+_STAND_IN = "§"
 
 
 def paper_table(
@@ -48,7 +48,7 @@ def _sheet(suite: Suite, figures: Figures, scope: str, style: Style) -> Sheet:
     lines, groups = [], [group for group, _ in printed]
     for (group, old), places in sorted(printed.items(), key=lambda item: groups.index(item[0][0])):
         label = new.get(old, old)
-        measured = [_measured(figures, place, scope, style.std) for place in places]
+        measured = [_measured(suite, figures, place, scope, style.std) for place in places]
         published = [_published(suite.rows[row], column) for row, column in places]
         for source, fields in (("measured", measured), ("published", published)):
             lines.append(Line([Field(label), Field(source), *fields], group, "" if suite.transposed else label))
@@ -62,11 +62,12 @@ def _heading(column: Column) -> Heading:
     return Heading(task, dataset) if task == f"5w{column.shots}s" else Heading(column.heading)
 
 
-def _measured(figures: Figures, place: Place, scope: str, std: bool) -> Field:
+def _measured(suite: Suite, figures: Figures, place: Place, scope: str, std: bool) -> Field:
     if cell := figures.cells.get(place):
         text = f"{cell.accuracy:.2f}" if std and cell.applicable else score_text(cell, scope)
         text += "" if cell.std is None else f" ({cell.std:.2f})"
-        return Field(text, leakage_mark(cell), is_number=True, cell=cell)
+        stands_in = has_stand_in(suite, suite.rows[place[0]], suite.columns[place[1]], Conditions.of_cell(cell))
+        return Field(text, leakage_mark(cell) + _STAND_IN * stands_in, is_number=True, cell=cell)
     if place in figures.values:
         return Field(f"{figures.values[place]:,.2f}", is_number=True)
     return Field(_GAP, is_number=True) if place in figures.gaps else EMPTY
@@ -102,7 +103,7 @@ def _record(suite: Suite, figures: Figures, place: Place) -> dict[str, Any]:
         **{key: facts.get(key) for key in ("ci95", "std", "leakage", "transductive", "fingerprint")},
         "published": _published_figure(row, place[1]),
         "published_std": row.deviations[place[1]] if row.deviations else None,
-        "differences": "; ".join(_differences(suite, row, column, cell)) if cell else "",
+        "differences": "; ".join(differences(suite, row, column, Conditions.of_cell(cell))) if cell else "",
         "gap": figures.gaps.get(place, ""),
         **{key: facts.get(key) for key in ("ci95_images", "ci95_classes")},
     }
@@ -112,18 +113,20 @@ def _notes(suite: Suite, figures: Figures, scope: str, std: bool) -> Notes:
     cells = [(suite.rows[row], suite.columns[column], cell) for (row, column), cell in figures.cells.items()]
     by_row: dict[str, dict[str, None]] = {}
     for row, column, cell in cells:
-        by_row.setdefault(row.name, {}).update(dict.fromkeys(_differences(suite, row, column, cell)))
-    differences = [(name, "; ".join(found)) for name, found in by_row.items() if found]
+        by_row.setdefault(row.name, {}).update(dict.fromkeys(differences(suite, row, column, Conditions.of_cell(cell))))
+    unlike = [(name, "; ".join(found)) for name, found in by_row.items() if found]
     gaps = [(suite.rows[row].name, reason) for (row, _), reason in sorted(figures.gaps.items())]
     transductive = dict.fromkeys(row.name for row, _, cell in cells if cell.model.transductive)
     has_brackets = any(row.deviations for row in suite.rows) or any(cell.std is not None for *_, cell in cells)
     is_marked = any(row.leaked for row in suite.rows)
+    stands_in = any(has_stand_in(suite, row, column, Conditions.of_cell(cell)) for row, column, cell in cells)
     opening = [
         f"{suite.name}: {suite.title}. Published figures were not measured here. From {suite.source.citation}.",
         f"The paper's conditions: {suite.source.conditions}.",
         *suite.notes,
         *(["Brackets hold the standard deviation over training runs."] if has_brackets else []),
         *(["† on a published figure is the paper's own mark for leakage."] if is_marked else []),
+        *([f"{_STAND_IN} The paper's recipe, with a stand-in for its backbone or its data."] if stands_in else []),
     ]
     closing = [
         *_mixed_columns(cells),
@@ -131,19 +134,19 @@ def _notes(suite: Suite, figures: Figures, scope: str, std: bool) -> Notes:
         *([f"Transductive as measured here: {', '.join(transductive)}."] if transductive else []),
         *figures.notes,
     ]
-    in_full = by_fact(differences, "Unlike the paper, for {names}: {fact}.", limit=4)
-    notes = Notes.of(opening) + Notes(_unlike_in_brief(by_row), in_full, figures.advice)
+    in_full = by_fact(unlike, "Unlike the paper, for {names}: {fact}.", limit=4)
+    notes = Notes.of(opening) + Notes(unlike_in_brief(by_row, "measured row", limit=4), in_full, figures.advice)
     labelled = [(row.name, cell) for row, _, cell in cells]
     return notes + Notes.of(closing) + (notes_for(labelled, None if std else scope) if cells else Notes())
 
 
-def _unlike_in_brief(by_row: Mapping[str, Collection[str]]) -> list[str]:
+def unlike_in_brief(by_row: Mapping[str, Collection[str]], kind: str, limit: int | None) -> list[str]:
     """What all the rows share is said once."""
     shared = [one for one in next(iter(by_row.values()), ()) if all(one in found for found in by_row.values())]
     own = [(name, "; ".join(one for one in found if one not in shared)) for name, found in by_row.items()]
     return [
-        *([f"Unlike the paper, each measured row has: {'; '.join(shared)}."] if shared else []),
-        *by_fact((pair for pair in own if pair[1]), "Unlike it, for {names}: {fact}.", limit=4),
+        *([f"Unlike the paper, each {kind} has: {'; '.join(shared)}."] if shared else []),
+        *by_fact((pair for pair in own if pair[1]), "Unlike the paper, for {names}: {fact}.", limit),
     ]
 
 
@@ -153,39 +156,3 @@ def _mixed_columns(cells: Sequence[tuple[Row, Column, Cell]]) -> list[str]:
     mixed = [heading for heading, own in by_column.items() if len({cell.test.fingerprint for *_, cell in own}) > 1]
     note = f"The measured figures for {some(mixed)} are not all from the same episodes, and may not be comparable."
     return [note] if mixed else []
-
-
-def _differences(suite: Suite, row: Row, column: Column, cell: Cell) -> Iterator[str]:
-    model, test, paper = cell.model, cell.test, suite.source
-    if model.preset != "paper":
-        yield f"the scaled-down preset {model.preset}"
-    scaled = {
-        key: value for key, value in row.scaled_settings(model.preset).items() if model.settings.get(key) == value
-    }
-    yield from (setting_text(key, value) for key, value in scaled.items())
-    yield from (
-        f"no {setting_text(key, value)}" for key, value in row.as_paper.items() if model.settings.get(key) != value
-    )
-    if changed := sorted(set(cell.model.changed) - {*row.settings(model.preset), *scaled, *row.as_paper}):
-        yield f"other values of {', '.join(changed)}"
-    if row.backbone or row.weights:
-        if model.image_size != paper.image_size:
-            yield f"images of {model.image_size} px"
-    elif model.frozen_backbone:
-        yield f"the backbone {model.backbone} at {model.image_size} px"
-    elif model.backbone:
-        yield from (f"the backbone {model.backbone}", f"images of {model.image_size} px")
-    if row.training(column) and set(model.train_on) != set(row.training(column)):
-        yield f"training on {' + '.join(model.train_on)}"
-    if test.dataset != column.dataset:
-        yield f"{test.dataset} in place of {column.dataset}"
-    if row.fixed_from and test.fixed_from != row.fixed_from:
-        yield f"a fixed set from {test.fixed_from}"
-    if test.subset or test.resized:
-        yield "a subset or a resized copy of some test data"
-    if test.limits not in ((), _FULL_LIMITS):
-        yield "smaller episodes"
-    if test.episodes != paper.episodes:
-        yield f"{test.episodes} episodes, not {paper.episodes}"
-    if len(cell.runs) != paper.seeds and not model.checkpoint:
-        yield f"{len(cell.runs)} training run{'s' if len(cell.runs) > 1 else ''}, not {paper.seeds}"

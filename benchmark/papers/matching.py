@@ -12,6 +12,7 @@ from fsbench.core.names import some
 from fsbench.methods.api.settings import PRESETS
 from fsbench.methods.backbones.loading import WITH_GELU
 from fsbench.papers.catalogue import STAND_INS, Column, Row, Suite
+from fsbench.papers.differences import Conditions, is_file
 from fsbench.papers.figures import Figures, Place, enter, gaps_path, measurement_path, read_gaps, read_measurement
 from fsbench.stats.cells import Cell
 from fsbench.stats.selection import Folders
@@ -56,9 +57,12 @@ def _cells(suite: Suite, folders: Folders) -> Sequence[Cell]:
 def _keys_in_the_way(suite: Suite, cells: Sequence[Cell], places: Iterable[Place]) -> list[str]:
     empty = [(suite.rows[row], suite.columns[column]) for row, column in places]
     fitting = [
-        (cell, row) for row, column in empty for cell in cells if _is_model(cell, row) and _is_test(cell, row, column)
+        (cell, row)
+        for row, column in empty
+        for cell in cells
+        if _is_model(suite, cell, row) and _is_test(suite, cell, row, column)
     ]
-    return sorted({key for cell, row in fitting for key in _unlisted(cell, row)})
+    return sorted({key for cell, row in fitting for key in _unlisted(suite, cell, row)})
 
 
 def _figures(suite: Suite, folders: Folders, cells: Sequence[Cell]) -> Figures:
@@ -81,7 +85,7 @@ def _files(folders: Folders, pattern: Path) -> list[Path]:
 
 
 def _fill(suite: Suite, cells: Sequence[Cell]) -> dict[Place, Cell]:
-    rows = [_candidates(row, suite.columns, cells) for row in suite.rows]
+    rows = [_candidates(suite, row, cells) for row in suite.rows]
     _keep_one_form(suite.rows, rows)
     # Results of different runs may leave different queries unscored. A column takes those that most rows share.
     sharing = Counter(
@@ -99,18 +103,26 @@ def _fill(suite: Suite, cells: Sequence[Cell]) -> dict[Place, Cell]:
     }
 
 
-def _candidates(row: Row, columns: Sequence[Column], cells: Sequence[Cell]) -> Candidates:
+def _candidates(suite: Suite, row: Row, cells: Sequence[Cell]) -> Candidates:
     """A row keeps to one kind of model.
 
-    That has the largest preset, then most of the settings that `reproduce` would add, and then the most columns.
+    That has the largest preset, then the paper's backbone, then its own training, then most of the settings that
+    `reproduce` would add, and then the most columns.
     """
     families: dict[tuple[str, str, str, tuple[str, ...]], Candidates] = {}
-    for cell in (cell for cell in cells if _is_model(cell, row) and not _unlisted(cell, row)):
+    for cell in (cell for cell in cells if _is_model(suite, cell, row) and not _unlisted(suite, cell, row)):
         family = cell.model.preset, cell.model.backbone, cell.model.checkpoint, _added(cell, row)
-        for number, column in enumerate(columns):
-            if _is_test(cell, row, column):
+        for number, column in enumerate(suite.columns):
+            if _is_test(suite, cell, row, column):
                 families.setdefault(family, {}).setdefault(number, []).append(cell)
-    chosen = max(sorted(families), key=lambda one: (_size(one[0]), len(one[3]), len(families[one])), default=None)
+
+    def closeness(family: tuple[str, str, str, tuple[str, ...]]) -> tuple[int, ...]:
+        preset, backbone, checkpoint, added = family
+        is_authors = is_file(checkpoint, suite.authors_model(row))
+        has_backbone = is_authors or is_file(backbone, suite.weights_of(row))
+        return _size(preset), has_backbone, not is_authors, len(added), len(families[family])
+
+    chosen = max(sorted(families), key=closeness, default=None)
     return families[chosen] if chosen else {}
 
 
@@ -146,12 +158,12 @@ def _thoroughness(cell: Cell, rows_alike: int) -> tuple[object, ...]:
     return exact, *size, -(test.fixed_seed or 0), str(cell.runs[0].provenance.get("created"))
 
 
-def _unlisted(cell: Cell, row: Row) -> set[str]:
+def _unlisted(suite: Suite, cell: Cell, row: Row) -> set[str]:
     """The changed settings that keep it out of the row."""
-    return set(cell.model.changed) - {*row.settings(cell.model.preset), *_added(cell, row)}
+    return Conditions.of_cell(cell).unlisted(suite, row)
 
 
-def _is_model(cell: Cell, row: Row) -> bool:
+def _is_model(suite: Suite, cell: Cell, row: Row) -> bool:
     model = cell.model
     wanted = row.settings(model.preset)
     return (
@@ -160,13 +172,17 @@ def _is_model(cell: Cell, row: Row) -> bool:
         and all(model.settings.get(key) == value for key, value in wanted.items())
         and row.backbone.removesuffix(WITH_GELU) in ("", model.backbone)
         and row.preprocess in ("", model.preprocess)
-        and row.weights in ("", model.backbone.partition(".")[0])
-        and row.checkpoint in ("", model.checkpoint.partition(".")[0])
+        and (not row.weights or is_file(model.backbone, row.weights) or _is_authors(suite, cell, row))
+        and (not row.checkpoint or is_file(model.checkpoint, row.checkpoint))
     )
 
 
-def _is_test(cell: Cell, row: Row, column: Column) -> bool:
-    test, training = cell.test, row.training(column)
+def _is_authors(suite: Suite, cell: Cell, row: Row) -> bool:
+    return is_file(cell.model.checkpoint, suite.authors_model(row))
+
+
+def _is_test(suite: Suite, cell: Cell, row: Row, column: Column) -> bool:
+    test, training = cell.test, () if _is_authors(suite, cell, row) else row.training(column)
     allowed = {*training, *(STAND_INS.get(name) for name in training)}
     # Some of several training datasets will do, as long as there are still several.
     trained_alike = not training or (

@@ -12,13 +12,10 @@ from fsbench import runner
 from fsbench.config import AZS_2, cell_key
 from fsbench.core import distributed
 from fsbench.core.cache import cache_root, digest
-from fsbench.core.errors import InputError
+from fsbench.core.errors import InputError, no_effect
 from fsbench.core.files import require_writable
 from fsbench.core.log import logger
 from fsbench.core.names import by_fact
-from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.download import manual_steps
-from fsbench.datasets.loading import DatasetLoader
 from fsbench.methods.api import registry
 from fsbench.options import DEFAULT_PRESET, Options
 from fsbench.papers.catalogue import STAND_INS, WEIGHTS, Row, Suite
@@ -32,30 +29,34 @@ from fsbench.papers.figures import (
     write_gaps,
     write_measurement,
 )
+from fsbench.papers.supplies import Supplies, how_to_get, hub_backbone
 from fsbench.plan.jobs import Job, plan_jobs
 from fsbench.plan.planning import share_overrides
-from fsbench.report.writing import RecordTable
 from fsbench.runner import Outcome
 from fsbench.stats.cells import gather
 from fsbench.storage.checkpoints import read_header
 from fsbench.storage.results import ResultStore
 
 _ANY_IMAGES = "glyphs"  # for an analysis that tests on no particular dataset
+_OF_BACKBONE = ("backbone", "backbone_trained_on", "weights_key", "pixel_mean", "pixel_std")
 
 
 @dataclass
 class Run:
     """One model on one dataset. Its rows differ at most in their protocol, and so must score the same queries."""
 
-    keywords: dict[str, Any]
+    model: dict[str, Any]  # these two are keywords of `Options.parse`
+    test: dict[str, Any]
+    lacks: list[str]  # why it cannot be run
     places: dict[Place, str] = field(default_factory=dict)  # with the source of its AZS-II set, if it has one
+    jobs: dict[Place, list[Job]] = field(default_factory=dict)
 
 
 class Resolver:
-    """`given` holds the user's options, as keywords of `Options.parse`."""
+    """From a table's rows to options. `given` holds the user's, as keywords of `Options.parse`."""
 
-    def __init__(self, suite: Suite, given: Mapping[str, Any], stand_ins: bool) -> None:
-        self.suite, self._stand_ins = suite, stand_ins
+    def __init__(self, suite: Suite, given: Mapping[str, Any], stand_ins: bool, authors_models: bool) -> None:
+        self.suite, self.stand_ins, self.authors_models = suite, stand_ins, authors_models
         paper = suite.source
         self._given: dict[str, Any] = {
             "sampler": paper.sampler,
@@ -63,138 +64,136 @@ class Resolver:
             "no_control": True,
             **given,
         }
-        of_backbone = ("backbone", "backbone_trained_on", "weights_key", "pixel_mean", "pixel_std")
-        self._backbone = {key: self._given.pop(key) for key in of_backbone if key in given}
-        options = Options.parse(**self._given)
+        self._backbone = {key: self._given.pop(key) for key in _OF_BACKBONE if key in given}
+        self.execution = options = Options.parse(**self._given)
         self.loader, self.preset = options.loader(), options.preset or DEFAULT_PRESET
-        self.execution = options
+        self.supplies = Supplies(self.loader)
         self._given.setdefault("seeds", range(paper.seeds if self.preset == "paper" and not suite.analysis else 1))
+        self._given |= {"shots": 5} if suite.analysis and paper.sampler == "fixed" else {}
         methods = [registry.find(name) for name in dict.fromkeys(row.method for row in suite.rows)]
         self._overrides = share_overrides(options.set, methods)
+        if "backbone" in given and self.preset == "paper" and not stand_ins:
+            raise InputError("Under --preset paper, a row has the paper's backbone. To use another, add --stand-ins.")
+        if authors_models and not any(map(suite.authors_model, suite.rows)):
+            raise no_effect("--authors-checkpoints", f"on {suite.name}, none of whose trained models is published")
 
-    def runs(self, gaps: dict[Place, str]) -> list[Run]:
-        """Places whose data is missing go into `gaps`, with the remedy."""
+    def options(self, run: Run) -> Options:
+        return Options.parse(**self._given | run.model | run.test)
+
+    def runs(self) -> list[Run]:
         runs: dict[str, Run] = {}
         for place in self.suite.places:
-            row, column = self.suite.rows[place[0]], self.suite.columns[place[1]]
-            try:
-                keywords = self._model(row, row.training(column))
-                keywords["dataset"] = self._dataset(column.dataset) if column.dataset else _ANY_IMAGES
-                source = row.fixed_from and self._dataset(row.fixed_from)
-            except InputError as error:
-                gaps[place] = str(error)
-                continue
-            run = runs.setdefault(repr(keywords), Run(self._given | keywords))
+            row, column, lacks = self.suite.rows[place[0]], self.suite.columns[place[1]], list[str]()
+            model = self._model(row, row.training(column), lacks)
+            dataset = self._dataset(column.dataset, lacks) if column.dataset else _ANY_IMAGES
+            source = row.fixed_from and self._dataset(row.fixed_from, lacks)
+            lacks = list(dict.fromkeys(lacks))
+            run = runs.setdefault(repr((model, dataset, lacks)), Run(model, {"dataset": dataset}, lacks))
             run.places[place] = source
             for key, value in (("shots", column.shots), ("protocol", row.protocol), ("fixed_from", source)):
-                if value and value not in run.keywords.setdefault(key, []):
-                    run.keywords[key].append(value)
+                if value and value not in run.test.setdefault(key, []):
+                    run.test[key].append(value)
         return list(runs.values())
 
-    def _model(self, row: Row, training: Sequence[str]) -> dict[str, Any]:
-        values = row.optional_settings(self.preset) | self._overrides[row.method] | row.settings(self.preset)
-        keywords: dict[str, Any] = {"method": row.method, "set": values}
-        if row.checkpoint:
-            return keywords | {"preset": None, "seeds": None, **self._weights(row.checkpoint, "checkpoint")}
-        keywords["train_on"] = self._training(training)
+    def hub_backbone(self, run: Run) -> str:
+        """The row's own, or the preset's, if it takes one of those."""
+        row = self.suite.rows[next(iter(run.places))[0]]
+        is_named = "checkpoint" in run.model or run.model.get("backbone", row.backbone) != row.backbone
+        return "" if is_named else hub_backbone(row, self.preset, run.model["set"])
+
+    def _model(self, row: Row, training: Sequence[str], lacks: list[str]) -> dict[str, Any]:
+        own = self._overrides[row.method] | row.settings(self.preset)
+        if whole := row.checkpoint or (self.authors_models and self.suite.authors_model(row)):
+            keywords = {"preset": None, "seeds": None, **self._weights(whole, "checkpoint", lacks)}
+            held = {} if row.checkpoint else {"backbone_trained_on": WEIGHTS[whole].trained_on}
+            return {"method": row.method, "set": own, **keywords, **held}
+        values = row.optional_settings(self.preset) | own
+        keywords = {"method": row.method, "set": values, "train_on": self._training(training, lacks)}
         keywords |= {"preprocess": row.preprocess} if row.preprocess else {}
-        if row.weights:
-            return keywords | self._weights(row.weights, "backbone")
-        if row.backbone:
-            return keywords | {"backbone": row.backbone}
-        spec = registry.find(row.method).variant(values)
-        traits = spec.traits(spec.settings(values))
-        return keywords | (self._backbone if traits.needs_backbone or traits.adapts_backbone else {})
+        if row.weights or row.backbone:
+            return keywords | (
+                self._weights(row.weights, "backbone", lacks) if row.weights else {"backbone": row.backbone}
+            )
+        if not hub_backbone(row, self.preset, values):
+            return keywords
+        weights = self.suite.weights_of(row)
+        if self.preset != "paper" or not weights or "backbone" in self._backbone:
+            return keywords | self._backbone
+        if self.stand_ins and not self.supplies.weights(weights):
+            return keywords | {"set": WEIGHTS[weights].stand_in_set | values}
+        return (
+            keywords | {"preprocess": WEIGHTS[weights].preprocess or None} | self._weights(weights, "backbone", lacks)
+        )
 
-    def _training(self, names: Sequence[str]) -> list[str]:
+    def _training(self, names: Sequence[str], lacks: list[str]) -> list[str]:
         """With stand-ins, several datasets may shrink to the two or more that can be trained on."""
-        usable, problems = [], []
+        problems: dict[str, list[str]] = {}
         for name in names:
+            own: list[str] = []
+            found = self._dataset(name, own)
             try:
-                usable.append(self._with_train_classes(self._dataset(name)))
+                if not own and "train" not in self.loader.open(found).split_names:
+                    own.append(f"The copy of {found} lacks its train classes. Move it away; then {how_to_get(found)}.")
             except InputError as error:
-                problems.append(str(error))
-        if problems and not (self._stand_ins and len(usable) > 1):
-            raise InputError(" ".join(problems))
-        return usable
+                own.append(str(error))
+            problems[found] = own
+        usable = [name for name, own in problems.items() if not own]
+        if self.stand_ins and len(usable) > 1:
+            return usable
+        lacks += chain.from_iterable(problems.values())
+        return list(problems)
 
-    def _with_train_classes(self, name: str) -> str:
-        if "train" not in self.loader.open(name).split_names:
-            raise InputError(f"The copy of {name} lacks its train classes. Move it away; then {_remedy(name)}.")
+    def _dataset(self, name: str, lacks: list[str]) -> str:
+        stand_in = STAND_INS.get(name, "")
+        if self.supplies.dataset(name):
+            return name
+        is_at_hand = bool(stand_in and self.supplies.dataset(stand_in))
+        if is_at_hand and self.stand_ins:
+            return stand_in
+        lacks.append(f"{name} is missing. {how_to_get(name)}{f'; --stand-ins uses {stand_in}' * is_at_hand}.")
         return name
 
-    def _dataset(self, name: str) -> str:
-        stand_in = STAND_INS.get(name)
-        if self.loader.locate(CATALOGUE[name]):
-            return name
-        remedy = _remedy(name)
-        if stand_in and self.loader.locate(CATALOGUE[stand_in]):
-            if self._stand_ins:
-                return stand_in
-            remedy += f"; --stand-ins uses {stand_in}"
-        raise InputError(f"{name} is missing. {remedy}.")
-
-    def _weights(self, name: str, option: str) -> dict[str, Any]:
-        folder = _weights_folder(self.loader)
-        path = next(iter(sorted(folder.glob(f"{name}.*"))), None)
+    def _weights(self, name: str, option: str, lacks: list[str]) -> dict[str, Any]:
+        path = self.supplies.weights(name)
         if path is None:
-            raise InputError(f"The data folder lacks weights/{name}.pth (or .safetensors). {WEIGHTS[name].how_to_get}.")
+            lacks.append(f"weights/{name}.pth is missing. `fsbench data get --for {self.suite.name}` downloads it.")
+            return {option: Path(f"{name}.pth")}
         return {option: path} | ({} if read_header(path) else {f"{option}_trained_on": WEIGHTS[name].trained_on})
 
 
-def _remedy(name: str) -> str:
-    return f"`fsbench data get {name}` {'prints the steps' if manual_steps(name) else 'downloads it'}"
-
-
-def _weights_folder(loader: DatasetLoader) -> Path:
-    return (loader.data_folder or Path("DATA")) / "weights"
-
-
 class Reproduction:
-    """Planning happens on construction, so every gap is known before any long work."""
+    """Planning happens on construction, so every gap is known before any long work.
 
-    def __init__(self, suite: Suite, given: Mapping[str, Any], stand_ins: bool) -> None:
+    Unless it `downloads`, a row whose backbone is still on the hub gets no jobs.
+    """
+
+    def __init__(self, resolver: Resolver, downloads: bool = True) -> None:
         require_writable(cache_root(), "FSBENCH_CACHE")
-        self.suite, self.gaps = suite, dict[Place, str]()
-        self._planned: list[tuple[Run, Options, dict[Place, list[Job]]]] = []
-        resolver = Resolver(suite, given, stand_ins)
+        self.resolver, self.suite, self.gaps = resolver, resolver.suite, dict[Place, str]()
         self._results = resolver.execution.results
         store = ResultStore(self._results)
-        resolver.execution.require_launcher()
-        if suite.analysis and not resolver.execution.is_serial:
+        if downloads:
+            resolver.execution.require_launcher()
+            resolver.loader.require_data_folder()
+        if self.suite.analysis and not resolver.execution.is_serial:
             raise InputError(
-                f"{suite.name} is an analysis, which runs in one process. Leave out --jobs and --launcher."
+                f"{self.suite.name} is an analysis, which runs in one process. Leave out --jobs and --launcher."
             )
-        for run in resolver.runs(self.gaps):
-            one_shot_count: dict[str, Any] = {"shots": 5} if suite.analysis and suite.source.sampler == "fixed" else {}
-            options = Options.parse(**run.keywords | one_shot_count)
-            try:
-                jobs = plan_jobs(options, resolver.loader, store, is_part=True)
-            except InputError as error:
-                self.gaps |= dict.fromkeys(run.places, str(error))
-            else:
-                self._planned.append((run, options, {place: self._jobs_at(place, run, jobs) for place in run.places}))
+        self.runs = resolver.runs()
+        for run in self.runs:
+            options, backbone = resolver.options(run), resolver.hub_backbone(run)
+            if not run.lacks and (downloads or not backbone or resolver.supplies.has_backbone(backbone)):
+                try:
+                    jobs = plan_jobs(options, resolver.loader, store, is_part=True)
+                    run.jobs = {place: self._jobs_at(place, run, jobs) for place in run.places}
+                except InputError as error:
+                    run.lacks.append(str(error))
+            self.gaps |= dict.fromkeys(run.places if run.lacks else (), " ".join(run.lacks))
 
-    def listing(self) -> RecordTable:
-        states = dict.fromkeys(self.gaps, "gap")
-        for _, options, jobs_at in self._planned:
-            for place, jobs in jobs_at.items():
-                is_stored = (
-                    self._path(options, jobs_at).exists()
-                    if self.suite.analysis
-                    else not any(job.is_pending for job in jobs)
-                )
-                states[place] = "stored" if is_stored else "to run"
-        records = []
-        for row, column in self.suite.places:
-            names = {
-                "group": self.suite.rows[row].group,
-                "row": self.suite.rows[row].label,
-                "column": self.suite.columns[column].heading,
-            }
-            records.append(names | {"state": states[row, column], "reason": self.gaps.get((row, column), "")})
-        counts = [f"{list(states.values()).count(state)} {state}" for state in ("to run", "stored", "gap")]
-        return RecordTable(records, [f"{self.suite.name} has {len(records)} cells: {', '.join(counts)}."])
+    def is_stored(self, run: Run, place: Place) -> bool:
+        if run.jobs and self.suite.analysis:
+            return self._path(run.jobs).exists()
+        return bool(run.jobs) and not any(job.is_pending for job in run.jobs[place])
 
     def run(self) -> tuple[Figures, Outcome]:
         figures = Figures(gaps=dict(self.gaps))
@@ -204,7 +203,7 @@ class Reproduction:
             logger.warning(note)
         jobs_by_place: dict[Place, list[Job]] = {}
         ordered: list[Job] = []
-        for _, options, jobs_at in self._planned:
+        for options, jobs_at in ((self.resolver.options(run), run.jobs) for run in self.runs if run.jobs):
             require_writable(options.results, "--results")
             # By seed, so that each model is loaded once.
             jobs = sorted(chain.from_iterable(jobs_at.values()), key=lambda job: job.seed)
@@ -246,7 +245,7 @@ class Reproduction:
         ]
 
     def _analyse(self, options: Options, jobs_at: dict[Place, list[Job]], figures: Figures) -> None:
-        path = self._path(options, jobs_at)
+        path = self._path(jobs_at)
         if not path.exists():
             from fsbench.papers.measurements import measure
 
@@ -274,10 +273,10 @@ class Reproduction:
             write_measurement(path, Measurement(self.suite.name, described.preset, created, note, values))
         enter(read_measurement(path), self.suite, figures)
 
-    def _path(self, options: Options, jobs_at: dict[Place, list[Job]]) -> Path:
+    def _path(self, jobs_at: dict[Place, list[Job]]) -> Path:
         keys = [
             (cell_key(job.model.config(job.episode_set.split), job.episode_set.config), job.seed)
             for jobs in jobs_at.values()
             for job in jobs
         ]
-        return measurement_path(options.results, self.suite, digest(keys))
+        return measurement_path(self._results, self.suite, digest(keys))

@@ -236,6 +236,8 @@ def _foreign(path: Path, spec: MethodSpec, asked: ModelChoices, ways: int, kind:
     layout = method.authors_layout(shapes) if issubclass(method, ReadsAuthorsCheckpoints) else ForeignLayout()
     if layout.unaccounted and not is_recorded:
         raise InputError(why_unused(layout.unaccounted))
+    for unknown in (key for key in layout.unknown if key not in asked.settings):
+        raise InputError(f"its weights do not show its {unknown}. Give that with --set {unknown}=N")
     _check_ways(layout.ways, ways)
     asked = replace(
         asked,

@@ -145,7 +145,7 @@ def episode_facts(cell: Cell) -> str:
     parts = [
         _size(test),
         test.variant,
-        "a subset of the official images" if test.subset else "",
+        "not the official number of images" if test.subset else "",
         f"a resized or cropped copy (about {test.resized} pixels long)" if test.resized else "",
         _near_copies(cell),
         f"{test.unscored_queries} queries unscored because a fixed set holds their images"
@@ -162,7 +162,7 @@ def episode_summary(tested: LabelledCells) -> list[str]:
     kinds = Counter(name for name, _ in sizes)
     others = [(f"some of {name}" if kinds[name] > 1 else name, size) for name, size in sizes if size not in usual]
     caveats = {
-        "A subset or a resized copy of the official images": lambda cell: cell.test.subset or cell.test.resized,
+        "Not the official number or size of images": lambda cell: cell.test.subset or cell.test.resized,
         "Some images have a near copy in their class": _near_copies,
         "Queries that a fixed set holds are unscored": lambda cell: cell.test.unscored_queries,
     }

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fsbench.datasets.catalogue import CATALOGUE, SPLITS, Kind
-from fsbench.datasets.download import manual_steps
 from fsbench.datasets.loading import DatasetLoader
+from fsbench.datasets.sources import sources_of
 from fsbench.methods.api import registry
 from fsbench.methods.api.registry import MethodSpec
 from fsbench.methods.api.settings import PRESETS
@@ -51,7 +51,7 @@ def datasets(data_folder: str | None) -> str:
             else "found"
             if loader.locate(entry)
             else "by hand"
-            if manual_steps(entry.name)
+            if sources_of(entry.name)[0].steps
             else "data get"
         )
         rows.append([entry.name, classes, place, entry.summary])

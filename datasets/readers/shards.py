@@ -18,14 +18,25 @@ from fsbench.core.cache import cached_json, digest, file_stamp
 from fsbench.core.errors import InputError, first_line
 from fsbench.core.files import parse_json
 from fsbench.core.names import group_by, some, squeezed
+from fsbench.datasets.catalogue import CATALOGUE, WORDNET
 from fsbench.datasets.image_info import FILES_PER_TASK, cached_info, info_key, info_of_bytes
 from fsbench.datasets.images import Images, features_in, indexed
 from fsbench.datasets.readers.columns import as_text, choose_labels, find_heading, is_label_heading, take_splits
 from fsbench.datasets.readers.files import Tree, base_name, folder_of
-from fsbench.datasets.readers.listing import SPLIT_NUMBERS, Claim, Listing, MissingFile, split_named, split_within
+from fsbench.datasets.readers.listing import (
+    SPLIT_NUMBERS,
+    Claim,
+    Listing,
+    MissingFile,
+    left_out,
+    split_named,
+    split_within,
+)
 
 _INDEX_VERSION = 4
 _ROW_GROUP_BUDGET = 512 * 2**20
+# The hub's two ways to name a split's shards: data/SPLIT-00000-of-00001, and CONFIGURATION/SPLIT/0000.
+_SPLIT_OF_SHARD = re.compile(r"(?:.*/)?(?:([^/]+)-\d{5}-of-\d{5}[^/]*|([^/]+)/\d{4})\.parquet")
 _COUNTED = re.compile(r"(.*-)(\d+)(-of-(\d+))")
 
 # A whole row group is read at a time, so recent ones are kept, within one budget for all files.
@@ -96,9 +107,24 @@ def claim(tree: Tree) -> Claim | None:
     return None
 
 
-def read_columns(path: Path, without: str | None = None) -> dict[str, list[str]]:
+def whole_splits(names: Sequence[str], where: object) -> tuple[list[str], list[str]]:
+    """Those of a repository's files that are not of a further split, such as a corrupted test set; and a warning."""
+    splits = {name: match[1] or match[2] for name in names if (match := _SPLIT_OF_SHARD.fullmatch(name))}
+    if cut := [folder_of(name) for name, split in splits.items() if split.startswith("partial-")]:
+        raise InputError(
+            f"{where} has only the first 5 GB of a split, in {cut[0]}, so whole classes may be missing. Get the "
+            f"original files. To use this part as it is, add /{cut[0]} to the dataset's path."
+        )
+    has_usual = any(map(split_named, splits.values()))
+    further = {name: split for name, split in splits.items() if has_usual and not split_within(split)}
+    warnings = left_out(sorted(set(further.values())), "that are not train, val or test", "splits")
+    return [name for name in names if name not in further], warnings
+
+
+def read_columns(path: Path, without: str | None = None, in_wordnet: bool = False) -> dict[str, list[str]]:
     with _opened(path) as file:
-        return text_columns(file.schema_arrow, lambda name: file.read(columns=[name]).column(0), path, without)
+        schema = file.schema_arrow
+        return text_columns(schema, lambda name: file.read(columns=[name]).column(0), path, without, in_wordnet)
 
 
 def joined_columns(parts: Sequence[dict[str, list[str]]], counts: Sequence[int]) -> dict[str, list[str]]:
@@ -128,10 +154,13 @@ def image_heading(candidates: Sequence[str], headings: Sequence[str], wanted: st
 
 
 def text_columns(
-    schema: pa.Schema, read: Callable[[str], Any], where: object, without: str | None = None
+    schema: pa.Schema, read: Callable[[str], Any], where: object, without: str | None = None, in_wordnet: bool = False
 ) -> dict[str, list[str]]:
     """Those that could name an image, a class or a split. `without` is the column of the images themselves."""
     names, columns = class_names(schema, where), {}
+    if in_wordnet:  # the hub's ImageNet has words, in the order of their ids
+        ids = sorted(CATALOGUE["imagenet-1k"].split_of_class)
+        names |= {key: ids for key, own in names.items() if len(own) == len(ids) and own[0].startswith("tench")}
 
     def named(value: Any, heading: str) -> Any:
         if isinstance(value, list):
@@ -164,6 +193,7 @@ def class_names(schema: pa.Schema, where: object) -> dict[str, list[str]]:
 
 
 def _read_shards(tree: Tree, names: Sequence[str], kind: str) -> Listing:
+    names, warnings = (list(names), []) if tree.file else whole_splits(names, tree.root)
     options, paths = tree.options, [tree.root / name for name in names]
     if kind == "images":
         stores = [_store(tree, name) for name in names]
@@ -171,7 +201,8 @@ def _read_shards(tree: Tree, names: Sequence[str], kind: str) -> Listing:
     else:
         parts = list(map(_features, paths))
         counts, headings = list(map(len, parts)), ["features"] * len(paths)
-    columns = joined_columns(list(map(read_columns, paths, headings)), counts)
+    read = partial(read_columns, in_wordnet=bool(tree.entry and tree.entry.vocabulary == WORDNET))
+    columns = joined_columns(list(map(read, paths, headings)), counts)
     partitions = next((columns.pop(name) for name in list(columns) if squeezed(name) == "sourcesplit"), [])
     stated = take_splits(columns, paths[0])
     if kind == "features":
@@ -199,6 +230,7 @@ def _read_shards(tree: Tree, names: Sequence[str], kind: str) -> Listing:
         classes=declared,
         words=labels.words,
         gaps=[] if tree.file else _missing_shards(tree, names),
+        warnings=warnings,
         hints_used=options.given("image_column", "label_column"),
     )
 
@@ -238,7 +270,7 @@ def _refuse_configurations(tree: Tree, classes: dict[str, set[str]]) -> None:
 
     def configuration(name: str) -> tuple[str, ...]:
         *folders, stem = re.sub(r"-\d{5}.*|\.\w+$", "", name).split("/")
-        folders = [one for one in folders if not (split_named(one.removeprefix("partial-")) or "=" in one)]
+        folders = [one for one in folders if not (split_named(one) or "=" in one)]
         words = [word for word in re.split(r"[-_. ]", stem) if not re.fullmatch(r"(part|shard|data|of|.)?\d*", word)]
         return *folders, *(word for word in words if not split_named(word.rstrip("0123456789")))
 

@@ -163,7 +163,8 @@ def _local_modules() -> dict[str, ModuleType]:
         names = _names_in(sys.modules[name])
         files = [str(names["__file__"])] if names.get("__file__") else []
         # A package with no __init__.py has folders alone.
-        files = files or [f"{folder}/__init__.py" for folder in names.get("__path__") or ()]
+        with suppress(KeyError):  # they are looked up in its parent, which a failed import has taken away
+            files = files or [f"{folder}/__init__.py" for folder in names.get("__path__") or ()]
         if not all(is_local(name, file) for file in files):
             _library_modules.add(name)
         elif files:

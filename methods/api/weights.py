@@ -50,6 +50,7 @@ class ForeignLayout:
     is_native: bool = False  # whether its authors tested with `--preprocess native`, which is then the default
     resizing: Resizing | None = None  # the authors' resizing, for a method with no backbone
     unaccounted: tuple[str, ...] = ()  # those of the ignored keys that are no known head
+    unknown: tuple[str, ...] = ()  # settings that its weights do not show, and that the user must give
     # The settings for each normalisation that its authors use, if the file does not show which is its own.
     normalisations: Mapping[Normalisation, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -119,8 +120,14 @@ def _harmless() -> list[Any]:
     import torch
 
     numpy_makers = {"scalar": np.float64().__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
-    found: list[Any] = [argparse.Namespace, collections.defaultdict, pathlib.PosixPath, np.dtype, np.ndarray]
+    found: list[Any] = [argparse.Namespace, collections.defaultdict, np.dtype, np.ndarray]
     found += [dict, list, int, float, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}]
+    # Python 3.13 moved the paths, and each system has only its own kind.
+    kinds = ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
+    found += [(pathlib.PurePath, f"{module}.{kind}") for module in ("pathlib", "pathlib._local") for kind in kinds]
+    # Lightning's own classes, as in the files of SimCLR and SwAV that the CAMeLU paper uses, become plain dicts.
+    classes = ("utilities.parsing.AttributeDict", "callbacks.model_checkpoint.ModelCheckpoint")
+    found += [(dict, f"pytorch_lightning.{name}") for name in classes]
     # NumPy 2 renamed the module.
     found += [
         (make, f"numpy.{core}.multiarray.{name}") for name, make in numpy_makers.items() for core in ("core", "_core")

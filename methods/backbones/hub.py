@@ -80,6 +80,15 @@ def download(
     return Path(cached_json("downloads", key, fetch)[0])
 
 
+def is_downloaded(repository: str) -> bool:
+    """Without asking the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    revisions = {"main", PINNED.get(repository, "main")}
+    paths = (try_to_load_from_cache(repository, file, revision=revision) for file in WEIGHTS for revision in revisions)
+    return any(isinstance(path, str) for path in paths)
+
+
 def _open(repository: str, name: str, revision: str, wanted: Sequence[str]) -> tuple[list[str], Callable[[str], str]]:
     """Its files, and what gives the path of each."""
     from huggingface_hub import errors, hf_hub_download, list_repo_files, try_to_load_from_cache

@@ -40,8 +40,9 @@ MAX_MIX = 0.5
 _BANK_CHUNK = 32
 _BANK_VERSION = 2
 _TOKEN_VALUES_PER_PASS = 2**21
-# Of the original CAML's published files, by the width of their features.
-# By width. The authors' code takes OpenAI's weights as timm runs them, with GELU.
+# The original CAML's sizes have these heads, by the width of their MLP.
+_CAML_HEADS = {1024: 8, 3072: 12, 4096: 16, 5120: 16}
+# Its published files' extractors, by their width. Its code takes OpenAI's weights as timm runs them, with GELU.
 _CAML_EXTRACTORS = {768: "vit_base_patch16_clip_224.openai+gelu", 1280: "vit_huge_patch14_clip_224.laion2b"}
 _PRESETS_WIDTH = 512  # of the features on which the scaled-down presets were chosen
 _HIGHEST_RATE = 4e-3  # above it, training is unstable
@@ -415,6 +416,7 @@ class CAMeLU(InContextMethod):
         "Scaled-down presets draw tasks from a bank of views and mixed queries that is embedded once (bank_images).",
         "A CLIP backbone gets the normalisation that it was trained with. The authors' code appears to give it "
         "ImageNet's, which is not reproduced, since every method and control here shares one backbone's features.",
+        "Photos are turned upright by their EXIF tags, which the authors' code ignores.",
         "One model serves every number of shots, and its last weights are used.",
     )
     Settings = CAMeLUSettings
@@ -610,7 +612,7 @@ def principal_axes(banks: Sequence[Tensor], mean: Tensor, count: int) -> Tensor:
 
 
 def _authors_layout(shapes: Mapping[str, Sequence[int]]) -> ForeignLayout:
-    """CAMeLU's files hold the extractor too; the original CAML's prefix their keys and have 16 heads."""
+    """CAMeLU's files hold the extractor too; the original CAML's prefix their keys."""
     original_caml = any(key.startswith("transformer_encoder.") for key in shapes)
     prefix = "transformer_encoder." if original_caml else ""
     table, mlp = f"{prefix}label_elmes", f"{prefix}encoder.layers.encoder_layer_0.mlp.0.weight"
@@ -618,9 +620,10 @@ def _authors_layout(shapes: Mapping[str, Sequence[int]]) -> ForeignLayout:
         if len(shapes.get(key, ())) != 2:
             raise InputError(f"it lacks the key {key}")
     layers = [int(match[1]) for key in shapes if (match := re.search(r"\.encoder_layer_(\d+)\.", key))]
+    heads = _CAML_HEADS.get(shapes[mlp][0]) if original_caml else 8
     settings = {
         "layers": max(layers) + 1,
-        "heads": 16 if original_caml else 8,
+        **({"heads": heads} if heads else {}),
         "mlp_width": shapes[mlp][0],
         "label_width": shapes[table][1],
         "class_table": "elmes" if original_caml else "learned",
@@ -636,4 +639,5 @@ def _authors_layout(shapes: Mapping[str, Sequence[int]]) -> ForeignLayout:
         ignored=("extractor.",),
         backbone=_CAML_EXTRACTORS.get(shapes[mlp][1] - shapes[table][1]) if original_caml else None,
         is_native=original_caml,
+        unknown=() if heads else ("heads",),
     )

@@ -112,7 +112,7 @@ class Gate(nn.Module):
         )
 
     def forward(self, maps: Tensor) -> Tensor:
-        return self.attention(functional.adaptive_max_pool2d(maps, 1).flatten(1)).mean(dim=0)[:, None, None]
+        return self.attention(maps.amax(dim=(2, 3))).mean(dim=0)[:, None, None]
 
 
 class KernelBlock(nn.Module):
@@ -345,7 +345,7 @@ class CNAPs(NetworkMethod):
         "The paper's backbone is on no model hub; `paper` takes it from --backbone. The other presets adapt an "
         "ImageNet-1k ResNet-18 with the usual stem.",
         "Only the training datasets vote in validation; the paper adds MSCOCO.",
-        "Images are resized with antialiasing, which Meta-Dataset does not use.",
+        "Photos are turned upright by their EXIF tags and resized with antialiasing. Meta-Dataset does neither.",
         "Under head=mahalanobis, a class of one image has zero covariance.",
     )
     Settings = CNAPsSettings

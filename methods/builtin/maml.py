@@ -96,6 +96,14 @@ class ShiftNorm(nn.Module):
         return torch.addcmul(self.shift.view(-1, *[1] * (values.dim() - 2)), centred, scale)
 
 
+def _pool(maps: Tensor) -> Tensor:
+    """[B,C,H,W] -> [B,C,H/2,W/2]. On MPS, max_pool2d may lack a second derivative."""
+    if maps.device.type == "mps":
+        _, places = functional.max_pool2d(maps.detach(), 2, return_indices=True)
+        return maps.flatten(2).gather(2, places.flatten(2)).view_as(places)
+    return functional.max_pool2d(maps, 2)
+
+
 class MAMLNetwork(nn.Module):
     """Strided layers end in a spatial mean; pooled ones are flattened."""
 
@@ -123,7 +131,7 @@ class MAMLNetwork(nn.Module):
         values = images
         for convolution, norm in zip(self.convolutions, self.norms, strict=False):
             values = norm(convolution(values), reference)
-            values = (values if self.strided else functional.max_pool2d(values, 2)).relu()
+            values = (values if self.strided else _pool(values)).relu()
         values = values.mean(dim=(2, 3)) if self.strided else values.flatten(1)
         if self.hidden:
             values = self.norms[-1](self.hidden(values), reference).relu()

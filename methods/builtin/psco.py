@@ -16,7 +16,7 @@ from fsbench.datasets.resizing import centre_crop
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.api.context import FitContext
 from fsbench.methods.api.settings import Fraction, Traits
-from fsbench.methods.api.weights import ForeignLayout
+from fsbench.methods.api.weights import ForeignLayout, under
 from fsbench.methods.backbones.encoders import Encoder
 from fsbench.methods.backbones.files import resnet_name
 from fsbench.methods.builtin.from_scratch import (
@@ -209,6 +209,8 @@ class PsCo(EncoderMethod):
     @classmethod
     def authors_layout(cls, shapes: Mapping[str, Sequence[int]]) -> ForeignLayout:
         """Their `last.pth`. They evaluate the online networks, and not the momentum copies."""
+        prefix = "module." if "module.projector.0.weight" in shapes else ""  # if it was trained on several GPUs
+        shapes = under(prefix, shapes)
         for key in ("projector.0.weight", "predictor.0.weight", "predictor.3.weight"):
             if len(shapes.get(key, ())) != 2:
                 raise InputError(f"it lacks the key {key}")
@@ -220,6 +222,7 @@ class PsCo(EncoderMethod):
         settings = {"network": network, "centre_crop": image_size > 28}
         settings |= {"head_width": shapes["predictor.0.weight"][0], "projection_width": shapes["predictor.0.weight"][1]}
         return ForeignLayout(
+            prefix=prefix,
             settings=settings,
             image_size=image_size,
             ignored=("ema_", "queue"),

@@ -18,10 +18,10 @@ from torch import Tensor
 from fsbench.core import distributed
 from fsbench.core.cache import cache_path, digest, lock
 from fsbench.core.device import FULL_PRECISION, precision_on
-from fsbench.core.errors import InputError
+from fsbench.core.errors import InputError, NoMemoryError
 from fsbench.core.files import atomic_path
 from fsbench.core.log import logger, progress
-from fsbench.core.processes import pieces
+from fsbench.core.processes import lacks_memory, pieces
 from fsbench.datasets.images import Images, feature_width, inputs_of, resized_by, storage_order
 from fsbench.methods.api.backbone import Backbone
 from fsbench.methods.toolkit.parallel import completed
@@ -34,14 +34,25 @@ _SCATTERED_BYTES = 256 * 2**20
 _CACHE_VERSION = 3
 # Small batches stay in a CPU's cache, which is faster; a GPU needs large ones.
 _BATCH_PIXELS = {"cpu": 64 * 96 * 96, "other": 128 * 224 * 224}
+_lowered: dict[int, int] = {}  # a GPU's batch for each image size, where the usual one did not fit
 _Item = TypeVar("_Item")
 
 
 @torch.no_grad()
 def embed_in_batches(embed: Embed, images: Tensor) -> Tensor:
-    """images [B,3,H,W] -> features [B,...]."""
-    step = batch_size(images.shape[-1] if images.ndim > 2 else 0, images.device)
-    features = torch.cat([embed(batch) for batch in images.split(step)])
+    """images [B,3,H,W] -> features [B,...]. Where a GPU's memory runs out, the batch is halved, and stays so."""
+    size, parts, done = images.shape[-1] if images.ndim > 2 else 0, list[Tensor](), 0
+    while done < len(images) or not parts:
+        batch = images[done : done + batch_size(size, images.device)]
+        try:
+            parts.append(embed(batch))
+            done += len(batch)
+        except (NoMemoryError, RuntimeError) as error:
+            if images.device.type == "cpu" or len(batch) < 2 or not lacks_memory(error):
+                raise
+            _lowered[size] = len(batch) // 2
+            logger.info(f"The GPU's memory ran out. Embedding {_lowered[size]} images at a time.")
+    features = torch.cat(parts)
     if len(features) != len(images):
         raise InputError(f"embed returned {len(features)} rows for {len(images)} images.")
     return features
@@ -182,7 +193,8 @@ def _store(folder: Path, ids: NDArray[np.uint64], features: Tensor) -> None:
 
 
 def batch_size(image_size: int, device: torch.device) -> int:
-    return max(4, _BATCH_PIXELS.get(device.type, _BATCH_PIXELS["other"]) // max(image_size, 1) ** 2)
+    usual = max(4, _BATCH_PIXELS.get(device.type, _BATCH_PIXELS["other"]) // max(image_size, 1) ** 2)
+    return usual if device.type == "cpu" else _lowered.get(image_size, usual)
 
 
 def to_unit_range(pixels: NDArray[np.uint8] | NDArray[np.float32] | Tensor, device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fsbench.core.cache import cache_path, decoded_limit, digest
-from fsbench.core.files import reporting_full_disk, size_on_disk
+from fsbench.core.files import has_sparse_files, reporting_full_disk, size_on_disk
 from fsbench.core.log import logger, progress
 from fsbench.datasets.images import Images, are_bytes, inputs_of, resizing_of
 from fsbench.methods.toolkit.features import Embed, batch_size, cached_tensor, from_shares, to_unit_range
@@ -30,7 +30,8 @@ class PixelSource:
         self._in_bytes, fits = are_bytes(images, size), len(images) * 3 * size**2 <= _MEMORY_BUDGET
         self._kept = np.empty((len(images), 3, size, size), dtype=np.uint8) if self._in_bytes and fits else None
         self._decoded = np.zeros(len(images), dtype=bool)
-        self._store = DecodedStore(images, size, self._key) if self._in_bytes and not fits else None
+        is_stored = self._in_bytes and not fits and has_sparse_files(cache_path("pixels"))
+        self._store = DecodedStore(images, size, self._key) if is_stored else None
 
     @classmethod
     def for_training(cls, images: Images, size: int, device: torch.device) -> Self:

@@ -1,19 +1,36 @@
 """Every method, and the commands that compute, on a simulated device."""
 
 import runpy
+import shutil
 from random import SystemRandom
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import fsbench
 from fake_device import fake_device, on_device
+from fsbench import runner
 from fsbench.audit import audit
+from fsbench.core.device import default_precision, devices_in_turn, select_device
 from fsbench.methods.api import registry
 from fsbench.methods.api.settings import setting_names
+from fsbench.methods.builtin import maml
+from fsbench.methods.toolkit import features
+from fsbench.methods.toolkit import training as loop
 from fsbench.options import Options
-from helpers import ON_ANY_BACKBONE, REPOSITORY, TINY_BACKBONE, Pixels, cli, on_tiny_backbone, sweep, write_folder
+from helpers import (
+    ON_ANY_BACKBONE,
+    REPOSITORY,
+    TINY_BACKBONE,
+    Pixels,
+    cli,
+    on_tiny_backbone,
+    same_weights,
+    sweep,
+    write_folder,
+)
 
 FEW_STEPS = {"steps": 2, "embedding_steps": 1, "simclr_steps": 1, "tuning_steps": 2, "tasks_per_step": 1}
 FEW_IMAGES = {"partitions": 1, "bank_images": 6, "batch_size": 8, "embedding_batch_size": 8, "simclr_batch_size": 8}
@@ -138,3 +155,68 @@ def test_the_gpu_check_passes_a_sound_device_and_fails_one_that_computes_otherwi
             torch.nn.MaxPool2d, "forward", lambda self, maps: pool(self, -maps if on_device(maps) else maps)
         )
         assert check["compare"]("protonet", tmp_path, "mps", 1)["outcome"] == "DIFFERS"
+
+
+@pytest.mark.parametrize(
+    ("capability", "starts", "chosen"), [((7, 0), True, "cpu"), ((8, 6), True, "cuda"), ((8, 6), False, "cpu")]
+)
+def test_auto_takes_no_gpu_that_torch_cannot_run_on(capability, starts, chosen, monkeypatch):
+    with fake_device("cuda", capability), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90", "compute_120"])
+        patch.setattr(torch.cuda, "is_available", lambda: starts)
+        assert {select_device(name).type for name in ["auto", *devices_in_turn("auto", 2)]} == {chosen}
+        if chosen == "cpu":
+            assert default_precision("auto") == "float32"
+            with pytest.raises(fsbench.FsbenchError, match="cannot run on 'cuda'"):
+                select_device("cuda")
+
+
+def test_float32_switches_tf32_off_while_a_model_runs():
+    class Looks(Pixels):
+        def predict(self, support, labels, query):
+            assert not torch.backends.cudnn.allow_tf32
+            return super().predict(support, labels, query)
+
+    fsbench.run(Looks, dataset="digits", shots=1, episodes=2)
+    assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_full_gpu_lowers_the_batch_and_loses_no_feature(monkeypatch):
+    monkeypatch.setattr(features, "_lowered", {})
+    batches, images = [], torch.rand(50, 3, 4, 4)
+
+    def embed(batch):
+        batches.append(len(batch))
+        if len(batch) > 15:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return batch.flatten(1)
+
+    with fake_device("cuda"):
+        found = [features.embed_in_batches(embed, images.to("cuda")).cpu() for _ in range(2)]
+    assert all(one.equal(images.flatten(1)) for one in found) and batches == [50, 25, *[12, 12, 12, 12, 2] * 2]
+
+
+def test_a_training_that_fills_the_gpu_goes_on_to_the_same_weights(new_cache, monkeypatch):
+    options = Options.parse(method="protonet", preset="smoke", train_on="glyphs", device="cuda", set={"steps": 4})
+    finite, offloaded = loop._require_finite, []
+
+    def fails_at_first(values, what, step):
+        if step == 2 and not torch._C._autograd._top_saved_tensors_default_hooks(True):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        offloaded.append(step)
+        finite(values, what, step)
+
+    with fake_device("cuda"):
+        undisturbed = load_file(runner.train(options, None, False))
+        shutil.rmtree(new_cache / "checkpoints")
+        monkeypatch.setattr(loop, "_require_finite", fails_at_first)
+        monkeypatch.setattr(loop, "SNAPSHOT_SECONDS", 0)
+        monkeypatch.setattr(loop, "_SNAPSHOT_TIME_SHARE", 1e9)
+        assert same_weights(load_file(runner.train(options, None, False)), undisturbed)
+    assert offloaded[:4] == [0, 1, 2, 3]
+
+
+def test_maml_pools_alike_on_mps():
+    maps = torch.randn(2, 3, 7, 7)
+    with fake_device("mps"):
+        assert maml._pool(maps.to("mps")).cpu().equal(torch.nn.functional.max_pool2d(maps, 2))

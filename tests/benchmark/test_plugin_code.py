@@ -218,3 +218,12 @@ def test_an_entry_points_class_is_named_by_its_files_until_it_is_changed():
     assert signs("raw") == [-1]
     sys.modules["mine"].SIGN = 1
     assert signs("raw") == [1]
+
+
+def test_a_half_imported_library_does_not_break_plug_ins(monkeypatch):
+    Path("site/half/part").mkdir(parents=True)
+    monkeypatch.syspath_prepend("site")
+    monkeypatch.setitem(sys.modules, "half.part", importlib.import_module("half.part"))
+    del sys.modules["half"]  # as when its import has failed
+    Path("pixels.py").write_text(PIXELS_SOURCE)
+    assert len(fsbench.run("pixels.py:Pixels", dataset="digits", shots=1, episodes=2)) == 1

@@ -81,8 +81,8 @@ def test_garbled_figures_are_left_out():
 
 def test_reproduce_runs_what_it_can_marks_the_rest_and_repeats_nothing():
     run = ["reproduce", "camelu-7", *made_up_data("mini-imagenet", "cub", per_class=16), "--set", "steps=2"]
-    listed = cli(*run, "--dry-run")
-    assert "8 to run, 0 stored, 32 gap" in listed.stdout and "`fsbench data get cifar-fs` downloads it" in listed.stdout
+    listed = cli(*run, "--dry-run", "--launcher", "slurm")  # which times nothing
+    assert "8 to run, 0 stored, 32 gap" in listed.stdout and re.search("cifar-fs +169 MB +download", listed.stdout)
     assert "Training" not in listed.stderr and not Path("results").exists()
     rows = cli_rows(*run)
     assert (
@@ -91,7 +91,7 @@ def test_reproduce_runs_what_it_can_marks_the_rest_and_repeats_nothing():
     )
     assert "other values of steps" in by_place(rows)["k-means", "CUB 5w1s"]["differences"]
     assert {json.loads(row["settings"])["tasks"] for row in cli_rows("table")} == {"kmeans", "views"}
-    assert "0 to run, 8 stored" in cli(*run, "--dry-run").stdout
+    assert "0 to run, 8 stored" in " ".join(cli(*run, "--dry-run").stdout.split())
     again = cli(*run)
     assert "Training" not in again.stderr and " gap " in again.stdout and "75.86 (1.27)" in again.stdout
     assert "learn_attention=True" in by_place(rows)["k-means", "CUB 5w1s"]["differences"]
@@ -213,7 +213,7 @@ def printed(suite):
 
 def test_rows_of_other_presets_or_episodes_are_named():
     store("camelu", 1), store("caml", 2)
-    assert "same episodes" not in printed("camelu-1") and "Unlike it" not in printed("camelu-1")
+    assert "same episodes" not in printed("camelu-1") and "Unlike the paper, for" not in printed("camelu-1")
     store("psco", 3, preset="smoke", test={"fingerprint": "other", "queries": 1})
     assert "figures for CUB 5w1s are not all from the same episodes" in printed("camelu-1")
     assert "for PsCo [Cross-domain]: the scaled-down preset smoke" in printed("camelu-1")

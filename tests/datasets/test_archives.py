@@ -3,6 +3,7 @@
 import os
 import pickle
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -198,3 +199,24 @@ def test_an_error_page_in_an_archives_place_is_named_and_poisons_nothing(name, w
     assert path.name in str(refused.value)
     path.write_bytes(good)
     assert len(split_of(name, data=tmp_path).data) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"), [("cub-frn", "CUB_fewshot_raw"), ("cub-frn-cropped", "CUB_fewshot_cropped")]
+)
+def test_frns_copies_of_cub_are_found(name, folder):
+    layouts.frn(Path("data", folder), CATALOGUE[name].official["classes"]["test"][:2])
+    assert len(split_of(name, data="data").data) == 6
+
+
+def test_learn2learns_caches_are_not_read_as_the_archive_beside_them():
+    layouts.learn2learn(Path("data"), CATALOGUE["mini-imagenet"].official["classes"]["test"][:2])
+    layouts.cub(Path("data"), CATALOGUE["cub"].official["classes"]["test"][:3])
+    assert [len(split_of(name, data="data").data) for name in ("mini-imagenet", "cub")] == [6, 9]
+
+
+@pytest.mark.parametrize(("official", "is_marked"), [(5, True), (6, False), (7, True)])
+def test_any_other_number_of_images_than_the_official_one_is_marked(official, is_marked, monkeypatch):
+    monkeypatch.setitem(CATALOGUE["mini-imagenet"].official["images"], "test", official)
+    layouts.class_folders(Path("data/mini-imagenet"), CATALOGUE["mini-imagenet"].official["classes"]["test"][:2])
+    assert split_of("mini-imagenet", data="data").subset == is_marked

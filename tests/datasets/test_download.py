@@ -2,35 +2,42 @@
 
 import hashlib
 import io
+import ssl
 import tarfile
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from torchvision.datasets import MNIST
+from torchvision import datasets
 
 import layouts
 from fsbench.datasets import download
 from fsbench.datasets.catalogue import CATALOGUE
-from fsbench.datasets.download import Download
+from fsbench.datasets.sources import SOURCES, Download, Source, sources_of
 from helpers import cli, split_of
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.ranges else 0
+        first, _, last = self.headers.get("Range", "bytes=0-")[6:].partition("-") if server.ranges else ("0", "", "")
+        start, end = int(first), int(last) + 1 if last else None
         server.starts.append(start)
+        if server.statuses:
+            return self.send_error(server.statuses.pop(0))
         is_gone = server.body is None or "gone/" in self.path
         if is_gone or start >= len(server.body):
             return self.send_error(404 if is_gone else 416)
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", len(server.body) - start)
+        self.send_response(206 if start or end else 200)
+        self.send_header("Content-Length", len(server.body[start:end]))
         self.send_header("Content-Type", server.kind)
         self.end_headers()
-        return self.wfile.write(server.body[start : server.breaks_at])
+        server.sent += len(server.body[start:end])
+        return self.wfile.write(server.body[start : server.breaks_at or end])
 
     def log_message(self, *arguments):
         pass
@@ -40,12 +47,15 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        vars(server).update(ranges=True, breaks_at=None, starts=[], kind="application/octet-stream")
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        vars(server).update(
+            ranges=True, breaks_at=None, starts=[], kind="application/octet-stream", statuses=[], sent=0
+        )
+        server.url, server.pauses = f"http://127.0.0.1:{server.server_port}", []
+        monkeypatch.setattr(download, "time", SimpleNamespace(sleep=server.pauses.append))
 
-        def offer(body, name="dtd.tar.gz", checksum=None):
-            server.body = body
-            monkeypatch.setattr(download, "downloads", lambda _: [Download(f"{server.url}/{name}", checksum)])
+        def offer(body, name="dtd.tar.gz", checksum=None, places=("here",), folder="dtd", **more):
+            server.body, urls = body, tuple(f"{server.url}/{place}/{name}" for place in places)
+            monkeypatch.setitem(SOURCES, folder, Source(folder, 625, (Download(urls, checksum, **more),)))
 
         server.offer = offer
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -128,45 +138,87 @@ def test_a_mirror_is_held_to_the_official_checksum(server, archive):
     server.body = archive
     result = get("--mirror", f"{server.url}/copies/")
     assert "dtd-r1.0.1.tar.gz" in result.stderr and "not fff73e5086ae6bdbea199a49dfb8a4c1" in result.stderr
+    assert get("--mirror", server.url, "--skip-checksums").exit_code == 0 and visible() == ["dtd"]
 
 
-def test_each_mirror_is_tried_in_turn(server, archive, monkeypatch):
-    server.body = archive
-    urls = [f"{server.url}/{place}/dtd.tar.gz" for place in ("gone", "also-gone", "here")]
-    monkeypatch.setattr(download, "downloads", lambda _: [Download(urls[0], None, tuple(urls[1:]))])
+def test_each_mirror_is_tried_in_turn(server, archive):
+    server.offer(archive, places=("gone", "also-gone", "here"))
     result = get()
     assert result.exit_code == 0 and result.stderr.count("answered 404") == 2 and visible() == ["dtd"]
 
 
-def test_mnist_has_all_of_torchvisions_mirrors():
-    for one in download.downloads("mnist"):
-        assert [one.url, *one.mirrors] == [mirror + one.file_name for mirror in MNIST.mirrors]
+def test_a_busy_server_is_asked_again_after_growing_pauses(server, archive):
+    server.offer(archive)
+    server.statuses = [503] * 5
+    assert "answered 503" in get().stderr and server.pauses == [1, 2, 4, 8]
+    server.statuses = [503, 429]
+    assert get().exit_code == 0 and server.pauses[4:] == [1, 2]
 
 
-def test_the_advice_for_meta_inat_keeps_its_relative_links(tmp_path):
-    names = CATALOGUE["meta-inat"].official["classes"]["test"][:2]
-    layouts.class_folders(tmp_path / "frn" / "inat2017_84x84", names)
-    for image in tmp_path.glob("frn/inat2017_84x84/*/*"):
-        link = tmp_path / "frn" / "meta_iNat" / "test" / image.parent.name / image.name
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(Path("../../../inat2017_84x84", image.parent.name, image.name))
-    Path("data").mkdir()
-    *_, source, target = cli("data", "get", "meta-inat", "--data", "data").stderr.split()
-    Path(target).symlink_to(tmp_path / "frn" / Path(source).name)
+def test_a_tls_error_in_mid_stream_is_the_networks_and_not_the_disks(server, archive, monkeypatch):
+    server.offer(archive)
+
+    def fail(*_):
+        raise ssl.SSLError("bad record mac")
+
+    monkeypatch.setattr("http.client.HTTPResponse.read", fail)
+    assert "bad record mac" in get().stderr and server.pauses == [1, 2, 4, 8]
+
+
+def test_the_size_comes_first_and_an_empty_folder_is_no_dataset(server, archive):
+    server.offer(archive)
+    Path("data/dtd").mkdir(parents=True)
+    told = get().stderr
+    assert told.index("625 MB") < told.index("Unpacking") and len(split_of("dtd", data="data").data) == 6
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("rows", [3, 200])
+def test_only_the_first_drawings_of_a_class_are_fetched(ranges, rows, server):
+    drawings, stored = np.random.default_rng(0).integers(0, 256, (rows, 784), dtype=np.uint8), io.BytesIO()
+    np.save(stored, drawings)
+    server.offer(stored.getvalue(), "cat.npy", folder="quickdraw", first_rows=(5, 784))
+    server.ranges = ranges
+    assert cli("data", "get", "quickdraw", "--data", "data").exit_code == 0
+    assert np.array_equal(np.load("data/quickdraw/cat.npy"), drawings[:5]) and (server.sent < 10_000 or not ranges)
+
+
+def test_cifar_fs_has_a_second_source_in_another_layout(server, tmp_path):
+    layouts.cifar_fs(tmp_path / "source", ["baby", "bed"])
+    server.offer(None, "cifar-100-python.tar.gz", places=["gone"], folder="cifar100")
+    server.offer(layouts.packed(tmp_path / "source", "cifar100.zip").read_bytes(), "cifar100.zip", folder="cifar-fs")
+    assert cli("data", "get", "cifar-fs", "--data", "data").exit_code == 0
+    assert len(split_of("cifar-fs", data="data").data) == 6
+
+
+def test_the_steps_for_meta_inat_end_in_the_dataset(tmp_path):
+    layouts.meta_inat(tmp_path / "frn" / "meta_iNat", CATALOGUE["meta-inat"].official["classes"]["test"][:2])
+    command = ["data", "get", "meta-inat", "--data", "data"]
+    assert "Put it in" in cli(*command).stderr
+    Path("data").mkdir(exist_ok=True)
+    layouts.packed(tmp_path / "frn", "data/meta_inat.tar")
+    assert "not 335e4818995a615b0b5b7b2fc7665e24" in cli(*command).stderr
+    assert cli(*command, "--skip-checksums").exit_code == 0 and Path("data/meta_inat.tar").exists()
     assert len(split_of("meta-inat", data="data").data) == 6
 
 
-def test_every_dataset_has_downloads_or_steps():
-    published = {
-        "cifar10": ["c58f30108f718f92721af3b95e74349a"],
-        "cifar-fs": ["eb9058c3a382ffc7106e4002c42a8d85"],
-        "mnist": ["9fb629c4189551a2d022fa330f9573f3", "ec29112dd5afa0611ce80d1b7f02629c"],
-        "omniglot-md": ["68d2efa1b9178cc56df9314c21c6e718", "6b91aef0f799c5bb55b94e3f2daec811"],
-        "vgg-flower": ["52808999861908f626f3c1f4e79d11fa", "e0620be6f572b9609742df49c70aed4d"],
+def test_addresses_and_checksums_are_torchvisions_where_it_has_the_archive():
+    flowers, omniglot, mnist = datasets.Flowers102, datasets.Omniglot, datasets.MNIST
+    theirs = {
+        "cifar10": [(datasets.CIFAR10.url, datasets.CIFAR10.tgz_md5)],
+        "cifar100": [(datasets.CIFAR100.url, datasets.CIFAR100.tgz_md5)],
+        "mnist": [(mnist.mirrors[0] + file, md5) for file, md5 in mnist.resources if file.startswith("t10k")],
+        "omniglot": [(f"{omniglot.download_url_prefix}/{part}.zip", md5) for part, md5 in omniglot.zips_md5.items()],
+        "dtd": [(datasets.DTD._URL, datasets.DTD._MD5)],
+        "vgg-flower": [(flowers._download_url_prefix + file, md5) for file, md5 in [*flowers._file_dict.values()][:2]],
     }
-    assert {name: [item.checksum for item in download.downloads(name)] for name in published} == published
+    assert {name: [(one.urls[0], one.checksum) for one in SOURCES[name].downloads] for name in theirs} == theirs
+
+
+def test_every_dataset_has_downloads_or_steps():
     for name, entry in CATALOGUE.items():
-        assert entry.embedded or download.manual_steps(name) or all(item.file_name for item in download.downloads(name))
-        assert download.source_of(name) in (name, *entry.stored_as), "the download would not be found"
+        for source in () if entry.embedded else sources_of(name):
+            assert source.is_automatic != bool(source.steps)
+            assert source.folder in (name, *entry.stored_as), "the download would not be found"
     steps = cli("data", "get", "imagenet-964", "--data", "data")
-    assert steps.exit_code == 2 and "image-net.org" in steps.stderr and "imagenet-1k/<WordNet id>" in steps.stderr
+    assert steps.exit_code == 2 and "hf download" in steps.stderr and "imagenet-1k/<WordNet id>" in steps.stderr

@@ -17,7 +17,7 @@ from PIL import Image
 import fsbench
 from fsbench.core.errors import InputError
 from helpers import Pixels, opened, split_of
-from layouts import parquet_rows, write_parquet
+from layouts import parquet_rows, write, write_parquet
 
 NAMES = [f"class{label}" for label in range(6)]
 COMMIT = "c" * 40
@@ -31,7 +31,10 @@ class Hub(BaseHTTPRequestHandler):
         files = {file.relative_to(root).as_posix(): file.read_bytes() for file in root.rglob("*") if file.is_file()}
         tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         status, headers, body = 200, {"X-Repo-Commit": COMMIT}, b""
-        if path.startswith("/api/datasets/me/shapes/tree/"):
+        self.server.asked.append(path)
+        if "absent-branch" in path:
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif path.startswith("/api/datasets/me/shapes/tree/"):
             listed = [{"type": "file", "path": name, "size": len(files[name]), "oid": tags[name]} for name in files]
             body = json.dumps(listed).encode()
         elif path.startswith("/api/datasets/me/shapes"):
@@ -56,19 +59,21 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def export(tmp_path):
-    """Runs `episodes export` in a new process, since the hub's client reads its address when it is imported."""
+def export(tmp_path, monkeypatch, new_cache):
+    """Runs `episodes export`. Its `asked` lists the paths that the hub was asked for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root = tmp_path / "repository"
+        server.root, server.asked = tmp_path / "repository", []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         plain = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         environment = plain | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "no_proxy": "127.0.0.1"}
 
         def run(dataset, **more):
+            """In a new process, since the hub's client reads its address when it is imported."""
             command = [sys.executable, "-m", "fsbench", "episodes", "export", "--episodes", "3", "--dataset", dataset]
             return subprocess.run(command, env=environment | more, capture_output=True, text=True).stderr
 
+        run.asked = server.asked
         yield run
         server.shutdown()
 
@@ -78,7 +83,46 @@ def test_a_dataset_on_the_hub_gives_its_folders_episodes_and_then_serves_offline
     fingerprint = export("shapes").split()[-1]
     fetched = export("hf:me/shapes")
     assert "Read hf:me/shapes as Hugging Face parquet" in fetched and fetched.split()[-1] == fingerprint
-    assert export("hf:me/shapes", HF_HUB_OFFLINE="1").split()[-1] == fingerprint
+    export.asked.clear()
+    assert export("hf:me/shapes").split()[-1] == fingerprint and not export.asked
+    assert export("hf:me/shapes@main", HF_HUB_OFFLINE="1").split()[-1] == fingerprint
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("shapes.py", "hf:me/shapes@refs/convert/parquet"),
+        ("data/train-0000.tar", "hf:me/shapes@refs/convert/parquet"),
+        ("default/partial-train/0000.parquet", "only the first 5 GB"),
+    ],
+)
+def test_what_cannot_be_read_whole_is_refused_before_its_download(file, message, export, tmp_path):
+    write(tmp_path / "repository" / file, "x")
+    assert message in export("hf:me/shapes") and not any("/resolve/" in path for path in export.asked)
+
+
+def test_further_splits_are_neither_downloaded_nor_read(export, tmp_path):
+    for split, numbers in (("train", range(12)), ("test", range(12, 24)), ("motion_blur", range(24, 36))):
+        path = tmp_path / "repository" / "data" / f"{split}-00000-of-00001.parquet"
+        write_parquet(path, parquet_rows(range(6), numbers), NAMES)
+    told = export("hf:me/shapes")
+    assert "6 test classes (72 images)" in told and "motion_blur" in told and not list(tmp_path.glob("hf/**/motion*"))
+    assert "motion_blur" in opened("repository").warnings[0] and len(split_of("repository").data) == 72
+
+
+def test_the_hubs_imagenet_is_read_by_the_order_of_its_classes():
+    words = ["tench, Tinca tinca", "goldfish, Carassius auratus", *["crane"] * 998]
+    rows = parquet_rows([0, 1, 999], range(2))
+    for row, name in zip(rows, ["a", "b", "n01443537_1194_n01443537.JPEG", "d", "e", "f"], strict=True):
+        row["image"]["path"] = name
+    write_parquet(Path("data/imagenet-1k/data/train-00000-of-00001.parquet"), rows, words)
+    classes = split_of("imagenet-1k", "train", "data").data
+    assert dict(zip(classes.class_names, classes.sizes, strict=True)) == {
+        "n01440764": 2,
+        "n01443537": 2,
+        "n15075141": 2,
+    }
+    assert len(split_of("imagenet-md", "all", "data").data) == 5  # less one that Caltech has too
 
 
 def test_configurations_with_their_own_numbers_are_not_merged_and_one_can_be_chosen(export, tmp_path):
@@ -89,9 +133,12 @@ def test_configurations_with_their_own_numbers_are_not_merged_and_one_can_be_cho
     assert "2 configurations: birds, cars" in export("hf:me/shapes")
 
 
-def test_what_the_hub_refuses_is_explained(export):
+def test_what_the_hub_refuses_is_explained(export, tmp_path):
     assert "no such dataset" in export("hf:me/absent") and "it is gated" in export("hf:me/gated")
     assert "cannot be reached" in export("hf:me/shapes", HF_HUB_OFFLINE="1")
+    assert "no branch, tag or commit 'absent-branch'" in export("hf:me/shapes@absent-branch")
+    write(tmp_path / "repository" / "train.parquet", "x")
+    assert "cannot be written" in export("hf:me/shapes", HF_HOME=str(write(tmp_path / "a-file", "x")))
     with pytest.raises(InputError, match="hf:OWNER/NAME"):
         opened("hf:shapes")
 

@@ -1,12 +1,16 @@
 """CAMeLU, CAML and CNAPs, opened from files in their authors' layouts, give their authors' values."""
 
 import re
+from argparse import Namespace
+from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 import timm
 import torch
 from PIL import Image
 
+from fsbench.core.errors import InputError
 from fsbench.methods.api.context import TaskBatch
 from fsbench.methods.builtin.camelu import ContextTransformer
 from fsbench.methods.builtin.cnaps import task_loss
@@ -111,10 +115,32 @@ def test_camls_published_sizes_are_read_into_networks_with_the_authors_keys(size
 
 def test_camls_logits(saved, backbone_of_768):
     case = golden("caml_logits")
-    method = trained("caml", preset="paper", checkpoint=saved(weights(case["keys"])), backbone=backbone_of_768)
+    options = {"preset": "paper", "checkpoint": saved(weights(case["keys"])), "backbone": backbone_of_768}
+    with pytest.raises(InputError, match="--set heads=N"):  # it is none of the authors' sizes
+        trained("caml", **options)
+    method = trained("caml", set={"heads": case["heads"]}, **options)
     support, query = noise("features", case["features_shape"])[None].split([10, 3], dim=1)
-    assert method.settings.heads == case["heads"]
     assert_within(1e-4, method.classify(support, torch.tensor([case["labels"]]), query)[0], case["logits"])
+
+
+@pytest.mark.parametrize(("mlp", "heads"), [(1024, 8), (4096, 16)])
+def test_camls_sizes_have_their_own_heads_and_may_hold_the_extractor(mlp, heads, saved, backbone_of_768):
+    shapes = {
+        key: [mlp if size == 64 else size for size in shape] for key, shape in golden("caml_logits")["keys"].items()
+    }
+    file = saved(hollow(shapes | {"feature_extractor.cls_token": [1, 1, 768]}))
+    assert trained("caml", checkpoint=file, backbone=backbone_of_768).settings.heads == heads
+
+
+@pytest.mark.parametrize("path_class", ["pathlib._local\nPosixPath", "pathlib\nWindowsPath"])
+def test_pscos_file_from_several_gpus_and_another_system_is_read(path_class, tmp_path):
+    state = {f"module.{key}": value for key, value in weights(golden("psco")["photos"]["keys"]).items()}
+    torch.save({"model": state, "args": Namespace(logdir=Path("logs"))}, tmp_path / "own.pth")
+    with ZipFile(tmp_path / "own.pth") as own, ZipFile(tmp_path / "last.pth", "w") as other:
+        for name in own.namelist():
+            other.writestr(name, re.sub(rb"pathlib(\._local)?\n\w+Path", path_class.encode(), own.read(name)))
+    network = trained("psco", preset="paper", checkpoint=tmp_path / "last.pth").network
+    assert network.state_dict()["heads.projector.0.weight"].equal(state["module.projector.0.weight"])
 
 
 @pytest.fixture(scope="module", params=CNAPS_FORMS)

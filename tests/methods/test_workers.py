@@ -203,6 +203,12 @@ def test_damaged_and_missing_rows_of_the_store_are_decoded_again(large, empty_ca
     assert large(list(range(12))) == [2, 5, 10, 11] and large(list(range(12))) == []
 
 
+def test_there_is_no_store_where_its_file_would_take_its_whole_length(large, empty_cache, monkeypatch):
+    monkeypatch.setattr("fsbench.core.files.size_on_disk", lambda path: path.stat().st_size)  # as on Windows
+    assert large([0, 1]) == large([0, 1]) == [0, 1]
+    assert not list(empty_cache.glob("pixels/*.rows"))
+
+
 def test_the_store_keeps_to_its_limit(large, monkeypatch):
     monkeypatch.setenv("FSBENCH_DECODED_GB", "0")
     assert large([1]) == large([1]) == [1]

@@ -3,6 +3,8 @@
 import os
 import signal
 import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -74,3 +76,40 @@ def test_ctrl_c_cancels_running_and_pending_jobs():
 def test_sbatchs_refusal_is_passed_on():
     result = cli(*run_of("Learner"), *SLURM, "--slurm", "partition=absent")
     assert result.exit_code == 2 and "nvalid partition" in result.stderr
+
+
+def test_a_job_that_gets_a_whole_node_runs_once():
+    result = cli(*run_of("Learner"), *SLURM, "--slurm", "partition=whole")
+    assert result.exit_code == 0 and events().count("seed 0 step 0") == 1, result.stderr
+    logs = list(Path("cache/jobs").glob("*/*_log.out"))
+    assert len(logs) == 2 and all(log.read_text().count("Starting with JobEnvironment") == 1 for log in logs)
+
+
+def test_a_submit_limit_holds_jobs_back_and_cancels_none():
+    result = cli(*run_of("Learner"), "--seeds", "0,1,2", *SLURM, "--slurm", "qos=limited")
+    assert result.exit_code == 0 and "QOSMaxSubmitJobPerUserLimit" in result.stderr, result.stderr
+    assert len(predictions_in("results")) == 6
+
+
+def test_it_can_be_started_inside_a_job():
+    command = [sys.executable, "-m", "fsbench", *run_of("Learner"), *SLURM, "--slurm", "mem=100M"]
+    outer = subprocess.run(["srun", "--mem-per-cpu=100M", *command], capture_output=True, text=True, timeout=300)
+    assert outer.returncode == 0 and len(predictions_in("results")) == 2, outer.stderr
+
+
+def test_a_job_that_the_users_squeue_does_not_list_is_not_given_up(monkeypatch):
+    monkeypatch.setenv("SQUEUE_PARTITION", "urgent")
+    monkeypatch.setenv("LOGNAME", "nobody")
+    Path("pause step 1").touch()
+    process = start(*run_of("Learner"), *SLURM)
+    wait_until(lambda: "paused step 1" in events())
+    time.sleep(45)
+    Path("pause step 1").unlink()
+    _, stderr = process.communicate()
+    assert process.returncode == 0, stderr
+
+
+@pytest.mark.parametrize("option", ["gpus-per-task=1", "cpus-per-gpu=1"])
+def test_gpus_can_be_asked_for_by_task(option):
+    result = cli(*run_of("Learner"), *SLURM, "--slurm", option, *["--slurm", "gpus=1"] * option.startswith("cpus"))
+    assert result.exit_code == 0 and len(predictions_in("results")) == 2, result.stderr

@@ -3,7 +3,9 @@
 import gzip
 import json
 import pickle
+import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -123,9 +125,16 @@ def tiny_imagenet(root, names):
     write(root / "tiny-imagenet-200" / "wnids.txt", "\n".join(names))
 
 
-def meta_inat(root, names):
-    for folder in ("test", "refr", "query"):
+def frn(root, names, *repeats):
+    """FRN's scripts repeat the test images, once as resized copies."""
+    for folder in ("test", *repeats):
         class_folders(root / folder, names)
+    for name, _, number, image in images(names):
+        write(root / "test_pre" / name / f"{number}.png", encode(image.resize((8, 8))))
+
+
+def meta_inat(root, names):
+    frn(root, names, "refr", "query")
 
 
 def annotations(entries, category_of):
@@ -222,3 +231,9 @@ def parquet_rows(labels, numbers=range(12), **extra):
         for label in labels
         for number in numbers
     ]
+
+
+def packed(folder, path):
+    """An archive of what `folder` holds, of the kind that its name says."""
+    kind = "zip" if str(path).endswith(".zip") else "tar" if str(path).endswith(".tar") else "gztar"
+    return Path(shutil.move(shutil.make_archive(f"{folder}-packed", kind, folder), path))
