@@ -92,7 +92,10 @@ def table(
     notes: str = FEW,
     **style: Any,
 ) -> str:
-    """What `fsbench table` prints with the same options. `style` takes `std`, `caption`, `label` and `width`."""
+    """What `fsbench table` prints with the same options.
+
+    `style` takes `std`, `decimals`, `mean`, `ablation`, `caption`, `latex_caption`, `label` and `width`.
+    """
     renamed = [f"{old}={new}" for old, new in rename.items()] if isinstance(rename, Mapping) else _texts(rename)
     look = Style(notes=choose("amount of notes", notes, (FEW, ALL, NONE)), rename=renamed, **style)
     facets = {"method": method, "dataset": dataset, "split": split, "protocol": protocol, "shots": shots}

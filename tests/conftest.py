@@ -15,12 +15,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--sweeps", action="store_true", help="Also run the slow sweeps over methods, devices and pages.")
+    parser.addoption("--slow", action="store_true", help="Run the sweeps, and what is too slow even for CI.")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--sweeps"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])
-        items[:] = [item for item in items if not item.get_closest_marker("sweep")]
+    left_out = set() if config.getoption("--slow") else {"slow"} if config.getoption("--sweeps") else {"slow", "sweep"}
+    is_run = {item: left_out.isdisjoint(mark.name for mark in item.iter_markers()) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not is_run[item]])
+    items[:] = filter(is_run.get, items)
 
 
 def pytest_collection_finish():

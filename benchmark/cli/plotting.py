@@ -9,12 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fsbench.cli.shared import episode_options, flags, model_options, overwrite_option, parse_analysis, scoring_options
+from fsbench.cli.shared import (
+    episode_options,
+    flags,
+    model_options,
+    over_option,
+    overwrite_option,
+    parse_analysis,
+    scoring_options,
+)
 from fsbench.cli.tables import (
     cell_options,
     comparison,
     comparison_options,
-    over_option,
     row_options,
     selected_cells,
     take_style,
@@ -75,7 +82,7 @@ _number_option = click.option(
 
 @plot_command.command()
 @cell_options
-@over_option("episodes, or under all-way images")
+@over_option
 @row_options
 @_saved
 def shots(over: str | None, size: "Size | None", results: list[str], recursive: bool, **options: Any) -> "Figure":

@@ -13,6 +13,7 @@ from fsbench.cli.shared import (
     group_flags,
     model_options,
     notes_option,
+    over_option,
     overwrite_option,
     parse,
     parse_study,
@@ -34,9 +35,10 @@ _one_seed = click.option(
 
 @click.command("run")
 @study_options
+@over_option
 @format_option
 @notes_option
-def run_command(dry_run: bool, format_name: str, notes: str, **options: Any) -> None:
+def run_command(dry_run: bool, over: str | None, format_name: str, notes: str, **options: Any) -> None:
     """Train where needed, evaluate, store the results and print their table."""
     from fsbench import runner
     from fsbench.report.studies import workload
@@ -45,14 +47,15 @@ def run_command(dry_run: bool, format_name: str, notes: str, **options: Any) -> 
     if dry_run:
         echo_once(workload(runner.plan(study)).render(format_name))
     else:
-        _report(runner.run(study), format_name, notes)
+        _report(runner.run(study), over, format_name, notes)
 
 
 @click.command("tune")
 @study_options
+@over_option
 @format_option
 @notes_option
-def tune_command(dry_run: bool, format_name: str, notes: str, **options: Any) -> None:
+def tune_command(dry_run: bool, over: str | None, format_name: str, notes: str, **options: Any) -> None:
     """Score a grid on validation classes, and only the winners on test classes.
 
     The candidates are the combinations of --grid and --backbone. Each method, dataset, ways and shots has its own
@@ -64,15 +67,16 @@ def tune_command(dry_run: bool, format_name: str, notes: str, **options: Any) ->
     if dry_run:
         echo_once(tuning.dry_run(study).render(format_name))
     else:
-        _report(tuning.tune(study), format_name, notes)
+        _report(tuning.tune(study), over, format_name, notes)
 
 
-def _report(outcome: "Outcome", format_name: str, notes: str) -> None:
+def _report(outcome: "Outcome", over: str | None, format_name: str, notes: str) -> None:
     from fsbench.report.formats import render
+    from fsbench.report.table import Layout
     from fsbench.stats.cells import gather
 
     if outcome.results:
-        echo_once(render(gather(outcome.results.values()), format_name, style=Style(notes=notes)))
+        echo_once(render(gather(outcome.results.values()), format_name, Layout(over=over), Style(notes=notes)))
     outcome.raise_failures()
 
 

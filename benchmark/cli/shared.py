@@ -110,7 +110,13 @@ notes_option = click.option(
     type=click.Choice(["few", "all", "none"], case_sensitive=False),
     default="few",
     show_default=True,
-    help="The notes that a reader needs, every detail, or none.",
+    help="The notes that a reader needs, every detail, or only the legend.",
+)
+over_option = click.option(
+    "--over",
+    type=click.Choice(["episodes", "images", "classes"], case_sensitive=False),
+    help="What intervals and tests hold for: these same images, new images of these classes, or new classes.  "
+    "[default: images; episodes in a paper's table]",
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 method_option = flag_for("method", required=True)

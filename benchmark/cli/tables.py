@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fsbench.cli.shared import Decorator, flags, format_option, notes_option, together
+from fsbench.cli.shared import flags, format_option, notes_option, over_option, together
 from fsbench.report.style import FOR_PROGRAMS, FULL_WIDTH, Style
 
 if TYPE_CHECKING:
@@ -50,7 +50,9 @@ row_options = together(
     notes_option,
 )
 _float_options = together(
+    click.option("--decimals", type=int, metavar="N", help="Digits after the point.  [default: 2]"),
     click.option("--caption", metavar="TEXT", help="The table's caption, as plain text."),
+    click.option("--latex-caption", metavar="TEXT", help="Its caption as LaTeX, which is written as it is."),
     click.option("--label", metavar="NAME", help="Its LaTeX label, such as tab:main."),
     click.option(
         "--width",
@@ -61,14 +63,6 @@ _float_options = together(
 )
 
 
-def over_option(default: str) -> Decorator:
-    return click.option(
-        "--over",
-        type=click.Choice(["episodes", "images", "classes"], case_sensitive=False),
-        help=f"Judge for these same images, for new images of these classes, or for new classes.  [default: {default}]",
-    )
-
-
 comparison_options = together(
     click.argument("a"),
     click.argument("b"),
@@ -76,7 +70,7 @@ comparison_options = together(
     _dataset_option,
     _split_option,
     _shots_option,
-    over_option("images"),
+    over_option,
     _rename_option,
     notes_option,
 )
@@ -84,8 +78,10 @@ comparison_options = together(
 
 @click.command("table")
 @cell_options
-@over_option("images for the marks; for ±, episodes unless they are all-way")
+@over_option
 @click.option("--ranks", is_flag=True, help="Add each row's average rank.")
+@click.option("--mean", is_flag=True, help="Add each row's mean over the datasets, for each task.")
+@click.option("--ablation", is_flag=True, help="Give each setting that differs between rows a column.")
 @click.option("--paper", metavar="NAME", help="Lay them out as this table of a paper, beside its published figures.")
 @format_option
 @row_options

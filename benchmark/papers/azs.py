@@ -11,7 +11,7 @@ from fsbench.config import AZS_1, AZS_2, STANDARD, EpisodeConfig
 from fsbench.core.errors import InputError
 from fsbench.core.names import group_by
 from fsbench.report.labels import distinguish, episode_details, model_facts
-from fsbench.report.notes import leakage_mark
+from fsbench.report.marks import leakage_mark, legend_of
 from fsbench.report.writing import RecordTable
 from fsbench.stats.cells import Cell, common_scores
 from fsbench.stats.intervals import IMAGES, Scores, difference
@@ -19,7 +19,7 @@ from fsbench.stats.jackknife import variances
 from fsbench.storage.results import FIXED_FEATURES
 
 _SAME_QUERIES = "A query counts in a row only if it is scored in all the results behind that row."
-_MARKS = "Brackets give the images in a fixed set. †, ‡ and ? are the leakage marks of `fsbench table`."
+_SIZES = "Brackets give the images in a fixed set."
 
 
 class _Condition(NamedTuple):
@@ -39,7 +39,7 @@ def source_matrix(cells: Sequence[Cell]) -> RecordTable:
         means = {name: float(found.scores.mean()) for name, found in _conditions(family, _source).items()}
         records.append(names | {f"from {name}": means.get(name) for name in sources})
     note = f"Accuracy (%) under {AZS_2} by the source of the fixed set, averaged over the stored fixed sets."
-    return RecordTable(records, [note, _SAME_QUERIES, _MARKS])
+    return RecordTable(records, [note, _SAME_QUERIES, _SIZES, *legend_of([*map(leakage_mark, cells)])])
 
 
 def protocol_losses(cells: Sequence[Cell]) -> RecordTable:
@@ -64,7 +64,7 @@ def protocol_losses(cells: Sequence[Cell]) -> RecordTable:
         "loss is the paired drop in accuracy, in points. ci95 is its interval over episodes and fixed sets, and "
         "ci95_images also over new images. With one fixed set, they are for that set only."
     )
-    return RecordTable(records, [note, _SAME_QUERIES, _MARKS])
+    return RecordTable(records, [note, _SAME_QUERIES, _SIZES, *legend_of([*map(leakage_mark, cells)])])
 
 
 def _loss(first: _Condition, second: _Condition, family: Sequence[Cell]) -> dict[str, Any]:

@@ -2,36 +2,42 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from fsbench.core.errors import no_effect
 from fsbench.core.names import by_fact, group_by, some
 from fsbench.papers.catalogue import Column, Row, Suite
 from fsbench.papers.differences import Conditions, differences, has_stand_in
 from fsbench.papers.figures import Figures, Place
-from fsbench.report.notes import leakage_mark, notes_for
-from fsbench.report.sheet import EMPTY, Field, Heading, Line, Notes, Sheet
+from fsbench.report.marks import STAND_IN, explained, leakage_mark
+from fsbench.report.notes import details, notes_for
+from fsbench.report.sheet import EMPTY, MEASURED, PUBLISHED, ROW, Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import FOR_PROGRAMS, Style
-from fsbench.report.table import score_text
+from fsbench.report.table import score_field
 from fsbench.report.writing import advise, write_records, write_sheet
 from fsbench.stats.cells import Cell
 from fsbench.stats.comparison import require_intervals
 from fsbench.stats.intervals import EPISODES
 
 _GAP = "gap"
-_STAND_IN = "§"
+_UNPUBLISHED = Field("-", meaning="The paper has no usable figure here.")
 
 
 def paper_table(
     suite: Suite, figures: Figures, format_name: str, over: str | None = None, style: Style = Style()
 ) -> str:
+    for option in ("mean", "ablation"):
+        if getattr(style, option):
+            raise no_effect(f"--{option}", "on a paper's table")
     require_intervals(list(figures.cells.values()), over)
     if format_name in FOR_PROGRAMS:
         advise(figures.advice)
         return write_records([_record(suite, figures, place) for place in suite.places], format_name, style)
-    return write_sheet(_sheet(suite, figures, over or EPISODES, style), format_name, style)
+    return write_sheet(_sheet(suite, figures, over or EPISODES, style, format_name), format_name, style)
 
 
-def _sheet(suite: Suite, figures: Figures, scope: str, style: Style) -> Sheet:
+def _sheet(suite: Suite, figures: Figures, scope: str, style: Style, format_name: str) -> Sheet:
     """Each line of the paper becomes two: what was measured here, and what it published."""
     printed: dict[tuple[str, str], list[Place]] = {}
     for place in suite.places:
@@ -48,13 +54,19 @@ def _sheet(suite: Suite, figures: Figures, scope: str, style: Style) -> Sheet:
     lines, groups = [], [group for group, _ in printed]
     for (group, old), places in sorted(printed.items(), key=lambda item: groups.index(item[0][0])):
         label = new.get(old, old)
-        measured = [_measured(suite, figures, place, scope, style.std) for place in places]
+        measured = [_measured(suite, figures, place, scope, style) for place in places]
         published = [_published(suite.rows[row], column) for row, column in places]
-        for source, fields in (("measured", measured), ("published", published)):
-            lines.append(Line([Field(label), Field(source), *fields], group, "" if suite.transposed else label))
-    return Sheet(
-        [Heading(""), Heading("Source"), *headings], lines, _notes(suite, figures, scope, style.std), 2, suite.title
-    )
+        model = "" if suite.transposed else f"{label} [{group}]" if group else label
+        for source, fields in ((MEASURED, measured), (PUBLISHED, published)):
+            lines.append(Line([Field(label), Field(source), *fields], group, model, source))
+    lines, legend = explained(lines, format_name)
+    named = {id(cell): suite.rows[row].name if suite.transposed else ROW for (row, _), cell in figures.cells.items()}
+
+    def explain(cell: Cell) -> list[str]:
+        return details([(named[id(cell)], cell)], scope=scope)
+
+    notes = _notes(suite, figures, scope, style.std, legend)
+    return Sheet([Heading(""), Heading("Source"), *headings], lines, notes, 2, suite.title, explain, scope)
 
 
 def _heading(column: Column) -> Heading:
@@ -62,24 +74,32 @@ def _heading(column: Column) -> Heading:
     return Heading(task, dataset) if task == f"5w{column.shots}s" else Heading(column.heading)
 
 
-def _measured(suite: Suite, figures: Figures, place: Place, scope: str, std: bool) -> Field:
+def _measured(suite: Suite, figures: Figures, place: Place, scope: str, style: Style) -> Field:
+    row, column = suite.rows[place[0]], suite.columns[place[1]]
+    name = row.name if suite.transposed else ROW
     if cell := figures.cells.get(place):
-        text = f"{cell.accuracy:.2f}" if std and cell.applicable else score_text(cell, scope)
-        text += "" if cell.std is None else f" ({cell.std:.2f})"
-        stands_in = has_stand_in(suite, suite.rows[place[0]], suite.columns[place[1]], Conditions.of_cell(cell))
-        return Field(text, leakage_mark(cell) + _STAND_IN * stands_in, is_number=True, cell=cell)
-    if place in figures.values:
-        return Field(f"{figures.values[place]:,.2f}", is_number=True)
-    return Field(_GAP, is_number=True) if place in figures.gaps else EMPTY
+        field, found = score_field([cell], scope, style), Conditions.of_cell(cell)
+        text = style.number(cell.accuracy) if style.std and cell.applicable else field.text
+        text += "" if cell.std is None else f" ({style.number(cell.std)})"
+        marks = leakage_mark(cell) + STAND_IN * has_stand_in(suite, row, column, found)
+        unlike = "; ".join(differences(suite, row, column, found))
+        return replace(
+            field, text=text, marks=marks, notes=(f"Unlike the paper, for {name}: {unlike}.",) * bool(unlike)
+        )
+    if (value := figures.values.get(place)) is not None:
+        return Field(style.number(value, sign=","), is_number=True, value=value)
+    if reason := figures.gaps.get(place):
+        return Field(_GAP, is_number=True, meaning=reason, notes=(f"{_GAP} in {name}: {reason}",))
+    return EMPTY
 
 
 def _published(row: Row, column: int) -> Field:
     figure = _published_figure(row, column)
     if figure is None:
-        return EMPTY
+        return _UNPUBLISHED
     text = f"{figure:,}" if isinstance(figure, int) else f"{figure:.{_decimals(row)}f}"
     text += f" ({row.deviations[column]:.2f})" if row.deviations else ""
-    return Field(text, "†" if column in row.leaked else "", is_number=True)
+    return Field(text, "†" if column in row.leaked else "", is_number=True, value=figure)
 
 
 def _decimals(row: Row) -> int:
@@ -109,7 +129,7 @@ def _record(suite: Suite, figures: Figures, place: Place) -> dict[str, Any]:
     }
 
 
-def _notes(suite: Suite, figures: Figures, scope: str, std: bool) -> Notes:
+def _notes(suite: Suite, figures: Figures, scope: str, std: bool, legend: list[str]) -> Notes:
     cells = [(suite.rows[row], suite.columns[column], cell) for (row, column), cell in figures.cells.items()]
     by_row: dict[str, dict[str, None]] = {}
     for row, column, cell in cells:
@@ -118,26 +138,29 @@ def _notes(suite: Suite, figures: Figures, scope: str, std: bool) -> Notes:
     gaps = [(suite.rows[row].name, reason) for (row, _), reason in sorted(figures.gaps.items())]
     transductive = dict.fromkeys(row.name for row, _, cell in cells if cell.model.transductive)
     has_brackets = any(row.deviations for row in suite.rows) or any(cell.std is not None for *_, cell in cells)
-    is_marked = any(row.leaked for row in suite.rows)
-    stands_in = any(has_stand_in(suite, row, column, Conditions.of_cell(cell)) for row, column, cell in cells)
-    opening = [
-        f"{suite.name}: {suite.title}. Published figures were not measured here. From {suite.source.citation}.",
-        f"The paper's conditions: {suite.source.conditions}.",
-        *suite.notes,
-        *(["Brackets hold the standard deviation over training runs."] if has_brackets else []),
-        *(["† on a published figure is the paper's own mark for leakage."] if is_marked else []),
-        *([f"{_STAND_IN} The paper's recipe, with a stand-in for its backbone or its data."] if stands_in else []),
+    legend = [
+        *legend,
+        *["† on a published figure: the paper's own mark for leakage."] * any(row.leaked for row in suite.rows),
+        *[f"{_GAP}: it could not be measured; --notes all says why."] * bool(gaps),
     ]
-    closing = [
-        *_mixed_columns(cells),
-        *by_fact(gaps, f"{_GAP} in {{names}}: {{fact}}", limit=4),
-        *([f"Transductive as measured here: {', '.join(transductive)}."] if transductive else []),
-        *figures.notes,
-    ]
-    in_full = by_fact(unlike, "Unlike the paper, for {names}: {fact}.", limit=4)
-    notes = Notes.of(opening) + Notes(unlike_in_brief(by_row, "measured row", limit=4), in_full, figures.advice)
+    source = f"{suite.name}: published figures are from {suite.source.citation}, and were not measured here."
+    brackets = ["Brackets hold the standard deviation over training runs."] * has_brackets
+    always = [*_mixed_columns(cells), *figures.notes]
+    kinds = [f"Transductive as measured here: {', '.join(transductive)}."] * bool(transductive)
+    own = Notes(
+        [*brackets, source],
+        [" ".join([*unlike_in_brief(by_row, "measured row", limit=4), *kinds]), *always],
+        [f"The paper's conditions: {suite.source.conditions}.", *suite.notes, *always],
+        [
+            *by_fact(unlike, "Unlike the paper, for {names}: {fact}."),
+            *by_fact(gaps, f"{_GAP} in {{names}}: {{fact}}"),
+            *kinds,
+        ],
+        legend,
+        advice=figures.advice,
+    )
     labelled = [(row.name, cell) for row, _, cell in cells]
-    return notes + Notes.of(closing) + (notes_for(labelled, None if std else scope) if cells else Notes())
+    return (notes_for(labelled, None if std else scope) if cells else Notes()) + own
 
 
 def unlike_in_brief(by_row: Mapping[str, Collection[str]], kind: str, limit: int | None) -> list[str]:

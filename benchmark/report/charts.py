@@ -1,6 +1,5 @@
 """Plots of stored results, and saving any figure."""
 
-import io
 import math
 import textwrap
 import warnings
@@ -25,12 +24,13 @@ from fsbench.core.log import logger
 from fsbench.report.comparisons import Comparison
 from fsbench.report.escaping import plot_text
 from fsbench.report.labels import DisplayNames, episode_details, model_key, test_facts
-from fsbench.report.notes import LEAKAGE_MARKS, NO_CLASS_INTERVAL, scope_words
+from fsbench.report.marks import LEAKAGE_MARKS
+from fsbench.report.notes import NO_CLASS_INTERVAL, scope_words
 from fsbench.report.style import NONE, Style
 from fsbench.report.table import Layout
 from fsbench.stats.cells import Cell
-from fsbench.stats.comparison import interval_scope, require_intervals
-from fsbench.stats.intervals import CLASSES, EPISODES
+from fsbench.stats.comparison import require_intervals
+from fsbench.stats.intervals import CLASSES, IMAGES
 from fsbench.stats.means import Mean, averaged_columns, mean_of
 
 Size = tuple[float, float]  # width and height, in inches
@@ -95,13 +95,6 @@ def drawing(size: Size | None) -> AbstractContextManager[None]:
     return rc_context({**(printed if size else {}), "pdf.fonttype": 42})
 
 
-def as_svg(figure: Figure) -> bytes:
-    drawn = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"), rc_context({"svg.fonttype": "none"}):  # the browser has the fonts
-        figure.savefig(drawn, format="svg", bbox_inches="tight", metadata={"Date": None})
-    return drawn.getvalue()
-
-
 def save_figure(figure: Figure, path: Path, size: Size | None = None) -> None:
     if size:
         figure.set_size_inches(size)
@@ -133,7 +126,7 @@ def accuracy_chart(
     if not any(cell.applicable for cell in cells):
         raise InputError("None of these cells has a score to plot.")
     require_intervals(cells, layout.over)
-    names, scope = DisplayNames.of(cells, style), interval_scope(cells, layout.over)
+    names, scope = DisplayNames.of(cells, style), layout.over or IMAGES
     scored = [(label, cell) for label, cell in zip(names.labels, cells, strict=True) if cell.applicable]
     models = sorted({model_key(cell) for cell in (*among, *cells)})
     models = models if len(models) <= COLOURS else list(dict.fromkeys(model_key(cell) for _, cell in scored))
@@ -160,11 +153,8 @@ def accuracy_chart(
         used |= {status for found in statuses.values() for status in found}
         axes.set_title(_wrapped(title + _mark_panel(axes, statuses, handles), width / columns - 0.5), size="medium")
         axes.set_ylabel("" if place % columns else "Accuracy (%)")
-    notes = (
-        []
-        if style.notes == NONE
-        else [*_chart_notes([cell for _, cell in scored], scope, style.std, used), *names.notes]
-    )
+    notes = [] if style.notes == NONE else _chart_notes([cell for _, cell in scored], scope, style.std)
+    notes += [*_legend_of(used), *names.notes]
     lines = _annotate(figure, {label: handles[label] for label in numbers}, notes)
     text_inches = lines * 1.5 * rcParams["font.size"] / 72
     if not size:
@@ -185,8 +175,9 @@ def difference_chart(comparison: Comparison, size: Size | None = None) -> Figure
     axes.axvline(0, color="0.4", linewidth=1)
     for place, record in enumerate(records):
         fill = "C0" if record["verdict"].endswith("better") else "white"
-        width = record["ci95" if record["over"] == EPISODES else f"ci95_{record['over']}"]
-        axes.errorbar(record["difference"], place, xerr=width, fmt="o", color="C0", mfc=fill, capsize=3)
+        axes.errorbar(
+            record["difference"], place, xerr=record["ci_corrected"], fmt="o", color="C0", mfc=fill, capsize=3
+        )
     sides = [f"{first} − {second}" for first, second in comparison.labels]
     is_one_pair = len(set(sides)) == 1
     rows = [
@@ -202,15 +193,13 @@ def difference_chart(comparison: Comparison, size: Size | None = None) -> Figure
         range(len(rows)), ["\n".join(_wrapped(part, inches / 2) for part in row) for row in rows], size="small"
     )
     axes.set(ylim=(len(records) - 0.5, -0.5), xlabel="Difference (points)")
-    lines = [f"Paired, with 95% intervals over {scope_words(records[0]['over'])}."]
-    lines.append("Filled: significant after Holm's correction.")
+    lines = [f"Paired, with 95% intervals over {scope_words(records[0]['over'])}, and Holm's correction."]
+    lines.append("Filled: significant.")
     if any(record["scope"] != "methods" for record in records):
         lines.append("With one seed, this is for these checkpoints only.")
-    lines += _legend_of({cell.runs[0].leakage for cell in comparison.cells})
-    titles = [
-        *(sides[:1] if is_one_pair else []),
-        *([] if comparison.style.notes == NONE else [" ".join(lines + comparison.names.notes)]),
-    ]
+    lines = [] if comparison.style.notes == NONE else lines
+    lines += [*_legend_of({cell.runs[0].leakage for cell in comparison.cells}), *comparison.names.notes]
+    titles = filter(None, [sides[0] if is_one_pair else "", " ".join(lines)])
     figure.suptitle("\n".join(_wrapped(title, inches) for title in titles), size="medium")
     return figure
 
@@ -220,7 +209,7 @@ def _panels(scored: Sequence[tuple[str, Cell]], datasets: Sequence[str]) -> list
     order = [*datasets, *sorted({cell.test.dataset for _, cell in scored})]
     panels: dict[tuple[Any, ...], Panel] = {}
     for label, cell in scored:
-        test = cell.test
+        test = cell.shaped_test
         facts = [text for key, text in test_facts(test).chosen.items() if key != "unscored" or not test.ways]
         key = (
             order.index(test.dataset),
@@ -229,6 +218,7 @@ def _panels(scored: Sequence[tuple[str, Cell]], datasets: Sequence[str]) -> list
             test.ways or 0,
             *facts,
             test.dataset_digest,
+            "" if test.shots else test.fingerprint,  # no axis would tell such episodes apart
         )
         panels.setdefault(key, {}).setdefault(label, []).append(cell)
     return [panels[key] for key in sorted(panels)]
@@ -241,7 +231,8 @@ def _means(panels: Sequence[Panel]) -> Curves:
         for cell in {one.test.shots: one for own in panel.values() for one in own}.values()
     ]
     curves: Curves = {}
-    for shots, places in averaged_columns([cell for _, cell in columns]).items():
+    for places in averaged_columns([cell for _, cell in columns]).values():
+        shots = columns[places[0]][1].test.shots
         for label in columns[places[0]][0]:
             cells = [{one.test.shots: one for one in columns[place][0].get(label, ())}.get(shots) for place in places]
             if mean := mean_of(cells):
@@ -254,7 +245,7 @@ def _titles(panels: Sequence[Panel], names: DisplayNames) -> list[str]:
         shape = f"{test.ways}-way" if test.ways else test.task
         return names.split_of(test), shape, *([test.sampler] if test.has_unequal_queries else [])
 
-    tests = [next(iter(panel.values()))[0].test for panel in panels]
+    tests = [next(iter(panel.values()))[0].shaped_test for panel in panels]
     details = episode_details(tests, heading)
     return [", ".join([*heading(test), *details[test]]) for test in tests]
 
@@ -263,7 +254,7 @@ def _draw(axes: Axes, curves: Curves, numbers: dict[str, int], scope: str, std: 
     """`points` is the panel's width. Series are moved a little apart, so that no bar hides another."""
     # Under all-way, zero-shot is the same at any shots. It is one point, at which the heads that build on it start.
     origins = {label: own[0] for label, own in curves.items() if _is_zero_shot(own[0].cells[0])}
-    by_shots = {label: {one.cells[0].test.shots: one for one in own} for label, own in curves.items()}
+    by_shots = {label: {one.cells[0].shaped_test.shots: one for one in own} for label, own in curves.items()}
     by_shots |= {label: {0: origin} for label, origin in origins.items()}
     shots = sorted({count for own in by_shots.values() for count in own if count is not None})
     step, handles = min(_DODGE, _WIDEST_DODGE * points * 2 / len(curves) / max(1, len(shots) / 2)), {}
@@ -274,9 +265,7 @@ def _draw(axes: Axes, curves: Curves, numbers: dict[str, int], scope: str, std: 
         across, means = zip(
             *sorted((place if count is None else count, one) for count, one in own.items()), strict=True
         )
-        bars = [
-            ((one.cells[0].std if len(one.cells) == 1 else 0) if std else one.interval(scope)) or 0 for one in means
-        ]
+        bars = [(one.std if std else one.interval(scope)) or 0 for one in means]
         up = [one.accuracy for one in means]
         handles[label] = drawn = axes.errorbar(across, up, bars, capsize=1.5, markersize=4, linewidth=1.1, **look)
         shift = (place - (len(curves) - 1) / 2) * step / 72 if shots and label not in origins else 0
@@ -318,10 +307,10 @@ def _look_of(handle: Any) -> dict[str, Any]:
     return {"color": line.get_color(), "marker": line.get_marker(), "markersize": line.get_markersize()}
 
 
-def _chart_notes(cells: Sequence[Cell], scope: str, std: bool, statuses: set[str]) -> list[str]:
+def _chart_notes(cells: Sequence[Cell], scope: str, std: bool) -> list[str]:
     bars = "standard deviations over seeds" if std else f"95% intervals over {scope_words(scope)}"
     has_none = not std and scope == CLASSES and any(cell.interval(scope) is None for cell in cells)
-    return [f"Bars: {bars}.", *_legend_of(statuses), *([NO_CLASS_INTERVAL] if has_none else [])]
+    return [f"Bars: {bars}.", *([NO_CLASS_INTERVAL] if has_none else [])]
 
 
 def _legend_of(statuses: set[str]) -> list[str]:

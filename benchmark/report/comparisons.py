@@ -1,29 +1,28 @@
 """The table of paired differences."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
 
 from fsbench.core.names import group_by, some
 from fsbench.report.labels import DisplayNames, cell_labels
-from fsbench.report.notes import leakage_mark, leakage_notes, mark_legend, untestable_notes
+from fsbench.report.marks import explained, leakage_mark
+from fsbench.report.notes import details, leakage_notes, untestable_notes
 from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import FOR_PROGRAMS, Style
 from fsbench.report.writing import advise, field_of, write_records, write_sheet
 from fsbench.stats.cells import Cell
-from fsbench.stats.comparison import MEANINGS, Pair, overall
-from fsbench.stats.intervals import ALPHA, CLASSES, EPISODES, IMAGES, holm
+from fsbench.stats.comparison import MEANINGS, Pair, Verdict, overall
+from fsbench.stats.intervals import CLASSES, EPISODES, IMAGES
 
 _METHOD = (
-    "A − B is in points, on identical episodes, ± its 95% half-width. p has Holm's correction over these rows, and a "
-    "verdict needs it below 0.05. No clear difference does not show that two methods are equal."
+    "The episodes are identical on both sides. Each interval is as wide as Holm's procedure needs at that row's step, "
+    "so it excludes 0 exactly where there is a verdict. No clear difference does not show that two methods are equal."
 )
 _OVERALL = "Mean: one test of the mean over these cells, which holds for these datasets and tasks only."
-_ONE_SEED = (
-    "Where a trained method has one seed, the verdict is for these checkpoints only: another training run may differ."
-)
+_ONE_SEED = "With one training run, a verdict holds for these checkpoints only."
 
 
 @dataclass(frozen=True)
@@ -64,12 +63,13 @@ class Comparison:
                 "difference": pair.differences[EPISODES].mean,
                 "ci95": _interval(pair, EPISODES),
                 "p": pair.p_value,
-                "verdict": _verdict(pair.differences[EPISODES].mean, pair.p_value),
+                "verdict": str(pair.verdict),
                 "scope": "methods" if pair.covers_training else "these checkpoints only",
                 "over": pair.over,
                 "ci95_images": _interval(pair, IMAGES),
                 "ci95_classes": _interval(pair, CLASSES),
                 **self._overall[shown],
+                "ci_corrected": pair.verdict.half_width,
             }
             for pair, (first, second), shown in zip(
                 self.pairs, _in_twos(cell_labels(self.cells)), self.labels, strict=True
@@ -81,17 +81,16 @@ class Comparison:
         """For each two models, over all their cells. Holm's correction is over those couples."""
         couples = group_by(zip(self.labels, self.pairs, strict=True), lambda found: found[0])
         means = {labels: overall([pair for _, pair in own]) for labels, own in couples.items()}
-        tested = {labels: mean.p_value for labels, mean in means.items() if mean.parts}
-        p_values = dict(zip(tested, holm(list(tested.values())), strict=True))
         return {
             labels: {
                 "overall_cells": len(couples[labels]),
                 "overall_difference": mean.mean,
                 "overall_ci95": mean.ci95,
-                "overall_p": p_values.get(labels),
-                "overall_verdict": _verdict(mean.mean, p_values.get(labels)),
+                "overall_p": verdict.p_value,
+                "overall_verdict": str(verdict),
+                "overall_ci_corrected": verdict.half_width,
             }
-            for labels, mean in means.items()
+            for (labels, mean), verdict in zip(means.items(), Verdict.of_each([*means.values()]), strict=True)
         }
 
     @property
@@ -103,45 +102,47 @@ class Comparison:
         if format_name in FOR_PROGRAMS:
             advise(self.cautions)
             return write_records(self.records, format_name, self.style)
-        return write_sheet(self._sheet(), format_name, self.style)
+        return write_sheet(self._sheet(format_name), format_name, self.style)
 
-    def _sheet(self) -> Sheet:
+    def _sheet(self, format_name: str) -> Sheet:
         """The two models head their rows, which keeps the table narrow."""
         groups: dict[str, list[Line]] = {}
         summaries: dict[tuple[str, str], Line] = {}
         for pair, record, (first, second) in zip(self.pairs, self.records, self.labels, strict=True):
             seeds = "1 seed each" if record["seeds"] == "1 and 1" else f"{record['seeds']} seeds"
             group = f"A: {first}. B: {second}. {seeds}" + ("." if pair.covers_training else f", {record['scope']}.")
-            interval = _interval(pair, pair.over)
+            sides = zip((pair.first, pair.second), pair.means, strict=True)
             fields = [
                 Field(self.names.split_of(pair.first.test)),
                 Field(record["task"]),
-                Field(f"{record['accuracy_a']:.2f}", leakage_mark(pair.first), is_number=True),
-                Field(f"{record['accuracy_b']:.2f}", leakage_mark(pair.second), is_number=True),
-                _signed(record["difference"], interval),
-                field_of("p", record["p"]),
-                Field(record["verdict"]),
+                *(replace(self._number(mean), marks=leakage_mark(cell), cells=(cell,)) for cell, mean in sides),
+                *verdict_fields(pair.verdict, self.style),
             ]
             groups.setdefault(group, []).append(Line(fields, group))
             if record["overall_cells"] > 1:
                 summaries[first, second] = Line(self._summary(first, second), group)
         for line in summaries.values():
             groups[line.group].append(line)
-        headings = ["Dataset", "Task", "A", "B", "A − B", "p", "Verdict"]
-        lines = [line for group in groups.values() for line in group]
-        return Sheet(list(map(Heading, headings)), lines, self._notes(), keys=2, title="Paired differences")
+        headings = [
+            Heading(name, lowest_first=name == "p") for name in ("Dataset", "Task", "A", "B", "A − B", "p", "Verdict")
+        ]
+        lines, legend = explained([line for group in groups.values() for line in group], format_name)
+        notes = self._notes() + Notes(legend=legend, variants=self.names.notes)
+        labels = dict(zip(map(id, self.cells), self.names.labels, strict=True))
+
+        def explain(cell: Cell) -> list[str]:
+            return details([(labels[id(cell)], cell)], self.names)
+
+        return Sheet(headings, lines, notes, 2, "Paired differences", explain)
 
     def _summary(self, *labels: str) -> list[Field]:
         own = [record for record, both in zip(self.records, self.labels, strict=True) if both == labels]
-        means = (Field(f"{fmean(one[key] for one in own):.2f}", is_number=True) for key in ("accuracy_a", "accuracy_b"))
-        return [
-            Field("Mean"),
-            Field(f"{len(own)} cells"),
-            *means,
-            _signed(own[0]["overall_difference"], own[0]["overall_ci95"]),
-            field_of("p", own[0]["overall_p"]),
-            Field(own[0]["overall_verdict"]),
-        ]
+        means = (self._number(fmean(one[key] for one in own)) for key in ("accuracy_a", "accuracy_b"))
+        verdict = Verdict(*(own[0][f"overall_{key}"] for key in ("difference", "p", "ci_corrected")))
+        return [Field("Mean"), Field(f"{len(own)} cells"), *means, *verdict_fields(verdict, self.style)]
+
+    def _number(self, value: float) -> Field:
+        return Field(self.style.number(value), is_number=True, value=value)
 
     @property
     def _untestable(self) -> list[str]:
@@ -149,17 +150,14 @@ class Comparison:
 
     def _notes(self) -> Notes:
         pairs, cells, advice = self.pairs, self.cells, list(self.advice)
-        notes = [_METHOD, *self.names.notes]
-        notes += [
-            f"An interval or a verdict over {pairs[0].over} holds for {MEANINGS[pairs[0].over]}.",
-            *self._untestable,
-        ]
-        if any(record["overall_cells"] > 1 for record in self.records):
-            notes.append(_OVERALL)
+        over, is_averaged = pairs[0].over, any(record["overall_cells"] > 1 for record in self.records)
+        opening = f"A − B in points ± its 95% interval over {over}; ± and p have Holm's correction."
+        notes = [*self._untestable]
+        general = [_METHOD, f"A verdict over {over} holds for {MEANINGS[over]}.", *[_OVERALL] * is_averaged]
         if any(len(cell.runs) > 1 for cell in cells):
-            notes.append("With several seeds, the interval includes the variation between training runs.")
+            general.append("With several seeds, the interval includes the variation between training runs.")
         if not all(pair.covers_training for pair in pairs):
-            notes.append(_ONE_SEED)
+            general.append(_ONE_SEED)
             imported = ", or import further runs with --seed," * any(cell.model.is_imported for cell in cells)
             advice.append(f"Run with --seeds 0,1,2{imported} to judge the methods.")
         if self.unpaired:
@@ -167,11 +165,10 @@ class Comparison:
             advice.append(
                 f"{len(names)} cells have no partner and are left out, of: {some([*dict.fromkeys(names)], 4)}."
             )
-        notes += mark_legend(cells, in_domain=False)
         labelled = list(
             zip((label for both in self.labels for label in both), map(self.names.shown, cells), strict=True)
         )
-        return Notes(notes, notes + leakage_notes(labelled), advice)
+        return Notes([opening], notes, notes + general, leakage_notes(labelled), advice=advice)
 
 
 def _in_twos(labels: Sequence[str]) -> list[tuple[str, str]]:
@@ -182,11 +179,6 @@ def _interval(pair: Pair, scope: str) -> float | None:
     return pair.differences[scope].ci95
 
 
-def _signed(difference: float, interval: float | None) -> Field:
-    return Field(f"{difference:+.2f}" + ("" if interval is None else f" ± {interval:.2f}"), is_number=True)
-
-
-def _verdict(difference: float, p_value: float | None) -> str:
-    if p_value is None or p_value >= ALPHA:
-        return "not testable" if p_value is None else "no clear difference"
-    return "A is better" if difference > 0 else "B is better"
+def verdict_fields(verdict: Verdict, style: Style) -> list[Field]:
+    difference = Field(style.number(verdict.mean, verdict.half_width, "+"), is_number=True, value=verdict.mean)
+    return [difference, field_of("p", verdict.p_value), Field(str(verdict))]

@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from fsbench.config import EpisodeConfig
+from fsbench.config import IMPORTED, SUPPORT, EpisodeConfig
 from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.names import by_fact, group_by, some
 from fsbench.datasets.prompts import USUAL, usual_prompts
@@ -14,6 +13,7 @@ from fsbench.datasets.samplers.all_way import AllWaySampler
 from fsbench.datasets.samplers.fixed import AnyWaySampler
 from fsbench.report.labels import setting_text
 from fsbench.stats.cells import Cell
+from fsbench.stats.selection import short_backbone
 
 LabelledCells = Sequence[tuple[str, Cell]]
 _NOTABLE_SHARE_OF_COPIES = 0.01
@@ -40,28 +40,48 @@ def conditions(cell: Cell) -> str:
 
 
 def condition_summary(cells: LabelledCells, variants: Mapping[str, str]) -> list[str]:
-    """Sentences. Where models differ in their training data, preset or backbone, their labels say so."""
+    """Sentences, each true of the rows that it names, or else of all. What differs between rows is in their labels."""
+    rows = group_by(cells, lambda pair: pair[0])
     models = [cell.model for _, cell in cells]
-    backbones = {
-        f"{model.backbone} at {model.image_size} px".removesuffix(" at 0 px") for model in models if model.backbone
+    is_shared = {
+        key: len({getattr(model, key) for model in models if getattr(model, key)}) == 1
+        for key in ("backbone", "preset", "train_on")
     }
-    shared = {
-        "Trained on": {" + ".join(model.train_on) for model in models if model.train_on},
-        "Preset": {model.preset for model in models if model.preset},
-        "Backbone": backbones if len(backbones) == 1 else {model.backbone for model in models if model.backbone},
-    }
-    sentences = [f"{name} {' '.join(values)}." for name, values in shared.items() if len(values) == 1]
-    unsaid = [(label, ", ".join(_unsaid(f"{label} {variants.get(label, '')}", cell))) for label, cell in cells]
-    supervised = [(cell.model.title, "") for _, cell in cells if cell.model.supervised]
-    return [
-        *sentences,
-        *_seeds(cells),
-        *by_fact(supervised, "Supervised: {names}."),
-        *by_fact((pair for pair in unsaid if pair[1]), "{names}: {fact}."),
-    ]
+    trained = [label for label, own in rows.items() if any(cell.model.train_on for _, cell in own)]
+    facts: dict[str, list[str]] = {}
+    for label, own in rows.items():
+        model, counts = own[0][1].model, sorted({len(cell.runs) for _, cell in own})
+        seeds = " or ".join(map(str, counts))
+        how = (
+            ""
+            if counts == [1] and not model.train_on
+            else "trained once"
+            if counts == [1]
+            else f"mean of {seeds} seeds"
+        )
+        source = " + ".join(model.train_on) * is_shared["train_on"]
+        found = [
+            is_shared["backbone"] and model.backbone and f"backbone {short_backbone(model.backbone)}",
+            is_shared["preset"] and model.preset and f"preset {model.preset}",
+            how + (f" on {source}" if counts == [1] else f", trained on {source}") * bool(source),
+            *_unsaid(f"{label} {variants.get(label, '')}", own[0][1]),
+        ]
+        for fact in filter(None, found):
+            facts.setdefault(str(fact), []).append(label)
+    sentences: list[str] = []
+    for labels, own_facts in group_by(facts, lambda fact: tuple(facts[fact])).items():
+        text, others = ", ".join(own_facts), [label for label in rows if label not in labels]
+        if not others:
+            sentences.insert(0, f"{text[0].upper()}{text[1:]}.")
+        elif len(labels) > 2 and list(labels) == trained:
+            sentences.append(f"Trained methods: {text}.")
+        else:
+            named = f"All but {', '.join(others)}" if len(others) < min(3, len(labels) - 1) else some(labels)
+            sentences.append(f"{named}: {text}.")
+    return sentences
 
 
-def tuning_notes(cells: LabelledCells, in_full: bool) -> list[str]:
+def tuning_notes(cells: LabelledCells) -> list[str]:
     winners: dict[tuple[str, str, str], list[tuple[str, str]]] = {}
     for label, cell in cells:
         if tuning := cell.runs[0].tuning:
@@ -73,8 +93,7 @@ def tuning_notes(cells: LabelledCells, in_full: bool) -> list[str]:
         grid = [f"{key.lstrip('-')} in {{{', '.join(map(str, values))}}}" for key, values in json.loads(text).items()]
         is_everywhere = len({fact for _, fact in places}) == 1 and sum(key[0] == label for key in winners) == 1
         choices = [places[0][1]] if is_everywhere else by_fact(places, "{fact} for {names}")
-        over = f" over {' and '.join(grid)}" if in_full else ""
-        notes.append(f"{label}: chosen on {source}:val{over}: {'; '.join(choices)}.")
+        notes.append(f"{label}: chosen on {source}:val over {' and '.join(grid)}: {'; '.join(choices)}.")
     return notes
 
 
@@ -122,22 +141,13 @@ def _unsaid(said: str, cell: Cell) -> list[str]:
         model.checkpoint,
         model.declared and f"declared {model.declared}",
         MIXED_PRECISION if cell.precision == MIXED_PRECISION else "",
-        "transductive" if model.transductive else "",  # which a new name may have dropped
+        # A new name may have dropped these.
+        "transductive" if model.transductive else "",
+        "reads class names" if model.reads_class_names else "",
+        IMPORTED if model.is_imported else "",
+        "centred on each support set, a departure" if model.centred_on == SUPPORT else "",
     ]
     return [fact for fact in facts if fact and not re.search(rf"{re.escape(fact)}(?![\w.])", said)]
-
-
-def _seeds(cells: LabelledCells) -> list[str]:
-    trained = [(label, len(cell.runs)) for label, cell in cells if cell.model.train_on or len(cell.runs) > 1]
-    counts = sorted({count for _, count in trained}, reverse=True)
-    if len(counts) < 2:
-        return [f"Mean of {count} seeds." if count > 1 else "One training run." for count in counts]
-    sentences = [
-        f"Mean of {count} seeds: {some([*dict.fromkeys(label for label, seeds in trained if seeds == count)])}."
-        for count in counts
-        if count > 1
-    ]
-    return [*sentences, "Otherwise one training run."] if 1 in counts else sentences
 
 
 def episode_facts(cell: Cell) -> str:
@@ -155,23 +165,17 @@ def episode_facts(cell: Cell) -> str:
     return ", ".join(filter(None, parts))
 
 
-def episode_summary(tested: LabelledCells) -> list[str]:
-    """Sentences. The cells are labelled with their datasets."""
-    sizes = list(dict.fromkeys((name, _size(cell.test)) for name, cell in tested))
-    usual = [size for size, _ in Counter(size for _, size in sizes).most_common(1)]
-    kinds = Counter(name for name, _ in sizes)
-    others = [(f"some of {name}" if kinds[name] > 1 else name, size) for name, size in sizes if size not in usual]
-    caveats = {
-        "Not the official number or size of images": lambda cell: cell.test.subset or cell.test.resized,
-        "Some images have a near copy in their class": _near_copies,
-        "Queries that a fixed set holds are unscored": lambda cell: cell.test.unscored_queries,
-    }
-    flagged = [(name, caveat) for caveat, applies in caveats.items() for name, cell in tested if applies(cell)]
-    return [
-        *(f"{size}." for size in usual),
-        *by_fact(others, "On {names}: {fact}."),
-        *by_fact(flagged, "{fact}: {names}.", 4),
-    ]
+def episode_counts(tested: LabelledCells) -> str:
+    """The cells are labelled with their datasets."""
+    counts = sorted({cell.test.episodes for _, cell in tested})
+    kinds = dict.fromkeys("draw" if cell.test.is_all_way else "episode" for _, cell in tested)
+    span = " to ".join(dict.fromkeys(f"{count:,}" for count in counts[:1] + counts[-1:]))
+    return span and f"{span} {' or '.join(kind + 's' * (counts != [1]) for kind in kinds)}"
+
+
+def data_summary(tested: LabelledCells) -> list[str]:
+    others = [(name, "") for name, cell in tested if cell.test.subset or cell.test.resized]
+    return by_fact(others, "Not the official number or size of images: {names}.", 4)
 
 
 def _near_copies(cell: Cell) -> str:
@@ -187,7 +191,7 @@ def _near_copies(cell: Cell) -> str:
 def _size(test: EpisodeConfig) -> str:
     if test.is_all_way:
         scored = f"all the {test.split} images" if test.sampler == AllWaySampler.name else "its validation images"
-        return f"{test.episodes} draws of the support, each scored on {scored}"
+        return f"{test.episodes} draw{'s' * (test.episodes > 1)} of the support, each scored on {scored}"
     return ", ".join(
         filter(None, [f"{test.episodes} episodes" + (" from a file" if test.sampler == "file" else ""), _shape(test)])
     )

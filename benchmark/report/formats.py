@@ -25,9 +25,4 @@ def render(
         rows = [cell.row() | ({"settings": cell.model.settings} if as_json else {}) for cell in cells]
         return write_records(rows, format_name, style)
     sheet = lay_out(cells, layout, style, format_name)
-    if format_name == "html" and any(cell.applicable for cell in cells):
-        from fsbench.report.charts import accuracy_chart, as_svg
-
-        chart = accuracy_chart(cells, layout, style)
-        sheet = replace(sheet, plots={"Accuracy on each dataset": as_svg(chart)})
     return write_sheet(replace(sheet, notes=sheet.notes + Notes(advice=advice)), format_name, style)

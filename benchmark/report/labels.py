@@ -198,6 +198,8 @@ class DisplayNames:
     datasets: dict[str, str]
     titles: dict[str, str]  # of the methods that are renamed
     variants: dict[str, str]  # by label: the details that were too long for it
+    keys: dict[str, list[str]]  # under `--ablation`, by label: the method, and then its value in each of the `settings`
+    settings: list[str]
 
     @property
     def notes(self) -> list[str]:
@@ -248,11 +250,12 @@ class DisplayNames:
         whole = label_models(cells)
         letters = ("".join(word) for length in count(1) for word in product(ascii_uppercase, repeat=length))
         long = [label for label in dict.fromkeys(whole) if len(", ".join(label.details)) > _LONGEST_DETAILS]
+        long, varied = ([], _varied(cells, whole)) if style.ablation else (long, {})
         short = {label: replace(label, details=(f"variant {next(letters)}",)) for label in long}
         labels = [short.get(label, label) for label in whole]
         methods = [name for cell in cells for name in (cell.model.method, cell.model.title)]
         old_datasets = list(dict.fromkeys(name for cell in cells for name in _datasets_of(cell)))
-        new = style.new_names([*map(str, labels), *methods, *old_datasets])
+        new = style.new_names([*map(str, labels), *methods, *old_datasets, *varied])
         datasets = {name: new.get(name, name) for name in old_datasets}
         titles = {
             cell.model.title: title
@@ -272,7 +275,36 @@ class DisplayNames:
             if new and (repeated := [name for name in given if given.count(name) > 1]):
                 raise InputError(f"--rename leaves two rows or datasets named '{repeated[0]}'. Give each its own name.")
         variants = {names[label]: ", ".join(label.details) for label in long}
-        return cls([names[label] for label in whole], datasets, titles, variants)
+        keys = {}
+        for label, cell in dict(zip(whole, cells, strict=True)).items() if varied else ():
+            texts = [own[label] for own in varied.values()]
+            rest = replace(label, details=tuple(one for one in label.details if one not in texts))
+            values = [_value(key, text, cell, datasets) for key, text in zip(varied, texts, strict=True)]
+            keys[names[label]] = [names[label] if str(label) in new else renamed(rest, cell), *values]
+        return cls(
+            [names[label] for label in whole], datasets, titles, variants, keys, [new.get(key, key) for key in varied]
+        )
+
+
+def _varied(cells: Sequence[Cell], labels: Sequence[Label]) -> dict[str, dict[Label, str]]:
+    """The choices that tell rows apart, with the words for each row's. A row that has no such setting has none."""
+    short, facts = _short_names({cell.model.backbone for cell in cells}), {}
+    for label, cell in zip(labels, cells, strict=True):
+        found = model_facts(cell)
+        facts[label] = {key: short.get(text, text) for key, text in (found.others | found.chosen).items()}
+    keys = dict.fromkeys(key for label, own in facts.items() for key, text in own.items() if text in label.details)
+    if not keys:
+        raise InputError("--ablation needs rows of one method that differ in a setting. Make them with --grid.")
+    return {key.removeprefix("set "): {label: own.get(key, "") for label, own in facts.items()} for key in keys}
+
+
+def _value(key: str, text: str, cell: Cell, datasets: Mapping[str, str]) -> str:
+    if key in cell.model.settings and text:
+        value = cell.model.settings[key]
+        if isinstance(value, bool | list):
+            return ", ".join(map(str, value)) if isinstance(value, list) else "yes" if value else "no"
+        return text.removeprefix(f"{key}=")
+    return " + ".join(map(datasets.__getitem__, cell.model.train_on)) if key == "trained on" else text
 
 
 def _datasets_of(cell: Cell) -> list[str]:

@@ -16,7 +16,7 @@ _LINES_IN_A_FLOAT, _LINES_IN_A_PARAGRAPH = 53, 20
 _FLOATS_IN_WAITING = 12  # LaTeX holds back only so many
 _TYPE = rf"\fontsize{{8}}{{9.5}}\selectfont\setlength{{\tabcolsep}}{{{_PADDING / 2}pt}}"
 # In points, of 8-point Computer Modern, which is wider than Times. Other capitals take 6.7, and other signs 8.
-_WIDTHS = {**dict.fromkeys("abcdeghknopquvxyz0123456789/*?°†‡", 4.6), **dict.fromkeys("0123456789°†‡?/", 4.25)}
+_WIDTHS = {**dict.fromkeys("abcdeghknopquvxyz0123456789/*?°†‡", 4.6), **dict.fromkeys("0123456789°†‡§?/", 4.25)}
 _WIDTHS |= {**dict.fromkeys(" -filj.,:;'!", 2.85), **dict.fromkeys("rst()I[]", 3.4), **dict.fromkeys("mw±=+", 7.0)}
 _BOLD = 1.16
 
@@ -62,12 +62,12 @@ def _paragraphs(notes: Sequence[str], limit: float) -> Iterator[Piece]:
 
 def _caption(sheet: Sheet, style: Style, number: int) -> list[str]:
     """A label refers to its caption's number, so it brings a caption."""
-    if not (style.caption or style.label):
+    if not (style.caption or style.latex_caption or style.label):
         return []
     if number:
         return [r"\addtocounter{table}{-1}\caption[]{Continued.}\smallskip"]
     label = rf"\label{{{style.label}}}" if style.label else ""
-    return [rf"\caption{{{latex(style.caption or sheet.title)}}}{label}\smallskip"]
+    return [rf"\caption{{{style.latex_caption or latex(style.caption or sheet.title)}}}{label}\smallskip"]
 
 
 def _width(text: str) -> float:

@@ -18,7 +18,8 @@ from fsbench.datasets.images import Images
 from fsbench.datasets.loading import DatasetLoader
 from fsbench.report.escaping import plot_text
 from fsbench.report.labels import cell_labels, episode_details, with_details
-from fsbench.report.notes import leakage_mark, leakage_notes
+from fsbench.report.marks import leakage_mark, legend_of
+from fsbench.report.notes import leakage_notes
 from fsbench.report.writing import RecordTable
 from fsbench.stats.cells import Cell
 from fsbench.stats.frames import Queries, commonest
@@ -59,6 +60,7 @@ def plot_confusion(cells: Sequence[Cell], most_classes: int) -> Figure:
     figure = Figure(figsize=(side * columns + 1, side * rows), layout="constrained")
     for place, (queries, title) in enumerate(zip(answers, titles, strict=True), 1):
         drawn = _draw_confusion(figure.add_subplot(rows, columns, place), queries, title, most_classes)
+    figure.supxlabel(" ".join(legend_of([*map(leakage_mark, cells)])), size="small", wrap=True)
     figure.colorbar(drawn, ax=figure.axes, label="% of the true class's queries", shrink=0.6)
     return figure
 

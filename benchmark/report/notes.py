@@ -1,6 +1,6 @@
 """The notes under a table: what a reader must know before quoting it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fsbench.config import AZS_1, AZS_2, OWN_TRAIN_CLASSES, SUPPORT, EpisodeConfig
 from fsbench.core.names import by_fact
@@ -10,20 +10,20 @@ from fsbench.report.conditions import (
     LabelledCells,
     condition_summary,
     conditions,
+    data_summary,
+    episode_counts,
     episode_facts,
-    episode_summary,
     label_notes,
     prompt_notes,
     tuning_notes,
 )
 from fsbench.report.labels import DisplayNames
+from fsbench.report.marks import LEAKAGE_MARKS
 from fsbench.report.sheet import Notes
 from fsbench.stats.cells import Cell
 from fsbench.stats.comparison import MEANINGS
-from fsbench.stats.intervals import CLASSES, EPISODES
-
-LEAKAGE_MARKS = {"leaked": "†", "overlap": "‡", "unknown": "?", "clean": "", "": ""}
-IN_DOMAIN_MARK = "°"
+from fsbench.stats.intervals import EPISODES
+from fsbench.stats.means import Mean
 
 NO_CLASS_INTERVAL = "Where every episode holds the same classes, there is no interval or test over classes."
 
@@ -42,92 +42,79 @@ _IMPORTED = "Imported: another program gave these answers on the same episodes. 
 _FEW_NAMES = 3
 _NO_DEVIATION = "There is none for one seed, nor for an untrained method that no seed changes."
 _TRANSDUCTIVE = "Transductive: a query's score depends on the other queries."
-_LEAKAGE_MEANINGS = {
-    "leaked": "Leaked: it saw tested classes or images in training.",
-    "overlap": "Overlap: it saw related classes, or a few tested images.",
-    "unknown": "Leakage unknown.",
-}
+_UNKNOWN_IMAGES = (
+    "A score with no interval does not know its images. `fsbench upgrade` adds those, and --over episodes needs none."
+)
 
 
-def notes_for(
-    cells: LabelledCells,
-    scope: str | None,
-    own: Notes = Notes(),
-    names: DisplayNames | None = None,
-) -> Notes:
+def notes_for(cells: LabelledCells, scope: str | None, names: DisplayNames | None = None) -> Notes:
     """`scope` is that of the intervals, or None for deviations over seeds.
 
-    The table's `own` notes come second. A paper's table has no `names`, and has its own words on each row's conditions.
+    A paper's table has no `names`, and has its own words on each row's conditions.
     """
-    in_paper, datasets = names is None, names.datasets if names else {}
+    stored = [(label, cell) for label, cell in cells if cell.applicable]
+    shown = [(label, names.shown(cell) if names else cell) for label, cell in stored]
+    tested = [(cell.test.dataset, cell) for _, cell in shown]
+    spread = f" ± the 95% interval over {scope}" if scope else " ± the standard deviation over seeds"
+    first = next((cell.shaped_test for _, cell in stored if cell.shaped_test.ways), None)
+    opening = [
+        f"Accuracy (%){spread if scope or names else ''}",
+        episode_counts(tested),
+        f"{first.ways}w{first.shots}s: {first.ways}-way {first.shots}-shot" if first else "",
+    ]
+    lacks = [cell for _, cell in stored if scope and cell.ci95 is not None and cell.interval(scope) is None]
+    always = [
+        *_flag(stored, lambda cell: not scope and Mean((cell,)).std is None, _NO_DEVIATION),
+        *[NO_CLASS_INTERVAL] * any(cell.draws for cell in lacks),
+        *[_UNKNOWN_IMAGES] * any(not cell.draws for cell in lacks),
+    ]
+    summary = [*(condition_summary(shown, names.variants) if names else []), *data_summary(tested)]
+    remarks = [(label, cell.runs[0].note) for label, cell in cells if not cell.applicable]
+    few = [" ".join(summary), *_needed(stored, names, scope), *by_fact(remarks, "{names}: {fact}", _FEW_NAMES), *always]
+    meaning = [f"An interval over {scope} holds for {MEANINGS[scope]}."] if scope else []
+    every = [*details(cells, names, scope), *_control_wins(shown)]
+    return Notes(["; ".join(filter(None, opening)) + "."], list(filter(None, few)), [*meaning, *always], every)
+
+
+def details(cells: LabelledCells, names: DisplayNames | None = None, scope: str | None = None) -> list[str]:
+    """All the conditions of these cells. Each note names the rows or the datasets that it is true of."""
     remarks = [(label, cell.runs[0].note) for label, cell in cells if cell.runs[0].note]
     stored = [(label, cell) for label, cell in cells if cell.applicable]
-    cells = [(label, names.shown(cell) if names else cell) for label, cell in stored]
-    tested = [(cell.test.dataset, cell) for _, cell in cells]
-    spread = f" ± the 95% interval over {scope_words(scope)}" if scope else " ± the standard deviation over seeds"
-    legend = mark_legend([cell for _, cell in cells], in_domain=not in_paper)
-    opening = [
-        f"Accuracy (%){spread if scope or not in_paper else ''}."
-        + (" NwKs is N-way K-shot." if any(cell.test.ways for _, cell in cells) else ""),
-        *_flag(cells, lambda cell: not scope and deviation(cell) is None, _NO_DEVIATION),
-        *_flag(stored, lambda cell: scope == CLASSES and cell.interval(CLASSES) is None, NO_CLASS_INTERVAL),
+    shown = [(label, names.shown(cell) if names else cell) for label, cell in stored]
+    kinds = {
+        _TRANSDUCTIVE: lambda model: model.transductive,
+        _CLASS_NAMES: lambda model: model.reads_class_names,
+        _IMPORTED: lambda model: model.is_imported,
+    }
+    return [
+        *by_fact(((label, text) for label, cell in shown if (text := conditions(cell))), "{names}: {fact}."),
+        *by_fact(((cell.test.dataset, episode_facts(cell)) for _, cell in shown), "{names}: {fact}."),
+        *tuning_notes(shown),
+        *(note for note, applies in kinds.items() if any(applies(cell.model) for _, cell in shown)),
+        *_centring(shown),
+        *prompt_notes(shown),
+        *_needed(stored, names, scope),
+        *_protocols(shown),
+        *by_fact(remarks, "{names}: {fact}"),
+        *leakage_notes(shown),
     ]
-    skipped = [(name, str(len(items))) for name, cell in tested if (items := cell.runs[0].provenance.get("skipped"))]
-    always = [
-        *_flag(cells, lambda cell: cell.model.reads_class_names, _CLASS_NAMES),
-        *_flag(cells, lambda cell: cell.model.is_imported, _IMPORTED),
-        *prompt_notes(cells),
-        *label_notes(cells),
+
+
+def _needed(stored: LabelledCells, names: DisplayNames | None, scope: str | None) -> list[str]:
+    """Without these, where they apply, a score would be misread."""
+    shown = [(label, names.shown(cell) if names else cell) for label, cell in stored]
+    skipped = [
+        (cell.test.dataset, str(len(items))) for _, cell in shown if (items := cell.runs[0].provenance.get("skipped"))
+    ]
+    return [
+        *label_notes(shown),
         *_flag(stored, _holds_whole_pool, _WHOLE_POOL),
-        *_normalised(stored, datasets),
+        *_normalised(stored, names.datasets if names else {}, scope),
         *by_fact(
             skipped, "{names}: {fact} unreadable or missing test or training items were skipped; the results list them."
         ),
-        *dict.fromkeys(text for _, cell in cells for text in cell.runs[0].provenance.get("data_warnings", ())),
-        *_protocols(cells),
+        *dict.fromkeys(text for _, cell in shown for text in cell.runs[0].provenance.get("data_warnings", ())),
     ]
-    summary = [*episode_summary(tested), *(condition_summary(cells, names.variants) if names else [])]
-    few = [
-        *([" ".join(summary)] if summary else []),
-        *tuning_notes(cells, in_full=False),
-        *_centring([(label, cell) for label, cell in cells if cell.model.centred_on == SUPPORT]),
-        *always,
-        *by_fact(remarks, "{names}: {fact}", _FEW_NAMES),
-        *legend,
-        *leakage_notes([(label, cell) for label, cell in cells if cell.runs[0].leakage == "leaked"], in_brief=True),
-    ]
-    every = [
-        *by_fact(((name, episode_facts(cell)) for name, cell in tested), "{names}: {fact}."),
-        *by_fact(((label, text) for label, cell in cells if (text := conditions(cell))), "{names}: {fact}."),
-        *tuning_notes(cells, in_full=True),
-        *_flag(cells, lambda cell: cell.model.transductive, _TRANSDUCTIVE),
-        *_centring(cells),
-        *always,
-        *by_fact(remarks, "{names}: {fact}"),
-        *legend,
-        *leakage_notes(cells),
-    ]
-    return Notes.of(opening) + own + Notes(few, every, _control_wins(cells))
-
-
-def leakage_mark(cell: Cell) -> str:
-    return LEAKAGE_MARKS[cell.runs[0].leakage]
-
-
-def deviation(cell: Cell) -> float | None:
-    """Over seeds. An untrained method's 0 would pass for a measured stability."""
-    return cell.std if cell.std or cell.model.train_on else None
-
-
-def mark_legend(cells: Sequence[Cell], in_domain: bool = True) -> list[str]:
-    has_mark = in_domain and any(cell.in_domain for cell in cells)
-    parts = [f"{IN_DOMAIN_MARK} In-domain: trained on this dataset."] if has_mark else []
-    parts += leakage_legend({cell.runs[0].leakage for cell in cells})
-    return [" ".join(parts)] if parts else []
-
-
-def leakage_legend(statuses: Collection[str]) -> list[str]:
-    return [f"{LEAKAGE_MARKS[status]} {meaning}" for status, meaning in _LEAKAGE_MEANINGS.items() if status in statuses]
 
 
 def scope_words(scope: str) -> str:
@@ -163,12 +150,13 @@ def _centring(cells: LabelledCells) -> list[str]:
     return notes
 
 
-def _normalised(cells: LabelledCells, datasets: Mapping[str, str]) -> list[str]:
+def _normalised(cells: LabelledCells, datasets: Mapping[str, str], scope: str | None) -> list[str]:
+    """Its interval is over episodes, so it has none in a table of another scope."""
     scores: dict[EpisodeConfig, list[str]] = {}
     for label, cell in cells:
         if cell.test.sampler == AnyWaySampler.name:
             score, interval = cell.normalised
-            text = f"{label} {score:.2f}" + ("" if interval is None else f" ± {interval:.2f}")
+            text = f"{label} {score:.2f}" + ("" if interval is None or scope != EPISODES else f" ± {interval:.2f}")
             scores.setdefault(cell.test, []).append(text)
     return [
         f"Normalised accuracy (%, 0 at chance) on {datasets.get(test.dataset, test.dataset)}, "
@@ -186,17 +174,15 @@ def _protocols(cells: LabelledCells) -> list[str]:
     ]
 
 
-def leakage_notes(cells: LabelledCells, in_brief: bool = False) -> list[str]:
-    """In brief, each has its worst finding and a few names."""
+def leakage_notes(cells: LabelledCells) -> list[str]:
     notes = []
     for status, mark in LEAKAGE_MARKS.items():
         marked = [(label, cell) for label, cell in cells if mark and cell.runs[0].leakage == status]
         for dataset in dict.fromkeys(cell.test.dataset for _, cell in marked):
             reasons = [(label, cell.runs[0].leakage_reason) for label, cell in marked if cell.test.dataset == dataset]
-            reasons = [(label, reason.partition("; ")[0] if in_brief else reason) for label, reason in reasons]
             notes += [
                 f"{mark} {status.capitalize()} on {dataset}, {note}"
-                for note in by_fact(reasons, "for {names}: {fact}.", _FEW_NAMES if in_brief else None)
+                for note in by_fact(reasons, "for {names}: {fact}.")
             ]
     return notes
 

@@ -1,14 +1,17 @@
 """A table for people, in no format yet. Its text is plain, and each writer escapes it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from itertools import groupby
 from typing import Self
 
 from fsbench.report.style import ALL, FEW
 from fsbench.stats.cells import Cell
+from fsbench.stats.intervals import IMAGES
 
 BEST, CLOSE = "best", "close"
+CONTROL_ROW, MEASURED, PUBLISHED = "control", "measured", "published"
+ROW = "\ue000"  # in a note for the page: the names of the rows that it is true of
 
 
 @dataclass(frozen=True)
@@ -17,16 +20,22 @@ class Field:
     marks: str = ""  # such as † for a leak
     emphasis: str = ""  # BEST or CLOSE
     is_number: bool = False  # so it is never broken over lines
-    cell: Cell | None = None  # behind a score
+    cells: tuple[Cell, ...] = ()  # behind a score; a mean has several
+    # The rest are for the page.
+    value: float | None = None
+    spread: float | None = None
+    meaning: str = ""  # of a text such as "gap"
+    notes: tuple[str, ...] = ()  # beside those of its cells
 
 
-EMPTY = Field("-")
+EMPTY = Field("-", meaning="Not run: no stored result has this model on these episodes.")
 
 
 @dataclass(frozen=True)
 class Heading:
     name: str
     dataset: str = ""  # it stands above the name, and spans its columns
+    lowest_first: bool = False  # when the page sorts by it
 
     def __str__(self) -> str:
         return f"{self.dataset} {self.name}".strip()
@@ -36,26 +45,31 @@ class Heading:
 class Line:
     fields: Sequence[Field]
     group: str = ""
-    method: str = ""  # for the page's filter
+    model: str = ""  # by which the page chooses lines
+    kind: str = ""  # CONTROL_ROW, MEASURED or PUBLISHED
 
 
 @dataclass(frozen=True)
 class Notes:
-    """`few` sums up `every`. `advice` is for the author, and does not belong in a paper."""
-
-    few: Sequence[str] = ()
-    every: Sequence[str] = ()
-    advice: Sequence[str] = ()
+    opening: Sequence[str] = ()  # what the numbers are; these run on as one line
+    few: Sequence[str] = ()  # what a reader must know of the rest
+    general: Sequence[str] = ()  # under `--notes all`, these
+    details: Sequence[str] = ()  # and these, which name rows, take the place of `few`
+    legend: Sequence[str] = ()  # one line, whatever the user asks
+    variants: Sequence[str] = ()  # what the letters in rows' labels stand for; also always shown
+    advice: Sequence[str] = ()  # for the author, and not for a paper
 
     @classmethod
     def of(cls, notes: Sequence[str]) -> Self:
-        return cls(notes, notes)
+        return cls(few=notes, general=notes)
 
     def __add__(self, other: Self) -> Self:
-        return type(self)([*self.few, *other.few], [*self.every, *other.every], [*self.advice, *other.advice])
+        return type(self)(*([*getattr(self, one.name), *getattr(other, one.name)] for one in fields(self)))
 
-    def shown(self, amount: str) -> Sequence[str]:
-        return {FEW: self.few, ALL: self.every}.get(amount, ())
+    def shown(self, amount: str) -> list[str]:
+        opening, legend = " ".join(self.opening), " ".join(self.legend)
+        notes = {FEW: [opening, *self.few], ALL: [opening, *self.general, *self.details]}.get(amount, [])
+        return list(filter(None, [*notes, *self.variants, legend]))
 
 
 @dataclass(frozen=True)
@@ -65,7 +79,10 @@ class Sheet:
     notes: Notes = Notes()
     keys: int = 1  # the columns that name a line, which each block repeats
     title: str = "fsbench results"
-    plots: Mapping[str, bytes] = field(default_factory=dict)  # SVG for the page, by description
+    # The rest are for the page.
+    explain: Callable[[Cell], Sequence[str]] = lambda cell: ()  # its notes, in which ROW stands for its row
+    scope: str = IMAGES
+    has_chart: bool = False
 
     def blocks(self, widths: Sequence[float], limit: float) -> list[list[int]]:
         """The columns of each block that fits `limit`. A dataset's columns stay together if a block can hold them."""
@@ -83,11 +100,12 @@ class Sheet:
 
     def groups(self, columns: Sequence[int]) -> list[tuple[str, list[list[Field]]]]:
         """The lines of one block. A model that has no score in it is left out."""
-        has_scores = any(one.cell for line in self.lines for one in line.fields) and self.keys == 1
         lines = [
             line
             for line in self.lines
-            if not has_scores or any(line.fields[column] != EMPTY for column in columns[self.keys :])
+            if not line.model
+            or line.kind in (MEASURED, PUBLISHED)
+            or any(line.fields[column] != EMPTY for column in columns[self.keys :])
         ]
         return [
             (name, [[line.fields[column] for column in columns] for line in members])

@@ -6,7 +6,7 @@ from fsbench.config import Tuning
 from fsbench.core.names import group_by
 from fsbench.plan.jobs import Job
 from fsbench.report.labels import setting_text
-from fsbench.report.notes import LEAKAGE_MARKS, leakage_legend
+from fsbench.report.marks import LEAKAGE_MARKS, legend_of
 from fsbench.report.sheet import Field, Heading, Line, Sheet
 from fsbench.report.text import as_text
 from fsbench.report.writing import RecordTable, field_of
@@ -60,4 +60,4 @@ def ranking(decided: Sequence[tuple[Job, Tuning]]) -> str:
     statuses = {rank.leakage for _, tuning in decided for rank in tuning.ranking}
     rule = "Each accuracy is the mean over the seeds. Of equals, the first listed wins."
     rule += " A leaked candidate ranks behind all others." if "leaked" in statuses else ""
-    return as_text(sheet, [rule, *filter(None, [" ".join(leakage_legend(statuses))])])
+    return as_text(sheet, [rule, *filter(None, [" ".join(legend_of([LEAKAGE_MARKS[one] for one in statuses]))])])

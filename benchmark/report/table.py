@@ -8,94 +8,104 @@ from statistics import fmean
 from fsbench.config import EpisodeConfig
 from fsbench.core.names import group_by
 from fsbench.datasets.samplers.all_way import AllWaySampler
+from fsbench.methods.api.registry import CONTROL
 from fsbench.report.labels import DisplayNames, distinguish, model_key, test_facts, with_details
-from fsbench.report.notes import IN_DOMAIN_MARK, deviation, leakage_mark, notes_for, scope_words, untestable_notes
-from fsbench.report.sheet import BEST, CLOSE, EMPTY, Field, Heading, Line, Notes, Sheet
-from fsbench.report.style import Style
+from fsbench.report.marks import IN_DOMAIN, explained, leakage_mark
+from fsbench.report.notes import details, notes_for, untestable_notes
+from fsbench.report.sheet import BEST, CLOSE, CONTROL_ROW, EMPTY, ROW, Field, Heading, Line, Notes, Sheet
+from fsbench.report.style import NONE, Style
+from fsbench.report.writing import field_of
 from fsbench.stats.cells import Cell
-from fsbench.stats.comparison import interval_scope, scope_for
-from fsbench.stats.intervals import significant, tied_ranks
+from fsbench.stats.comparison import scope_for
+from fsbench.stats.intervals import IMAGES, significant, tied_ranks
 from fsbench.stats.means import Mean, averaged_columns, mean_of
 
-_MARKS = {"text": ("*", "~"), "markdown": ("Bold", "~")}
 _RANK_NOTE = (
     "The average rank is Meta-Dataset's, over the rows that fill every column: scores within their joint interval "
     "of the best remaining one share a rank. Leaked and transductive cells rank behind all others."
 )
 MEAN = "Mean"
-_MEAN_NOTE = f"{MEAN}: over the datasets, without weights. Its interval and marks hold for these datasets only."
+_MEAN_NOTE = f"{MEAN}: over the columns, without weights. Its interval and marks hold for these datasets only."
+_STANDING_NOTE = (
+    "Each score is tested against its column's best, over {}: paired, at 5%, with Holm's correction. Leaked and "
+    "transductive scores compete only where there are no others."
+)
+_NO_SETTING = Field("-", meaning="This method has no such setting.")
+_NOT_APPLICABLE = "The method cannot take these episodes."
 
 
 @dataclass(frozen=True)
 class Layout:
     ranks: bool = False
-    over: str | None = None  # the scope of the intervals and the marks, if the user has chosen one
+    over: str | None = None  # the scope of the intervals, the marks and the ranks, if the user has chosen one
     datasets: Sequence[str] = ()  # their order, if it is not that of the cells
 
 
-def score_text(cell: Cell, scope: str, std: bool = False) -> str:
-    if not cell.applicable:
-        return "n/a"
-    return _with_spread(cell.accuracy, deviation(cell) if std else cell.interval(scope))
-
-
-def _with_spread(accuracy: float, spread: float | None) -> str:
-    return f"{accuracy:.2f}" + ("" if spread is None else f" ± {spread:.2f}")
+def score_field(places: Sequence[Cell | None], scope: str, style: Style) -> Field:
+    """Of one cell, or of a mean, which has all the marks of the cells behind it."""
+    cells, mean = tuple(filter(None, places)), mean_of(places)
+    if len(cells) < len(places):
+        return EMPTY
+    if mean is None:
+        return Field("n/a", is_number=True, cells=cells, meaning=_NOT_APPLICABLE)
+    marks = IN_DOMAIN * any(cell.in_domain for cell in cells) + "".join(dict.fromkeys(map(leakage_mark, cells)))
+    spread = mean.std if style.std else mean.interval(scope)
+    return Field(style.number(mean.accuracy, spread), marks, "", True, cells, mean.accuracy, spread)
 
 
 def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: str = "text") -> Sheet:
     """Cells share a column only if they share their episodes, and a row only if they share their model."""
-    names, spread = DisplayNames.of(cells, style), interval_scope(cells, layout.over)
+    names, scope = DisplayNames.of(cells, style), layout.over or IMAGES
     label_of = dict(zip(map(id, cells), names.labels, strict=True))
     columns, rows = _columns(cells, layout.datasets, names), _rows(cells)
     grid = [list(map({_column_key(cell): cell for cell in row}.get, columns)) for row in rows]
-    averaged = averaged_columns([next(filter(None, column)) for column in zip(*grid, strict=True)])
-    averaged = {shots: own for shots, own in averaged.items() if any(all(row[at] for at in own) for row in grid)}
+    averaged = averaged_columns([next(filter(None, column)) for column in zip(*grid, strict=True)], style.mean)
+    averaged = {task: own for task, own in averaged.items() if any(all(row[at] for at in own) for row in grid)}
     sources = [*([place] for place in range(len(columns))), *averaged.values()]
     behind = [[[row[place] for place in places] for places in sources] for row in grid]
     scores = [list(map(mean_of, row)) for row in behind]
-    searches = [rivals for column in zip(*scores, strict=True) if (rivals := _rivals(column))]
-    scope = scope_for(
-        [cell for rivals in searches if len(rivals) > 1 for one in rivals for cell in one.cells], layout.over
-    )
+    searches = [rivals for column in zip(*scores, strict=True) if (rivals := _rivals(column)) and len(rows) > 1]
+    scope_for([cell for rivals in searches if len(rivals) > 1 for one in rivals for cell in one.cells], layout.over)
     tested = [(rivals, _close(rivals, scope)) for rivals in searches if len(rivals) > 1]
     standings = {id(one): CLOSE for _, close in tested for one in close or ()}
     standings |= {id(one): BEST for rivals in searches for one in rivals if _ties(one, rivals[0])}
-    ranks = _average_ranks(grid) if layout.ranks or all(cell.test.ways is None for cell in cells) else {}
+    ranks = _average_ranks(grid, scope) if layout.ranks or all(cell.shaped_test.ways is None for cell in cells) else {}
 
     def field(places: Sequence[Cell | None], mean: Mean | None) -> Field:
-        return replace(_field(places, mean, spread, style.std), emphasis=standings.get(id(mean), ""))
+        return replace(score_field(places, scope, style), emphasis=standings.get(id(mean), ""))
 
-    lines = []
+    lines, controlled = [], {cell.model.backbone_digest for cell in cells if cell.model.method != CONTROL}
     for place, row in enumerate(rows):
-        fields = [Field(label_of[id(row[0])]), *map(field, behind[place], scores[place])]
-        fields += [Field(f"{ranks[place]:.2f}", is_number=True) if place in ranks else EMPTY] if ranks else []
-        lines.append(Line(fields, method=row[0].model.title))
-    headings = [Heading("Method"), *columns.values(), *(Heading(f"{shots}s", MEAN) for shots in averaged)]
-    headings += [Heading("Average rank")] if ranks else []
+        label, model = label_of[id(row[0])], row[0].model
+        fields = [Field(text) if text else _NO_SETTING for text in names.keys.get(label, [label])]
+        fields += map(field, behind[place], scores[place])
+        fields += [field_of("rank", ranks[place]) if place in ranks else EMPTY] if ranks else []
+        is_control = model.method == CONTROL and not model.changed and model.backbone_digest in controlled
+        lines.append(Line(fields, model=label, kind=CONTROL_ROW * is_control))
+    headings = [
+        *map(Heading, ["Method", *names.settings]),
+        *columns.values(),
+        *(Heading(task, MEAN) for task in averaged),
+    ]
+    headings += [Heading("Average rank", lowest_first=True)] if ranks else []
 
-    own = _standing_notes(cells, scope, format_name) + Notes.of(_limits_of_tests(tested))
-    own += Notes.of([_MEAN_NOTE] * bool(averaged) + [_RANK_NOTE] * bool(ranks) + names.notes)
+    lines, legend = explained(lines, format_name, style.notes == NONE)
+    if standings and len({_advantages(cell) for cell in cells if cell.applicable}) > 1:
+        legend.append("A leaked or transductive score is best only among its like.")
+    general = (
+        [_STANDING_NOTE.format(scope)] * bool(standings) + [_MEAN_NOTE] * bool(averaged) + [_RANK_NOTE] * bool(ranks)
+    )
     advice = ["No ranks: fewer than two rows fill every column."] if layout.ranks and not ranks else []
+    advice += ["No mean: no row fills every column."] if style.mean and not averaged else []
     if any(cell.test.is_all_way and cell.test.episodes < AllWaySampler.usual_episodes for cell in cells):
         advice.append(f"Few draws give wide intervals. Raise --episodes to {AllWaySampler.usual_episodes} or more.")
-    labelled = [(label_of[id(cell)], cell) for row in rows for cell in row]
-    notes = notes_for(labelled, None if style.std else spread, own, names) + Notes(advice=advice)
-    return Sheet(headings, lines, notes, title="Few-shot accuracy")
+    notes = notes_for([(label_of[id(cell)], cell) for row in rows for cell in row], None if style.std else scope, names)
+    notes += Notes.of(_limits_of_tests(tested)) + Notes(general=general, legend=legend, variants=names.notes, advice=advice)
 
+    def explain(cell: Cell) -> list[str]:
+        return details([(ROW, cell)], names, scope)
 
-def _field(places: Sequence[Cell | None], mean: Mean | None, scope: str, std: bool) -> Field:
-    """Of one cell, or of a mean over datasets, which has all the marks of the cells behind it."""
-    cells = [cell for cell in places if cell]
-    if len(cells) < len(places):
-        return EMPTY
-    in_domain = IN_DOMAIN_MARK if any(cell.in_domain and cell.applicable for cell in cells) else ""
-    marks = in_domain + "".join(dict.fromkeys(map(leakage_mark, cells)))
-    if len(cells) == 1:
-        return Field(score_text(cells[0], scope, std), marks, is_number=True, cell=cells[0])
-    if mean is None:
-        return Field("n/a", is_number=True)
-    return Field(_with_spread(mean.accuracy, None if std else mean.interval(scope)), marks, is_number=True)
+    return Sheet(headings, lines, notes, 1 + len(names.settings), "Few-shot accuracy", explain, scope, has_chart=True)
 
 
 def _limits_of_tests(tested: Sequence[tuple[list[Mean], list[Mean] | None]]) -> list[str]:
@@ -106,19 +116,6 @@ def _limits_of_tests(tested: Sequence[tuple[list[Mean], list[Mean] | None]]) -> 
     if any(len(cell.runs) == 2 and cell.std for cell in cells) and any(close for _, close in tested):
         notes.append("With only two seeds, even a large gap may not be significant.")
     return notes
-
-
-def _standing_notes(cells: Sequence[Cell], scope: str, format_name: str) -> Notes:
-    best, close = _MARKS.get(format_name, ("Bold", "Underlined"))
-    short = f"{best}: the column's best. {close}: not significantly worse, over "
-    long = (
-        f"{short}{scope_words(scope)}: paired, at 5%, with Holm's correction. Leaked and transductive cells compete "
-        "only where there are no others."
-    )
-    few = f"{short}{scope}."
-    if len({_advantages(cell) for cell in cells}) > 1:
-        few += " A leaked or transductive cell gets neither, unless its whole column is so."
-    return Notes([few], [long])
 
 
 def _advantages(*cells: Cell) -> tuple[bool, ...]:
@@ -148,23 +145,21 @@ def _ties(one: Mean, other: Mean) -> bool:
     return abs(one.accuracy - other.accuracy) < 1e-9  # but for the order of summing
 
 
-def _average_ranks(grid: list[list[Cell | None]]) -> dict[int, float]:
+def _average_ranks(grid: list[list[Cell | None]], scope: str) -> dict[int, float]:
     """By row number, for the rows that have a score in every column, if there are several."""
     scored = [[cell for cell in row if cell and cell.applicable] for row in grid]
     complete = {place: row for place, row in enumerate(scored) if len(row) == len(grid[0])}
     if len(complete) < 2:
         return {}
-    ranks = map(_ranks, zip(*complete.values(), strict=True))
+    ranks = (_ranks(column, scope) for column in zip(*complete.values(), strict=True))
     return dict(zip(complete, map(fmean, zip(*ranks, strict=True)), strict=True))
 
 
-def _ranks(column: Sequence[Cell]) -> list[float]:
+def _ranks(column: Sequence[Cell], scope: str) -> list[float]:
     """As for the best, a cell competes only with those that have the same advantages."""
     ranks: dict[int, float] = {}
     for _, cells in sorted(group_by(column, _advantages).items()):
-        among = tied_ranks(
-            [cell.accuracy for cell in cells], [cell.interval(interval_scope(cells, None)) or 0 for cell in cells]
-        )
+        among = tied_ranks([cell.accuracy for cell in cells], [cell.interval(scope) or 0 for cell in cells])
         ranks |= {id(cell): len(ranks) + rank for cell, rank in zip(cells, among, strict=True)}
     return [ranks[id(cell)] for cell in column]
 
@@ -175,15 +170,15 @@ def _column_key(cell: Cell) -> tuple[str, ...]:
 
 
 def _columns(cells: Sequence[Cell], order: Sequence[str], names: DisplayNames) -> dict[tuple[str, ...], Heading]:
-    tests = {_column_key(cell): cell.test for cell in cells}
+    tests = {_column_key(cell): cell.shaped_test for cell in sorted(cells, key=lambda cell: cell.applicable)}
     columns = {}
-    for dataset in dict.fromkeys([*order, *(test.dataset for test in tests.values())]):
+    for dataset in dict.fromkeys([*order, *(cell.test.dataset for cell in cells)]):
         own = {key: test for key, test in tests.items() if test.dataset == dataset}
         keys = sorted(own, key=lambda key: _column_order(own[key]))
         for shape in dict.fromkeys((own[key].split, own[key].task) for key in keys):
             alike = [key for key in keys if (own[key].split, own[key].task) == shape]
-            for key, details in zip(alike, distinguish([test_facts(own[key]) for key in alike]), strict=True):
-                columns[key] = Heading(with_details(own[key].task, details), names.split_of(own[key]))
+            for key, words in zip(alike, distinguish([test_facts(own[key]) for key in alike]), strict=True):
+                columns[key] = Heading(with_details(own[key].task, words), names.split_of(own[key]))
     return columns
 
 

@@ -9,9 +9,9 @@ import wcwidth
 from tabulate import tabulate
 
 from fsbench.report.escaping import markdown, one_line
+from fsbench.report.marks import SIGNS
 from fsbench.report.sheet import BEST, CLOSE, Field, Heading, Sheet, fitted
 
-SIGNS = {BEST: "*", CLOSE: "~", "": ""}
 _GAP = "  "
 _NARROWEST_PAGE = 30
 # Before a table is split, names are wrapped down to the first width, and prose that exceeds the second to the third.
@@ -91,7 +91,7 @@ def _wrap(text: str, width: int, hanging: str = "  ") -> list[str]:
     if wcwidth.width(text) <= width:
         return [text]
     lines: list[str] = []
-    for word in re.findall(r"(?:[°†‡?] )?[^ ]+", text):  # a mark stays with its meaning
+    for word in re.findall(r"(?:[°†‡§?*~] )?[^ ]+", text):  # a mark stays with its meaning
         for place, part in enumerate([word] if wcwidth.width(word) <= width else re.findall(r"[^/]+/*|/+", word)):
             if lines and wcwidth.width(longer := lines[-1] + (part if place else f" {part}")) <= width:
                 lines[-1] = longer

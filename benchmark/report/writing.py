@@ -10,7 +10,7 @@ from typing import Any
 from fsbench.core.log import logger
 from fsbench.report.escaping import csv_value
 from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
-from fsbench.report.style import ALL, FOR_PROGRAMS, NONE, Style
+from fsbench.report.style import ALL, FEW, FOR_PROGRAMS, NONE, Style
 from fsbench.report.text import as_markdown, as_text
 
 _MOST_KEYS = 4
@@ -23,17 +23,18 @@ def write_sheet(sheet: Sheet, format_name: str, style: Style) -> str:
         from fsbench.report.latex import as_latex
 
         return as_latex(sheet, notes, advice, style)
-    if style.notes == NONE:
-        advise(advice)
-        advice = []
     if format_name == "html":
         from fsbench.report.page import as_html
 
-        return as_html(sheet, list(sheet.notes.shown(ALL)) if notes else [], advice, style.caption)
+        return as_html(sheet, style)
+    if style.notes == NONE:
+        advise(advice)
+        advice = []
     if format_name == "markdown":
         return as_markdown(sheet, notes + advice, style.caption)
-    has_more = notes and notes != list(sheet.notes.every)
-    return as_text(sheet, notes + advice + (["--notes all gives the details."] if has_more else []), style.caption)
+    if style.notes == FEW and notes and notes != sheet.notes.shown(ALL):
+        notes[-1] += " More: --notes all"
+    return as_text(sheet, notes + advice, style.caption)
 
 
 def write_records(records: Sequence[Mapping[str, Any]], format_name: str, style: Style | None = None) -> str:
@@ -70,7 +71,9 @@ class RecordTable:
     @property
     def sheet(self) -> Sheet:
         lines = [Line([field_of(key, value) for key, value in record.items()]) for record in self.records]
-        return Sheet(list(map(Heading, self.records[0])), lines, Notes.of(self.notes), self.keys)
+        return Sheet(
+            [Heading(key, lowest_first=key == "p") for key in self.records[0]], lines, Notes.of(self.notes), self.keys
+        )
 
     def render(self, format_name: str) -> str:
         if format_name in FOR_PROGRAMS:
@@ -84,5 +87,5 @@ def field_of(key: str, value: Any) -> Field:
     if not isinstance(value, int | float):
         return Field("-" if value is None else str(value))
     if key == "p":
-        return Field("<0.0001" if value < 0.0001 else f"{value:.4f}", is_number=True)
-    return Field(f"{value:,}" if isinstance(value, int) else f"{value:.2f}", is_number=True)
+        return Field("<0.0001" if value < 0.0001 else f"{value:.4f}", is_number=True, value=value)
+    return Field(f"{value:,}" if isinstance(value, int) else f"{value:.2f}", is_number=True, value=value)

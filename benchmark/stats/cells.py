@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -88,6 +88,15 @@ class Cell:
         return next(filter(None, map(_draws_of, self.runs)), None)
 
     @cached_property
+    def shaped_test(self) -> EpisodeConfig:
+        """For headings and axes: with the ways and shots of an episode file in which only the queries vary."""
+        test = self.test
+        if test.ways or not (test.sources.episode_file and self.applicable and self.draws):
+            return test
+        ways, shots = np.unique(self.draws.ways), np.unique(self.draws.slot_shots)
+        return replace(test, ways=int(ways[0]), shots=int(shots[0])) if len(ways) == len(shots) == 1 else test
+
+    @cached_property
     def accuracy(self) -> float:
         return float(self.scores.mean())
 
@@ -130,7 +139,8 @@ class Cell:
 
     @property
     def std(self) -> float | None:
-        return float(self.scores.mean(axis=1).std(ddof=1)) if len(self.runs) > 1 and self.applicable else None
+        """Equal scores must not differ by rounding."""
+        return round(float(self.scores.mean(axis=1).std(ddof=1)), 9) if len(self.runs) > 1 and self.applicable else None
 
     @property
     def precision(self) -> str:

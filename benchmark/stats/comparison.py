@@ -4,12 +4,13 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from fsbench.core.errors import InputError
 from fsbench.core.names import group_by
 from fsbench.stats.cells import Cell, common_scores
 from fsbench.stats.intervals import (
+    ALPHA,
     CLASSES,
     EPISODES,
     IMAGES,
@@ -17,6 +18,7 @@ from fsbench.stats.intervals import (
     Difference,
     difference,
     holm,
+    holm_levels,
     mean_difference,
 )
 from fsbench.stats.jackknife import variances
@@ -48,11 +50,6 @@ def scope_for(cells: Sequence[Cell], over: str | None) -> str:
     return over or IMAGES
 
 
-def interval_scope(cells: Sequence[Cell], over: str | None) -> str:
-    """Papers print it over episodes. But all-way episodes share their queries, whose variance that would miss."""
-    return over or (IMAGES if any(cell.test.is_all_way for cell in cells) else EPISODES)
-
-
 def require_intervals(cells: Sequence[Cell], over: str | None) -> None:
     """Raise if the user has chosen a scope in which one of `cells` has no interval of its own."""
     scope_for([cell for cell in cells if cell.applicable and over and over not in cell.own_intervals], over)
@@ -78,11 +75,38 @@ def refusal(cell: Cell, wanted: str) -> InputError:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """One of several tests, with Holm's correction over them. One that cannot be made has None for both."""
+
+    mean: float
+    p_value: float | None
+    half_width: float | None
+
+    @classmethod
+    def of_each(cls, differences: Sequence[Difference]) -> list[Self]:
+        raw = {place: one.p_value for place, one in enumerate(differences) if one.parts}
+        p_values, levels = (dict(zip(raw, each([*raw.values()]), strict=True)) for each in (holm, holm_levels))
+        return [
+            cls(one.mean, p_values.get(place), one.half_width_at(levels[place]) if place in raw else None)
+            for place, one in enumerate(differences)
+        ]
+
+    def __str__(self) -> str:
+        if self.p_value is None or self.p_value >= ALPHA:
+            return "not testable" if self.p_value is None else "no clear difference"
+        return "A is better" if self.mean > 0 else "B is better"
+
+
+@dataclass(frozen=True)
 class Pair:
     first: Cell
     second: Cell
     over: str  # the scope of the verdict
-    p_value: float | None  # after Holm's correction over the pairs; None if it cannot be tested
+    verdict: Verdict
+
+    @property
+    def p_value(self) -> float | None:
+        return self.verdict.p_value
 
     @property
     def means(self) -> list[float]:
@@ -132,12 +156,14 @@ def compare(firsts: Sequence[Cell], seconds: Sequence[Cell], over: str | None = 
     if not matches:
         raise InputError("The two sides have no dataset and task in common, or are the same results.")
 
-    scope = scope_for([cell for match in matches for cell in match], over)
-    tested = {place: found for place, match in enumerate(matches) if (found := paired_difference(*match, scope)).parts}
-    adjusted = dict(zip(tested, holm([found.p_value for found in tested.values()]), strict=True))
-    pairs = [Pair(*match, scope, adjusted.get(place)) for place, match in enumerate(matches)]
+    pairs = tested_pairs(matches, scope_for([cell for match in matches for cell in match], over))
     used = {id(cell) for match in matches for cell in match}
     return pairs, [cell for cell in (*firsts, *seconds) if id(cell) not in used]
+
+
+def tested_pairs(matches: Sequence[tuple[Cell, Cell]], scope: str) -> list[Pair]:
+    verdicts = Verdict.of_each([paired_difference(*match, scope) for match in matches])
+    return [Pair(*match, scope, verdict) for match, verdict in zip(matches, verdicts, strict=True)]
 
 
 def most_like(cell: Cell, candidates: list[Cell], facets: Sequence[Facet]) -> list[Cell]:

@@ -162,6 +162,15 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted
 
 
+def holm_levels(p_values: Sequence[float]) -> list[float]:
+    """The level at which Holm's procedure tests each. At that level an interval excludes 0 where `holm` rejects."""
+    levels, remaining = [ALPHA] * len(p_values), len(p_values)
+    for place in sorted(range(len(p_values)), key=p_values.__getitem__):
+        levels[place] = ALPHA / remaining
+        remaining -= p_values[place] < levels[place]
+    return levels
+
+
 def significant(differences: Sequence[Difference]) -> list[bool]:
     """As `holm` finds at `ALPHA`, but without solving for each p, which is slow."""
     found = [False] * len(differences)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from stored import cells_of, evidence, figures_of, markdown, signed
+from stored import cells_in, cells_of, evidence, figures_of, markdown, signed
 from verdicts import UNTESTABLE, Effect, of_a_gain, of_no_loss
 
 from fsbench.config import AZS_1, AZS_2, STANDARD
@@ -73,9 +73,33 @@ def tasks() -> str:
     claims.append(
         ("It beats supervised CAML", "camelu-1", _CAMELU, "CAML (supervised) [Cross-domain]", _against_caml())
     )
+    return _with_verdicts(claims)
+
+
+def large_bank() -> str:
+    """Table 7's three ways of making tasks, all from one large bank of miniImageNet's training images."""
+    columns = find_suite("camelu-7").columns
+    made: dict[str, dict[int, Cell]] = {"pixel": {}, "none": {}, "kmeans": {}}
+    for number, column in enumerate(columns):
+        for cell in cells_in("large-bank", dataset=column.dataset, shots=column.shots):
+            settings = cell.model.settings
+            made["kmeans" if settings["tasks"] == "kmeans" else settings["mix"]][number] = cell
+    names = {"pixel": "Mixed queries", "none": "Plain views", "kmeans": "k-means"}
+    rows = [
+        [names[way], *(f"{cell.accuracy:.1f} ({cell.std:.1f})" for cell in own.values())] for way, own in made.items()
+    ]
+    scores = markdown(["Tasks", *(columns[number].heading for number in made["pixel"])], rows)
+    pairs = [
+        {number: (made["pixel"][number], cell) for number, cell in made[way].items()} for way in ("none", "kmeans")
+    ]
+    return f"{scores}\n\n{_with_verdicts([(*claim, own) for claim, own in zip(_OF_TASKS, pairs, strict=False)])}"
+
+
+def _with_verdicts(claims: Sequence[tuple[str, str, str, str, Pairs]]) -> str:
     moved = _responding([pair for *_, pairs in claims for pair in pairs.values()])
     table = markdown(HEADINGS, (row for claim in claims for row in _gains(*claim, moved, all_shots=True)))
-    return f"{table}\n\nIt responds on: {', '.join(sorted(moved)) or 'no dataset'}."
+    where = f"on {', '.join(sorted(moved))}" if moved else "on no dataset"
+    return f"{table}\n\nAfter Holm's correction, these changes move the model's score {where}."
 
 
 def phases() -> str:

@@ -1,4 +1,4 @@
-"""The figures in the README and in docs/results.md. Each function gives the Markdown of one block."""
+"""The figures in the README and in the manual. Each function gives the Markdown of one block."""
 
 import shlex
 import statistics
@@ -7,17 +7,16 @@ from typing import Any
 
 from claims import NOT_RUN, loss, with_fixed_sets
 from click.testing import CliRunner
-from stored import REFERENCE, cells_of, evidence, figures_of, markdown, signed
+from stored import REFERENCE, cells_in, cells_of, evidence, figures_of, markdown, score, signed
 
 from fsbench.cli.main import main
 from fsbench.config import AZS_2, STANDARD
 from fsbench.methods.backbones.loading import WITH_GELU
 from fsbench.papers.catalogue import all_suites, find_suite
-from fsbench.report.notes import IN_DOMAIN_MARK, leakage_mark
-from fsbench.report.table import score_text
+from fsbench.report.marks import IN_DOMAIN, leakage_mark, legend_of
 from fsbench.stats.cells import Cell
 from fsbench.stats.comparison import paired_difference
-from fsbench.stats.intervals import EPISODES
+from fsbench.stats.intervals import EPISODES, IMAGES
 from fsbench.stats.selection import stored_cells
 
 # The name, the folder of its test results, the method and its changed settings.
@@ -67,15 +66,14 @@ def headline() -> str:
 
 
 def extractors() -> str:
-    suite, cells = find_suite("camelu-6"), stored_cells(REFERENCE / "extractors")
+    suite, cells = find_suite("camelu-6"), cells_in("extractors", dataset="cifar-fs", episodes=100)
     measured = {(cell.test.dataset, cell.test.shots) for cell in cells}
     columns = {number: one for number, one in enumerate(suite.columns) if (one.dataset, one.shots) in measured}
     scores = {
-        (cell.model.backbone, cell.model.method, cell.test.dataset, cell.test.shots): score_text(cell, EPISODES)
-        + leakage_mark(cell)
+        (cell.model.backbone, cell.model.method, cell.test.dataset, cell.test.shots): score(cell) + leakage_mark(cell)
         for cell in cells
     }
-    if len(scores) < len(cells) or len({cell.test.episodes for cell in cells}) > 1:
+    if len(scores) < len(cells):
         raise ValueError("extractors/ mixes several runs. Delete the outdated files.")
     rows = []
     for row in (row for row in suite.rows if row.backbone and len(row.train_on) == 1):
@@ -84,7 +82,7 @@ def extractors() -> str:
         for method in ("camelu", "simpleshot", "camelu-ridge"):
             found = (scores.get((backbone, method, one.dataset, one.shots), NOT_RUN) for one in columns.values())
             rows.append(["", f"`{method}`", *found])
-    return markdown(["Extractor", "Method", *(one.heading for one in columns.values())], rows)
+    return _with_legend(markdown(["Extractor", "Method", *(one.heading for one in columns.values())], rows))
 
 
 def against_the_control() -> str:
@@ -98,12 +96,12 @@ def against_the_control() -> str:
     ]
     rows = [
         [
-            f"`{dataset}`{IN_DOMAIN_MARK if cell.in_domain else ''}{leakage_mark(cell)}",
-            *(score_text(column[dataset], EPISODES) for column in columns),
+            f"`{dataset}`{IN_DOMAIN if cell.in_domain else ''}{leakage_mark(cell)}",
+            *(score(column[dataset]) for column in columns),
         ]
         for dataset, cell in columns[0].items()
     ]
-    return markdown(["Standard protocol", "CNAPs", "CNAP-CMF", "SimpleShot, the control"], rows)
+    return _with_legend(markdown(["Standard protocol", "CNAPs", "CNAP-CMF", "SimpleShot, the control"], rows))
 
 
 def coverage() -> str:
@@ -127,7 +125,7 @@ def training_gains() -> dict[str, dict[int, tuple[float, float]]]:
     gains: dict[str, dict[int, tuple[float, float]]] = {}
     trained = {(cell.model.method, cell.test.fingerprint): cell for cell in stored_cells(REFERENCE)}
     for cell in stored_cells(REFERENCE / "untrained"):
-        found = paired_difference(trained[cell.model.method, cell.test.fingerprint], cell, EPISODES)
+        found = paired_difference(trained[cell.model.method, cell.test.fingerprint], cell, IMAGES)
         assert cell.test.shots and found.ci95
         gains.setdefault(cell.model.title, {})[cell.test.shots] = found.mean, found.ci95
     return gains
@@ -181,3 +179,7 @@ def _inside(method: str, changed: dict[str, Any]) -> dict[str, float]:
 
 def _mean(cells: list[Cell]) -> str:
     return f"{statistics.fmean(cell.accuracy for cell in cells):.1f}" if cells else NOT_RUN
+
+
+def _with_legend(table: str) -> str:
+    return f"{table}\n\n{' '.join(legend_of(table))}"

@@ -11,7 +11,9 @@ from tabulate import tabulate
 from fsbench.papers.catalogue import find_suite
 from fsbench.papers.figures import Figures
 from fsbench.papers.matching import stored_figures
+from fsbench.report.style import Style
 from fsbench.stats.cells import Cell
+from fsbench.stats.intervals import IMAGES
 from fsbench.stats.selection import Folders, stored_cells
 
 REFERENCE = Path(__file__).parents[2] / "results" / "reference"
@@ -27,11 +29,18 @@ def cells_of(folder: str, method: str, changed: dict[str, Any] | None = None, **
     """Those of `method` with exactly the `changed` settings, and with these facts of their episodes."""
     return [
         cell
-        for cell in _cells_in(folder)
+        for cell in cells_in(folder, **test)
         if cell.model.method == method
         and {key: cell.model.settings[key] for key in cell.model.changed} == (changed or {})
-        and all(getattr(cell.test, key) == value for key, value in test.items())
     ]
+
+
+def cells_in(folder: str, **test: Any) -> list[Cell]:
+    return [cell for cell in _cells_in(folder) if all(getattr(cell.test, key) == test[key] for key in test)]
+
+
+def score(cell: Cell) -> str:
+    return Style().number(cell.accuracy, cell.interval(IMAGES))
 
 
 def evidence(name: str) -> list[dict[str, str]]:

@@ -52,7 +52,10 @@ def shapes(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("method", sweep(ON_ANY_BACKBONE, but=["centroid", "protonet"]))
+@pytest.mark.parametrize(
+    "method",
+    sweep(ON_ANY_BACKBONE, but=["centroid", "protonet"], slow=["cnaps", "cnap-cmf", "pt-map", "cactus-maml", "beclr"]),
+)
 def test_a_method_trains_and_scores_on_each_device_as_on_the_cpu(method, shapes, monkeypatch):
     known = setting_names(registry.find(method).declared.Settings)
     settings = {key: value for key, value in (FEW_STEPS | FEW_IMAGES).items() if key in known} | OWN.get(method, {})

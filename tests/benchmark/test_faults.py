@@ -66,7 +66,7 @@ def test_after_ctrl_c_in_scoring_a_rerun_takes_only_the_remaining_cell():
     assert first.stat().st_mtime_ns == stored_at, "it is replayed, and not scored again"
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_two_runs_that_share_a_cache_and_results_do_each_thing_once():
     Path("pause step 2").touch()
     first = start(*run_of("Learner"))

@@ -46,7 +46,7 @@ def test_the_manuals_head_beats_its_untrained_self_and_passes_audit():
     assert result.exit_code == 0 and "not tested" not in result.stdout
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_it_resumes_to_the_same_weights_after_a_kill():
     pausing = HEAD.replace("def loss(step):\n", "def loss(step):\n            staged.pause_on_cue(f'step {step}')\n")
     support = str(REPOSITORY / "tests" / "support")
@@ -77,7 +77,7 @@ def test_it_is_validated_and_has_a_curve():
     assert Path("c.svg").stat().st_size > 5000
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_two_processes_train_it_to_the_weights_of_one():
     command = [*TRAIN, "--set", "steps=10", "--output"]
     cli(*command, "one.safetensors")

@@ -1,6 +1,7 @@
 """The committed results must describe today's presets, and the manual must print them."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -12,9 +13,11 @@ import pytest
 import fsbench
 from fsbench.methods.api import registry
 from fsbench.methods.backbones.sources import SCORED_ON, SUGGESTED
+from fsbench.papers.catalogue import all_suites
+from fsbench.papers.matching import stored_figures
 from fsbench.stats.comparison import paired_difference
 from fsbench.stats.selection import Folders, stored_cells
-from helpers import REPOSITORY, cli, cli_rows
+from helpers import REPOSITORY, SHARED_DATA, cli, cli_rows, needs_shared_data
 
 REFERENCE = REPOSITORY / "results" / "reference"
 # Widths that scale CAMeLU's start values. The command of the DINOv2 row sets the unscaled ones.
@@ -29,8 +32,8 @@ def test_they_were_measured_with_todays_versions_and_presets():
         spec = registry.find(model.method).variant(changed)
         kind = "characters" if model.train_on in [("omniglot",), ("glyphs",)] else "photos"
         preset = spec.preset_values(model.preset or "small", kind)[0]
-        if model.backbone in NARROW and spec.trains:
-            preset |= spec.settings(preset | changed).derived(preset, SimpleNamespace(width=NARROW[model.backbone]))
+        if (model.backbone in NARROW or model.method.startswith("cactus")) and spec.trains:
+            preset |= spec.settings(preset | changed).derived(preset, SimpleNamespace(width=NARROW.get(model.backbone)))
         assert spec.to_json(spec.settings(preset | changed)) == model.settings, cell.runs[0].file
         assert model.method_version == spec.version
 
@@ -42,6 +45,29 @@ def test_the_pages_show_what_is_stored():
         [REPOSITORY / "scripts" / "print-results", "--check"], env=environment, capture_output=True, text=True
     )
     assert checked.returncode == 0, f"Run scripts/print-results.\n{checked.stdout}{checked.stderr}"
+
+
+@pytest.mark.slow
+@needs_shared_data
+def test_the_script_that_measures_them_runs_from_end_to_end_under_smoke():
+    command = [REPOSITORY / "scripts" / "reference-results", SHARED_DATA, "--smoke", "reference"]
+    ran = subprocess.run(command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr[-3000:]
+
+    def parts(folder):
+        """Which methods, tables and pieces of evidence each subfolder has."""
+        files = (path.relative_to(folder) for path in folder.rglob("*") if path.suffix in (".json", ".csv"))
+        return {(path.parent.as_posix(), path.stem.partition("_")[0]) for path in files if "gaps" not in path.parts}
+
+    assert parts(REFERENCE) - parts(Path("reference")) == set()
+
+
+def test_at_least_595_of_the_papers_cells_are_measured_and_the_rest_name_what_they_lack():
+    everything = Folders((REFERENCE,), recursive=True)
+    tables = [(suite, stored_figures(suite, everything)) for suite in all_suites()]
+    assert sum(len(figures.filled) for _, figures in tables) >= 595
+    assert all({*figures.filled, *figures.gaps} == set(suite.places) for suite, figures in tables)
+    assert all(re.search("is missing|no GPU", cause) for _, figures in tables for cause in figures.gaps.values())
 
 
 def test_they_are_small_and_name_no_folder_of_the_machine_that_made_them():

@@ -2,12 +2,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
 from fsbench.regression.verdicts import judge_cells
 from fsbench.stats.cells import gather
-from fsbench.stats.comparison import compare
-from fsbench.stats.intervals import difference, holm, matched_difference, significant
+from fsbench.stats.comparison import Verdict, compare
+from fsbench.stats.intervals import Difference, difference, holm, matched_difference, significant
 from fsbench.storage.results import ResultStore
 from helpers import cli, cli_rows
 from made_up import result
@@ -73,7 +75,7 @@ def simulated(generator, method, seeds, seed_spread, difficulty, shift=0.0):
     )
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "seed_spread", "datasets"), [(1, 0, 1), (1, 0, 4), (2, 0.02, 1), (3, 0.05, 2)])
 def test_equal_methods_raise_false_alarms_at_most_at_the_stated_rate(seeds, seed_spread, datasets):
     generator, runs, alarms = np.random.default_rng(0), 300, np.zeros(2)
@@ -152,3 +154,9 @@ def test_sides_may_be_settings_folders_or_files():
     store(result("m", "d", [9, 6], settings=plain.model.settings), result("other", "d", [1, 2]), folder="new")
     assert [row["difference"] for row in cli_rows("compare", "new", "results")] == ["10.0000", "5.0000"]
     assert len(cli_rows("compare", *Path("new").iterdir())) == 1
+
+
+@given(st.lists(st.tuples(st.floats(-4, 4), st.integers(2, 200)), min_size=1, max_size=8))
+def test_a_corrected_interval_excludes_zero_exactly_where_there_is_a_verdict(tests):
+    for verdict in Verdict.of_each([Difference(mean, ((1.0, degrees),)) for mean, degrees in tests]):
+        assert (abs(verdict.mean) > verdict.half_width) == str(verdict).endswith("better")

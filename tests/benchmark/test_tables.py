@@ -20,6 +20,8 @@ from fsbench.report.table import Layout, lay_out
 from fsbench.stats.cells import gather
 from made_up import HOSTILE, result, without_images
 
+EPISODES = Layout(over="episodes")
+
 
 def lines_of(*results):
     return [line.fields for line in lay_out(gather(results), Layout(over="episodes"), Style()).lines]
@@ -50,7 +52,7 @@ def grid_of(markdown):
 def test_one_model_is_one_row_with_its_in_domain_cells_marked(cells):
     """The interval of scores 10 either side of their mean, over two episodes, is 12.706 × 10."""
     cells += gather([result("psco", "cars", [4, 4], ("birds",), frozen_backbone=False)])
-    assert grid_of(render(cells, "markdown")) == [
+    assert grid_of(render(cells, "markdown", EPISODES)) == [
         ["Method", "birds 5w1s", "cars 5w1s"],
         ["psco (birds)", "**50.00 ± 127.06** °", "40.00 ± 0.00"],
         ["psco (cars)", "-", "**90.00 ± 0.00** °"],
@@ -59,18 +61,66 @@ def test_one_model_is_one_row_with_its_in_domain_cells_marked(cells):
     ]
 
 
-def test_notes_are_few_unless_all_are_asked_for(cells):
-    few, every, none = (render(cells, "markdown", style=Style(notes)) for notes in ("few", "all", "none"))
-    assert "- † Leaked on birds, for camelu (photos): it saw them." in few.splitlines()
-    assert "scores above camelu (photos) in 1 of 1 columns" in few
-    assert "Overlap on cars" in every and "Overlap on cars" not in few and "‡ Overlap" in few
-    assert all(line.startswith("|") for line in none.splitlines())
+def test_notes_are_three_lines_unless_all_are_asked_for_and_the_legend_always_stays(cells):
+    few, every, none = (
+        [line for line in render(cells, "markdown", style=Style(notes)).splitlines() if line.startswith("- ")]
+        for notes in ("few", "all", "none")
+    )
+    assert len(few) == 3 and few[-1] == every[-1] and none == [few[-1].replace("Bold: best. ", "")]
+    assert all(f"{mark} " in none[0] for mark in "°†‡?")
+    assert "- † Leaked on birds, for camelu (photos): it saw them." in every
+    assert any("scores above camelu (photos) in 1 of 1 columns" in line for line in every)
+
+
+@pytest.mark.parametrize("notes", ["few", "none"])
+@pytest.mark.parametrize("format_name", ["text", "markdown", "latex"])
+def test_a_mark_that_every_score_has_becomes_one_note(notes, format_name):
+    cells = gather(result(name, "d", [score] * 2, leakage="unknown") for name, score in (("a", 9), ("b", 1)))
+    shown = render(cells, format_name, style=Style(notes))
+    assert "?" not in shown and "Every score: leakage unknown." in " ".join(shown.split())
+
+
+def test_a_note_is_true_of_the_rows_that_it_names():
+    ours = [result("ours", "d", [5 + seed] * 2, ("t",), seed=seed, backbone="resnet18", preset="quick") for seed in range(3)]
+    plain = result("pixels", "d", [4, 4], backbone="", preset="")
+    notes = render(gather([*ours, plain]), "markdown").splitlines()
+    assert "- ours: backbone resnet18, preset quick, mean of 3 seeds, trained on t." in notes
+    assert "- Backbone resnet18, preset quick, mean of 3 seeds, trained on t." in render(gather(ours), "markdown")
+
+
+def test_equal_seeds_of_an_untrained_method_have_no_deviation():
+    (cell,) = gather(result("m", "d", [1, 1, 1, 0, 1, 1, 2], seed=seed, queries=30) for seed in range(7))
+    assert cell.std == 0 and "± 0.00" not in render([cell], "text", style=Style(std=True))
+
+
+def test_an_author_chooses_decimals_a_mean_and_a_column_for_each_setting():
+    runs = [
+        changed(result("m", dataset, [score + more] * 2, settings={"mix": mix, "norm": norm, "rate": 1}), "mix", "norm")
+        for mix, norm, score in (("none", False, 2), ("pixel", False, 4), ("pixel", True, 7))
+        for more, dataset in enumerate("xy")
+    ]
+    runs += [result("control", dataset, [1, 1]) for dataset in "xy"]
+    style = Style(decimals=0, mean=True, ablation=True, rename=["mix=Mixing"])
+    assert grid_of(render(gather(runs), "markdown", EPISODES, style)) == [
+        ["Method", "Mixing", "norm", "x 5w1s", "y 5w1s", "Mean 5w1s"],
+        ["m", "none", "no", "20 ± 0", "30 ± 0", "25 ± 0"],
+        ["m", "pixel", "no", "40 ± 0", "50 ± 0", "45 ± 0"],
+        ["m", "pixel", "yes", "**70 ± 0**", "**80 ± 0**", "**75 ± 0**"],
+        ["control", "-", "-", "10 ± 0", "10 ± 0", "10 ± 0"],
+    ]
+    with pytest.raises(FsbenchError, match="--ablation needs"):
+        render(gather(runs[-2:]), "text", style=Style(ablation=True))
+
+
+def test_a_caption_is_latex_only_on_request(cells):
+    assert r"\caption{$\lambda$}" in render(cells, "latex", style=Style(latex_caption=r"$\lambda$"))
+    assert r"\caption{\$\textbackslash{}lambda\$}" in render(cells, "latex", style=Style(caption=r"$\lambda$"))
 
 
 def test_text_and_latex_carry_the_same_marks(cells):
     cells = [cell for cell in cells if cell.model.method != "psco"]
-    assert "70.00 ± 127.06†*" in render(cells, "text")
-    assert r"camelu & \textbf{70.00 $\pm$ 127.06}\rlap{$\dagger$} & 50.00" in render(cells, "latex")
+    assert "70.00 ± 127.06†*" in render(cells, "text", EPISODES)
+    assert r"camelu & \textbf{70.00 $\pm$ 127.06}\rlap{$\dagger$} & 50.00" in render(cells, "latex", EPISODES)
 
 
 def test_csv_has_the_promised_columns_and_json_the_same_values(cells):
@@ -145,7 +195,7 @@ def test_the_best_alone_is_bold_and_no_mark_lies_below_a_significantly_worse_cel
     results = [result(name, "d", correct) for name, correct in scores.items()]
     assert highlighted(*results) == ["best"] and highlighted(*results, mark="close") == ["near"]
     assert highlighted(*results[:2], results[3], mark="close") == ["near", "noisy"]
-    shown = {"text": "~\n", "markdown": r" \~ ", "latex": r"\underline{\smash{54.00", "html": "<u>54.00"}
+    shown = {"text": "~\n", "markdown": r"\~ |", "latex": r"\underline{\smash{54.00", "html": "<u>54.00"}
     for format_name, text in shown.items():
         assert render(gather(results), format_name, Layout(over="episodes")).count(text) == 1
         unasked = render(gather(map(without_images, results)), format_name)
@@ -157,7 +207,7 @@ def test_leaked_and_transductive_rows_win_only_among_themselves():
     transductive = result("em", "d", [8, 8], transductive=True)
     assert highlighted(fair, leaked, transductive) == ["fair"]
     assert highlighted(leaked, transductive) == ["em (transductive)"]
-    assert highlighted(leaked) == ["leaked"]
+    assert highlighted(leaked, result("worse", "d", [1, 1], leakage="leaked")) == ["leaked"]
 
 
 def test_ranks_can_be_added():

@@ -105,7 +105,7 @@ def test_what_cannot_be_tuned_is_refused(options, message):
     assert refused.exit_code == 2 and message in refused.stderr
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_other_processes_and_the_gate_keep_the_record_of_the_tuning():
     options = [*KNOB, "--shots", 1, "--grid", "wrong=1,0"]
     rows = cli_rows("tune", *options, "--jobs", 2, "--results", "parallel")

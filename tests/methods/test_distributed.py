@@ -91,6 +91,7 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_two_processes_divide_the_work_and_take_the_gradients_of_one(runs):
     # One test, since each of pytest's processes would start the runs again.
     in_double = [torch.load(runs / run / "double.pt") for run in ("one", "two")]

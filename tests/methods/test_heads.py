@@ -45,7 +45,7 @@ def test_knn_votes_as_scikit_learn_does(shots):
     assert np.array_equal(votes[np.arange(100), chosen], votes.max(axis=1))
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @needs_shared_data
 def test_controls_match_independently_measured_accuracies():
     """From stand-alone scripts: 5,000 episodes, each figure within about 0.4."""

@@ -79,7 +79,7 @@ def authors_file(tmp_path):
     return tmp_path / "best_model.pth"
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_the_paper_preset_has_the_papers_size_and_takes_real_steps(folder, tmp_path):
     instance = instance_of("camelu", preset="paper", image_size=32, set={"steps": 1, "queries_per_task": 1})
     method = instance.method

@@ -39,7 +39,9 @@ def test_the_rate_warms_up_then_follows_torchs_cosine():
     assert [1e-5 * settings.rate_share(step) for step in range(111)] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("name", sweep(LOOP_USERS, but=["psco"]))
+@pytest.mark.parametrize(
+    "name", sweep(LOOP_USERS, but=["psco"], slow=["cnap-cmf", "cactus-maml", "camelu-maml", "swav"])
+)
 def test_interrupted_training_resumes_to_the_same_weights(name, request, monkeypatch):
     unbroken = snapshot(trained(name, **on_tiny_backbone(name)))
     request.getfixturevalue("empty_cache")
@@ -124,7 +126,7 @@ SHORT_STAGES = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in LOOP_USERS if name not in ("camelu", "caml", "cnaps", "cnap-cmf")])
 @pytest.mark.parametrize("kind", ["characters", "photos"])
 def test_the_paper_presets_take_real_steps(name, kind, folder, tmp_path):

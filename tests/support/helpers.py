@@ -97,9 +97,10 @@ def on_tiny_backbone(method):
     return {"backbone": TINY_BACKBONE} if registry.find(method).runs_on_backbone else {}
 
 
-def sweep(cases, but=()):
-    """Parameters that run only under --sweeps."""
-    return [case if case in but else pytest.param(case, marks=pytest.mark.sweep) for case in cases]
+def sweep(cases, but=(), slow=()):
+    """Parameters that run only under --sweeps, and some only under --slow."""
+    marks = {False: pytest.mark.sweep, True: pytest.mark.slow}
+    return [case if case in but else pytest.param(case, marks=marks[case in slow]) for case in cases]
 
 
 def encode(image, kind="PNG", **options):

@@ -1,8 +1,6 @@
-import os
 import re
 import shutil
 import subprocess
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +8,16 @@ import pytest
 from PIL import Image
 from skimage.metrics import structural_similarity
 
+import fsbench
 from fsbench.papers.camelu_analyses import ssim
 from fsbench.papers.curves import Logistic
 from fsbench.report.charts import accuracy_chart, difference_chart
 from fsbench.report.comparisons import Comparison
+from fsbench.report.table import Layout
 from fsbench.stats.cells import gather
 from fsbench.stats.comparison import compare
 from fsbench.storage.results import ResultStore
-from helpers import REPOSITORY, cli, cli_rows
+from helpers import REPOSITORY, Pixels, cli, cli_rows
 from layouts import photo
 from made_up import HOSTILE, result
 
@@ -42,64 +42,13 @@ def stored():
     return gather(results)
 
 
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.texts, self.links = set(), [], []
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, text):
-        self.texts.append(text)
-
-
-def test_the_page_loads_nothing_keeps_text_as_text_and_explains_each_cell(stored):
-    page = Page(cli("table", "--format", "html").stdout)
-    assert "i" not in page.tags and HOSTILE in page.texts and page.texts.count("it saw them") == 6
-    assert {link[:5] for link in page.links} == {"data:"} and "hardware" in page.texts
-    page = Page(cli("compare", "top", "middle", "--format", "html").stdout)
-    assert "i" not in page.tags and HOSTILE in page.texts
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_the_page_sorts_filters_and_opens_details_in_chromium(stored, tmp_path):
-    ResultStore(Path("results")).add(result("top", "other", [5, 5]))
-    clicks = """<script>
-        const all = (selector) => [...document.querySelectorAll(selector)];
-        const order = () => all("tbody td:first-child").map((cell) => cell.textContent[0]).join("");
-        const seen = [1, 1, 0].map((column) => (all("thead button")[column].click(), order()));
-        const choose = (id, value) => {
-            document.getElementById(id).value = value;
-            document.getElementById(id).dispatchEvent(new Event("change"));
-            return all("td").filter((cell) => cell.checkVisibility()).length;
-        };
-        seen.push(choose("dataset", "other"), choose("dataset", ""), choose("method", "top"));
-        all("td button").find((button) => button.checkVisibility()).click();
-        onload = () => (document.title = [...seen, all(":popover-open").length, all("img")[0].naturalWidth > 0]);
-    </script></body>"""
-    Path("page.html").write_text(cli("table", "--format", "html").stdout.replace("</body>", clicks), encoding="utf-8")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync"
-    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [
-        "chromium",
-        *flags.split(),
-        f"--user-data-dir={tmp_path / 'profile'}",
-        "--dump-dom",
-        (tmp_path / "page.html").as_uri(),
-    ]
-    shown = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120).stdout
-    assert re.search("<title>(.*)</title>", shown)[1] == "tm=,=mt,=mt,2,12,4,1,true"
-
-
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
 def test_the_latex_compiles_and_fits_the_page(stored):
     signs = "10μm 10µm ≥ ≤ → ± × ° αβγδεζηθικλμνξοπρςστυφχψω ΑΓΔΘΛΞΠΣΦΨΩ x² H₂O e\u0301 ü ß 5% --a " + "long_name" * 9
     reference = ["--results", REPOSITORY / "results" / "reference", "--recursive"]
     commands = [["table", "--ranks", "--caption", signs, "--label", "tab:a", "--rename", f"top={signs}"]]
+    commands += [["table", "--latex-caption", r"With $\lambda=0$, \emph{ours}.", "--mean", "--decimals", 1]]
+    commands += [["table", "--results", reference[1] / "tasks", "--ablation", "--dataset", "cub"]]
     commands += [["compare", "top", "middle", "--width", 3.25], ["table", *reference, "--notes", "all"]]
     papers = ("camelu-1", "camelu-9", "camelu-10", "camelu-11", "cmf-c8")
     commands += [["table", "--paper", name, *reference] for name in papers]
@@ -138,13 +87,23 @@ def test_a_figure_has_its_size_sorted_panels_and_one_colour_for_a_model():
 
 
 def test_the_charts_draw_the_stored_values(stored):
-    (axes,) = accuracy_chart(stored).axes
+    (axes,) = accuracy_chart(stored, Layout(over="episodes")).axes
     assert [series.lines[0].get_xydata().tolist() for series in axes.containers] == [
         [[1, mean], [5, mean]] for mean in (55, 100, 5)
     ]
     assert axes.containers[0].lines[2][0].get_segments()[0][:, 1] == pytest.approx([55 - 63.53, 55 + 63.53], abs=0.01)
     (axes,) = difference_chart(Comparison(*compare(stored[:2], stored[2:4]))).axes
     assert [series.lines[0].get_xdata()[0] for series in axes.containers] == [-45, -45]
+
+
+def test_episodes_from_files_are_drawn_at_their_shots():
+    for shots in (1, 5):
+        lines = cli("episodes", "export", "--dataset", "digits", "--shots", shots, "--episodes", 3).stdout.splitlines()
+        Path("episodes.csv").write_text("\n".join(lines[:-1]))  # so that the classes' queries are unequal
+        fsbench.run(Pixels, dataset="digits", episodes_from="episodes.csv")
+    (axes,) = accuracy_chart(gather(ResultStore(Path("results")).read_all())).axes
+    assert axes.containers[0].lines[0].get_xdata().tolist() == [1, 5]
+    assert re.search(r"Method +5w1s +5w5s", cli("table").stdout)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +151,7 @@ def test_ssim_is_scikit_images():
     assert ssim(first, mixed) == pytest.approx(structural_similarity(first, mixed, **options))
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_time_and_memory_are_measured():
     (row,) = cli_rows("analyse", "resources", "--method", "psco", "--preset", "smoke", "--dataset", "glyphs")
     assert float(row["task construction (ms)"]) > 0 and float(row["training (ms/epoch)"]) > 0
