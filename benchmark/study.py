@@ -1,6 +1,6 @@
 """A study: the options of `run` or `tune`, as flags or in a TOML file, where some list several values.
 
-docs/studies.md describes them.
+docs/running.md describes them.
 """
 
 import math

@@ -7,7 +7,7 @@ const dialog = $("dialog");
 const keys = Number(table.dataset.keys);
 const headings = $$("thead th", table);
 const lines = $$("tr[data-line]", table);
-const PRINTED_COLUMNS = 6; // beside the names, on A4 or letter paper
+const PRINTED_COLUMNS = 4; // beside the names, on A4 or letter paper
 
 function make(tag, attributes = {}, ...children) {
   const isDrawn = ["svg", "line", "circle", "text", "title"].includes(tag);
@@ -98,7 +98,8 @@ function showLegend() {
   const signs = new Set(cells.flatMap((cell) => $$("abbr", cell).map((sign) => sign.textContent)));
   for (const sentence of $$("#legend span")) {
     const sign = sentence.textContent.split(" ")[0];
-    sentence.hidden = !cells.length || (sign.length === 1 && !signs.has(sign));
+    const isOfHiddenRow = lines.some((line) => line.hidden && sentence.textContent.startsWith(`${nameOf(line)}: `));
+    sentence.hidden = !cells.length || isOfHiddenRow || (sign.length === 1 && !signs.has(sign));
   }
 }
 

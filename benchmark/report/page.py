@@ -58,7 +58,8 @@ def _fullest_first(lines: Sequence[Line]) -> list[Line]:
     """So that the page does not open on dashes. Groups and a paper's table keep their order."""
     if any(line.group or line.kind == PUBLISHED for line in lines):
         return list(lines)
-    return sorted(lines, key=lambda line: sum(field == EMPTY for field in line.fields))
+    empty = {id(line): [field == EMPTY for field in line.fields] for line in lines}
+    return sorted(lines, key=lambda line: (sum(empty[id(line)]), empty[id(line)]))
 
 
 def _verdicts(sheet: Sheet, style: Style) -> dict[str, Any] | None:

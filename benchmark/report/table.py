@@ -100,7 +100,9 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     if any(cell.test.is_all_way and cell.test.episodes < AllWaySampler.usual_episodes for cell in cells):
         advice.append(f"Few draws give wide intervals. Raise --episodes to {AllWaySampler.usual_episodes} or more.")
     notes = notes_for([(label_of[id(cell)], cell) for row in rows for cell in row], None if style.std else scope, names)
-    notes += Notes.of(_limits_of_tests(tested)) + Notes(general=general, legend=legend, variants=names.notes, advice=advice)
+    notes += Notes.of(_limits_of_tests(tested)) + Notes(
+        general=general, legend=legend, variants=names.notes, advice=advice
+    )
 
     def explain(cell: Cell) -> list[str]:
         return details([(ROW, cell)], names, scope)

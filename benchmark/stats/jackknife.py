@@ -1,4 +1,4 @@
-"""How much a mean over episodes would vary with new images, or with new classes. docs/intervals.md derives it.
+"""How much a mean over episodes would vary with new images, or with new classes. docs/fairness.md derives it.
 
 For most samplers this is an infinitesimal jackknife: the sum of each image's, or each class's, squared influence on
 the mean, less the part of that sum that is only the sampler's noise.

@@ -1,6 +1,6 @@
 """Directions in which an image's views differ say little about its class, so the metric shrinks them.
 
-docs/camelu-ridge.md has the evidence for the values.
+docs/measurements.md has the evidence for the values.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The tables of docs/claims.md."""
+"""The tables of docs/papers.md."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any

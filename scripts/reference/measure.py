@@ -190,8 +190,9 @@ def validation(commands: Commands) -> None:
     commands.run("validation", f"--method cnap-cmf {voters} --grid gate=after-norm,no-norm")
     learned = "--method camelu --set learn_attention=true --train-on imagenet-pool --seeds 0,1,2 --no-control"
     learned += " --split val --dataset cifar-fs,mini-imagenet,dtd --episodes 300"
-    for change in ("learn_attention=true", "train_shots=1", "train_shots=1,5", "feature_dropout=0", "centre=training"):
-        commands.run("validation", f"{learned} --set bank_views=5 --set {change}")
+    commands.run("validation", learned)
+    for change in ("train_shots=1", "train_shots=1,5", "feature_dropout=0", "centre=training"):
+        commands.run("validation", f"{learned} --set {change}")
     on_cifar = "--split val --dataset cifar-fs --episodes 300"
     short = f"--method camelu {SMALL_BANK} --set steps=300 --set train_shots=1,1,1,3 {on_cifar}"
     clip = {"label_gain": 6, "learning_rate": 1.2e-4, "centre": "shrunk"}

@@ -1,5 +1,6 @@
 """The figures in the README and in the manual. Each function gives the Markdown of one block."""
 
+import re
 import shlex
 import statistics
 from collections import Counter
@@ -116,8 +117,12 @@ def coverage() -> str:
 
 
 def gap_causes() -> str:
-    causes = Counter(cause for suite in all_suites() for cause in figures_of(suite.name).gaps.values())
-    return markdown(["Gaps", "Cause"], [[count, cause] for cause, count in causes.most_common()])
+    causes = Counter(
+        ", ".join(re.findall(r"(\S+) is missing", cause)) or "A GPU"
+        for suite in all_suites()
+        for cause in figures_of(suite.name).gaps.values()
+    )
+    return markdown(["Gaps", "What they lack"], [[count, cause] for cause, count in causes.most_common()])
 
 
 def training_gains() -> dict[str, dict[int, tuple[float, float]]]:

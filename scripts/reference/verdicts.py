@@ -1,4 +1,4 @@
-"""The rule that turns a measured effect into a verdict. docs/claims.md states it."""
+"""The rule that turns a measured effect into a verdict. docs/papers.md states it."""
 
 from dataclasses import dataclass
 

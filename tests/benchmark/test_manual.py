@@ -2,24 +2,37 @@
 
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from itertools import product
 from pathlib import Path
 
 import click
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
 import fsbench
 from fsbench.cli.main import main
+from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.study import Study
-from helpers import PIXELS_SOURCE, REPOSITORY, cli, cli_rows, sweep, tiny_clip, write_catalogue_folders, write_folder
+from helpers import (
+    PIXELS_SOURCE,
+    REPOSITORY,
+    Pixels,
+    cli,
+    cli_rows,
+    sweep,
+    tiny_clip,
+    write_catalogue_folders,
+    write_folder,
+)
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 TUTORIAL = REPOSITORY / "docs" / "tutorial.md"
+WRITING = REPOSITORY / "docs" / "adding-a-method.md"
 SHRINKING = {"preset": ["--preset", "smoke"], "episodes": ["--episodes", "2"]}
-TESTED_ELSEWHERE = re.compile(
-    r"data get|--launcher slurm|--jobs|^torchrun|fsbench import|\.npz|--tune-on (cub|cifar-fs)"
-)
 
 
 def blocks(page, language):
@@ -44,6 +57,11 @@ def users_files(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", constants.HF_HOME)
     monkeypatch.setenv("HOME", str(tmp_path))
     write_catalogue_folders("mini-imagenet", "cifar-fs", "cub", classes=10, per_class=11)
+    for name in ("aircraft", "meta-inat"):  # so that `data get` has nothing to fetch, and `reproduce` little to score
+        write_folder(Path("data", name), names=CATALOGUE[name].official["classes"]["test"][:1], per_class=1)
+    for name, split in (("traffic-sign", "test"), ("cifar-fs", "val")):
+        names = [one.replace("/", "_") for one in CATALOGUE[name].official["classes"][split][:5]]
+        write_folder(Path("data", name), names=names, per_class=20, first_label=500 + len(name))
     for number, name in enumerate(["train-classes", "test-classes", "images", "examples"]):
         write_folder(Path("my", name), first_label=1000 + 10 * number)
     for part, name in product(("train", "test"), ("my/flowers", "my/pets")):
@@ -53,10 +71,11 @@ def users_files(tmp_path, monkeypatch):
     Path("scripts").symlink_to(REPOSITORY / "scripts")
     Path("my/unsorted").symlink_to("images/class1020")
     Path("my_method.py").write_text(PIXELS_SOURCE.replace("Pixels", "MyMethod"))
-    for name, source in zip(
-        ["pixels.py", "head.py", "tuned.py"], blocks(REPOSITORY / "docs" / "adding-a-method.md", "python"), strict=True
-    ):
+    for name, source in zip(["pixels.py", "head.py", "tuned.py"], blocks(WRITING, "python"), strict=False):
         Path(name).write_text(source)
+    images = [path.relative_to("my/images").as_posix() for path in Path("my/images").glob("*/*")]
+    for seed, name in enumerate(["jax.npz", "onnx.npz"]):
+        np.savez(name, image=images, features=np.random.default_rng(seed).normal(size=(len(images), 8)))
     Path("results").mkdir()
     Path("results/reference").symlink_to(REPOSITORY / "results" / "reference")
 
@@ -74,12 +93,18 @@ def run_commands(page):
             continue
         arguments, output = (words[program + 1 : -2], words[-1]) if ">" in words else (words[program + 1 :], None)
         arguments = [str(clip()) if word.startswith("open_clip:") else word for word in arguments]
-        parameters = check_options(arguments)
-        if not TESTED_ELSEWHERE.search(line):
-            result = cli(*arguments, *(word for name in SHRINKING.keys() & parameters for word in SHRINKING[name]))
-            assert result.exit_code == 0, f"{line}\n{result.stderr}"
-            if output:
-                Path(output).write_text(result.stdout, encoding="utf-8")
+        parameters = check_options(arguments) - ({"preset"} if arguments[:2] == ["data", "get"] else set())
+        arguments += [word for name in SHRINKING.keys() & parameters for word in SHRINKING[name]]
+        arguments += ["--dry-run"] * ("slurm" in words) + ["--set", "steps=1"] * ("finetune-backbone" in words)
+        if words[0] == "torchrun":
+            subprocess.run(
+                [sys.executable, "-m", "torch.distributed.run", *words[1 : program + 1], *arguments], check=True
+            )
+            continue
+        result = cli(*arguments)
+        assert result.exit_code == 0, f"{line}\n{result.stderr}"
+        if output:
+            Path(output).write_text(result.stdout, encoding="utf-8")
 
 
 @pytest.mark.parametrize(
@@ -88,35 +113,51 @@ def run_commands(page):
 def test_the_commands_run(page, users_files, request):
     if any("cache clear" in line for line in commands(page)):
         request.getfixturevalue("empty_cache")  # other workers are using the shared one
+    if page == WRITING:
+        source = blocks(page, "python")[-1].replace("episodes=600", "episodes=2")
+        exec(source, {"my_classifier": Pixels().predict})
     run_commands(page)
 
 
 @pytest.mark.sweep
-def test_the_tutorial_goes_from_a_grid_to_a_table_and_a_figure(users_files):
+def test_the_tutorial_goes_from_a_folder_to_a_paper_that_compiles(users_files):
     Path("study.toml").write_text(blocks(TUTORIAL, "toml")[0].replace("[100, 300]", "[1, 3]"))
     run_commands(TUTORIAL)
-    tested, validated = (cli_rows("table", "--split", split) for split in ("test", "val"))
-    assert len(commands(TUTORIAL)) == 3 and len({row["settings"] for row in validated}) == 6
-    assert sorted((row["method"], row["seeds"]) for row in tested) == [
-        (method, "3") for method in ("head", "ridge", "simpleshot") for _ in range(4)
-    ]
-    assert "Ours (tuned) &" in Path("table.tex").read_text(encoding="utf-8") and Path("shots.pdf").exists()
+    assert len({row["settings"] for row in cli_rows("table", "--split", "val")}) == 6
+    assert "Ours (tuned) &" in Path("table.tex").read_text(encoding="utf-8")
+    assert Path("ablation.tex").read_text(encoding="utf-8").count("Ours & ") == 6
+    if shutil.which("pdflatex"):
+        Path("paper.tex").write_text(*blocks(TUTORIAL, "latex"))
+        compiled = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], input=b"", capture_output=True)
+        assert compiled.returncode == 0 and Path("paper.pdf").exists(), compiled.stdout[-1500:]
+
+
+@pytest.mark.sweep
+def test_the_readmes_table_is_what_its_command_prints(monkeypatch):
+    """Another CPU trains to slightly other weights, which may also move a mark."""
+    monkeypatch.setenv("COLUMNS", "80")
+    real = cli(*shlex.split(commands(PAGES[0])[0], comments=True)[1:]).stdout
+    (shown,) = blocks(PAGES[0], "text")
+    numbers = [list(map(float, re.findall(r"\d+\.\d+", text))) for text in (real, shown)]
+    assert len(numbers[0]) == 16 and numbers[0][:8] == pytest.approx(numbers[1][:8], abs=0.5)
+    assert numbers[0][8:] == pytest.approx(numbers[1][8:], abs=0.05)
+    assert re.sub(r"\d+\.\d+|[*~ -]", "", real) == re.sub(r"\d+\.\d+|[*~ -]", "", shown)
 
 
 def test_the_example_study_file_is_valid():
-    Path("study.toml").write_text(*blocks(REPOSITORY / "docs" / "studies.md", "toml"))
+    Path("study.toml").write_text(*blocks(REPOSITORY / "docs" / "running.md", "toml"))
     assert len(list(Study.parse(config="study.toml").combinations())) == 4
 
 
 def test_the_python_example_runs():
-    (source,) = blocks(REPOSITORY / "docs" / "python.md", "python")
+    (source,) = blocks(REPOSITORY / "docs" / "reference.md", "python")
     names = {}
     exec(source.replace('fsbench.run("camelu",', 'fsbench.run("camelu", preset="smoke", episodes=2,'), names)
     assert len(names["table"]) == 8 and len(names["queries"]) == 8 * 2 * 25
 
 
 def test_the_python_reference_has_every_public_name():
-    page = (REPOSITORY / "docs" / "python.md").read_text()
+    page = (REPOSITORY / "docs" / "reference.md").read_text()
     assert [name for name in fsbench.__all__ if not re.search(rf"^(\| )?`{name}\b", page, re.MULTILINE)] == []
 
 

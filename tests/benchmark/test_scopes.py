@@ -38,7 +38,7 @@ def test_equal_methods_rarely_get_a_verdict_on_fresh_test_sets(scope, sizes, opt
 
 
 def by_the_formula(draws, hits, ways, shots):
-    """Both half-widths for classes of one size, term by term as docs/intervals.md has them."""
+    """Both half-widths for classes of one size, term by term as docs/fairness.md has them."""
     count, classes, size = len(draws.ways), len(draws.sizes), draws.sizes[0]
     support, query, hits = (part.reshape(count, -1) for part in (draws.support, draws.query, hits))
     means = hits.mean(axis=1)
@@ -102,13 +102,13 @@ def test_the_verdict_and_p_follow_the_scope_and_the_released_columns_do_not(luck
     ]
     assert float(episodes["p"]) < 1e-6 < 0.3 < float(usual["p"]) and classes["p"] == classes["ci95_classes"] == ""
     assert all(usual[key] == episodes[key] for key in ("difference", "ci95", "ci95_images", "scope"))
-    assert "new images of these classes" in cli("compare", "a", "b").stdout
+    assert "new images of these classes" in cli("compare", "a", "b", "--notes", "all").stdout
 
 
-def test_a_tables_marks_follow_the_scope_and_its_intervals_only_when_asked(lucky):
+def test_a_tables_intervals_and_marks_have_one_scope(lucky):
     row = cli_rows("table")[1]
     narrow, wide = (f"{float(row['accuracy']):.2f} ± {float(row[key]):.2f}" for key in ("ci95", "ci95_images"))
-    assert f"{narrow}~\n" in cli("table").stdout and f"{wide}~\n" in cli("table", "--over", "images").stdout
+    assert f"{wide}~\n" in cli("table").stdout
     assert f"{narrow}\n" in cli("table", "--over", "episodes").stdout
     untestable = cli("table", "--over", "classes").stdout
     assert "no interval or test over classes" in untestable and "~\n" not in untestable

@@ -81,7 +81,9 @@ def test_a_mark_that_every_score_has_becomes_one_note(notes, format_name):
 
 
 def test_a_note_is_true_of_the_rows_that_it_names():
-    ours = [result("ours", "d", [5 + seed] * 2, ("t",), seed=seed, backbone="resnet18", preset="quick") for seed in range(3)]
+    ours = [
+        result("ours", "d", [5 + seed] * 2, ("t",), seed=seed, backbone="resnet18", preset="quick") for seed in range(3)
+    ]
     plain = result("pixels", "d", [4, 4], backbone="", preset="")
     notes = render(gather([*ours, plain]), "markdown").splitlines()
     assert "- ours: backbone resnet18, preset quick, mean of 3 seeds, trained on t." in notes
