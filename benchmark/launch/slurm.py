@@ -31,6 +31,8 @@ _LOOK_SECONDS = 1
 _LATE_FILE_SECONDS = 30  # a network file system may show a new file this late
 # A limit on the jobs in the queue, or a scheduler that is busy.
 _PASSING_REFUSAL = re.compile(r"MaxSubmit|GrpSubmit|temporarily|timed out|Unable to contact", re.IGNORECASE)
+# Which cluster to ask, and the user's own defaults, such as an account.
+_USERS_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 _OUTCOME = TypeAdapter(Failures)
 
 
@@ -103,8 +105,10 @@ class SlurmLauncher:
 
     def _submit(self, work: _Work) -> str:
         """Why it was held back, if it was. Once one job has been taken, a refusal is not the options' fault."""
+        kept = {key: value for key, value in os.environ.items() if key.startswith(_USERS_VARIABLES)}
         try:
             with submitit.helpers.clean_env():  # or a job that started this would pass its own sizes on
+                os.environ.update(kept)
                 job = self._executor.submit(work)
         except submitit.core.utils.FailedJobError as error:
             refusal = " ".join(str(error).split())

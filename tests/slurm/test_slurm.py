@@ -78,6 +78,12 @@ def test_sbatchs_refusal_is_passed_on():
     assert result.exit_code == 2 and "nvalid partition" in result.stderr
 
 
+def test_the_users_own_defaults_reach_sbatch(monkeypatch):
+    monkeypatch.setenv("SBATCH_PARTITION", "absent")
+    result = cli(*run_of("Learner"), *SLURM)
+    assert result.exit_code == 2 and "nvalid partition" in result.stderr
+
+
 def test_a_job_that_gets_a_whole_node_runs_once():
     result = cli(*run_of("Learner"), *SLURM, "--slurm", "partition=whole")
     assert result.exit_code == 0 and events().count("seed 0 step 0") == 1, result.stderr
