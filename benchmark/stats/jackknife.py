@@ -34,13 +34,13 @@ def variances(draws: Draws, values: Floats, scored: NDArray[np.bool_]) -> Varian
     count, episodes = len(draws.ways), draws.query_episodes
     weights = scored / (count * np.bincount(episodes, scored))[episodes]  # of each query in the mean
     means: Floats = np.bincount(episodes, count * weights * values).astype(np.float64)  # [E]
-    over_episodes, least = float(means.var(ddof=1)) / count, 0.0
+    over_episodes = float(means.var(ddof=1)) / count
     if draws.support_share is not None:
         return _crossed(draws, values, scored, over_episodes)
     if np.ptp(draws.ways) or np.ptp(draws.slot_shots):
-        # Large support sets make the whole estimate noisy. The queries' share of it is precise, and is the least.
-        means, least = _less_shapes(draws, means), _over_images(draws, values, weights, None)
-    images = max(least, _over_images(draws, values, weights, means))
+        means = _less_shapes(draws, means)
+    # Few episodes or large support sets make the whole estimate noisy. The queries' share is precise, and is the least.
+    images = max(_over_images(draws, values, weights, None), _over_images(draws, values, weights, means))
     class_count, classes = _over_classes(draws, means)
     return Variances(over_episodes, images, None if classes is None else max(classes, images), class_count, count)
 

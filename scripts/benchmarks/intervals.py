@@ -32,9 +32,11 @@ REAL = [
     *((IMAGES, sizes, ONE_SHOT) for sizes in ([20] * 5, [16] * 20, [60] * 20)),
     (IMAGES, [60] * 20, FIVE_SHOTS),
     (IMAGES, UNEQUAL, ONE_SHOT),
+    *((IMAGES, [14] * 7, FIVE_SHOTS | {"episodes": count}) for count in (20, 50)),
 ]
 SIMULATED = [
     (IMAGES, [20] * 5, ONE_SHOT),
+    (IMAGES, [14] * 7, FIVE_SHOTS | {"episodes": 20}),
     (IMAGES, [60] * 20, ONE_SHOT | {"episodes": 3000}),
     *(
         (scope, sizes, options)

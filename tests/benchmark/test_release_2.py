@@ -43,8 +43,10 @@ def test_results_give_the_same_values(folder):
     for old, new in zip(then, cli_rows("table", "--results", f"results/{folder}"), strict=True):
         # Release 2 had the normal quantile, where there is now Student's.
         widening = stats.t.ppf(0.975, int(old["episodes"]) - 1) / 1.959964
-        for column in ("ci95", "ci95_images"):
-            assert float(new[column] or 0) == pytest.approx(widening * float(old.pop(column) or 0), abs=1e-3)
+        assert float(new["ci95"] or 0) == pytest.approx(widening * float(old.pop("ci95") or 0), abs=1e-3)
+        # Nor did the variance over images have a floor.
+        before = widening * float(old.pop("ci95_images") or 0)
+        assert before - 1e-3 <= float(new["ci95_images"] or 0) <= 1.25 * before
         assert float(new["ci95_classes"] or 0) >= float(old.pop("ci95_classes") or 0)
         assert json.loads(new["settings"]).items() >= json.loads(old.pop("settings")).items()  # all are now listed
         assert {column: new[column] for column in old} == old
@@ -75,8 +77,11 @@ def test_check_runs_the_stored_requests_again(folder):
 
 
 def test_a_winners_tuning_and_a_tables_gaps_are_shown():
-    assert "ridge (tuned): chosen on glyphs:val" in cli("table", "--results", "results/tuned").stdout.lower()
-    gaps = cli("table", "--paper", "camelu-7", "--results", "results/tuned").stdout
+    assert (
+        "ridge (tuned): chosen on glyphs:val"
+        in cli("table", "--results", "results/tuned", "--notes", "all").stdout.lower()
+    )
+    gaps = cli("table", "--paper", "camelu-7", "--results", "results/tuned", "--notes", "all").stdout
     assert "imagenet-964 is missing" in " ".join(gaps.split())
 
 

@@ -37,6 +37,12 @@ def test_equal_methods_rarely_get_a_verdict_on_fresh_test_sets(scope, sizes, opt
     assert found.naive_false_verdicts > 15 or found.naive_coverage < 80, "these sets would not show the fault"
 
 
+def test_the_interval_over_images_holds_with_few_episodes():
+    sizes = [14] * 7
+    found = rates(gaussian(sizes, "images"), sizes, "images", 600, FixedSampler(shots=5), episodes=20)
+    assert found.false_verdicts <= 7 and found.coverage >= 93
+
+
 def by_the_formula(draws, hits, ways, shots):
     """Both half-widths for classes of one size, term by term as docs/fairness.md has them."""
     count, classes, size = len(draws.ways), len(draws.sizes), draws.sizes[0]
