@@ -220,6 +220,7 @@ def _conditions(job: Job, instance: LoadedModel, seconds: float) -> dict[str, An
         "duplicates_left_out": episode_set.split.duplicates_left_out,
         "near_copies": len(copies_within_classes(episode_set.split.data, episode_set.split.kind)),
         "read_as": {split.dataset: split.reading for split in splits},
+        "unofficial_training_data": list(training.unofficial if training else ()),
         "data_warnings": list(dict.fromkeys(f"{split.dataset}: {text}" for split in splits for text in split.warnings)),
         "skipped": list(dict.fromkeys(skipped)),
         "training": asdict(instance.report) if instance.report else None,

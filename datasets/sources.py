@@ -75,7 +75,7 @@ _SOURCES = (
         (
             "Accept iNaturalist 2017's terms at https://github.com/visipedia/inat_comp.",
             "Download meta_inat.tar from the link in https://github.com/Tsingularity/FRN/issues/19.",
-            "Put it in {data}, and run `fsbench data get meta-inat` again, which checks and unpacks it.",
+            "Put it in {data}, and run `fsbench data get meta-inat --data {data}`, which checks and unpacks it.",
         ),
     ),
     Source(
@@ -83,7 +83,7 @@ _SOURCES = (
         148_000,
         steps=(
             "Accept ImageNet's terms at https://huggingface.co/datasets/ILSVRC/imagenet-1k, and run `hf auth login`.",
-            "Run: hf download ILSVRC/imagenet-1k --repo-type dataset --include 'data/train-*' --local-dir {folder}",
+            "Run `hf download ILSVRC/imagenet-1k --repo-type dataset --include 'data/train-*' --local-dir {folder}`.",
             "Or unpack ILSVRC2012_img_train.tar from https://image-net.org, and then each class's archive, into "
             "{folder}/<WordNet id>/. Kaggle's ILSVRC folder works too.",
         ),
@@ -123,7 +123,7 @@ _SOURCES = (
             "Accept the terms of FGVCx Fungi 2018 at https://github.com/visipedia/fgvcx_fungi_comp.",
             "Ask its organisers for fungi_train_val.tgz and train_val_annotations.tgz. The links on that page are "
             "dead, and the terms forbid passing the images on.",
-            "Put both in {data}, and run `fsbench data get fungi` again, which unpacks them.",
+            "Put both in {data}, and run `fsbench data get fungi --data {data}`, which unpacks them.",
         ),
     ),
     Source(

@@ -66,7 +66,7 @@ def get(
         if entry.embedded:
             return logger.info(f"{entry.name} comes with fsbench. There is nothing to download.")
         if found := supplies.dataset(entry.name):
-            logger.info(f"{entry.name} is there already. `fsbench data inspect {entry.name}` says whether it is whole.")
+            logger.info(f"{entry.name} is there already. `fsbench data inspect` says whether it is whole.")
             return click.echo(found)
         needs = [supplies.dataset_need(entry.name)]
     for path in supplies.get(needs, mirror, verifies=not skip_checksums, are_all_required=not table):

@@ -1,6 +1,6 @@
 """How a cell that was measured, or is to be, differs from its paper's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ _FULL_LIMITS = (50, 500, 10)
 
 @dataclass(frozen=True)
 class Conditions:
-    """All of these are known from the options alone, but for the last two."""
+    """All of these are known from the options alone, but for the last three."""
 
     preset: str
     settings: Mapping[str, Any]
@@ -30,13 +30,16 @@ class Conditions:
     runs: int
     image_size: int = 0
     is_other_copy: bool = False  # of the tested dataset
+    unofficial_training: Sequence[str] = ()
 
     @classmethod
     def of_cell(cls, cell: Cell) -> Self:
-        return cls.of_records(cell.model, cell.test, len(cell.runs))
+        return cls.of_records(
+            cell.model, cell.test, len(cell.runs), cell.runs[0].provenance.get("unofficial_training_data", ())
+        )
 
     @classmethod
-    def of_records(cls, model: ModelConfig, test: EpisodeConfig, runs: int) -> Self:
+    def of_records(cls, model: ModelConfig, test: EpisodeConfig, runs: int, unofficial_training: Sequence[str]) -> Self:
         is_published = model.checkpoint.partition(".")[0] in WEIGHTS  # whose weights imply settings of their own
         return cls(
             model.preset,
@@ -52,6 +55,7 @@ class Conditions:
             runs,
             model.image_size,
             bool(test.subset or test.resized),
+            unofficial_training,
         )
 
     def unlisted(self, suite: Suite, row: Row) -> set[str]:
@@ -111,4 +115,5 @@ def _stand_ins(suite: Suite, row: Row, column: Column, found: Conditions) -> Ite
     if row.fixed_from and found.fixed_from != row.fixed_from:
         yield f"a fixed set from {found.fixed_from}"
     if found.is_other_copy:
-        yield "a subset or a resized copy of some test data"
+        yield f"unofficial test images of {found.dataset}"
+    yield from (f"unofficial training images of {name}" for name in found.unofficial_training)

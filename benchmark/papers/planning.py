@@ -76,7 +76,7 @@ def plan_of(reproduction: Reproduction, format_name: str) -> str:
     parts = [RecordTable(records, notes)]
     if needs:
         missing, preset = table_of(needs), "paper" if resolver.authors_models else resolver.preset
-        command = f"fsbench data get --for {suite.name} --preset {preset}"
+        command = resolver.supplies.command("--for", suite.name, "--preset", preset)
         first = [f"`{command}` downloads about {download_size(needs)}."] * any(not need.steps for need in needs)
         parts.insert(0, RecordTable(missing.records, [*first, *missing.notes]))
     return "\n\n".join(part.render(format_name) for part in parts)
@@ -84,7 +84,9 @@ def plan_of(reproduction: Reproduction, format_name: str) -> str:
 
 def _conditions(resolver: Resolver, run: Run, place: Place) -> Conditions:
     if jobs := run.jobs.get(place):
-        return Conditions.of_records(jobs[0].record.model, jobs[0].record.test, len(jobs[0].model.seeds))
+        record, model = jobs[0].record, jobs[0].model
+        unofficial = model.training.unofficial if model.training else ()
+        return Conditions.of_records(record.model, record.test, len(model.seeds), unofficial)
     options = resolver.options(run)
     limits = [getattr(options.samplers[0], key, 0) for key in ("max_ways", "max_support", "max_queries")]
     return Conditions(

@@ -1,5 +1,6 @@
 """The datasets and weights that a paper's table needs: which are at hand, and getting the others."""
 
+import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from fsbench.core.errors import InputError
 from fsbench.core.files import require_writable
 from fsbench.core.log import logger
+from fsbench.core.names import some
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.datasets.download import ByHandError, Downloader
 from fsbench.datasets.loading import DatasetLoader
@@ -29,6 +31,7 @@ class Need:
     get: Callable[[Downloader], Path | None]
     steps: Sequence[str] = ()  # if it takes a person
     note: str = ""
+    files: Sequence[str] = ()  # as a mirror names them
 
 
 def hub_backbone(row: Row, preset: str, settings: Mapping[str, Any]) -> str:
@@ -65,6 +68,9 @@ class Supplies:
         self._loader, self._folder = loader, loader.data_folder or Path("DATA")
         self._has_folder = bool(loader.data_folder and loader.data_folder.is_dir())
 
+    def command(self, *arguments: str) -> str:
+        return shlex.join(["fsbench", "data", "get", *arguments, "--data", str(self._folder)])
+
     def dataset(self, name: str) -> Path | None:
         return self._loader.locate(CATALOGUE[name]) if self._has_folder else None
 
@@ -94,15 +100,16 @@ class Supplies:
 
     def dataset_need(self, name: str) -> Need:
         first, *_ = sources = sources_of(name)
-        steps = [step.format(folder=self._folder / first.folder, data=self._folder) for step in first.steps]
-        return Need(name, first.megabytes, lambda downloader: downloader.dataset(sources), steps, first.note)
+        places = {"folder": shlex.quote(str(self._folder / first.folder)), "data": shlex.quote(str(self._folder))}
+        steps = [step.format(**places) for step in first.steps]
+        files = [download.file_name for download in first.downloads]
+        return Need(name, first.megabytes, lambda downloader: downloader.dataset(sources), steps, first.note, files)
 
     def _weights_need(self, name: str) -> Need:
         weights, target = WEIGHTS[name], self._folder / "weights" / f"{name}.pth"
         note = "The authors' trained model, which --authors-checkpoints scores." * bool(weights.model_of)
-        return Need(
-            f"weights/{target.name}", weights.megabytes, lambda by: by.file(weights.download, target), note=note
-        )
+        name, download = f"weights/{target.name}", weights.download
+        return Need(name, weights.megabytes, lambda by: by.file(download, target), (), note, [download.file_name])
 
     def get(
         self, needs: Sequence[Need], mirror: str | None, *, verifies: bool, are_all_required: bool
@@ -117,6 +124,7 @@ class Supplies:
             self._folder.mkdir(parents=True, exist_ok=True)
             free = size_text(shutil.disk_usage(self._folder).free / 1e6)
             notes = [f"{need.name}: {need.note}" for need in needs if need.note]
+            notes += [f"{need.name}, from the mirror: {some(need.files)}." for need in needs if mirror and need.files]
             notes.append(f"About {download_size(needs)} to download, and as much again to unpack it. {free} are free.")
             logger.info(RecordTable(table_of(needs).records, notes).render("text"))
         downloader, failures = Downloader(self._folder, mirror, verifies), list[str]()

@@ -53,6 +53,11 @@ class TrainingData:
         return tuple(dataset.name for dataset in self.datasets)
 
     @property
+    def unofficial(self) -> tuple[str, ...]:
+        """Those whose train split has another number or size of images than the official one."""
+        return tuple(split.dataset for split in self.splits if split.subset or split.resized)
+
+    @property
     def kind(self) -> Kind:
         return "characters" if all(dataset.kind == "characters" for dataset in self.datasets) else "photos"
 

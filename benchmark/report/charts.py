@@ -24,7 +24,7 @@ from fsbench.core.log import logger
 from fsbench.report.comparisons import Comparison
 from fsbench.report.escaping import plot_text
 from fsbench.report.labels import DisplayNames, episode_details, model_key, test_facts
-from fsbench.report.marks import LEAKAGE_MARKS
+from fsbench.report.marks import leakage_mark, legend_of, marks_of
 from fsbench.report.notes import NO_CLASS_INTERVAL, scope_words
 from fsbench.report.style import NONE, Style
 from fsbench.report.table import Layout
@@ -146,15 +146,12 @@ def accuracy_chart(
     for place, (panel, title) in enumerate(zip(panels, titles, strict=True)):
         axes = figure.add_subplot(rows, columns, place + 1)
         handles |= _draw(axes, panel, numbers, scope, style.std, 72 * width / columns)
-        statuses = {
-            label: {str(cell.runs[0].leakage) for one in points for cell in one.cells}
-            for label, points in panel.items()
-        }
-        used |= {status for found in statuses.values() for status in found}
-        axes.set_title(_wrapped(title + _mark_panel(axes, statuses, handles), width / columns - 0.5), size="medium")
+        marks = {label: marks_of([cell for one in own for cell in one.cells]) for label, own in panel.items()}
+        used.update(*marks.values())
+        axes.set_title(_wrapped(title + _mark_panel(axes, marks, handles), width / columns - 0.5), size="medium")
         axes.set_ylabel("" if place % columns else "Accuracy (%)")
     notes = [] if style.notes == NONE else _chart_notes([cell for _, cell in scored], scope, style.std)
-    notes += [*_legend_of(used), *names.notes]
+    notes += [*legend_of(used), *names.notes]
     lines = _annotate(figure, {label: handles[label] for label in numbers}, notes)
     text_inches = lines * 1.5 * rcParams["font.size"] / 72
     if not size:
@@ -198,7 +195,7 @@ def difference_chart(comparison: Comparison, size: Size | None = None) -> Figure
     if any(record["scope"] != "methods" for record in records):
         lines.append("With one seed, this is for these checkpoints only.")
     lines = [] if comparison.style.notes == NONE else lines
-    lines += [*_legend_of({cell.runs[0].leakage for cell in comparison.cells}), *comparison.names.notes]
+    lines += [*legend_of([*map(leakage_mark, comparison.cells)]), *comparison.names.notes]
     titles = filter(None, [sides[0] if is_one_pair else "", " ".join(lines)])
     figure.suptitle("\n".join(_wrapped(title, inches) for title in titles), size="medium")
     return figure
@@ -290,9 +287,8 @@ def _text_side(cell: Cell) -> tuple[str, Any]:
     return cell.model.backbone_digest, cell.model.settings.get("prompt")
 
 
-def _mark_panel(axes: Axes, statuses: dict[str, set[str]], handles: dict[str, Any]) -> str:
-    """Returns the leakage mark for the title, if all series share it. Otherwise a key in the panel gives each one's."""
-    marks = {label: "".join(sorted(LEAKAGE_MARKS[status] for status in found)) for label, found in statuses.items()}
+def _mark_panel(axes: Axes, marks: dict[str, str], handles: dict[str, Any]) -> str:
+    """Returns the marks for the title, if all series share them. Otherwise a key in the panel gives each one's."""
     if len(set(marks.values())) == 1:
         return f" {marks.popitem()[1]}".rstrip()
     marked = {label: mark for label, mark in marks.items() if mark}
@@ -311,13 +307,6 @@ def _chart_notes(cells: Sequence[Cell], scope: str, std: bool) -> list[str]:
     bars = "standard deviations over seeds" if std else f"95% intervals over {scope_words(scope)}"
     has_none = not std and scope == CLASSES and any(cell.interval(scope) is None for cell in cells)
     return [f"Bars: {bars}.", *([NO_CLASS_INTERVAL] if has_none else [])]
-
-
-def _legend_of(statuses: set[str]) -> list[str]:
-    words = {"unknown": "leakage unknown"}
-    return [
-        f"{mark} {words.get(status, status)}." for status, mark in LEAKAGE_MARKS.items() if mark and status in statuses
-    ]
 
 
 def _annotate(figure: Figure, handles: dict[str, Any], notes: Sequence[str]) -> int:

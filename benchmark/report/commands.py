@@ -24,7 +24,7 @@ def command_for(cell: Cell) -> str:
             words.append(f"--{canonical(keyword)}")
         elif value not in (None, "", (), []):
             words += [f"--{canonical(keyword)}", _typed(value)]
-    return shlex.join(words)
+    return shlex.join([*words, "--results", "again"])  # or a tuned score would come back as a row of its own
 
 
 def _options(cell: Cell) -> Iterator[tuple[str, Any]]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
-from fsbench.config import IMPORTED, SUPPORT, EpisodeConfig
+from fsbench.config import IMPORTED, EpisodeConfig
 from fsbench.core.device import MIXED_PRECISION
 from fsbench.core.names import by_fact, group_by, some
 from fsbench.datasets.prompts import USUAL, usual_prompts
@@ -19,8 +19,13 @@ LabelledCells = Sequence[tuple[str, Cell]]
 _NOTABLE_SHARE_OF_COPIES = 0.01
 
 
+def _seeds(cell: Cell) -> int:
+    """An untrained method that no seed changes has one run, however often it was stored."""
+    return len(cell.runs) if cell.model.train_on or cell.std else 1
+
+
 def conditions(cell: Cell) -> str:
-    model, seeds, selected_on = cell.model, len(cell.runs), cell.runs[0].selected_on
+    model, seeds, selected_on = cell.model, _seeds(cell), cell.runs[0].selected_on
     parts = [
         "supervised" if model.supervised else "",
         model.train_on and f"trained on {' + '.join(model.train_on)}",
@@ -50,7 +55,7 @@ def condition_summary(cells: LabelledCells, variants: Mapping[str, str]) -> list
     trained = [label for label, own in rows.items() if any(cell.model.train_on for _, cell in own)]
     facts: dict[str, list[str]] = {}
     for label, own in rows.items():
-        model, counts = own[0][1].model, sorted({len(cell.runs) for _, cell in own})
+        model, counts = own[0][1].model, sorted({_seeds(cell) for _, cell in own})
         seeds = " or ".join(map(str, counts))
         how = (
             ""
@@ -91,7 +96,8 @@ def tuning_notes(cells: LabelledCells) -> list[str]:
     notes = []
     for (label, source, text), places in winners.items():
         grid = [f"{key.lstrip('-')} in {{{', '.join(map(str, values))}}}" for key, values in json.loads(text).items()]
-        is_everywhere = len({fact for _, fact in places}) == 1 and sum(key[0] == label for key in winners) == 1
+        is_alike = len({fact for _, fact in places}) == 1 < len(places)
+        is_everywhere = is_alike and sum(key[0] == label for key in winners) == 1
         choices = [places[0][1]] if is_everywhere else by_fact(places, "{fact} for {names}")
         notes.append(f"{label}: chosen on {source}:val over {' and '.join(grid)}: {'; '.join(choices)}.")
     return notes
@@ -145,7 +151,6 @@ def _unsaid(said: str, cell: Cell) -> list[str]:
         "transductive" if model.transductive else "",
         "reads class names" if model.reads_class_names else "",
         IMPORTED if model.is_imported else "",
-        "centred on each support set, a departure" if model.centred_on == SUPPORT else "",
     ]
     return [fact for fact in facts if fact and not re.search(rf"{re.escape(fact)}(?![\w.])", said)]
 

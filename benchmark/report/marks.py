@@ -25,6 +25,10 @@ def leakage_mark(cell: Cell) -> str:
     return LEAKAGE_MARKS[cell.runs[0].leakage]
 
 
+def marks_of(cells: Sequence[Cell]) -> str:
+    return IN_DOMAIN * any(cell.in_domain for cell in cells) + "".join(dict.fromkeys(map(leakage_mark, cells)))
+
+
 def legend_of(marks: Collection[str]) -> list[str]:
     return [f"{mark} {meaning}" for mark, meaning in MEANINGS.items() if mark in marks]
 

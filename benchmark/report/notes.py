@@ -1,5 +1,6 @@
 """The notes under a table: what a reader must know before quoting it."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from fsbench.config import AZS_1, AZS_2, OWN_TRAIN_CLASSES, SUPPORT, EpisodeConfig
@@ -69,6 +70,7 @@ def notes_for(cells: LabelledCells, scope: str | None, names: DisplayNames | Non
         *[_UNKNOWN_IMAGES] * any(not cell.draws for cell in lacks),
     ]
     summary = [*(condition_summary(shown, names.variants) if names else []), *data_summary(tested)]
+    summary += _centring([(label, cell) for label, cell in shown if cell.model.centred_on == SUPPORT])
     remarks = [(label, cell.runs[0].note) for label, cell in cells if not cell.applicable]
     few = [" ".join(summary), *_needed(stored, names, scope), *by_fact(remarks, "{names}: {fact}", _FEW_NAMES), *always]
     meaning = [f"An interval over {scope} holds for {MEANINGS[scope]}."] if scope else []
@@ -88,7 +90,7 @@ def details(cells: LabelledCells, names: DisplayNames | None = None, scope: str 
     }
     return [
         *by_fact(((label, text) for label, cell in shown if (text := conditions(cell))), "{names}: {fact}."),
-        *by_fact(((cell.test.dataset, episode_facts(cell)) for _, cell in shown), "{names}: {fact}."),
+        *_episode_notes(shown),
         *tuning_notes(shown),
         *(note for note, applies in kinds.items() if any(applies(cell.model) for _, cell in shown)),
         *_centring(shown),
@@ -98,6 +100,12 @@ def details(cells: LabelledCells, names: DisplayNames | None = None, scope: str 
         *by_fact(remarks, "{names}: {fact}"),
         *leakage_notes(shown),
     ]
+
+
+def _episode_notes(cells: LabelledCells) -> list[str]:
+    facts = dict.fromkeys((cell.test.dataset, episode_facts(cell)) for _, cell in cells)
+    kinds = Counter(dataset for dataset, _ in facts)
+    return by_fact((("some of " * (kinds[name] > 1) + name, fact) for name, fact in facts), "On {names}: {fact}.")
 
 
 def _needed(stored: LabelledCells, names: DisplayNames | None, scope: str | None) -> list[str]:
@@ -180,10 +188,8 @@ def leakage_notes(cells: LabelledCells) -> list[str]:
         marked = [(label, cell) for label, cell in cells if mark and cell.runs[0].leakage == status]
         for dataset in dict.fromkeys(cell.test.dataset for _, cell in marked):
             reasons = [(label, cell.runs[0].leakage_reason) for label, cell in marked if cell.test.dataset == dataset]
-            notes += [
-                f"{mark} {status.capitalize()} on {dataset}, {note}"
-                for note in by_fact(reasons, "for {names}: {fact}.")
-            ]
+            subject = f"Leakage unknown on {dataset}" if mark == "?" else f"{status.capitalize()} on {dataset}"
+            notes += [f"{subject}, {note}" for note in by_fact(reasons, "for {names}: {fact}.")]
     return notes
 
 

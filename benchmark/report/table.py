@@ -10,7 +10,7 @@ from fsbench.core.names import group_by
 from fsbench.datasets.samplers.all_way import AllWaySampler
 from fsbench.methods.api.registry import CONTROL
 from fsbench.report.labels import DisplayNames, distinguish, model_key, test_facts, with_details
-from fsbench.report.marks import IN_DOMAIN, explained, leakage_mark
+from fsbench.report.marks import explained, marks_of
 from fsbench.report.notes import details, notes_for, untestable_notes
 from fsbench.report.sheet import BEST, CLOSE, CONTROL_ROW, EMPTY, ROW, Field, Heading, Line, Notes, Sheet
 from fsbench.report.style import NONE, Style
@@ -26,11 +26,7 @@ _RANK_NOTE = (
 )
 MEAN = "Mean"
 _MEAN_NOTE = f"{MEAN}: over the columns, without weights. Its interval and marks hold for these datasets only."
-_STANDING_NOTE = (
-    "Each score is tested against its column's best, over {}: paired, at 5%, with Holm's correction. Leaked and "
-    "transductive scores compete only where there are no others."
-)
-_NO_SETTING = Field("-", meaning="This method has no such setting.")
+_STANDING_NOTE = "Each score is tested against its column's best, over {}: paired, at 5%, with Holm's correction."
 _NOT_APPLICABLE = "The method cannot take these episodes."
 
 
@@ -48,9 +44,8 @@ def score_field(places: Sequence[Cell | None], scope: str, style: Style) -> Fiel
         return EMPTY
     if mean is None:
         return Field("n/a", is_number=True, cells=cells, meaning=_NOT_APPLICABLE)
-    marks = IN_DOMAIN * any(cell.in_domain for cell in cells) + "".join(dict.fromkeys(map(leakage_mark, cells)))
     spread = mean.std if style.std else mean.interval(scope)
-    return Field(style.number(mean.accuracy, spread), marks, "", True, cells, mean.accuracy, spread)
+    return Field(style.number(mean.accuracy, spread), marks_of(cells), "", True, cells, mean.accuracy, spread)
 
 
 def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: str = "text") -> Sheet:
@@ -77,7 +72,7 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
     lines, controlled = [], {cell.model.backbone_digest for cell in cells if cell.model.method != CONTROL}
     for place, row in enumerate(rows):
         label, model = label_of[id(row[0])], row[0].model
-        fields = [Field(text) if text else _NO_SETTING for text in names.keys.get(label, [label])]
+        fields = [Field(text) for text in names.keys.get(label, [label])]
         fields += map(field, behind[place], scores[place])
         fields += [field_of("rank", ranks[place]) if place in ranks else EMPTY] if ranks else []
         is_control = model.method == CONTROL and not model.changed and model.backbone_digest in controlled
@@ -91,7 +86,11 @@ def lay_out(cells: Sequence[Cell], layout: Layout, style: Style, format_name: st
 
     lines, legend = explained(lines, format_name, style.notes == NONE)
     if standings and len({_advantages(cell) for cell in cells if cell.applicable}) > 1:
-        legend.append("A leaked or transductive score is best only among its like.")
+        legend.append("Leaked and transductive scores compete only where there are no others.")
+    if style.std and CLOSE in standings.values():
+        legend.append(f"The test is over {scope}.")
+    if averaged and any(one.marks and len(one.cells) > 1 for line in lines for one in line.fields):
+        legend.append("A mean has the marks of all its columns.")
     general = (
         [_STANDING_NOTE.format(scope)] * bool(standings) + [_MEAN_NOTE] * bool(averaged) + [_RANK_NOTE] * bool(ranks)
     )

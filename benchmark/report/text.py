@@ -86,16 +86,20 @@ def _heading(heading: Heading, width: int) -> list[str]:
 
 
 def _wrap(text: str, width: int, hanging: str = "  ") -> list[str]:
-    """At spaces, so that a path can be copied. One that no line holds breaks after a slash, or else anywhere."""
+    """At spaces, so that a path can be copied. One that no line holds breaks after a slash, or else anywhere.
+
+    A `command` is never broken, since a terminal's own wrapping keeps it one line when it is copied.
+    """
     text, hanging = one_line(text), hanging if width > 8 else ""
     if wcwidth.width(text) <= width:
         return [text]
     lines: list[str] = []
-    for word in re.findall(r"(?:[°†‡§?*~] )?[^ ]+", text):  # a mark stays with its meaning
-        for place, part in enumerate([word] if wcwidth.width(word) <= width else re.findall(r"[^/]+/*|/+", word)):
+    for word in re.findall(r"`[^`]+`[^ ]*|(?:[°†‡§?*~] )?[^ ]+", text):  # a mark stays with its meaning
+        is_whole = word.startswith("`") or wcwidth.width(word) <= width
+        for place, part in enumerate([word] if is_whole else re.findall(r"[^/]+/*|/+", word)):
             if lines and wcwidth.width(longer := lines[-1] + (part if place else f" {part}")) <= width:
                 lines[-1] = longer
-            elif wcwidth.width(part) <= width:
+            elif is_whole or wcwidth.width(part) <= width:
                 lines.append(hanging + part if lines and wcwidth.width(hanging + part) <= width else part)
             else:
                 lines += wcwidth.wrap(part, width, initial_indent=hanging if lines else "", subsequent_indent=hanging)

@@ -38,7 +38,8 @@ def test_new_episodes_reuse_the_checkpoint():
 
 def test_python_and_the_command_line_take_the_same_options_and_give_the_same_rows():
     keywords = set(inspect.signature(fsbench.run).parameters)
-    assert keywords == {parameter.name for parameter in run_command.params} - {"format_name", "notes", "dry_run"}
+    for_printing = {"format_name", "notes", "over", "dry_run"}
+    assert keywords == {parameter.name for parameter in run_command.params} - for_printing
     table = fsbench.run(method="CAMeLU", preset="smoke", episodes=5, shots="1,5", results="other")
     rows = cli_rows(*SMOKE)
     assert list(table.columns) == list(rows[0])
@@ -134,7 +135,7 @@ def test_list_shows_where_presets_depart_from_the_paper():
 def test_a_table_names_changed_settings_and_a_checkpoint_keeps_only_those_of_training():
     model = ["--method", "simclr", "--preset", "smoke", "--set", "steps=3", "--set", "batch_size=32"]
     scoring = ["--dataset", "glyphs", "--shots", 1, "--episodes", 2, "--format", "markdown"]
-    assert "SimCLR: steps=3, classifier=knn." in cli("run", *model, *scoring, "--set", "classifier=knn").stdout
+    assert "on glyphs, steps=3, classifier=knn." in cli("run", *model, *scoring, "--set", "classifier=knn").stdout
     assert "Training" not in cli("train", *model, "--output", "net.safetensors").stderr
     scoring += ["--method", "simclr", "--checkpoint", "net.safetensors", "--notes", "all"]
     assert "preset smoke, steps=3, checkpoint" in cli("run", *scoring).stdout

@@ -24,7 +24,7 @@ def test_exported_episodes_come_back_with_their_fingerprint_and_score(options):
     listed = fsbench.run(Pixels, dataset="glyphs", episodes_from="e.csv").iloc[0]
     same = ["fingerprint", "accuracy", "ways", "shots", "episodes"]
     assert listed[same].equals(drawn[same]) and listed.sampler == "file"
-    assert "from a file" in cli("table").stdout
+    assert "from a file" in cli("table", "--notes", "all").stdout
 
 
 def test_the_version_1_sample_is_still_the_samplers_episodes():

@@ -108,7 +108,9 @@ def test_under_paper_a_row_has_the_papers_backbone_or_a_marked_stand_in():
     assert "weights/resnet50-imagenet-964.pth is missing" in proposed()["gap"]
     assert "add --stand-ins" in cli(*run, "--backbone", "resnet18.a1_in1k").stderr
     other = ["--stand-ins", "--backbone", "resnet18.a1_in1k"]
-    assert "the backbone resnet18.a1_in1k" in proposed(*other)["differences"] and "§ The paper's" in said(*run, *other)
+    assert "the backbone resnet18.a1_in1k" in proposed(*other)["differences"] and "with a stand-in" in said(
+        *run, *other
+    )
     assert "backbone resnet50.a1_in1k" in proposed("--stand-ins", "--dry-run")["differences"]
     Path("data/weights").mkdir()
     state = {f"m.{key}": value for key, value in models.resnet50(num_classes=964).state_dict().items()}

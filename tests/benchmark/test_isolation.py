@@ -173,7 +173,9 @@ def test_in_domain_goes_by_content_and_not_by_name():
         results = Path(f"results-{len(list(Path().glob('results-*')))}")
         result = cli(*run, *split, "--dataset", dataset, "--results", results, *options)
         assert result.exit_code == 0, result.stderr
-        return "In-domain" in result.stdout, fsbench.load_results(results, level="query").predicted.tolist()
+        return "trained on this dataset" in " ".join(result.stdout.lower().split()), fsbench.load_results(
+            results, level="query"
+        ).predicted.tolist()
 
     adapted = ("--set", "adaptation=always")
     assert outcome("b/images") == (False, outcome("b/images", *adapted)[1])

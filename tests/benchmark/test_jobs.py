@@ -2,9 +2,9 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
 import fsbench
+from fake_device import fake_device
 from fsbench.core.device import devices_in_turn
 from fsbench.launch.groups import group_jobs
 from fsbench.launch.slurm import SlurmLauncher
@@ -54,10 +54,10 @@ def test_a_method_edited_while_its_order_waits_gives_no_result():
     assert group.run("cpu") == {} and len(predictions_in("results")) == 1
 
 
-def test_processes_take_the_gpus_in_turn(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert devices_in_turn("auto", 3) == devices_in_turn("cuda", 3) == ["cuda:0", "cuda:1", "cuda:0"]
-    assert devices_in_turn("cuda:1", 2) == ["cuda:1"] * 2 and devices_in_turn("cpu", 2) == ["cpu"] * 2
+def test_processes_take_the_gpus_in_turn():
+    with fake_device("cuda", gpus=2):
+        assert devices_in_turn("auto", 3) == devices_in_turn("cuda", 3) == ["cuda:0", "cuda:1", "cuda:0"]
+        assert devices_in_turn("cuda:1", 2) == ["cuda:1"] * 2 and devices_in_turn("cpu", 2) == ["cpu"] * 2
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_a_figure_has_its_size_sorted_panels_and_one_colour_for_a_model():
     assert Image.open("plot.png").size == (1050, 600)
     cells = gather(results)
     panels = accuracy_chart(cells).axes
-    assert [axes.get_title() for axes in panels] == ["a, 5-way ‡", "b, 5-way ‡", "c, 5-way"]
+    assert [axes.get_title() for axes in panels] == ["a, 5-way ‡", "b, 5-way °‡", "c, 5-way"]
     assert [text.get_text() for text in panels[2].get_legend().get_texts()] == ["‡"]
     alone = accuracy_chart(cells[:1], among=cells).axes
     assert len({axes.containers[0].lines[0].get_color() for axes in [*panels, *alone]}) == 1

@@ -48,7 +48,8 @@ def test_an_easyfsl_classifier_on_its_own_loop_ties_with_fsbenchs_in_one_column(
     )
     assert (row["imported"], row["leakage"]) == ("true", "unknown")
     table = fsbench.table(format="markdown")
-    assert table.splitlines()[0].count("|") == 3 and "theirs (imported)" in table and "Imported: another" in table
+    assert table.splitlines()[0].count("|") == 3 and "theirs (imported)" in table
+    assert "Imported: another" in fsbench.table(notes="all")
     pair = fsbench.compare("theirs", "centroid").iloc[0]
     assert (pair.difference, pair.scope) == (0, "these checkpoints only")
 

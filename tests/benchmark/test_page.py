@@ -133,7 +133,8 @@ def test_a_score_has_its_conditions_in_words_and_a_command_that_gives_it(options
     page.click("#copy")
     page.wait_for_selector("text=Copied")
     program, *arguments = shlex.split(page.evaluate("navigator.clipboard.readText()"))
-    assert program == "fsbench" and cli_rows(*arguments, "--results", "again", "--no-control") == [row]
+    assert program == "fsbench" and cli_rows(*arguments, "--no-control") == [row]
+    assert len(list(Path("results").glob("*.json"))) == len(list(Path("again").glob("*.json")))
 
 
 def test_an_open_panel_keeps_the_focus_and_its_backdrop_only_closes_it(page):
@@ -152,7 +153,7 @@ def test_a_printed_leaderboard_has_every_score_and_the_legend(open_page):
     printed = " ".join(sheet.extract_text() for sheet in PdfReader("page.pdf").pages)
     scores = [f"{row['accuracy']:.2f} ± " for row in json.loads(cli("table", *REFERENCE, "--format", "json").stdout)]
     assert len(scores) > 100 and [score for score in scores if score not in printed] == []
-    assert "Underlined: not" in printed and "‡ Overlap" in printed
+    assert all(words in " ".join(printed.split()) for words in ("Underlined: not", "‡ Overlap"))
 
 
 def test_a_papers_lines_stay_paired_and_look_different_on_a_phone(open_page):

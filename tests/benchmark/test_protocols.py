@@ -128,7 +128,7 @@ def test_fixed_features_equal_the_standard_and_labelled_adaptation_is_not_applic
         for method in ("maml", "psco"):
             assert rows[method, "standard"]["accuracy"] and rows[method, protocol]["accuracy"] == ""
             assert rows[method, protocol]["note"].startswith("Not applicable")
-    shown = " ".join(cli("table").stdout.split())
+    shown = " ".join(cli("table", "--notes", "all").stdout.split())
     assert shown.count(" n/a") == 4 and "equals the standard one" in shown and "needs the support's labels" in shown
     assert fsbench.load_results().accuracy.isna().sum() == 4
     assert len(fsbench.load_results(level="episode")) == 5 * 5

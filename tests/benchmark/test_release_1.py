@@ -43,7 +43,7 @@ def values(rows, columns):
 
 
 def scores_by_line(table):
-    lines = (re.findall(r"\d+\.\d+(?= ± )|(?<=  )n/a(?!:)", line) for line in table.splitlines())
+    lines = (re.findall(r"(?<=  )(?:\d+\.\d+|n/a(?!:))", line) for line in table.splitlines())
     return sorted(filter(None, lines))
 
 

@@ -207,8 +207,8 @@ def test_an_ablations_rows_never_mix_two_forms_of_the_model():
     assert measured("camelu-1", "CUB 5w1s")["CAMeLU"][0] == 10
 
 
-def printed(suite):
-    return " ".join(cli("table", "--paper", suite).stdout.split())
+def printed(suite, *options):
+    return " ".join(cli("table", "--paper", suite, *options).stdout.split())
 
 
 def test_rows_of_other_presets_or_episodes_are_named():
@@ -217,7 +217,7 @@ def test_rows_of_other_presets_or_episodes_are_named():
     store("psco", 3, preset="smoke", test={"fingerprint": "other", "queries": 1})
     assert "figures for CUB 5w1s are not all from the same episodes" in printed("camelu-1")
     assert "for PsCo [Cross-domain]: the scaled-down preset smoke" in printed("camelu-1")
-    assert "On some of cub: " in printed("camelu-1")
+    assert "On some of cub: " in printed("camelu-1", "--notes", "all")
 
 
 def test_the_settings_that_keep_a_result_out_are_named():

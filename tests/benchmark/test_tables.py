@@ -68,7 +68,7 @@ def test_notes_are_three_lines_unless_all_are_asked_for_and_the_legend_always_st
     )
     assert len(few) == 3 and few[-1] == every[-1] and none == [few[-1].replace("Bold: best. ", "")]
     assert all(f"{mark} " in none[0] for mark in "°†‡?")
-    assert "- † Leaked on birds, for camelu (photos): it saw them." in every
+    assert "- Leaked on birds, for camelu (photos): it saw them." in every
     assert any("scores above camelu (photos) in 1 of 1 columns" in line for line in every)
 
 
@@ -108,7 +108,7 @@ def test_an_author_chooses_decimals_a_mean_and_a_column_for_each_setting():
         ["m", "none", "no", "20 ± 0", "30 ± 0", "25 ± 0"],
         ["m", "pixel", "no", "40 ± 0", "50 ± 0", "45 ± 0"],
         ["m", "pixel", "yes", "**70 ± 0**", "**80 ± 0**", "**75 ± 0**"],
-        ["control", "-", "-", "10 ± 0", "10 ± 0", "10 ± 0"],
+        ["control", "", "", "10 ± 0", "10 ± 0", "10 ± 0"],
     ]
     with pytest.raises(FsbenchError, match="--ablation needs"):
         render(gather(runs[-2:]), "text", style=Style(ablation=True))
@@ -197,7 +197,7 @@ def test_the_best_alone_is_bold_and_no_mark_lies_below_a_significantly_worse_cel
     results = [result(name, "d", correct) for name, correct in scores.items()]
     assert highlighted(*results) == ["best"] and highlighted(*results, mark="close") == ["near"]
     assert highlighted(*results[:2], results[3], mark="close") == ["near", "noisy"]
-    shown = {"text": "~\n", "markdown": r"\~ |", "latex": r"\underline{\smash{54.00", "html": "<u>54.00"}
+    shown = {"text": "~\n", "markdown": r"\~  |", "latex": r"\underline{\smash{54.00", "html": "<u>54.00"}
     for format_name, text in shown.items():
         assert render(gather(results), format_name, Layout(over="episodes")).count(text) == 1
         unasked = render(gather(map(without_images, results)), format_name)

@@ -51,7 +51,11 @@ def test_the_winner_is_the_best_on_validation_and_scores_as_a_plain_run():
     assert [line.split()[-1] for line in tuned.stderr.splitlines() if "wrong=" in line] == ranked
     (plain,) = cli_rows("run", *KNOB, "--dataset", "glyphs", "--shots", 1)
     assert f"{float(plain['accuracy']):.2f} ±" in tuned.stdout and not plain["selected_on"] + plain["grid"]
-    assert "knob (tuned): chosen on glyphs:val: wrong=0." in tuned.stdout and "Rank" not in tuned.stdout
+    assert "knob (tuned)" in tuned.stdout and "Rank" not in tuned.stdout
+    assert (
+        "chosen on glyphs:val over wrong in {2, 0, 1}: wrong=0 for glyphs 5w1s."
+        in cli("table", "--notes", "all").stdout
+    )
 
 
 def test_tables_show_the_newest_winners_in_one_row_and_csv_keeps_the_rest(scored):
@@ -60,7 +64,9 @@ def test_tables_show_the_newest_winners_in_one_row_and_csv_keeps_the_rest(scored
     cli("tune", *KNOB, "--grid", "wrong=2,1,0")
     assert {entry[3]["wrong"] for entry in scored} == {0}
     table = cli("table").stdout
-    assert table.count("\nknob") == 2 and "(val)" not in table and "glyphs:val: wrong=0." in table
+    assert (
+        table.count("\nknob") == 1 and "(val)" not in table and "}: wrong=0." in cli("table", "--notes", "all").stdout
+    )
     assert "earlier tune" in table and cli("table", "--split", "val").stdout.count("knob (wrong=") == 3
     assert len(cli_rows("table")) == 6 + 4 + 4
 
@@ -156,7 +162,9 @@ def test_new_names_reach_every_note():
     cli("tune", "--method", "protonet", *options, "--grid", "steps=1,2")
     for notes in ("few", "all"):
         shown = cli("table", "--rename", "细胞=Cells", "--rename", "protonet=Ours", "--notes", notes).stdout
-        assert "Cells:val" in shown and "细胞" not in shown and "ProtoNet" not in shown
+        assert (
+            ("Cells:val" if notes == "all" else "on Cells") in shown and "细胞" not in shown and "ProtoNet" not in shown
+        )
 
 
 @pytest.mark.usefixtures("empty_cache")

@@ -83,12 +83,13 @@ def test_the_normalised_accuracy_is_scikit_learns_adjusted_recall():
     scores = [100 * balanced_accuracy_score(one.true, one.predicted, adjusted=True) for _, one in episodes]
     assert float(row["normalised_accuracy"]) == pytest.approx(np.mean(scores), abs=0.01)
     assert float(row["normalised_ci95"]) == pytest.approx(stats.t(11).ppf(0.975) * stats.sem(scores), abs=0.01)
-    assert f"Centroid {np.mean(scores):.2f} ±" in " ".join(cli("table").stdout.split())
+    assert f"Centroid {np.mean(scores):.2f} ±" in " ".join(cli("table", "--over", "episodes").stdout.split())
 
 
 def test_dirichlet_cells_stay_apart_from_balanced_ones(folder):
     (row,) = cli_rows(*RUN[:-4], "--dataset", folder, "--episodes", 12, "--sampler", "dirichlet", "--shots", 3)
-    assert int(row["redraws"]) > 0 and f"{row['redraws']} draws did not fit" in " ".join(cli("table").stdout.split())
+    shown = " ".join(cli("table", "--notes", "all").stdout.split())
+    assert int(row["redraws"]) > 0 and f"{row['redraws']} draws did not fit" in shown
     cli(*RUN[:-4], "--dataset", folder, "--episodes", 12, "--shots", 3)
     assert cli("table").stdout.splitlines()[1].split()[-2:] == ["5w3s", "5w3s-dirichlet"]
     assert cli("check", "--baseline", "results").exit_code == 0

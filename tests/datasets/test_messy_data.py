@@ -203,7 +203,7 @@ def test_subsets_and_resized_copies_are_marked(tmp_path):
     assert {(row["subset"], row["resized"]) for row in cli_rows(*run)} == {("true", "true")}
     for name in ("text", "markdown", "latex"):
         shown = " ".join(cli("table", "--format", name, "--notes", "all").stdout.split())
-        assert "a subset" in shown and "resized or cropped copy (about 64 pixels long)" in shown
+        assert "not the official number" in shown and "resized or cropped copy (about 64 pixels long)" in shown
 
 
 def test_inspect_counts_and_names_what_is_wrong(tmp_path):

@@ -119,7 +119,7 @@ def test_an_authors_checkpoint_gives_the_logits_of_their_forward_pass(authors_fi
 def test_the_original_camls_checkpoint_keeps_its_stored_table(tmp_path):
     state = authors_state()
     torch.save({f"transformer_encoder.{key}": value for key, value in state.items()}, "model.pth")
-    method = trained("caml", checkpoint="model.pth", backbone="resnet18", image_size=32)
+    method = trained("caml", checkpoint="model.pth", backbone="resnet18", image_size=32, set={"heads": 16})
     support, labels, query = random_episode([512], count=1)
     expected = authors_logits(state, support[0], labels[0], query[0], heads=16)
     torch.testing.assert_close(method.classify(support, labels, query)[0], expected, rtol=1e-4, atol=1e-4)

@@ -38,8 +38,8 @@ SIMPLESHOT = {"preset": "smoke", "dataset": "digits", "shots": 1, "episodes": 3}
 @pytest.mark.sweep
 def test_each_precision_has_its_own_results_weights_and_features(empty_cache, monkeypatch):
     mixed = cli(*RUN, "--precision", "bfloat16")
-    notes = "CAML: steps=2, bank_images=32, bfloat16. MAML (transductive): steps=2. SimpleShot: bfloat16."
-    assert notes in " ".join(mixed.stdout.split()) and mixed.stdout.count("bfloat16") == 2
+    assert "CAML, SimpleShot: backbone resnet18, bfloat16." in " ".join(mixed.stdout.split())
+    assert mixed.stdout.count("bfloat16") == 1
     assert [row["precision"] for row in cli_rows(*RUN)] == ["float32"] * 3
     assert len(fsbench.load_results()) == 5 and "SimpleShot (bfloat16)" in cli("table").stdout
     assert len([folder for folder in (empty_cache / "features").iterdir() if folder.is_dir()]) == 2

@@ -146,14 +146,15 @@ def test_camls_published_file_takes_clip_with_the_authors_transform(hub, monkeyp
     case, name = golden("caml_logits"), "vit_base_patch16_clip_224.openai"
     one_layer_clip(hub, monkeypatch, name, 16)
     torch.save(weights(case["keys"]), "model.pth")
-    row = fsbench.run("caml", checkpoint="model.pth", dataset="digits", shots=1, queries=1, episodes=1).iloc[0]
+    episode = {"dataset": "digits", "shots": 1, "queries": 1, "episodes": 1}
+    row = fsbench.run("caml", checkpoint="model.pth", set={"heads": 16}, **episode).iloc[0]
     assert (row.backbone, row.image_size, row.preprocess) == (name, 224, "native")
     theirs = case["test_transform"][name]
     assert [row.pixel_mean, row.pixel_std] == [",".join(map(str, theirs[key])) for key in ("mean", "std")]
     resize = transforms.Resize(theirs["resize_shorter_side"], transforms.InterpolationMode(theirs["interpolation"]))
     image = Image.fromarray(picture(0, 90, 130))
     for backbone in (None, name):
-        model = model_of("caml", preset="paper", checkpoint="model.pth", backbone=backbone)
+        model = model_of("caml", preset="paper", checkpoint="model.pth", backbone=backbone, set={"heads": 16})
         found = model.resizing(image, 224)
         assert model.backbone.activation == "GELU"
         assert np.array_equal(found.transpose(1, 2, 0), transforms.CenterCrop(theirs["centre_crop"])(resize(image)))

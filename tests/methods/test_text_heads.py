@@ -225,7 +225,7 @@ def test_prompts(options):
         return fsbench.load_results(results, level="query").confidence
 
     assert confidences("usual").equals(confidences("texture", prompt="{} texture."))
-    assert "Usual prompt on textures: '{} texture.'" in cli("table", "--results", "usual").stdout
+    assert "Usual prompt on textures: '{} texture.'" in cli("table", "--results", "usual", "--notes", "all").stdout
     both = confidences("both", prompt="{} texture. | a {}, drawn")
     assert both.equals(confidences("listed", prompt=["a {}, drawn", "{} texture."]))
     assert not both.equals(confidences("usual"))

@@ -105,7 +105,7 @@ def test_numbered_classes_and_plain_backbones_are_not_applicable(named):
     run = "run", "--method", "zero-shot,simpleshot", "--shots", 1, "--queries", 2, "--episodes", 3
     rows = cli_rows(*run, "--dataset", f"{named},digits", "--backbone", tiny_clip(Path("clip")))
     assert [bool(row["accuracy"]) for row in rows] == [True, False, True, True] and "numbered" in rows[1]["note"]
-    table = cli("table").stdout
+    table = cli("table", "--notes", "all").stdout
     assert "Zero-shot (reads class names)" in table and "Reads class names: it is given" in table
     assert "text tower" in cli_rows(*run, "--dataset", named, "--preset", "smoke")[0]["note"]
     assert "needs {}" in cli(*run, "--set", "prompt=a photo").stderr

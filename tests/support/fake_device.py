@@ -142,6 +142,7 @@ def fake_device(kind="cuda", capability=(9, 0), gpus=1):
         "torch.cuda.is_available": kind == "cuda",
         "torch.cuda.device_count": gpus if kind == "cuda" else 0,
         "torch.cuda.get_device_capability": capability,
+        "torch.cuda.get_arch_list": ["sm_70", "sm_80", "sm_90"],
         "torch.cuda.get_device_name": "fake GPU",
         "torch.cuda.max_memory_allocated": 0,
         "torch.cuda.is_current_stream_capturing": False,
