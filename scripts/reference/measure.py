@@ -189,7 +189,9 @@ def validation(commands: Commands) -> None:
     commands.run("validation", f"--method cnaps {voters} --grid constant_embedding=false,true")
     commands.run("validation", f"--method cnap-cmf {voters} --grid gate=after-norm,no-norm")
     learned = "--method camelu --set learn_attention=true --train-on imagenet-pool --seeds 0,1,2 --no-control"
-    learned += " --split val --dataset cifar-fs,mini-imagenet,dtd --episodes 300"
+    learned += (
+        " --split val --dataset cifar-fs,mini-imagenet,dtd --episodes 300" + " --set bank_views=5" * commands.is_smoke
+    )
     commands.run("validation", learned)
     for change in ("train_shots=1", "train_shots=1,5", "feature_dropout=0", "centre=training"):
         commands.run("validation", f"{learned} --set {change}")
