@@ -1,16 +1,18 @@
 """How a cell that was measured, or is to be, differs from its paper's."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from fsbench.config import EpisodeConfig, ModelConfig
+from fsbench.core.names import group_by
 from fsbench.datasets.catalogue import CATALOGUE
 from fsbench.papers.catalogue import WEIGHTS, Column, Row, Suite
 from fsbench.report.labels import setting_text
 from fsbench.stats.cells import Cell
 
 _FULL_LIMITS = (50, 500, 10)
+_IMAGES_OF = " images of "
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,12 @@ def differences(suite: Suite, row: Row, column: Column, found: Conditions) -> It
         yield f"{found.runs} training run{'s' if found.runs > 1 else ''}, not {paper.seeds}"
 
 
+def listed(found: Iterable[str]) -> str:
+    """Of several cells, with one phrase for all the datasets that it is true of."""
+    alike = group_by((one.partition(_IMAGES_OF) for one in found), lambda parts: parts[0] + parts[1])
+    return "; ".join(start + ", ".join(parts[2] for parts in own) for start, own in alike.items())
+
+
 def _stand_ins(suite: Suite, row: Row, column: Column, found: Conditions) -> Iterator[str]:
     if not is_file(found.checkpoint, suite.authors_model(row)):
         if found.backbone and (weights := suite.weights_of(row)) and not is_file(found.backbone, weights):
@@ -115,5 +123,5 @@ def _stand_ins(suite: Suite, row: Row, column: Column, found: Conditions) -> Ite
     if row.fixed_from and found.fixed_from != row.fixed_from:
         yield f"a fixed set from {found.fixed_from}"
     if found.is_other_copy:
-        yield f"unofficial test images of {found.dataset}"
-    yield from (f"unofficial training images of {name}" for name in found.unofficial_training)
+        yield f"unofficial test{_IMAGES_OF}{found.dataset}"
+    yield from (f"unofficial training{_IMAGES_OF}{name}" for name in found.unofficial_training)

@@ -8,7 +8,7 @@ from typing import Any
 from fsbench.core.errors import no_effect
 from fsbench.core.names import by_fact, group_by, some
 from fsbench.papers.catalogue import Column, Row, Suite
-from fsbench.papers.differences import Conditions, differences, has_stand_in
+from fsbench.papers.differences import Conditions, differences, has_stand_in, listed
 from fsbench.papers.figures import Figures, Place
 from fsbench.report.marks import STAND_IN, explained, leakage_mark
 from fsbench.report.notes import details, notes_for
@@ -134,7 +134,7 @@ def _notes(suite: Suite, figures: Figures, scope: str, std: bool, legend: list[s
     by_row: dict[str, dict[str, None]] = {}
     for row, column, cell in cells:
         by_row.setdefault(row.name, {}).update(dict.fromkeys(differences(suite, row, column, Conditions.of_cell(cell))))
-    unlike = [(name, "; ".join(found)) for name, found in by_row.items() if found]
+    unlike = [(name, listed(found)) for name, found in by_row.items() if found]
     gaps = [(suite.rows[row].name, reason) for (row, _), reason in sorted(figures.gaps.items())]
     transductive = dict.fromkeys(row.name for row, _, cell in cells if cell.model.transductive)
     has_brackets = any(row.deviations for row in suite.rows) or any(cell.std is not None for *_, cell in cells)
@@ -166,9 +166,9 @@ def _notes(suite: Suite, figures: Figures, scope: str, std: bool, legend: list[s
 def unlike_in_brief(by_row: Mapping[str, Collection[str]], kind: str, limit: int | None) -> list[str]:
     """What all the rows share is said once."""
     shared = [one for one in next(iter(by_row.values()), ()) if all(one in found for found in by_row.values())]
-    own = [(name, "; ".join(one for one in found if one not in shared)) for name, found in by_row.items()]
+    own = [(name, listed(one for one in found if one not in shared)) for name, found in by_row.items()]
     return [
-        *([f"Unlike the paper, each {kind} has: {'; '.join(shared)}."] if shared else []),
+        *([f"Unlike the paper, each {kind} has: {listed(shared)}."] if shared else []),
         *by_fact((pair for pair in own if pair[1]), "Unlike the paper, for {names}: {fact}.", limit),
     ]
 

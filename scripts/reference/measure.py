@@ -126,7 +126,7 @@ def tasks(commands: Commands) -> None:
 
 
 def extractors(commands: Commands) -> None:
-    commands.reproduce("extractors", "camelu-6", "--episodes 20")
+    commands.reproduce("extractors", "camelu-6", "--episodes 10")
     rows = [row for row in find_suite("camelu-6").rows if row.backbone and len(row.train_on) == 1]
     for row in rows:
         settings = " ".join(
@@ -258,7 +258,7 @@ PARTS = {
 @click.argument("launching", nargs=-1, type=click.UNPROCESSED)
 @click.option("--part", type=click.Choice(list(PARTS)), multiple=True, help="Only these; may be repeated.")
 @click.option(
-    "--smoke", type=click.Path(path_type=Path), metavar="DIR", help="Try it all in minutes, into this folder."
+    "--smoke", type=click.Path(path_type=Path), metavar="DIR", help="Try it all with `smoke`, into this folder."
 )
 def measure(data: Path, launching: Sequence[str], part: Sequence[str], smoke: Path | None) -> None:
     """Measure what results/reference lacks. Further options, such as --jobs 8, go to `run` and `reproduce`."""

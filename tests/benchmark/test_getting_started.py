@@ -75,7 +75,17 @@ def test_the_readmes_commands_go_from_an_empty_folder_to_a_table(mirror, tmp_pat
     said(*get, "--mirror", mirror, "--skip-checksums")
     timed = said(*plan)
     assert "30 to run" in timed and "missing" not in timed and len(re.findall(r" 10 0 0 1 \d+ (s|min)", timed)) == 3
-    assert [bool(row["measured"]) for row in cli_rows(*run, "--episodes", 2)] == [True] * 30
+    assert "unofficial test images of mini-imagenet, cifar-fs, cub, aircraft, meta-inat;" in timed
+    rows = cli_rows(*run, "--episodes", 2)
+    assert [bool(row["measured"]) for row in rows] == [True] * 30
+    assert all("unofficial training images of mini-imagenet" in row["differences"] for row in rows)
+
+
+def test_the_plans_commands_can_be_copied():
+    plan = cli("reproduce", "cmf-2", "--preset", "paper", "--data", "my data", "--dry-run").stdout
+    commands = re.findall(r"`(.*?)`", plan)
+    assert "fsbench data get --for cmf-2 --preset paper --data 'my data'" in commands
+    assert any(re.fullmatch(r"hf download .* --local-dir 'my data/imagenet-1k'", command) for command in commands)
 
 
 def test_the_plan_names_all_that_is_missing_at_once():

@@ -95,6 +95,15 @@ def test_equal_seeds_of_an_untrained_method_have_no_deviation():
     assert cell.std == 0 and "± 0.00" not in render([cell], "text", style=Style(std=True))
 
 
+def test_seeds_that_change_nothing_are_no_mean():
+    same = [result("head", "d", [5, 7], seed=seed) for seed in (0, 1, 2)]
+    varied = [result("head", "d", [5, 7 + seed], seed=seed) for seed in (0, 1, 2)]
+    assert ["mean of 3 seeds" in render(gather(runs), "text", EPISODES).lower() for runs in (same, varied)] == [
+        False,
+        True,
+    ]
+
+
 def test_an_author_chooses_decimals_a_mean_and_a_column_for_each_setting():
     runs = [
         changed(result("m", dataset, [score + more] * 2, settings={"mix": mix, "norm": norm, "rate": 1}), "mix", "norm")
