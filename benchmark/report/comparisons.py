@@ -10,9 +10,9 @@ from fsbench.core.names import group_by, some
 from fsbench.report.labels import DisplayNames, cell_labels
 from fsbench.report.marks import explained, leakage_mark
 from fsbench.report.notes import details, leakage_notes, untestable_notes
-from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
+from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet, verdict_fields
 from fsbench.report.style import FOR_PROGRAMS, Style
-from fsbench.report.writing import advise, field_of, write_records, write_sheet
+from fsbench.report.writing import advise, write_records, write_sheet
 from fsbench.stats.cells import Cell
 from fsbench.stats.comparison import MEANINGS, Pair, Verdict, overall
 from fsbench.stats.intervals import CLASSES, EPISODES, IMAGES
@@ -177,8 +177,3 @@ def _in_twos(labels: Sequence[str]) -> list[tuple[str, str]]:
 
 def _interval(pair: Pair, scope: str) -> float | None:
     return pair.differences[scope].ci95
-
-
-def verdict_fields(verdict: Verdict, style: Style) -> list[Field]:
-    difference = Field(style.number(verdict.mean, verdict.half_width, "+"), is_number=True, value=verdict.mean)
-    return [difference, field_of("p", verdict.p_value), Field(str(verdict))]

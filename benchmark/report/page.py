@@ -10,9 +10,8 @@ from typing import Any
 import jinja2
 
 from fsbench.report.commands import command_for
-from fsbench.report.comparisons import verdict_fields
 from fsbench.report.marks import MEANINGS
-from fsbench.report.sheet import EMPTY, PUBLISHED, ROW, Line, Sheet
+from fsbench.report.sheet import EMPTY, PUBLISHED, ROW, Line, Sheet, verdict_fields
 from fsbench.report.style import NONE, Style
 from fsbench.stats.cells import Cell
 from fsbench.stats.comparison import tested_pairs

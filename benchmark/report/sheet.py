@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from itertools import groupby
-from typing import Self
+from typing import Any, Self
 
-from fsbench.report.style import ALL, FEW
+from fsbench.report.style import ALL, FEW, Style
 from fsbench.stats.cells import Cell
+from fsbench.stats.comparison import Verdict
 from fsbench.stats.intervals import IMAGES
 
 BEST, CLOSE = "best", "close"
@@ -130,3 +131,18 @@ def _narrowed(natural: Sequence[float], least: Sequence[float], limit: float) ->
         if sum(widths) <= limit:
             break
     return widths
+
+
+def field_of(key: str, value: Any) -> Field:
+    if isinstance(value, bool):
+        return Field("yes" if value else "no")
+    if not isinstance(value, int | float):
+        return Field("-" if value is None else str(value))
+    if key == "p":
+        return Field("<0.0001" if value < 0.0001 else f"{value:.4f}", is_number=True, value=value)
+    return Field(f"{value:,}" if isinstance(value, int) else f"{value:.2f}", is_number=True, value=value)
+
+
+def verdict_fields(verdict: Verdict, style: Style) -> list[Field]:
+    difference = Field(style.number(verdict.mean, verdict.half_width, "+"), is_number=True, value=verdict.mean)
+    return [difference, field_of("p", verdict.p_value), Field(str(verdict))]

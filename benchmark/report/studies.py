@@ -7,9 +7,9 @@ from fsbench.core.names import group_by
 from fsbench.plan.jobs import Job
 from fsbench.report.labels import setting_text
 from fsbench.report.marks import LEAKAGE_MARKS, legend_of
-from fsbench.report.sheet import Field, Heading, Line, Sheet
+from fsbench.report.sheet import Field, Heading, Line, Sheet, field_of
 from fsbench.report.text import as_text
-from fsbench.report.writing import RecordTable, field_of
+from fsbench.report.writing import RecordTable
 
 
 def workload(jobs: Sequence[Job]) -> RecordTable:

@@ -12,9 +12,8 @@ from fsbench.methods.api.registry import CONTROL
 from fsbench.report.labels import DisplayNames, distinguish, model_key, test_facts, with_details
 from fsbench.report.marks import explained, marks_of
 from fsbench.report.notes import details, notes_for, untestable_notes
-from fsbench.report.sheet import BEST, CLOSE, CONTROL_ROW, EMPTY, ROW, Field, Heading, Line, Notes, Sheet
+from fsbench.report.sheet import BEST, CLOSE, CONTROL_ROW, EMPTY, ROW, Field, Heading, Line, Notes, Sheet, field_of
 from fsbench.report.style import NONE, Style
-from fsbench.report.writing import field_of
 from fsbench.stats.cells import Cell
 from fsbench.stats.comparison import scope_for
 from fsbench.stats.intervals import IMAGES, significant, tied_ranks

@@ -9,7 +9,7 @@ from typing import Any
 
 from fsbench.core.log import logger
 from fsbench.report.escaping import csv_value
-from fsbench.report.sheet import Field, Heading, Line, Notes, Sheet
+from fsbench.report.sheet import Heading, Line, Notes, Sheet, field_of
 from fsbench.report.style import ALL, FEW, FOR_PROGRAMS, NONE, Style
 from fsbench.report.text import as_markdown, as_text
 
@@ -79,13 +79,3 @@ class RecordTable:
         if format_name in FOR_PROGRAMS:
             return write_records(self.records, format_name)
         return write_sheet(self.sheet, format_name, Style())
-
-
-def field_of(key: str, value: Any) -> Field:
-    if isinstance(value, bool):
-        return Field("yes" if value else "no")
-    if not isinstance(value, int | float):
-        return Field("-" if value is None else str(value))
-    if key == "p":
-        return Field("<0.0001" if value < 0.0001 else f"{value:.4f}", is_number=True, value=value)
-    return Field(f"{value:,}" if isinstance(value, int) else f"{value:.2f}", is_number=True, value=value)
