@@ -84,8 +84,8 @@ def test_the_readmes_commands_go_from_an_empty_folder_to_a_table(mirror, tmp_pat
 def test_the_plans_commands_can_be_copied():
     plan = cli("reproduce", "cmf-2", "--preset", "paper", "--data", "my data", "--dry-run").stdout
     commands = re.findall(r"`(.*?)`", plan)
-    assert "fsbench data get --for cmf-2 --preset paper --data 'my data'" in commands
-    assert any(re.fullmatch(r"hf download .* --local-dir 'my data/imagenet-1k'", command) for command in commands)
+    assert f"fsbench data get --for cmf-2 --preset paper --data '{Path.cwd()}/my data'" in commands
+    assert any(re.fullmatch(r"hf download .* --local-dir '.*my data/imagenet-1k'", command) for command in commands)
 
 
 def test_the_plan_names_all_that_is_missing_at_once():
