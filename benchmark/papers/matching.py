@@ -129,14 +129,17 @@ def _candidates(suite: Suite, row: Row, cells: Sequence[Cell]) -> Candidates:
 def _keep_one_form(rows: Sequence[Row], candidates: Sequence[Candidates]) -> None:
     """An ablation's rows must not differ in the scaled-down settings that they all list."""
     firsts = [(row, found, next(iter(found.values()))[0]) for row, found in zip(rows, candidates, strict=True) if found]
+
+    def scaled(cell: Cell, row: Row) -> int:
+        return len(row.scaled_settings(cell.model.preset).keys() & _added(cell, row))
+
     for row, found, cell in firsts:
-        listed = row.scaled_settings(cell.model.preset)
         peers = [
-            _added(other, peer)
+            scaled(other, peer)
             for peer, _, other in firsts
             if other.model.preset == cell.model.preset and peer.scaled_down == row.scaled_down
         ]
-        if listed and len(_added(cell, row)) < max(map(len, peers)):
+        if scaled(cell, row) < max(peers):
             found.clear()
 
 

@@ -118,11 +118,14 @@ def coverage() -> str:
 
 def gap_causes() -> str:
     causes = Counter(
-        ", ".join(re.findall(r"(\S+) is missing", cause)) or "A GPU"
+        lacking
         for suite in all_suites()
         for cause in figures_of(suite.name).gaps.values()
+        for lacking in re.findall(r"(\S+) is missing", cause) or ["A GPU"]
     )
-    return markdown(["Gaps", "What they lack"], [[count, cause] for cause, count in causes.most_common()])
+    return markdown(
+        ["Gaps", "What they lack; some lack several"], [[count, cause] for cause, count in causes.most_common()]
+    )
 
 
 def training_gains() -> dict[str, dict[int, tuple[float, float]]]:
