@@ -95,7 +95,8 @@ def run_commands(page):
         arguments = [str(clip()) if word.startswith("open_clip:") else word for word in arguments]
         parameters = check_options(arguments) - ({"preset"} if arguments[:2] == ["data", "get"] else set())
         arguments += [word for name in SHRINKING.keys() & parameters for word in SHRINKING[name]]
-        arguments += ["--dry-run"] * ("slurm" in words) + ["--set", "steps=1"] * ("finetune-backbone" in words)
+        arguments += ["--dry-run"] * ("slurm" in words)
+        arguments += ["--set", "steps=1", "--shots", "1", "--queries", "2"] * ("finetune-backbone" in words)
         if words[0] == "torchrun":
             subprocess.run(
                 [sys.executable, "-m", "torch.distributed.run", *words[1 : program + 1], *arguments], check=True
@@ -132,7 +133,7 @@ def test_the_tutorial_goes_from_a_folder_to_a_paper_that_compiles(users_files):
         assert compiled.returncode == 0 and Path("paper.pdf").exists(), compiled.stdout[-1500:]
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_the_readmes_table_is_what_its_command_prints(monkeypatch):
     """Another CPU trains to slightly other weights, which may also move a mark."""
     monkeypatch.setenv("COLUMNS", "80")
