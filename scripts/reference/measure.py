@@ -126,7 +126,7 @@ def tasks(commands: Commands) -> None:
 
 
 def extractors(commands: Commands) -> None:
-    commands.reproduce("extractors", "camelu-6", "--episodes 10")
+    commands.reproduce("extractors", "camelu-6", "--episodes 100")
     rows = [row for row in find_suite("camelu-6").rows if row.backbone and len(row.train_on) == 1]
     for row in rows:
         settings = " ".join(
